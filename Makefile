@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/installed
+SOURCES := __init__.py __main__.py core datasets models evaluation inference pretrain finetune weakly tune launch
+
+.PHONY: install demo test lint format
+
+install: $(INSTALLED)
+
+# torch goes in first, because DeepSpeed's installer looks for it.
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/eventcap demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+# mypy goes by folder names, so it is shown the sources under one called eventcap.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typecheck && mkdir -p build/typecheck/eventcap
+	ln -s $(addprefix ../../../,$(SOURCES)) build/typecheck/eventcap
+	$(BIN)/mypy --package eventcap
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .

@@ -1,0 +1,1 @@
+"""Dense video captioning: find the events in an untrimmed video, and describe each."""

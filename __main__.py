@@ -1,0 +1,3 @@
+from eventcap.launch.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Shared types and errors, and the one training loop."""

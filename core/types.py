@@ -1,0 +1,53 @@
+"""What annotations and predictions are, whatever file they came from. Times are in seconds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+AnyPath = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Event:
+    start: float
+    end: float
+    captions: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Video:
+    """A video as one annotation file describes it. A clip has a single event, over its whole length."""
+
+    id: str
+    duration: float
+    events: tuple[Event, ...]
+    clip: bool = False
+
+
+@dataclass(frozen=True)
+class Prediction:
+    start: float
+    end: float
+    sentence: str
+    confidence: float = 1.0
+
+
+@dataclass(frozen=True)
+class FeatureSpace:
+    """The extractor that features came from. Equal widths alone don't make features interchangeable."""
+
+    name: str
+    width: int
+
+    def __str__(self) -> str:
+        return f"'{self.name}' (width {self.width})"
+
+
+Annotations = dict[str, Video]  # one annotation file, by video id
+Predictions = dict[str, list[Prediction]]  # by video id
+
+
+def as_paths(paths: AnyPath | Sequence[AnyPath]) -> list[Path]:
+    """Public functions take one path wherever they take several."""
+    return [Path(paths)] if isinstance(paths, str | PathLike) else [Path(path) for path in paths]

@@ -1,0 +1,45 @@
+"""Between a video's seconds and rows of features, and the frames that a network sees."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+Features = NDArray[np.floating]  # (rows, width)
+Span = tuple[int, int]  # the first frame, and one past the last
+
+
+def resample(features: Features, count: int) -> Features:
+    """Cut the video into `count` equal stretches and average the rows of each, in float32."""
+    rows = features.astype(np.float32)
+    if len(rows) == count:
+        return rows
+    if len(rows) < count:
+        return rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
+    edges = (2 * np.arange(count + 1) * len(rows) + count) // (2 * count)  # each at its nearest row
+    starts, sizes = edges[:-1], np.diff(edges)
+    # Stretches differ by at most a row, so a few strided sums beat np.add.reduceat many times over.
+    sums = rows[starts]
+    for offset in range(1, sizes.max()):
+        longer = sizes > offset
+        sums[longer] += rows[starts[longer] + offset]
+    return sums / sizes[:, None].astype(np.float32)
+
+
+def to_frames(features: Features, max_frames: int) -> Features:
+    """A long video is averaged down to `max_frames`. A short one keeps its rows."""
+    return resample(features, min(len(features), max_frames))
+
+
+def to_span(start: float, end: float, duration: float, frames: int) -> Span:
+    """Round each time to the nearest edge between frames. An event covers at least one frame."""
+    start, end = (min(max(time / duration, 0.0), 1.0) * frames for time in (start, end))
+    first, last = round(start), round(end)
+    if first == last:
+        first = min(math.floor((start + end) / 2), frames - 1)
+        last = first + 1
+    return first, last
+
+
+def to_seconds(span: Span, duration: float, frames: int) -> tuple[float, float]:
+    return span[0] / frames * duration, span[1] / frames * duration

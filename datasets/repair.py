@@ -1,0 +1,46 @@
+"""Mending the small faults that real annotations have, and refusing the ones that leave a doubt."""
+
+from collections import Counter
+from dataclasses import replace
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.types import Event, Video
+
+# What each count in the summary stands for.
+REPAIRS = {
+    "events_past_end": "events ended past the duration, and were cut to it",
+    "events_before_start": "events started before 0, and were cut to it",
+    "events_without_length": "events had no length, and cover one frame",
+    "videos_unsorted": "videos had their events out of order, and were sorted",
+    "captions_with_line_break": "captions held a line break, which became a space",
+    "captions_blank": "captions were blank, and are not trained on",
+    "captions_non_ascii": "captions are not ASCII, and were kept as they are",
+}
+
+
+def repair(video: Video, counts: Counter[str]) -> Video:
+    """Return the video with its events inside it and in order, and add what that took to `counts`."""
+    if video.duration <= 0:
+        raise EventcapError(f"video {video.id} has a duration of {video.duration:g} s; it must be above 0")
+    events = [_repair_event(event, video, counts) for event in video.events]
+    in_order = sorted(events, key=lambda event: event.start)
+    counts["videos_unsorted"] += in_order != events
+    return replace(video, events=tuple(in_order))
+
+
+def _repair_event(event: Event, video: Video, counts: Counter[str]) -> Event:
+    where = f"video {video.id} has an event from {event.start:g} to {event.end:g} s"
+    if event.end < event.start:
+        raise EventcapError(f"{where}, which ends before it starts")
+    start, end = max(event.start, 0.0), min(event.end, video.duration)
+    if end < start or (end == start and event.end > event.start):
+        raise EventcapError(f"{where}, which lies outside its {video.duration:g} s")
+    counts["events_past_end"] += end < event.end
+    counts["events_before_start"] += start > event.start
+    counts["events_without_length"] += start == end
+
+    for caption in event.captions:
+        counts["captions_with_line_break"] += "".join(caption.splitlines()) != caption
+        counts["captions_blank"] += not caption.strip()
+        counts["captions_non_ascii"] += not caption.isascii()
+    return Event(start, end, tuple(" ".join(text.split()) for text in event.captions if text.strip()))

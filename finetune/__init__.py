@@ -1,0 +1,1 @@
+"""UEDVC's fine-tuning: event detection and event captioning."""

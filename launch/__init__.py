@@ -1,0 +1,1 @@
+"""The command line, the presets, and the scripts that DeepSpeed launches."""

@@ -1,0 +1,1 @@
+"""UEDVC's pretraining: MLM, MVFR and MEFM."""

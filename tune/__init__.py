@@ -1,0 +1,1 @@
+"""The place for hyper-parameter sweeps. It holds no code yet."""

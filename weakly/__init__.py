@@ -1,0 +1,1 @@
+"""The place for training without timestamps. It holds no code yet."""
