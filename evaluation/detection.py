@@ -1,0 +1,64 @@
+"""The ActivityNet challenge's recall and precision, and two figures that describe the predicted events."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from eventcap.evaluation.overlap import ScoredVideo, spans, tiou
+from eventcap.evaluation.tally import Array, Tallies, Tally, mean_tally, ratio
+
+THRESHOLDS = np.array([0.3, 0.5, 0.7, 0.9])
+MOST_PREDICTIONS = 1000  # of a video; the challenge ignores the rest
+DETECTION_NAMES = ("recall", "precision", "f1")
+DESCRIPTIVE_NAMES = ("self_tiou", "events_per_video")  # not better for being higher
+
+
+def at_threshold(name: str, threshold: float) -> str:
+    return f"{name}@{threshold:g}"
+
+
+def threshold_tallies(name: str, values: Array) -> Tallies:
+    """A challenge score at each threshold and as their mean, from its (videos, thresholds) values."""
+    return {name: mean_tally(values.mean(axis=1))} | {
+        at_threshold(name, threshold): mean_tally(column)
+        for threshold, column in zip(THRESHOLDS, values.T, strict=True)
+    }
+
+
+def detection_tallies(videos: Sequence[ScoredVideo]) -> Tallies:
+    recall, precision = np.stack([_recall_and_precision(video) for video in videos], axis=1)
+    predicted = np.array([len(video.predictions) for video in videos])
+    return {
+        **threshold_tallies("recall", recall),
+        **threshold_tallies("precision", precision),
+        "f1": Tally(
+            np.column_stack([recall.mean(axis=1), precision.mean(axis=1), np.ones(len(videos))]), _f1
+        ),
+        "self_tiou": mean_tally([_self_tiou(video) for video in videos], predicted > 0),
+        "events_per_video": mean_tally(predicted),
+    }
+
+
+def _recall_and_precision(video: ScoredVideo) -> Array:
+    """Each at its own best reference file: (2, thresholds)."""
+    best = np.zeros((2, len(THRESHOLDS)))
+    for reference in video.references:
+        if reference.tiou.size:
+            matches = reference.tiou[:MOST_PREDICTIONS, :, None] > THRESHOLDS
+            best = np.maximum(best, [matches.any(axis=0).mean(axis=0), matches.any(axis=1).mean(axis=0)])
+    return 100 * best
+
+
+def _f1(sums: Array) -> Array:
+    recall, precision, videos = np.moveaxis(sums, -1, 0)
+    return ratio(2 * recall * precision, (recall + precision) * videos)
+
+
+def _self_tiou(video: ScoredVideo) -> float:
+    """The mean tIoU of two different predictions."""
+    predicted = spans(video.predictions[:MOST_PREDICTIONS])
+    count = len(predicted)
+    if count < 2:
+        return 0.0
+    overlaps = tiou(predicted, predicted)
+    return float(100 * (overlaps.sum() - overlaps.trace()) / (count * (count - 1)))

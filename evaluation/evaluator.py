@@ -1,0 +1,116 @@
+"""Scoring predictions against fixed references, as often as a training run likes."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Self, get_args
+
+import numpy as np
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.types import Annotations, Predictions
+from eventcap.evaluation.challenge import PLACEHOLDER, Protocol
+from eventcap.evaluation.clips import ClipScorer
+from eventcap.evaluation.dense import DenseScorer
+from eventcap.evaluation.detection import DESCRIPTIVE_NAMES, DETECTION_NAMES, detection_tallies
+from eventcap.evaluation.java import java_available
+from eventcap.evaluation.meteor import Meteor
+from eventcap.evaluation.ngrams import BLEU_NAMES
+from eventcap.evaluation.overlap import line_up
+from eventcap.evaluation.references import References
+from eventcap.evaluation.soda import soda_names
+from eventcap.evaluation.tally import Scores, Tallies, scores_of
+from eventcap.evaluation.tokenizer import Tokenizer, tokenize
+
+
+class Evaluator:
+    """Keeps METEOR's process and the tokenised references from one call to the next. It prints nothing.
+
+    Args:
+        references: One or more annotations of the videos.
+        meteor: Whether to compute METEOR and SODA, which need Java and take most of the time.
+        captions: Whether to score sentences at all. Without them, Java is never started.
+        protocol: The year of the ActivityNet challenge whose caption scores to give.
+        seed: For the 2021 protocol's random words.
+    """
+
+    def __init__(
+        self,
+        references: Sequence[Annotations],
+        *,
+        meteor: bool = True,
+        captions: bool = True,
+        protocol: Protocol = 2018,
+        seed: int = 0,
+    ) -> None:
+        if protocol not in get_args(Protocol):
+            raise EventcapError(f"The protocol should be 2018 or 2021, not {protocol!r}.")
+        self.references = References(references)
+        if self.references.clips and not captions:
+            raise EventcapError("Clips have no events to detect, so only captions can be scored on them.")
+        self.tokenizer: Tokenizer = "ptb" if java_available() else "nltk"
+        self._meteor = Meteor() if meteor and captions and java_available() else None
+        self._captions, self._protocol, self._seed = captions, protocol, seed
+        self._reference_words: dict[str, str] = {}
+
+    @property
+    def score_names(self) -> list[str]:
+        """The keys that `score` returns."""
+        meteor = ["meteor"] if self._meteor else []
+        captions = [*BLEU_NAMES, *meteor, "rouge_l", "cider"] if self._captions else []
+        if self.references.clips:
+            return captions
+        soda = soda_names(len(self.references.files)) if self._meteor else ()
+        return [*DETECTION_NAMES, *captions, *soda, *DESCRIPTIVE_NAMES]
+
+    def score(self, predictions: Predictions) -> Scores:
+        """The headline scores over all the reference videos, from 0 to 100."""
+        [tallies] = self.tally([self.references.match(predictions)])
+        return scores_of(
+            {name: tallies[name] for name in self.score_names}, np.ones(len(self.references.ids))
+        )
+
+    def tally(self, systems: Sequence[Predictions]) -> list[Tallies]:
+        """Every score, video by video, of several sets of predictions that use the references' ids.
+
+        A pair of sentences that the sets share goes to METEOR once.
+        """
+        references = self.references
+        if not self._captions:
+            return [detection_tallies(line_up(references, predictions)) for predictions in systems]
+        if self._meteor:
+            self._meteor.start()  # it loads while the rest gets ready
+        words = self._tokenize(systems)
+        scorers: list[ClipScorer | DenseScorer] = [
+            ClipScorer(references, predictions, words)
+            if references.clips
+            else DenseScorer(references, predictions, words, self._protocol, self._seed)
+            for predictions in systems
+        ]
+        if not self._meteor:
+            return [scorer.quick_tallies() for scorer in scorers]
+        pairs = chain.from_iterable(scorer.meteor_pairs() for scorer in scorers)
+        with self._meteor.aligning(pairs) as wait_for_alignments:
+            quick = [scorer.quick_tallies() for scorer in scorers]
+            alignments = wait_for_alignments()
+        return [
+            tallies | scorer.meteor_tallies(alignments)
+            for tallies, scorer in zip(quick, scorers, strict=True)
+        ]
+
+    def close(self) -> None:
+        """End METEOR's process. A later call starts another."""
+        if self._meteor:
+            self._meteor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _tokenize(self, systems: Sequence[Predictions]) -> dict[str, str]:
+        annotated = [] if self._reference_words else [PLACEHOLDER, *self.references.sentences()]
+        predicted = (event.sentence for system in systems for events in system.values() for event in events)
+        words = tokenize(chain(annotated, predicted), self.tokenizer)
+        self._reference_words |= {sentence: words[sentence] for sentence in annotated}
+        return self._reference_words | words

@@ -1,0 +1,41 @@
+"""A score kept as each video's share of it, so that any subset or resample of videos costs one sum."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array = NDArray[np.float64]
+Scores = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Tally:
+    """`formula` turns the sum of the videos' `counts` into the score, and keeps any leading axes."""
+
+    counts: Array  # (videos, ...)
+    formula: Callable[[Array], Array]
+
+    def score(self, weights: Array) -> Array:
+        """The score with each video counted `weights` times: (..., videos) gives (...)."""
+        return self.formula(np.tensordot(weights, self.counts, axes=1))
+
+
+Tallies = dict[str, Tally]
+
+
+def ratio(above: ArrayLike, below: ArrayLike) -> Array:
+    """Divide, with 0 wherever the divisor is 0."""
+    above, below = np.broadcast_arrays(above, below)
+    return np.divide(above, below, out=np.zeros(above.shape), where=below != 0)
+
+
+def mean_tally(values: ArrayLike, sizes: ArrayLike = 1.0) -> Tally:
+    """The videos' values over their sizes, both summed. A video of size 0 and value 0 does not count."""
+    counts = np.stack(np.broadcast_arrays(values, sizes), axis=-1).astype(float)
+    return Tally(counts, lambda sums: ratio(sums[..., 0], sums[..., 1]))
+
+
+def scores_of(tallies: Mapping[str, Tally], weights: Array) -> Scores:
+    return {name: float(tally.score(weights)) for name, tally in tallies.items()}
