@@ -1,19 +1,24 @@
 """The blind baseline: the same windows and the same caption for every video, which it never looks at."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
-from statistics import median_high
+from itertools import combinations, pairwise, permutations
+from statistics import fmean, median_high
+from typing import Literal
 
 import numpy as np
 
-from eventcap.core.types import Prediction, Video
+from eventcap.core.errors import EventcapError
+from eventcap.core.types import Annotations, Prediction, Video
 from eventcap.evaluation.detection import THRESHOLDS
 from eventcap.evaluation.overlap import spans, tiou
+from eventcap.evaluation.references import References
 from eventcap.evaluation.tally import Array, ratio
 
 Window = tuple[float, float]  # a start and an end, as shares of the duration
+Source = Literal["train", "train_and_references", "held_out_references"]
 
 _CANDIDATES = np.array(list(combinations(np.arange(21) / 20, 2)))  # every window on a 5% grid
 
@@ -28,21 +33,55 @@ class BlindBaseline:
         return [Prediction(start * length, end * length, self.caption) for start, end in self.windows]
 
 
-def can_fit_on(video: Video) -> bool:
-    return video.duration > 0 and any(event.captions for event in video.events)
+@dataclass(frozen=True)
+class Fold:
+    """A baseline is fitted on the first videos, and answers for the second."""
+
+    fitted_on: list[Video]
+    answers_for: list[Video]
+
+
+def plan_folds(references: References, train: Sequence[Annotations]) -> tuple[Source, list[Fold]]:
+    """One fold from training annotations. Without them, each half of the references answers for the other.
+
+    There are no folds if the references are too few to halve.
+    """
+    videos = [references.versions(video_id)[0] for video_id in references.ids]
+    if train:
+        usable = [video for file in train for video in file.values() if _can_fit_on(video)]
+        alike = [video for video in usable if video.clip == references.clips] or usable
+        if not alike:
+            raise EventcapError("The annotations given with --train hold no captioned events to fit on.")
+        seen = any(references.versions(video.id) for video in alike)
+        return "train_and_references" if seen else "train", [Fold(alike, videos)]
+
+    folds = []
+    for half, other_half in permutations([videos[::2], videos[1::2]]):
+        versions = (version for video in other_half for version in references.versions(video.id))
+        folds.append(Fold(list(filter(_can_fit_on, versions)), half))
+    return "held_out_references", folds if all(fold.fitted_on for fold in folds) else []
 
 
 def fit_baseline(videos: Sequence[Video]) -> BlindBaseline:
-    return BlindBaseline(_best_windows(videos), _most_frequent_caption(videos))
+    captions = Counter(
+        " ".join(caption.split()) for video in videos for event in video.events for caption in event.captions
+    )
+    if all(video.clip for video in videos):
+        return BlindBaseline(((0.0, 1.0),), max(sorted(captions), key=captions.__getitem__))
+    # Long videos' captions rarely repeat, and those that do are about title screens: too easy to beat.
+    return BlindBaseline(_best_windows(videos), _most_central(captions))
 
 
 def best_single_window(videos: Sequence[Video], threshold: float) -> Window:
     """The window that overlaps the most events by at least `threshold`."""
-    hits = [
-        np.count_nonzero(overlaps >= threshold) for overlaps in tiou(_CANDIDATES, _relative_spans(videos))
-    ]
+    events = _relative_spans(videos)
+    hits = [np.count_nonzero(tiou(window[None], events) >= threshold) for window in _CANDIDATES]
     start, end = _CANDIDATES[np.argmax(hits)].tolist()
     return start, end
+
+
+def _can_fit_on(video: Video) -> bool:
+    return video.duration > 0 and any(event.captions for event in video.events)
 
 
 def _best_windows(videos: Sequence[Video]) -> tuple[Window, ...]:
@@ -76,11 +115,18 @@ def _best_windows(videos: Sequence[Video]) -> tuple[Window, ...]:
     return tuple((start, end) for start, end in _CANDIDATES[sorted(chosen)].tolist())
 
 
-def _most_frequent_caption(videos: Sequence[Video]) -> str:
-    counts = Counter(
-        " ".join(caption.split()) for video in videos for event in video.events for caption in event.captions
+def _most_central(captions: Counter[str]) -> str:
+    """The caption that shares the most words and word pairs with the others, for its length."""
+    words = {caption: re.findall(r"\w+", caption.lower()) for caption in sorted(captions)}
+    terms = {caption: {*sequence, *pairwise(sequence)} for caption, sequence in words.items()}
+    captions_with = Counter(term for caption in captions.elements() for term in terms[caption])
+    mean_length = fmean(len(words[caption]) for caption in captions.elements()) or 1
+    return max(
+        words,
+        key=lambda caption: (
+            sum(captions_with[term] for term in terms[caption]) / (len(words[caption]) + mean_length)
+        ),
     )
-    return max(sorted(counts), key=counts.__getitem__)
 
 
 def _relative_spans(videos: Sequence[Video]) -> Array:

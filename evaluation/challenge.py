@@ -1,4 +1,4 @@
-"""The ActivityNet challenge's caption scores: at each threshold, a video's pairs are a corpus of their own."""
+"""The ActivityNet challenge's caption scores: at each threshold, a video's pairs are one corpus."""
 
 import random
 import string

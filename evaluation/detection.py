@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from eventcap.evaluation.overlap import ScoredVideo, spans, tiou
-from eventcap.evaluation.tally import Array, Tallies, Tally, mean_tally, ratio
+from eventcap.evaluation.tally import Array, Scores, Tallies, Tally, mean_tally, ratio, scores_of
 
 THRESHOLDS = np.array([0.3, 0.5, 0.7, 0.9])
 MOST_PREDICTIONS = 1000  # of a video; the challenge ignores the rest
@@ -13,15 +13,23 @@ DETECTION_NAMES = ("recall", "precision", "f1")
 DESCRIPTIVE_NAMES = ("self_tiou", "events_per_video")  # not better for being higher
 
 
-def at_threshold(name: str, threshold: float) -> str:
-    return f"{name}@{threshold:g}"
-
-
 def threshold_tallies(name: str, values: Array) -> Tallies:
     """A challenge score at each threshold and as their mean, from its (videos, thresholds) values."""
     return {name: mean_tally(values.mean(axis=1))} | {
-        at_threshold(name, threshold): mean_tally(column)
+        _at_threshold(name, threshold): mean_tally(column)
         for threshold, column in zip(THRESHOLDS, values.T, strict=True)
+    }
+
+
+def scores_by_threshold(tallies: Tallies, names: Sequence[str], weights: Array) -> dict[str, Scores]:
+    """Those of the named scores that have a value at each threshold. Clips and localisation have none."""
+    names = [name for name in names if _at_threshold(name, THRESHOLDS[0]) in tallies]
+    return {
+        f"{threshold:g}": scores_of(
+            {name: tallies[_at_threshold(name, threshold)] for name in names}, weights
+        )
+        for threshold in THRESHOLDS
+        if names
     }
 
 
@@ -37,6 +45,10 @@ def detection_tallies(videos: Sequence[ScoredVideo]) -> Tallies:
         "self_tiou": mean_tally([_self_tiou(video) for video in videos], predicted > 0),
         "events_per_video": mean_tally(predicted),
     }
+
+
+def _at_threshold(name: str, threshold: float) -> str:
+    return f"{name}@{threshold:g}"
 
 
 def _recall_and_precision(video: ScoredVideo) -> Array:

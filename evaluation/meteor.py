@@ -14,13 +14,11 @@ from eventcap.evaluation.tally import Array, ratio
 Pair = tuple[str, tuple[str, ...]]  # a hypothesis and its references, tokenised
 
 # A row of statistics. Where there are two of a kind, the hypothesis's comes before the reference's.
-_WORDS, _FUNCTION_WORDS, _MATCHES, _CHUNKS, _MATCHED = (
-    slice(0, 2),
-    slice(2, 4),
-    slice(4, 20),
-    20,
-    slice(21, 23),
-)
+_WORDS = slice(0, 2)
+_FUNCTION_WORDS = slice(2, 4)
+_MATCHES = slice(4, 20)
+_CHUNKS = 20
+_MATCHED = slice(21, 23)
 STATISTICS = 23
 
 # METEOR's parameters for English.

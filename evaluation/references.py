@@ -58,7 +58,7 @@ class References:
         matches = match_ids(self.ids, predictions)
         if not matches:
             raise EventcapError(
-                f"No video of {source} ({name_some(predictions, 3) or 'there are none'}) is in the references "
+                f"No video of {source} ({name_some(predictions, 3) or 'none'}) is in the references "
                 f"({name_some(self.ids, 3)}). Check that both are for the same data set and split."
             )
         return {video_id: predictions[matches[video_id]] for video_id in self.ids if video_id in matches}
