@@ -23,7 +23,8 @@ def resample(features: Features, count: int) -> Features:
     for offset in range(1, sizes.max()):
         longer = sizes > offset
         sums[longer] += rows[starts[longer] + offset]
-    return sums / sizes[:, None].astype(np.float32)
+    sums /= sizes[:, None].astype(np.float32)
+    return sums
 
 
 def to_frames(features: Features, max_frames: int) -> Features:

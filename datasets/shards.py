@@ -42,6 +42,10 @@ class Shards:
     def __len__(self) -> int:
         return len(self.entries)
 
+    @property
+    def has_timed_events(self) -> bool:
+        return any(entry.events and not entry.clip for entry in self.entries)
+
     def features(self, index: int) -> Features:
         return decode_features(self._read(index, self.entries[index].features))
 
@@ -61,6 +65,12 @@ class Shards:
             for reference in self.references(index):
                 files[reference.file][reference.original.id] = reference.original
         return [file for file in files if file]
+
+    def require_captions(self) -> None:
+        if not any(entry.captions for entry in self.entries):
+            raise EventcapError(
+                f"{self.label} has no captions to train on. Prepare it from annotated videos."
+            )
 
     def require_features(self, expected: FeatureSpace, user: str, any_name: bool = False) -> None:
         """Refuse features other than those that `user`, a model or other shards, has."""

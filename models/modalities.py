@@ -1,0 +1,134 @@
+"""Each modality's way into the network and out of it (UEDVC, sections 3.1 and 3.2)."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from eventcap.models.rows import EventToken, Slots, inside
+from eventcap.models.settings import ModelSettings
+
+
+def sinusoids(positions: Tensor, width: int, longest_wave: float = 10_000) -> Tensor:
+    """(...) to (..., width). Being computed, they put no limit on the number of events or words."""
+    rates = longest_wave ** -(torch.arange(0, width, 2, device=positions.device) / width)
+    angles = positions[..., None] * rates
+    return torch.cat([angles.sin(), angles.cos()], dim=-1)
+
+
+def _modality_embedding(width: int) -> nn.Parameter:
+    return nn.Parameter(0.02 * torch.randn(width))
+
+
+class VideoModality(nn.Module):
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, settings: ModelSettings, feature_width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(feature_width))
+        self.register_buffer("spread", torch.ones(feature_width))
+        self.projection = nn.Linear(feature_width, settings.width)
+        self.regression_bias = nn.Parameter(torch.zeros(feature_width))
+        self.modality = _modality_embedding(settings.width)
+        self.positions = _FramePositions(settings) if settings.frame_positions else None
+
+    def standardize(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.spread
+
+    def forward(self, features: Tensor, present: Tensor, hidden: Tensor) -> Tensor:
+        """(rows, frames, feature width) to (rows, frames, width). A hidden frame becomes all zeros."""
+        states = self.projection(self.standardize(features).masked_fill(hidden[..., None], 0)) + self.modality
+        return states if self.positions is None else states + self.positions(present)
+
+    def regress(self, states: Tensor) -> Tensor:
+        """p(v_m) of Eq. 3. The head is the input projection, transposed."""
+        return states @ self.projection.weight + self.regression_bias
+
+
+class _FramePositions(nn.Module):
+    """A frame's distance from the start in one half of the width, and from the end in the other."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        waves = sinusoids(torch.arange(settings.max_frames), settings.width // 2, settings.max_frames)
+        self.from_start = nn.Parameter(waves.clone())
+        self.from_end = nn.Parameter(waves.clone())
+
+    def forward(self, present: Tensor) -> Tensor:
+        before = present.cumsum(dim=1) - 1
+        after = present.sum(dim=1, keepdim=True) - 1 - before
+        return torch.cat([F.embedding(before, self.from_start), F.embedding(after, self.from_end)], dim=-1)
+
+
+class EventModality(nn.Module):
+    """An event is a binary vector over the frames. In the paper, start, end and [MASK] are all zeros."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        self.projection = nn.Linear(settings.max_frames, settings.width)
+        self.classifier = nn.Linear(settings.width, settings.max_frames)
+        self.modality = _modality_embedding(settings.width)
+        self.pointer = _Pointer(settings.width) if settings.event_pointer else None
+
+    def forward(self, slots: Slots, frames: Tensor) -> Tensor:
+        """`frames` holds the encoded video of each block, (blocks, frames, width)."""
+        vectors = inside(slots.span, self.projection.in_features).to(frames.dtype)
+        states = self.projection(vectors) + self.modality
+        states = states + sinusoids(slots.position, states.shape[-1])
+        if self.pointer is None:
+            return states
+        weights = vectors[..., : frames.shape[1]] / vectors.sum(dim=-1, keepdim=True).clamp(min=1)
+        return states + weights @ frames + self.pointer.markers(slots.token.clamp(min=0))
+
+    def frame_logits(self, states: Tensor, frames: Tensor | None, frame_count: int) -> Tensor:
+        """The logits of x_i in Eq. 5, (blocks, slots, frames): whether each frame is in the slot's event."""
+        logits = self.classifier(states)[..., :frame_count]
+        if self.pointer is None:
+            return logits
+        assert frames is not None
+        return logits + self.pointer.query(states) @ frames.transpose(1, 2) / math.sqrt(states.shape[-1])
+
+    def stop_logits(self, states: Tensor) -> Tensor | None:
+        """Whether the sequence ends here. The paper has no such head: it ends at an all-zeros vector."""
+        return None if self.pointer is None else self.pointer.stop(states).squeeze(-1)
+
+
+class _Pointer(nn.Module):
+    """The weights that `event_pointer` adds."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.markers = nn.Embedding(len(EventToken), width)
+        self.query = nn.Linear(width, width)
+        self.stop = nn.Linear(width, 1)
+
+
+class TextModality(nn.Module):
+    def __init__(self, settings: ModelSettings, vocabulary_size: int) -> None:
+        super().__init__()
+        self.embedding = nn.Parameter(
+            torch.randn(vocabulary_size, settings.width) / math.sqrt(settings.width)
+        )
+        self.output_bias = nn.Parameter(torch.zeros(vocabulary_size))
+        self.modality = _modality_embedding(settings.width)
+
+    def forward(self, slots: Slots) -> Tensor:
+        width = self.embedding.shape[1]
+        words = F.embedding(slots.token.clamp(min=0), self.embedding) * math.sqrt(width)
+        return words + sinusoids(slots.position, width) + self.modality
+
+    def logits(self, states: Tensor) -> Tensor:
+        """The logits of p(t_m | ...) in Eq. 1 and Eq. 7. The head is the word embedding."""
+        return F.linear(states, self.embedding, self.output_bias)
+
+    @torch.no_grad()
+    def grow(self, vocabulary_size: int) -> None:
+        """Make room for new words. They start near the average word, so they don't upset the known ones."""
+        known, width = self.embedding.shape
+        noise = torch.randn(vocabulary_size - known, width) / math.sqrt(width)
+        self.embedding = nn.Parameter(torch.cat([self.embedding, self.embedding.mean(dim=0) + 0.5 * noise]))
+        self.output_bias = nn.Parameter(
+            torch.cat([self.output_bias, self.output_bias.mean().expand(len(noise))])
+        )

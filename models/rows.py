@@ -1,0 +1,181 @@
+"""How a row is laid out, and who may see whom.
+
+A row is a video's frames, followed by blocks that never see each other:
+
+    frames | event, words, frame queries | event, words, frame queries | start, events, end
+             a caption's block             another caption's             the event sequence's
+
+Within its block, a slot sees itself and every slot whose `rank` is at most its own `horizon`. Frames
+have rank 0, so every slot sees them. That one rule gives all the masks:
+
+                                  rank     horizon
+    both ways (pretraining)       0        0
+    left to right, at position p  p        p
+    a [MASK] beside position p    UNSEEN   p - 1
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eventcap.datasets.frames import Features, Span
+
+UNSEEN = 2**30  # a rank that no horizon reaches
+NO_TARGET = -1
+_ABSENT = -1  # the token of a padding slot
+
+
+class EventToken(IntEnum):
+    """What an event slot holds."""
+
+    SPAN = 0
+    START = 1
+    END = 2
+    MASK = 3
+
+
+class Slot(NamedTuple):
+    token: int  # a word id or an EventToken; unused by a frame query
+    position: int  # in the caption, in the event sequence, or among the frames
+    rank: int = 0
+    horizon: int = 0
+    target: int = NO_TARGET  # the token to predict here
+    first: int = 0  # the frames of an EventToken.SPAN
+    last: int = 0
+    target_first: int = 0  # the frames to predict here
+    target_last: int = 0
+
+
+@dataclass(frozen=True)
+class Block:
+    events: Sequence[Slot]
+    words: Sequence[Slot] = ()
+    queries: Sequence[Slot] = ()  # one for each hidden frame that the block has to restore
+
+
+@dataclass(frozen=True)
+class Row:
+    features: Features  # (frames, width)
+    captions: Sequence[Block] = ()
+    events: Block | None = None
+    hidden_frames: Sequence[int] = ()
+
+
+class _Tensors:
+    """A dataclass of tensors, or of more such dataclasses."""
+
+    def to(self, device: torch.device) -> Self:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+        moved = {name: value.to(device) for name, value in values.items() if value is not None}
+        return replace(self, **moved)  # type: ignore[type-var]
+
+
+@dataclass(frozen=True)
+class Slots(_Tensors):
+    """The slots of one modality in many blocks. Each field is (blocks, slots), and a span has 2 more."""
+
+    token: Tensor
+    position: Tensor
+    rank: Tensor
+    horizon: Tensor
+    target: Tensor
+    span: Tensor
+    target_span: Tensor
+
+    @classmethod
+    def stack(cls, runs: Sequence[Sequence[Slot]]) -> Self:
+        grid = np.empty((len(runs), max(map(len, runs)), len(Slot._fields)), dtype=np.int64)
+        grid[:] = Slot(_ABSENT, 0, rank=UNSEEN)
+        for line, run in zip(grid, runs, strict=True):
+            if run:
+                line[: len(run)] = run
+        table = torch.from_numpy(grid)
+        token, position, rank, horizon, target = table[..., :5].unbind(-1)
+        return cls(token, position, rank, horizon, target, table[..., 5:7], table[..., 7:9])
+
+    @property
+    def present(self) -> Tensor:
+        return self.token != _ABSENT
+
+    @property
+    def asked(self) -> Tensor:
+        return self.target != NO_TARGET
+
+
+@dataclass(frozen=True)
+class Blocks(_Tensors):
+    row: Tensor  # (blocks,): whose frames each block reads
+    events: Slots
+    words: Slots
+    queries: Slots
+
+    @classmethod
+    def stack(cls, rows: Sequence[int], blocks: Sequence[Block]) -> Self:
+        return cls(
+            torch.tensor(rows),
+            Slots.stack([block.events for block in blocks]),
+            Slots.stack([block.words for block in blocks]),
+            Slots.stack([block.queries for block in blocks]),
+        )
+
+
+@dataclass(frozen=True)
+class Rows(_Tensors):
+    features: Tensor  # (rows, frames, width)
+    present: Tensor  # (rows, frames): False for padding
+    hidden: Tensor  # (rows, frames): the frames that MVFR masks
+    captions: Blocks | None
+    events: Blocks | None
+
+    @classmethod
+    def stack(cls, rows: Sequence[Row]) -> Self:
+        counts = torch.tensor([len(row.features) for row in rows])
+        present = torch.arange(int(counts.max())) < counts[:, None]
+        features = np.zeros((*present.shape, rows[0].features.shape[1]), dtype=np.float32)
+        hidden = np.zeros(present.shape, dtype=bool)
+        for number, row in enumerate(rows):
+            features[number, : len(row.features)] = row.features
+            hidden[number, list(row.hidden_frames)] = True
+
+        def stack_blocks(blocks_of_row: list[Sequence[Block]]) -> Blocks | None:
+            owners = [number for number, blocks in enumerate(blocks_of_row) for _ in blocks]
+            return Blocks.stack(owners, [b for blocks in blocks_of_row for b in blocks]) if owners else None
+
+        captions = stack_blocks([row.captions for row in rows])
+        events = stack_blocks([[row.events] if row.events else [] for row in rows])
+        return cls(torch.from_numpy(features), present, torch.from_numpy(hidden), captions, events)
+
+
+def caption_event(number: int, span: Span) -> Slot:
+    """The one event in a caption's block. The video's other events are hidden by leaving them out."""
+    return Slot(EventToken.SPAN, number + 1, first=span[0], last=span[1])
+
+
+def event_sequence(spans: Sequence[Span]) -> list[Slot]:
+    events = [caption_event(number, span) for number, span in enumerate(spans)]
+    return [Slot(EventToken.START, 0), *events, Slot(EventToken.END, len(spans) + 1)]
+
+
+def masked(slot: Slot, shown: int) -> Slot:
+    """Show another token in the slot's place, and make what it held the target."""
+    return Slot(shown, slot.position, slot.rank, slot.horizon, slot.token, 0, 0, slot.first, slot.last)
+
+
+def left_to_right(slot: Slot) -> Slot:
+    return slot._replace(rank=slot.position, horizon=slot.position)
+
+
+def mask_beside(slot: Slot, mask: int) -> Slot:
+    """A [MASK] that predicts the slot from what precedes it, and that no other slot sees."""
+    return masked(slot, mask)._replace(rank=UNSEEN, horizon=slot.position - 1)
+
+
+def inside(spans: Tensor, frames: int) -> Tensor:
+    """The paper's binary event vectors: (..., 2) to (..., frames)."""
+    frame = torch.arange(frames, device=spans.device)
+    return (spans[..., :1] <= frame) & (frame < spans[..., 1:])

@@ -1,0 +1,42 @@
+"""The settings of a UEDVC network. The defaults are the `base` preset."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from eventcap.core.settings import Settings
+
+# These shape the training batches alone, so fine-tuning may change them.
+TRAINING_ONLY = {"dropout", "max_words", "max_vocabulary", "captions_an_event", "all_targets"}
+
+
+class ModelSettings(Settings):
+    width: PositiveInt = 512
+    heads: PositiveInt = 8
+    feedforward: PositiveInt = 2048
+    video_layers: PositiveInt = 1
+    event_layers: PositiveInt = 1
+    text_layers: PositiveInt = 1
+    cross_layers: PositiveInt = 4
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+
+    max_frames: PositiveInt = 100
+    max_words: PositiveInt = 30
+    max_vocabulary: PositiveInt = 10_000
+    captions_an_event: PositiveInt = 5  # drawn afresh at each visit, where an event has more
+
+    # The departures from the paper. docs/method.md gives the reason for each.
+    frame_positions: bool = True
+    event_pointer: bool = True
+    event_focus: bool = True
+    shared_frames: bool = True
+    all_targets: bool = True
+    standardize_features: bool = True
+
+    @model_validator(mode="after")
+    def _check_width(self) -> Self:
+        if self.width % self.heads or self.width % 4:
+            raise ValueError(
+                f"model.width ({self.width}) must be a multiple of 4 and of model.heads ({self.heads})"
+            )
+        return self

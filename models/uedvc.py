@@ -1,0 +1,190 @@
+"""UEDVC's network (Figure 2): a video, an event and a text encoder, and a cross encoder over all three."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from eventcap.models.modalities import EventModality, TextModality, VideoModality
+from eventcap.models.rows import Blocks, Rows, Slots, inside
+from eventcap.models.settings import ModelSettings
+from eventcap.models.transformer import Encoder, Memory, Sight
+
+# Under `event_focus`, half the heads weigh a frame outside the event e^-6 times as much as one inside.
+_OUTSIDE_EVENT = -6.0
+
+
+@dataclass(frozen=True)
+class EncodedVideo:
+    states: Tensor  # (rows, frames, width), from the video encoder
+    present: Tensor  # (rows, frames)
+    # Shared frames go through the cross encoder once, whatever number of blocks reads them.
+    memory: Memory | None = None
+    final: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Cache:
+    """What the next step of decoding needs from the earlier ones."""
+
+    own: Memory  # of the text encoder for a caption, and of the event encoder for an event sequence
+    cross: Memory
+    preference: Tensor | None = None
+    final_frames: Tensor | None = None
+
+    def carry_on(self, blocks: Tensor) -> "Cache":
+        """Keep the given blocks, and forget their last slot: the [MASK] that has now been filled."""
+        return Cache(
+            self.own.without_last().select(blocks),
+            self.cross.without_last().select(blocks),
+            None if self.preference is None else self.preference[blocks],
+            None if self.final_frames is None else self.final_frames[blocks],
+        )
+
+
+@dataclass(frozen=True)
+class CaptionOutputs:
+    """Predictions at the slots that have a target, in the order of `slots.target[slots.asked]`."""
+
+    word_logits: Tensor  # (targets, vocabulary)
+    features: Tensor  # (targets, feature width), standardised
+    cache: Cache
+
+
+@dataclass(frozen=True)
+class EventOutputs:
+    frame_logits: Tensor  # (targets, frames)
+    stop_logits: Tensor | None  # (targets,)
+    cache: Cache
+
+
+class _Part(NamedTuple):
+    """One modality's share of the cross encoder's input."""
+
+    states: Tensor  # (blocks, slots, width)
+    sight: Sight
+    wanted: Tensor  # (blocks, slots)
+
+
+class UEDVC(nn.Module):
+    def __init__(self, settings: ModelSettings, feature_width: int, vocabulary_size: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.video = VideoModality(settings, feature_width)
+        self.event = EventModality(settings)
+        self.text = TextModality(settings, vocabulary_size)
+        self.video_encoder = Encoder(settings, settings.video_layers)
+        self.event_encoder = Encoder(settings, settings.event_layers)
+        self.text_encoder = Encoder(settings, settings.text_layers)
+        self.cross_encoder = Encoder(settings, settings.cross_layers)
+        self.final_norm = nn.LayerNorm(settings.width)
+
+    @property
+    def device(self) -> torch.device:
+        return self.final_norm.weight.device
+
+    def encode_video(self, rows: Rows, for_events: bool) -> EncodedVideo:
+        """Do all the work on the frames that doesn't depend on a block."""
+        sight = Sight.of_frames(rows.present)
+        states, _ = self.video_encoder(self.video(rows.features, rows.present, rows.hidden), sight)
+        if not self.settings.shared_frames:
+            return EncodedVideo(states, rows.present)
+        pointed_at = for_events and self.settings.event_pointer  # nothing else reads frames' last states
+        final, memory = self.cross_encoder(states, sight, wanted=rows.present & pointed_at)
+        return EncodedVideo(states, rows.present, memory, self.final_norm(final) if pointed_at else None)
+
+    def read_captions(
+        self, video: EncodedVideo, blocks: Blocks, cache: Cache | None = None
+    ) -> CaptionOutputs:
+        """Predict the masked words and frames of captions' blocks, which may continue those in a cache."""
+        sight = _sight(blocks.words)
+        states, own = self.text_encoder(self.text(blocks.words), sight, cache.own if cache else None)
+        words = _Part(states, sight, blocks.words.asked)
+        queries = self._frame_queries(video, blocks)
+        if cache is None:
+            parts = [self._encode_events(video, blocks, None)[0], words, queries]
+            preference = self._focus(video, blocks) if self.settings.event_focus else None
+        else:
+            parts, preference = [words, queries], cache.preference
+
+        (*_, word_states, query_states), cross = self._cross(video, blocks, parts, cache, preference)
+        return CaptionOutputs(
+            self.text.logits(self.final_norm(word_states[words.wanted])),
+            self.video.regress(self.final_norm(query_states[queries.wanted])),
+            Cache(own, cross, preference=preference),
+        )
+
+    def read_events(self, video: EncodedVideo, blocks: Blocks, cache: Cache | None = None) -> EventOutputs:
+        """Predict the masked events of event sequences, which may continue those in a cache."""
+        events, own = self._encode_events(video, blocks, cache.own if cache else None)
+        pointing = self.settings.event_pointer
+        states, cross = self._cross(video, blocks, [events], cache, want_frames=pointing)
+        if cache is not None or not pointing:
+            frames = cache.final_frames if cache else None
+        elif video.final is not None:
+            frames = video.final.index_select(0, blocks.row)
+        else:
+            frames = self.final_norm(states[0])
+
+        final = self.final_norm(states[-1])
+        return EventOutputs(
+            self.event.frame_logits(final, frames, video.present.shape[1])[events.wanted],
+            self.event.stop_logits(final[events.wanted]),
+            Cache(own, cross, final_frames=frames),
+        )
+
+    def _encode_events(
+        self, video: EncodedVideo, blocks: Blocks, past: Memory | None
+    ) -> tuple[_Part, Memory]:
+        sight = _sight(blocks.events)
+        embedded = self.event(blocks.events, video.states.index_select(0, blocks.row))
+        states, memory = self.event_encoder(embedded, sight, past)
+        return _Part(states, sight, blocks.events.asked), memory
+
+    def _frame_queries(self, video: EncodedVideo, blocks: Blocks) -> _Part:
+        """A query starts as its hidden frame, and sees what that frame does in the paper.
+
+        That is the frames, itself among them, and the caption. So MVFR works with shared frames too.
+        """
+        frame = blocks.row[:, None] * video.states.shape[1] + blocks.queries.position
+        states = video.states.flatten(0, 1).index_select(0, frame.flatten()).unflatten(0, frame.shape)
+        return _Part(states, _sight(blocks.queries, sees_itself=False), blocks.queries.asked)
+
+    def _cross(
+        self,
+        video: EncodedVideo,
+        blocks: Blocks,
+        parts: list[_Part],
+        cache: Cache | None,
+        preference: Tensor | None = None,
+        want_frames: bool = False,
+    ) -> tuple[list[Tensor], Memory]:
+        """Run the cross encoder, with the frames as its first keys. Returns each part's states."""
+        if cache is not None:
+            memory = cache.cross
+        elif video.memory is not None:
+            memory = video.memory.select(blocks.row)
+        else:  # The paper's layout: frames see the block too, so each block gets its own copy of them.
+            memory, present = None, video.present[blocks.row]
+            frames = video.states.index_select(0, blocks.row)
+            parts = [_Part(frames, Sight.of_frames(present), present & want_frames), *parts]
+
+        states, memory = self.cross_encoder(
+            torch.cat([part.states for part in parts], dim=1),
+            Sight.join([part.sight for part in parts]),
+            memory,
+            wanted=torch.cat([part.wanted for part in parts], dim=1),
+            preference=preference,
+        )
+        return states.split([part.wanted.shape[1] for part in parts], dim=1), memory
+
+    def _focus(self, video: EncodedVideo, blocks: Blocks) -> Tensor:
+        """(blocks, heads, frames): draws half the heads to the frames of the caption's event."""
+        outside = ~inside(blocks.events.span[:, 0], video.present.shape[1])
+        focused = torch.arange(self.settings.heads, device=outside.device) < self.settings.heads / 2
+        return _OUTSIDE_EVENT * (outside[:, None, :] & focused[None, :, None])
+
+
+def _sight(slots: Slots, sees_itself: bool = True) -> Sight:
+    return Sight(slots.present, slots.rank, slots.horizon, slots.present & sees_itself)
