@@ -1,0 +1,28 @@
+"""Feeding a rank its micro-batches, from worker processes if it has any."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.task import Batch, Task
+
+
+class _Steps(Dataset[Any]):
+    def __init__(self, task: Task[Any], rows: list[range]) -> None:
+        self._task, self._rows = task, rows
+
+    def __getitem__(self, step: int) -> list[Batch[Any]] | EventcapError:
+        try:
+            return [self._task.batch(step, rows) for rows in self._rows]
+        except EventcapError as error:
+            return error  # raised in a worker, it would come back buried in a traceback
+
+
+def load_steps(task: Task[Any], steps: range, rows: list[range], workers: int) -> Iterator[list[Batch[Any]]]:
+    """For each step, a micro-batch for each range of rows."""
+    for batches in DataLoader(_Steps(task, rows), batch_size=None, sampler=steps, num_workers=workers):
+        if isinstance(batches, EventcapError):
+            raise batches
+        yield batches

@@ -1,0 +1,96 @@
+"""A run's folder: its settings, its log of steps, and the check that a resumed run is the same run."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from eventcap.core.errors import EventcapError, check_format_version, name_some
+from eventcap.core.files import json_bytes, read_json, write_file
+from eventcap.core.settings import differences
+from eventcap.core.world import World
+
+FORMAT_VERSION = 1
+_RUN_FILE = "run.json"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    stage: str  # "pretrain", say
+    config: dict[str, Any]  # complete, and reusable with --config
+    identity: dict[str, Any]  # what must not change when the run resumes
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @contextmanager
+    def claimed(self, world: World) -> Iterator[None]:
+        """Make the folder or check that it is this run's, and keep other jobs out of it."""
+        with ExitStack() as held:
+            world.on_leader(lambda: self._claim(held))
+            yield
+
+    def write_config(self) -> None:
+        write_file(
+            self.path / "config.yaml",
+            yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True).encode(),
+        )
+
+    def log(self, record: dict[str, Any]) -> None:
+        with self.metrics.open("ab") as file:
+            file.write(json_bytes(record))
+
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Drop the records after `step`, since those steps will run again, and return the rest."""
+        lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
+        records = [json.loads(line) for line in lines if line.endswith(b"\n")]  # a kill can cut the last
+        records = [record for record in records if record["step"] <= step]
+        write_file(self.metrics, b"".join(map(json_bytes, records)))
+        return records
+
+    def _claim(self, held: ExitStack) -> None:
+        file = self.path / _RUN_FILE
+        if self.path.exists() and not file.exists() and not self._holds_nothing_of_ours():
+            raise EventcapError(
+                f"{self.path} holds files that a run would overwrite. Give --out a new folder."
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(self.path / ".lock", blocking=False))
+        except Timeout:
+            raise EventcapError(
+                f"Another job is writing to {self.path}. Wait, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise EventcapError(f"Cannot write {self.path}: {error.strerror}.") from None
+
+        identity = {"stage": self.stage, **self.identity}
+        # A run that ended before its first checkpoint has nothing to resume, and so nothing to protect.
+        if file.exists() and any(self.path.glob("**/checkpoints/step-*")):
+            stored = read_json(file)
+            check_format_version(stored, FORMAT_VERSION, file)
+            if changes := differences(stored["identity"], identity):
+                raise EventcapError(
+                    f"{self.path} holds a run that differs in {name_some(changes, most=4)}. "
+                    "Resume it with its own settings, or give --out a new folder."
+                )
+        write_file(file, json_bytes({"format_version": FORMAT_VERSION, "identity": identity}, indent=2))
+
+    def _holds_nothing_of_ours(self) -> bool:
+        ours = (self.checkpoints, self.model, self.metrics, self.path / "config.yaml")
+        return self.path.is_dir() and not any(path.exists() for path in ours)

@@ -1,0 +1,58 @@
+"""What the training loop asks of a task. Pretraining and fine-tuning are tasks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from eventcap.core.world import World
+
+
+class _Inputs(Protocol):
+    def to(self, device: torch.device) -> Self: ...
+
+
+Inputs = TypeVar("Inputs", bound=_Inputs)
+
+
+@dataclass(frozen=True)
+class Batch(Generic[Inputs]):
+    """A micro-batch. All those of one step, on all ranks, have the same type and the same keys."""
+
+    type: str
+    video_ids: Sequence[str]
+    captions: int
+    targets: dict[str, int]  # what each loss is a sum over
+    inputs: Inputs
+
+
+class Task(ABC, Generic[Inputs]):
+    module: nn.Module
+    loss_weights: Mapping[str, float]  # 1 for a loss that is not named
+    best_by: str | None  # the validation figure that picks the model; None without validation data
+
+    @abstractmethod
+    def batch(self, step: int, rows: range) -> Batch[Inputs]:
+        """The given rows of a step's global batch: a pure function of its arguments. Steps count from 0."""
+
+    @abstractmethod
+    def loss(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Each loss, summed over its targets. The loop divides by the targets of the global batch."""
+
+    @abstractmethod
+    def validation_batches(self, world: World, size: int) -> Iterator[Batch[Inputs]]:
+        """This rank's share of the validation data."""
+
+    def validation_scores(self, world: World) -> dict[str, float]:
+        """Figures beyond the losses, where higher is better. All ranks call this, and get the same."""
+        return {}
+
+    @abstractmethod
+    def save_model(self, folder: Path) -> None: ...
+
+    def total(self, losses: Mapping[str, Tensor] | Mapping[str, float]) -> Tensor | float:
+        return sum(self.loss_weights.get(name, 1.0) * value for name, value in losses.items())
