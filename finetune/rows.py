@@ -1,0 +1,58 @@
+"""The rows of fine-tuning, in which a slot sees only what precedes it (UEDVC, Eq. 6 and Eq. 7)."""
+
+from dataclasses import dataclass
+
+from numpy.random import Generator
+
+from eventcap.datasets.examples import Example
+from eventcap.datasets.vocabulary import MASK
+from eventcap.models.rows import (
+    Block,
+    EventToken,
+    Row,
+    Slot,
+    caption_event,
+    event_sequence,
+    left_to_right,
+    mask_beside,
+    masked,
+)
+from eventcap.pretrain.masking import choose, word_sequence
+
+
+@dataclass(frozen=True)
+class CausalRows:
+    all_targets: bool
+    mask_rate: float
+
+    def detection(self, example: Example, rng: Generator) -> Row:
+        return Row(example.features, events=self._events(example, rng))
+
+    def captioning(self, example: Example, rng: Generator) -> Row:
+        return Row(example.features, captions=self._captions(example, rng))
+
+    def joint(self, example: Example, rng: Generator) -> Row:
+        """Both jobs from one pass over the frames."""
+        events = None if example.clip else self._events(example, rng)
+        return Row(example.features, self._captions(example, rng), events)
+
+    def _events(self, example: Example, rng: Generator) -> Block:
+        return Block(self._with_targets(event_sequence(example.spans), EventToken.MASK, rng))
+
+    def _captions(self, example: Example, rng: Generator) -> list[Block]:
+        return [
+            Block(
+                [caption_event(event, example.spans[event])],
+                self._with_targets(word_sequence(words), MASK, rng),
+            )
+            for event, words in example.captions
+        ]
+
+    def _with_targets(self, sequence: list[Slot], mask: int, rng: Generator) -> list[Slot]:
+        """Any slot after the start marker can be a target, the end marker included."""
+        slots = [left_to_right(slot) for slot in sequence]
+        if self.all_targets:
+            return slots[:-1] + [mask_beside(slot, mask) for slot in slots[1:]]
+        for position in choose(range(1, len(slots)), self.mask_rate, rng):
+            slots[position] = masked(slots[position], mask)
+        return slots

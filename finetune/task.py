@@ -1,0 +1,61 @@
+"""Fine-tuning (UEDVC, section 3.3): event detection, event captioning, or both in one network."""
+
+from dataclasses import replace
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.world import World
+from eventcap.datasets.shards import Shards
+from eventcap.finetune.rows import CausalRows
+from eventcap.finetune.settings import FinetuneSettings, Job
+from eventcap.finetune.validation import make_validator
+from eventcap.models.folder import Model, Role
+from eventcap.pretrain.masked_task import Data, Layout, MaskedTask
+
+ROLES: dict[Job, Role] = {"detection": "detector", "captioning": "captioner", "both": "joint"}
+
+
+def choose_job(asked: Job | None, train: Shards) -> Job:
+    job = asked or ("both" if train.has_timed_events else "captioning")
+    if job != "detection":
+        train.require_captions()
+    if job != "captioning" and not train.has_timed_events:
+        raise EventcapError(
+            f"{train.label} has no timed events to learn detection from. Use --task captioning."
+        )
+    return job
+
+
+class Finetuning(MaskedTask):
+    def __init__(self, model: Model, job: Job, data: Data, settings: FinetuneSettings, seed: int) -> None:
+        network = model.networks[ROLES[job]]
+        design = network.module.settings
+        layouts = _layouts(job, CausalRows(design.all_targets, settings.mask_rate), design.shared_frames)
+        names = {"words": "captioning", "events": "detection"} | (
+            {"stops": "stop"} if design.event_pointer else {}
+        )
+        super().__init__(model, ROLES[job], data, settings, seed, layouts, names)
+        if job == "both":
+            self.loss_weights = {"detection": settings.detection_weight}
+
+        self._in_training = replace(model, networks={ROLES[job]: network})
+        self._validator = make_validator(data.val, job, settings)
+        if self._validator:
+            self.best_by = self._validator.best_by
+
+    def validation_scores(self, world: World) -> dict[str, float]:
+        assert self._validator is not None
+        return self._validator.scores(self._in_training, world)
+
+    def close(self) -> None:
+        if self._validator:
+            self._validator.close()
+
+
+def _layouts(job: Job, rows: CausalRows, shared_frames: bool) -> list[Layout]:
+    if job == "both" and shared_frames:
+        return [Layout("joint", 1, has_captions=True, has_events=True, row=rows.joint)]
+    detection = {"detection": 1.0, "captioning": 0.0, "both": 0.5}[job]
+    return [
+        Layout("detection", detection, has_captions=False, has_events=True, row=rows.detection),
+        Layout("captioning", 1 - detection, has_captions=True, has_events=False, row=rows.captioning),
+    ]

@@ -1,0 +1,60 @@
+"""Scoring a model as it is fine-tuned: predict on all ranks, and evaluate on the first."""
+
+from eventcap.core.console import warn
+from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.world import World
+from eventcap.datasets.shards import Shards
+from eventcap.evaluation.detection import DESCRIPTIVE_NAMES
+from eventcap.evaluation.evaluator import Evaluator
+from eventcap.evaluation.java import INSTALL_JAVA, java_available
+from eventcap.finetune.settings import FinetuneSettings, Job
+from eventcap.inference.pipeline import predict_videos
+from eventcap.inference.settings import DecodingSettings
+from eventcap.models.folder import Model
+
+
+class Validator:
+    """Making one checks the settings and starts nothing."""
+
+    def __init__(self, val: Shards, job: Job, settings: FinetuneSettings) -> None:
+        if job != "captioning" and not val.has_timed_events:
+            raise EventcapError(
+                f"--val {val.label} has no timed events, so detection cannot be scored on it."
+            )
+        self._val, self._given_events = val, job == "captioning"
+        self._evaluator = Evaluator(val.annotations(), meteor=settings.meteor, captions=job != "detection")
+        self.best_by = self._choose_score(settings.best_by, job)
+
+    def scores(self, model: Model, world: World) -> dict[str, float]:
+        videos = world.share(len(self._val))
+        ours = dict(predict_videos(model, self._val, videos, DecodingSettings(), self._given_events))
+        predictions = {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
+        return world.on_leader(lambda: self._evaluator.score(predictions))
+
+    def close(self) -> None:
+        self._evaluator.close()
+
+    def _choose_score(self, asked: str | None, job: Job) -> str:
+        names = ["loss", *(name for name in self._evaluator.score_names if name not in DESCRIPTIVE_NAMES)]
+        if asked is None:
+            preferred = {"detection": ["f1"], "captioning": ["cider"], "both": ["soda_c", "cider"]}[job]
+            return next(name for name in preferred if name in names)
+        if asked not in names:
+            needs_java = asked.startswith(("meteor", "soda")) and not java_available()
+            hint = f"It needs Java. {INSTALL_JAVA}" if needs_java else f"Choose from {name_some(names, 20)}."
+            raise EventcapError(f"--best-by {asked} is not among this run's validation scores. {hint}")
+        return asked
+
+
+def make_validator(val: Shards | None, job: Job, settings: FinetuneSettings) -> Validator | None:
+    if val is None:
+        if settings.best_by:
+            raise EventcapError(f"--best-by {settings.best_by} needs validation data. Pass --val.")
+        return None
+    validator = Validator(val, job, settings)
+    if job != "detection" and not java_available():
+        warn(
+            f"Without Java there is no METEOR or SODA, and the best model goes by {validator.best_by}. "
+            f"{INSTALL_JAVA}"
+        )
+    return validator

@@ -1,0 +1,62 @@
+"""`predict`: from a model folder and shards to a file in the ActivityNet challenge's layout."""
+
+from pathlib import Path
+
+from eventcap.core.console import say, track, warn
+from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.types import AnyPath, Predictions
+from eventcap.core.world import default_device
+from eventcap.datasets.shards import Shards
+from eventcap.evaluation.predictions import write_predictions
+from eventcap.inference.pipeline import predict_videos
+from eventcap.inference.settings import DecodingSettings
+from eventcap.models.folder import Model, load_model
+
+
+def predict(
+    model: AnyPath,
+    shards: AnyPath,
+    *,
+    out: AnyPath | None = None,
+    given_events: bool = False,
+    beam_size: int = 1,
+    batch_size: int = 32,
+    ignore_feature_space: bool = False,
+) -> Predictions:
+    """Detect and describe the events of every video. Returns them by video id, and writes them to `out`.
+
+    With `given_events`, the annotated spans are described instead of detected ones.
+    """
+    settings = DecodingSettings.parse({"beam_size": beam_size, "batch_size": batch_size}, "predict")
+    if out is not None and Path(out).is_dir():
+        raise EventcapError(f"--out {out} is a folder. Name a file, such as predictions.json.")
+    videos = Shards([Path(shards)])
+    loaded = load_model(Path(model), default_device())
+    videos.require_features(loaded.feature_space, f"the model {model}", ignore_feature_space)
+    _check_abilities(loaded, str(model), videos, given_events)
+
+    stream = predict_videos(loaded, videos, range(len(videos)), settings, given_events)
+    predictions = dict(track(stream, "predict", len(videos)))
+    if empty := [video_id for video_id, events in predictions.items() if not events]:
+        fault = "No event is annotated" if given_events else "The model found no event"
+        warn(f"{fault} in {len(empty):,} of {len(predictions):,} videos: {name_some(empty)}.")
+    if out is not None:
+        write_predictions(predictions, Path(out))
+        say(f"Wrote {sum(map(len, predictions.values())):,} events of {len(predictions):,} videos to {out}.")
+    return predictions
+
+
+def _check_abilities(model: Model, name: str, shards: Shards, given_events: bool) -> None:
+    if model.detector is None and model.captioner is None:
+        raise EventcapError(f"{name} is only pretrained. Fine-tune it first: eventcap finetune --init {name}")
+    if given_events and not any(entry.events for entry in shards.entries):
+        raise EventcapError(f"{shards.label} has no annotated events. Leave out --given-events.")
+    if given_events or all(entry.clip for entry in shards.entries):
+        if model.captioner is None:
+            raise EventcapError(f"{name} only detects events. Fine-tune it with --task captioning first.")
+    elif model.detector is None:
+        raise EventcapError(
+            f"{name} only captions. Pass --given-events, or fine-tune it with --task detection."
+        )
+    elif model.captioner is None:
+        warn(f"{name} only detects events, so every sentence is empty.")

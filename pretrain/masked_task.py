@@ -1,0 +1,133 @@
+"""What UEDVC's pretraining and fine-tuning share: all but the layout of a row."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.random import Generator
+from torch import Tensor
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.task import Batch, Task
+from eventcap.core.world import World
+from eventcap.datasets.examples import Example, Examples
+from eventcap.datasets.order import BatchType, Order
+from eventcap.datasets.shards import Shards
+from eventcap.models.folder import Model, Role
+from eventcap.models.rows import Row, Rows
+from eventcap.pretrain.losses import row_losses, row_targets
+from eventcap.pretrain.settings import MaskedLoopSettings
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A batch type, with the way its rows are laid out."""
+
+    name: str
+    probability: float
+    has_captions: bool
+    has_events: bool
+    row: Callable[[Example, Generator], Row]
+
+    def suits(self, captions: int, clip: bool) -> bool:
+        """A clip has no boundaries to learn from."""
+        return (self.has_captions and captions > 0) or (self.has_events and not clip)
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Shards
+    val: Shards | None
+
+
+class MaskedTask(Task[Rows]):
+    def __init__(
+        self,
+        model: Model,
+        role: Role,
+        data: Data,
+        settings: MaskedLoopSettings,
+        seed: int,
+        layouts: Sequence[Layout],
+        loss_names: dict[str, str],
+    ) -> None:
+        """Train `model`'s network `role`. `loss_names` says which of `row_losses` count, and as what."""
+        self._model, self._network, self._settings = model, model.networks[role], settings
+        self.module = self._network.module
+        self.loss_weights = {}
+        self.best_by = "loss" if data.val else None
+        self._layouts = {layout.name: layout for layout in layouts if layout.probability > 0}
+        self._loss_names = loss_names
+        self._train = self._examples(data.train)
+        self._val = self._examples(data.val) if data.val else None
+
+        types = [
+            BatchType(name, layout.probability, self._rows_a_video(layout))
+            for name, layout in self._layouts.items()
+        ]
+        self._order = Order(
+            types, data.train.shard_of, seed=seed, steps=settings.steps, batch_size=settings.batch_size
+        )
+        if data.val and not any(
+            self._suited(layout, range(len(data.val))) for layout in self._layouts.values()
+        ):
+            raise EventcapError(
+                f"--val {data.val.label} has no annotations that this training could be scored on."
+            )
+
+    def batch(self, step: int, rows: range) -> Batch[Rows]:
+        layout = self._layouts[self._order.batch_type(step)]
+        draws = self._order.draws(step, rows)
+        if self._one_caption_a_row(layout):
+            examples = [self._train.one_caption(draw) for draw in draws]
+        else:
+            captions_an_event = self._network.module.settings.captions_an_event if layout.has_captions else 0
+            examples = [self._train.sampled(draw, captions_an_event) for draw in draws]
+        return self._batch(layout, examples, [draw.rng for draw in draws])
+
+    def loss(self, inputs: Rows) -> dict[str, Tensor]:
+        sums = row_losses(self._network.module, inputs, self._settings.label_smoothing)
+        return {name: sums[key] for key, name in self._loss_names.items()}
+
+    def validation_batches(self, world: World, size: int) -> Iterator[Batch[Rows]]:
+        assert self._val is not None
+        for layout in self._layouts.values():
+            videos = self._suited(layout, world.share(len(self._val.shards)))
+            for first in range(0, len(videos), size):
+                chunk = videos[first : first + size]
+                # A video's masks depend on it alone, so that losses compare across steps, seeds and ranks.
+                rngs = [np.random.default_rng(video) for video in chunk]
+                yield self._batch(layout, [self._val.whole(video) for video in chunk], rngs)
+
+    def save_model(self, folder: Path) -> None:
+        self._model.save(folder)
+
+    def _batch(self, layout: Layout, examples: list[Example], rngs: list[Generator]) -> Batch[Rows]:
+        rows = Rows.stack([layout.row(example, rng) for example, rng in zip(examples, rngs, strict=True)])
+        counts = row_targets(rows, self._network.module.settings)
+        fed = {"words": layout.has_captions, "frames": layout.has_captions}
+        targets = {
+            name: counts[key] for key, name in self._loss_names.items() if fed.get(key, layout.has_events)
+        }
+        captions = 0 if rows.captions is None else len(rows.captions.row)
+        return Batch(layout.name, [example.id for example in examples], captions, targets, rows)
+
+    def _examples(self, shards: Shards) -> Examples:
+        settings = self._network.module.settings
+        return Examples(shards, self._network.vocabulary, settings.max_frames, settings.max_words)
+
+    def _one_caption_a_row(self, layout: Layout) -> bool:
+        return not (self._network.module.settings.shared_frames or layout.has_events)
+
+    def _rows_a_video(self, layout: Layout) -> list[int]:
+        entries = self._train.shards.entries
+        if self._one_caption_a_row(layout):
+            return [entry.captions for entry in entries]
+        return [int(layout.suits(entry.captions, entry.clip)) for entry in entries]
+
+    def _suited(self, layout: Layout, videos: range) -> list[int]:
+        """The validation videos that the layout has a use for."""
+        assert self._val is not None
+        entries = self._val.shards.entries
+        return [video for video in videos if layout.suits(entries[video].captions, entries[video].clip)]

@@ -1,0 +1,54 @@
+"""The rows of pretraining: which words, frames and events are masked (UEDVC, section 3.2)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.random import Generator
+
+from eventcap.datasets.examples import Example
+from eventcap.datasets.vocabulary import END, MASK, SPECIAL_TOKENS, START
+from eventcap.models.rows import UNSEEN, Block, EventToken, Row, Slot, caption_event, event_sequence, masked
+
+
+def choose(candidates: Sequence[int], rate: float, rng: Generator, at_least: int = 1) -> list[int]:
+    """Pick a share `rate` of the candidates. The count is rounded at random, so that its mean is right."""
+    count = max(at_least, int(rate * len(candidates) + rng.random()))
+    return sorted(candidates[index] for index in rng.permutation(len(candidates))[:count])
+
+
+def word_sequence(words: Sequence[int]) -> list[Slot]:
+    return [Slot(token, position) for position, token in enumerate([START, *words, END])]
+
+
+def three_modality_row(example: Example, rng: Generator, *, rate: float, vocabulary_size: int) -> Row:
+    """MLM and MVFR: a block for each caption, with its event, its masked words and its hidden frames."""
+    spans = [example.spans[caption.event] for caption in example.captions]
+    # One draw for the row. A draw for each caption would hide nearly all frames where events overlap.
+    hidden = choose(sorted({frame for span in spans for frame in range(*span)}), rate, rng, at_least=0)
+    blocks = [
+        Block(
+            events=[caption_event(caption.event, span)],
+            words=_mask_words(caption.words, rate, vocabulary_size, rng),
+            queries=[Slot(0, frame, rank=UNSEEN, target=0) for frame in hidden if span[0] <= frame < span[1]],
+        )
+        for caption, span in zip(example.captions, spans, strict=True)
+    ]
+    return Row(example.features, captions=blocks, hidden_frames=hidden)
+
+
+def two_modality_row(example: Example, rng: Generator, *, rate: float) -> Row:
+    """MEFM: the video's event sequence, with some events masked."""
+    slots = event_sequence(example.spans)
+    for position in choose(range(1, len(slots) - 1), rate, rng):
+        slots[position] = masked(slots[position], EventToken.MASK)
+    return Row(example.features, events=Block(slots))
+
+
+def _mask_words(words: Sequence[int], rate: float, vocabulary_size: int, rng: Generator) -> list[Slot]:
+    """As in BERT, a chosen word shows as [MASK] 80% of the time, a random word 10%, and itself 10%."""
+    slots = word_sequence(words)
+    for position in choose(range(1, len(slots) - 1), rate, rng):
+        random_word = int(rng.integers(len(SPECIAL_TOKENS), vocabulary_size))
+        shown = (MASK, random_word, slots[position].token)[np.searchsorted((0.8, 0.9), rng.random())]
+        slots[position] = masked(slots[position], shown)
+    return slots
