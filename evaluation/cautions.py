@@ -1,6 +1,6 @@
 """What a reader of the scores should be told about the inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from eventcap.core.errors import EventcapError, name_some
@@ -13,40 +13,41 @@ from eventcap.evaluation.references import References
 
 def about_videos(references: References, as_read: Predictions, matched: Predictions) -> Iterator[str]:
     if len(matched) < len(references.ids):
-        yield f"predictions for only {len(matched):,} of the {len(references.ids):,} reference videos."
+        yield f"Predictions for only {len(matched):,} of the {len(references.ids):,} reference videos."
     if strangers := len(as_read) - len(matched):
         yield f"{strangers:,} of its {len(as_read):,} videos are in no reference, and were left out."
     if respelled := [video_id for video_id in matched if video_id not in as_read]:
-        yield f"ids matched apart from an extension or 'v_': {name_some(respelled, 3)}."
+        yield f"Ids matched apart from an extension or 'v_': {name_some(respelled, 3)}."
     if empty := [video_id for video_id, events in matched.items() if not events]:
-        yield f"videos listed with no events score 0: {name_some(empty, 3)}."
+        yield f"Videos listed with no events score 0: {name_some(empty, 3)}."
     if backwards := [name for name, events in matched.items() if any(e.end < e.start for e in events)]:
-        yield f"events that end before they start overlap nothing: in {name_some(backwards, 3)}."
+        yield f"Events that end before they start overlap nothing: in {name_some(backwards, 3)}."
 
 
 def about_counts(references: References, predictions: Predictions) -> Iterator[str]:
     most = 1 if references.clips else MOST_PREDICTIONS
     if crowded := [video_id for video_id, events in predictions.items() if len(events) > most]:
         rule = (
-            "only a clip's most confident sentence counts"
+            "Only a clip's most confident sentence counts"
             if references.clips
-            else f"the challenge scores count only a video's first {most:,} predictions"
+            else f"The challenge scores count only a video's first {most:,} predictions"
         )
         yield f"{rule}: {name_some(crowded, 3)}."
 
 
-def about_sentences(references: References, predictions: Predictions) -> Iterator[str]:
-    predicted = [event.sentence for events in predictions.values() for event in events]
-    ours, theirs = (sum(not text.isascii() for text in side) for side in (predicted, references.sentences()))
-    if ours or theirs:
+def about_non_ascii(sentences: Iterable[str], kind: str) -> Iterator[str]:
+    if count := sum(not sentence.isascii() for sentence in sentences):
         yield (
-            f"{ours:,} predicted and {theirs:,} reference sentences hold non-ASCII characters, which the "
-            "official protocol blanks: accented words are cut up, and Chinese text scores nothing."
+            f"The official protocol blanks non-ASCII characters, which are in {count:,} of the {kind} "
+            "sentences: accented words are cut up, and Chinese text counts for nothing."
         )
-    if not references.clips and (gamed := sum(PLACEHOLDER in text.lower() for text in predicted)):
+
+
+def about_placeholder(predictions: Predictions) -> Iterator[str]:
+    if any(PLACEHOLDER in event.sentence.lower() for events in predictions.values() for event in events):
         yield (
-            f"{gamed:,} sentences hold '{PLACEHOLDER}', which the 2018 protocol rewards wherever a "
-            "prediction misses. Go by SODA, or by --protocol 2021."
+            f"Some sentences hold '{PLACEHOLDER}', which the 2018 protocol rewards wherever a prediction "
+            "misses. Go by SODA, or by --protocol 2021."
         )
 
 
@@ -58,4 +59,4 @@ def about_answers(references: References, predictions: Predictions, path: Path) 
             "leave out --localisation."
         )
     if answered < asked:
-        yield f"answers for only {answered:,} of the {asked:,} reference sentences. The rest count as misses."
+        yield f"Answers for only {answered:,} of the {asked:,} reference sentences. The rest count as misses."

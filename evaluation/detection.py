@@ -35,15 +35,15 @@ def scores_by_threshold(tallies: Tallies, names: Sequence[str], weights: Array) 
 
 def detection_tallies(videos: Sequence[ScoredVideo]) -> Tallies:
     recall, precision = np.stack([_recall_and_precision(video) for video in videos], axis=1)
-    predicted = np.array([len(video.predictions) for video in videos])
+    self_overlap, pairs = np.transpose([_self_overlap(video) for video in videos])
     return {
         **threshold_tallies("recall", recall),
         **threshold_tallies("precision", precision),
         "f1": Tally(
             np.column_stack([recall.mean(axis=1), precision.mean(axis=1), np.ones(len(videos))]), _f1
         ),
-        "self_tiou": mean_tally([_self_tiou(video) for video in videos], predicted > 0),
-        "events_per_video": mean_tally(predicted),
+        "self_tiou": mean_tally(self_overlap, pairs),
+        "events_per_video": mean_tally([len(video.predictions) for video in videos]),
     }
 
 
@@ -66,11 +66,8 @@ def _f1(sums: Array) -> Array:
     return ratio(2 * recall * precision, (recall + precision) * videos)
 
 
-def _self_tiou(video: ScoredVideo) -> float:
-    """The mean tIoU of two different predictions."""
+def _self_overlap(video: ScoredVideo) -> tuple[float, int]:
+    """The summed tIoU of every two different predictions, and the number of such pairs."""
     predicted = spans(video.predictions[:MOST_PREDICTIONS])
-    count = len(predicted)
-    if count < 2:
-        return 0.0
     overlaps = tiou(predicted, predicted)
-    return float(100 * (overlaps.sum() - overlaps.trace()) / (count * (count - 1)))
+    return 100 * (overlaps.sum() - overlaps.trace()), overlaps.size - len(overlaps)

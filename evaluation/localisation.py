@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from eventcap.core.types import Event, Prediction, Predictions, Video
-from eventcap.evaluation.baseline import Window
+from eventcap.evaluation.baseline import Window, best_single_window
 from eventcap.evaluation.overlap import spans, tiou
 from eventcap.evaluation.references import References
 from eventcap.evaluation.tally import Tallies, Tally, mean_tally
@@ -19,13 +19,21 @@ def localisation_tallies(references: References, predictions: Predictions) -> Ta
     return {name: _recall(references, predictions, least) for name, least in LOCALISATION_THRESHOLDS.items()}
 
 
-def fixed_window_recall(references: References, windows: Mapping[str, Window], threshold: float) -> Tally:
-    """R@1 when all of a video's sentences get the same answer."""
-    predictions: Predictions = defaultdict(list)
-    for video in references.videos():
-        start, end = (share * video.duration for share in windows[video.id])
-        predictions[video.id] += [Prediction(start, end, event.captions[0]) for event in video.events]
-    return _recall(references, predictions, threshold)
+def fit_single_windows(videos: Sequence[Video]) -> tuple[Window, ...]:
+    """The best blind answer for each threshold. No one window is good at all three."""
+    return tuple(best_single_window(videos, least) for least in LOCALISATION_THRESHOLDS.values())
+
+
+def fixed_window_tallies(references: References, windows: Mapping[str, Sequence[Window]]) -> Tallies:
+    """R@1 when all of a video's sentences get the same answer: its window for that threshold."""
+    tallies = {}
+    for place, (name, least) in enumerate(LOCALISATION_THRESHOLDS.items()):
+        predictions: Predictions = defaultdict(list)
+        for video in references.videos():
+            start, end = (share * video.duration for share in windows[video.id][place])
+            predictions[video.id] += [Prediction(start, end, event.captions[0]) for event in video.events]
+        tallies[name] = _recall(references, predictions, least)
+    return tallies
 
 
 def count_answered(references: References, predictions: Predictions) -> int:

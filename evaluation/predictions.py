@@ -10,6 +10,7 @@ from eventcap.core.types import AnyPath, Prediction, Predictions
 from eventcap.datasets.annotations import read_number
 
 _LAYOUT = '{"results": {id: [{"sentence": text, "timestamp": [start, end]}, ...]}}'
+_HEADER = ("version", "external_data")
 # The challenge's name for each field, then other tools'.
 _ID = ("video_id", "image_id")
 _SENTENCE = ("sentence", "caption")
@@ -47,8 +48,8 @@ def read_predictions(path: AnyPath, *, timed: bool = True) -> Predictions:
 
 
 def _by_video(content: Any) -> dict[str, Any]:
-    if isinstance(content, dict) and "results" in content:
-        content = content["results"]
+    if isinstance(content, dict):
+        content = content.get("results", {key: content[key] for key in content if key not in _HEADER})
     if isinstance(content, list):
         records, content = content, {}
         for record in records:

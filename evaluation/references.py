@@ -1,26 +1,10 @@
 """The annotation files that predictions are scored against."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.ids import match_ids
 from eventcap.core.types import Annotations, Predictions, Video
-from eventcap.datasets.annotations import read_annotations
-from eventcap.datasets.shards import Shards
-
-
-def read_sources(paths: Sequence[Path], split: str | None) -> list[Annotations]:
-    """Read annotation files and shard folders. A folder gives each file that it was prepared from."""
-    files = []
-    for path in paths:
-        if not path.is_dir():
-            files.append(read_annotations(path, split))
-        elif split is None:
-            files += Shards([path]).annotations()
-        else:
-            raise EventcapError(f"{path} is a folder, and shards have no splits. Leave out --split.")
-    return files
 
 
 class References:

@@ -13,6 +13,7 @@ from eventcap.evaluation.detection import DESCRIPTIVE_NAMES
 from eventcap.evaluation.report import Comparison, Report, Results
 from eventcap.evaluation.tally import Scores
 
+_FEW_VIDEOS = 30
 _TASKS = {
     "dense_captioning": "Dense captioning",
     "detection": "Event detection",
@@ -45,10 +46,14 @@ def _parts(report: Report) -> Iterator[RenderableType]:
     if report.covered:
         yield Text(f"INCOMPLETE COVERAGE: predictions for only {coverage}", style="bold red")
         yield from _scores(f"All {report.videos:,} videos, the missing ones scoring 0", report, partial=True)
+        if "soda_c" in report.scores:
+            yield "The official SODA scores skip the missing videos, so they are in the next table."
         yield from _scores(f"Only the {report.covered_videos:,} covered videos", report.covered)
     else:
         yield f"Coverage: {coverage}"
         yield from _scores(f"All {report.videos:,} videos", report)
+    if report.covered_videos < _FEW_VIDEOS:
+        yield f"With fewer than {_FEW_VIDEOS} videos, the intervals are too narrow to trust."
     if report.by_tiou:
         yield from _by_threshold(report)
     if report.comparison:
@@ -68,11 +73,9 @@ def _parts(report: Report) -> Iterator[RenderableType]:
 def _scores(title: str, results: Results, partial: bool = False) -> Iterator[RenderableType]:
     rows = []
     for name, score in results.scores.items():
-        if name == "soda_c_all" and not partial:
-            continue  # it equals soda_c
+        if name.startswith("soda") and (name == "soda_c_all") != partial:
+            continue  # the official SODA scores skip missing videos; where none is, soda_c_all adds nothing
         row = [name, f"{score:.2f}", _span(results.intervals[name])]
-        if partial and name.startswith("soda") and name != "soda_c_all":
-            row[0] += " (covered only)"
         if results.baseline and results.over_baseline:
             low, high = results.over_baseline[name].interval
             verdict = "yes" if low > 0 else "NO" if high <= 0 else "unclear"

@@ -1,0 +1,89 @@
+"""Reading the files that `evaluate` is given, and working out which task the predictions answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.types import Annotations, Predictions
+from eventcap.datasets.annotations import read_annotations
+from eventcap.datasets.shards import Shards
+from eventcap.evaluation import cautions
+from eventcap.evaluation.java import INSTALL_JAVA, java_available
+from eventcap.evaluation.predictions import read_predictions
+from eventcap.evaluation.references import References
+from eventcap.evaluation.report import Task
+
+
+@dataclass(frozen=True)
+class Submissions:
+    systems: list[Predictions]  # each file's, for the reference videos and under their ids
+    task: Task
+    warnings: list[str]
+
+
+def read_references(paths: list[Path], split: str | None) -> References:
+    if not paths:
+        raise EventcapError("Give at least one annotation file or shard folder with --references.")
+    files = _read_sources(paths, split)
+    try:
+        return References(files)
+    except EventcapError as error:
+        raise EventcapError(f"{', '.join(map(str, paths))}: {error}") from None
+
+
+def read_train(paths: list[Path], split: str | None) -> list[Annotations]:
+    if split is not None and not paths:
+        raise EventcapError("--train-split needs --train, the annotation file to take that split from.")
+    try:
+        return _read_sources(paths, split)
+    except EventcapError as error:
+        raise EventcapError(str(error).replace(" --split", " --train-split")) from None
+
+
+def read_submissions(paths: Sequence[Path], references: References, localisation: bool) -> Submissions:
+    as_read = [read_predictions(path, timed=not references.clips) for path in paths]
+    systems = [references.match(system, path) for system, path in zip(as_read, paths, strict=True)]
+    task = "localisation" if localisation else _captioning_or_detection(references, systems[0])
+    scores_sentences = task in ("dense_captioning", "clip_captioning")
+
+    warnings = []
+    for path, original, system in zip(paths, as_read, systems, strict=True):
+        found = list(cautions.about_videos(references, original, system))
+        if localisation:
+            found += cautions.about_answers(references, system, path)
+        else:
+            found += cautions.about_counts(references, system)
+        if scores_sentences:
+            found += cautions.about_non_ascii(
+                (event.sentence for events in system.values() for event in events), "predicted"
+            )
+            found += cautions.about_placeholder(system)
+        warnings += [f"{path}: {caution}" for caution in found]
+    if scores_sentences:
+        warnings += cautions.about_non_ascii(references.sentences(), "reference")
+        if not java_available():
+            warnings.append(
+                f"Without Java there is no METEOR or SODA, and the rest use NLTK's tokenizer. {INSTALL_JAVA}"
+            )
+    return Submissions(systems, task, warnings)
+
+
+def _captioning_or_detection(references: References, predictions: Predictions) -> Task:
+    if references.clips:
+        return "clip_captioning"
+    sentences = [event.sentence.strip() for events in predictions.values() for event in events]
+    return "detection" if sentences and not any(sentences) else "dense_captioning"
+
+
+def _read_sources(paths: Sequence[Path], split: str | None) -> list[Annotations]:
+    """Read annotation files and shard folders. A folder gives each file that it was prepared from."""
+    files = []
+    for path in paths:
+        if not path.is_dir():
+            files.append(read_annotations(path, split))
+        elif split is None:
+            files += Shards([path]).annotations()
+        else:
+            raise EventcapError(f"{path} is a folder, and shards have no splits. Leave out --split.")
+    return files

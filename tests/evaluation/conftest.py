@@ -1,0 +1,54 @@
+import json
+
+import pytest
+from pycocoevalcap.meteor.meteor import Meteor as OfficialMeteor
+
+from eventcap.evaluation.java import java_available
+from eventcap.evaluation.meteor import Meteor
+
+
+@pytest.fixture(scope="session")
+def java():
+    if not java_available():
+        pytest.skip("Java is not installed")
+
+
+@pytest.fixture(scope="session")
+def running_meteor(java):
+    meteor = Meteor()
+    meteor.start()
+    yield meteor
+    meteor.close()
+
+
+@pytest.fixture
+def meteor(running_meteor, monkeypatch):
+    """Lends one METEOR process to every evaluator, as each takes seconds to start."""
+
+    class Lent:
+        start, aligning = staticmethod(running_meteor.start), staticmethod(running_meteor.aligning)
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr("eventcap.evaluation.evaluator.Meteor", Lent)
+    return running_meteor
+
+
+@pytest.fixture(scope="session")
+def official_meteor(running_meteor):
+    return OfficialMeteor()
+
+
+@pytest.fixture
+def no_java(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        (tmp_path / name).write_text(json.dumps(content))
+        return tmp_path / name
+
+    return write
