@@ -1,1 +1,53 @@
 """Dense video captioning: find the events in an untrimmed video, and describe each."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+# These names are the public API. The modules behind them are not, and may change.
+__all__ = [
+    "Config",
+    "EventcapError",
+    "Prediction",
+    "evaluate",
+    "inspect",
+    "load_config",
+    "predict",
+    "prepare",
+    "run_demo",
+    "run_finetuning",
+    "run_pretraining",
+    "run_recipe",
+]
+
+if TYPE_CHECKING:
+    from eventcap.core.errors import EventcapError
+    from eventcap.core.types import Prediction
+    from eventcap.datasets.prepare import prepare
+    from eventcap.evaluation.evaluate import evaluate
+    from eventcap.inference.predict import predict
+    from eventcap.launch.config import Config, load_config
+    from eventcap.launch.demo import run_demo
+    from eventcap.launch.inspection import inspect
+    from eventcap.launch.recipe import run_recipe
+    from eventcap.launch.stages import run_finetuning, run_pretraining
+else:
+    _HOMES = {
+        "Config": "launch.config",
+        "EventcapError": "core.errors",
+        "Prediction": "core.types",
+        "evaluate": "evaluation.evaluate",
+        "inspect": "launch.inspection",
+        "load_config": "launch.config",
+        "predict": "inference.predict",
+        "prepare": "datasets.prepare",
+        "run_demo": "launch.demo",
+        "run_finetuning": "launch.stages",
+        "run_pretraining": "launch.stages",
+        "run_recipe": "launch.recipe",
+    }
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, since torch alone takes seconds."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'eventcap' has no attribute '{name}'")
+        return getattr(import_module(f"eventcap.{_HOMES[name]}"), name)

@@ -15,3 +15,29 @@ def real_data():
     if not folder:
         pytest.skip("EVENTCAP_TEST_DATA does not name a folder of real data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def mlflow_store(tmp_path_factory):
+    """One real SQLite store for all tests, since making one takes seconds."""
+    uri = f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", uri)
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setenv("MLFLOW_MODEL_CATALOG_URI", "")
+        yield uri
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """Shards of the demo's kind of data: `toy / "train"` and `toy / "val"`."""
+    import eventcap
+    from eventcap.launch.demo_data import write_demo_data
+
+    folder = tmp_path_factory.mktemp("toy")
+    write_demo_data(folder, {"train": 40, "val": 9})
+    for split in ("train", "val"):
+        eventcap.prepare(
+            folder / f"{split}.json", features=folder / "features.h5", out=folder / split, feature_space="toy"
+        )
+    return folder

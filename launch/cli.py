@@ -1,0 +1,159 @@
+"""The `eventcap` command. Each subcommand is a thin call of a public function, imported when it is used."""
+
+import json as json_module
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+import yaml
+
+import eventcap
+from eventcap.core.errors import EventcapError
+from eventcap.launch.evaluate import evaluate_command
+from eventcap.launch.training_flags import FinetuneFlags, PretrainFlags, RecipeFlags
+
+_FLAT = tyro.conf.arg(name="")
+
+
+def demo(*, out: Path = Path("eventcap-demo")) -> None:
+    """Make a small data set, train on it, and show what the model finds. It needs no download.
+
+    Args:
+        out: The folder for the data, the run and the predictions.
+    """
+    eventcap.run_demo(out)
+
+
+def prepare(
+    annotations: list[Path],
+    /,
+    *,
+    features: list[Path],
+    out: Path,
+    split: str | None = None,
+    feature_space: str = "unnamed",
+    skip_missing: bool = False,
+    videos_per_shard: int = 1000,
+) -> None:
+    """Turn annotations and features into WebDataset shards.
+
+    Args:
+        annotations: ActivityNet or MSR-VTT files. Those about the same videos become several references.
+        features: HDF5 files, or folders of .npy files. Several are joined along the width.
+        out: The folder for the shards.
+        split: Which split of an MSR-VTT file to take.
+        feature_space: A name for the features' extractor. A model refuses features of another name.
+        skip_missing: Leave out the videos that have no features, and record them.
+        videos_per_shard: The most videos in one shard.
+    """
+    eventcap.prepare(
+        annotations,
+        features=features,
+        out=out,
+        split=split,
+        feature_space=feature_space,
+        skip_missing=skip_missing,
+        videos_per_shard=videos_per_shard,
+    )
+
+
+def inspect(path: Path, /, *, json: bool = False) -> None:
+    """Describe shards or a model.
+
+    Args:
+        path: A folder of shards, a model folder or a run folder.
+        json: Print JSON.
+    """
+    facts = eventcap.inspect(path)
+    print(
+        json_module.dumps(facts, indent=2)
+        if json
+        else yaml.safe_dump(facts, sort_keys=False, allow_unicode=True).strip()
+    )
+
+
+def pretrain(flags: Annotated[PretrainFlags, _FLAT]) -> None:
+    """Pretrain with MLM, MVFR and MEFM."""
+    eventcap.run_pretraining(flags.to_config("pretrain"), flags.out)
+
+
+def finetune(flags: Annotated[FinetuneFlags, _FLAT]) -> None:
+    """Fine-tune for detection, captioning or both, from --init or from scratch."""
+    eventcap.run_finetuning(flags.to_config("finetune"), flags.out)
+
+
+def train(flags: Annotated[RecipeFlags, _FLAT]) -> None:
+    """Run the whole recipe: pretrain, fine-tune, predict and evaluate."""
+    eventcap.run_recipe(flags.to_config("pretrain", "finetune"), flags.out)
+
+
+def predict(
+    model: Path,
+    shards: Path,
+    /,
+    *,
+    out: Path,
+    given_events: bool = False,
+    beam_size: int = 1,
+    batch_size: int = 32,
+    ignore_feature_space: bool = False,
+) -> None:
+    """Detect and describe events, into the ActivityNet challenge's JSON.
+
+    Args:
+        model: A fine-tuned model's folder, or its run folder.
+        shards: The videos.
+        out: The file to write.
+        given_events: Describe the annotated spans instead of detecting events.
+        beam_size: The width of the beam search. 1 is greedy.
+        batch_size: Videos decoded together.
+        ignore_feature_space: Accept features of the right width whose feature space has another name.
+    """
+    eventcap.predict(
+        model,
+        shards,
+        out=out,
+        given_events=given_events,
+        beam_size=beam_size,
+        batch_size=batch_size,
+        ignore_feature_space=ignore_feature_space,
+    )
+
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo,
+    "prepare": prepare,
+    "inspect": inspect,
+    "pretrain": pretrain,
+    "finetune": finetune,
+    "train": train,
+    "predict": predict,
+    "evaluate": evaluate_command,
+}
+
+
+def run_command(arguments: Sequence[str]) -> None:
+    tyro.extras.subcommand_cli_from_dict(
+        _COMMANDS,
+        prog="eventcap",
+        description=eventcap.__doc__,
+        # DeepSpeed's launcher adds --local_rank, which the environment says as well.
+        args=[word for word in arguments if not word.startswith("--local_rank=")] or ["--help"],
+        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        run_command(sys.argv[1:] if arguments is None else arguments)
+    except EventcapError as error:
+        # Every rank speaks, since a launcher ends the others as soon as one has failed.
+        rank = f" on rank {os.environ.get('RANK')}" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
+        sys.stderr.write(f"error{rank}: {error}\n")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.stderr.write("Interrupted.\n")
+        sys.exit(130)

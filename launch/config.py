@@ -1,0 +1,104 @@
+"""A run's settings: a preset, then a config file, then single values, each overriding the one before."""
+
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import Field
+
+from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.settings import Settings
+from eventcap.core.types import AnyPath, as_paths
+from eventcap.finetune.settings import FinetuneSettings
+from eventcap.models.folder import find_model, read_model_config
+from eventcap.models.settings import ModelSettings
+from eventcap.pretrain.settings import PretrainSettings
+
+FORMAT_VERSION = 1
+PRESETS = ("tiny", "small", "base", "paper")
+
+
+class Config(Settings):
+    """Everything that decides a training run. Make one with `load_config`."""
+
+    format_version: int = FORMAT_VERSION
+    preset: str
+    train: list[Path]
+    val: Path | None = None
+    init: Path | None = None
+    ignore_feature_space: bool = False
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    model: ModelSettings = ModelSettings()
+    pretrain: PretrainSettings = PretrainSettings()
+    finetune: FinetuneSettings = FinetuneSettings()
+
+
+def load_config(
+    *,
+    train: AnyPath | Sequence[AnyPath] = (),
+    val: AnyPath | None = None,
+    init: AnyPath | None = None,
+    preset: str | None = None,
+    file: AnyPath | None = None,
+    settings: Mapping[str, object] | None = None,
+) -> Config:
+    """Put a config together. `settings` holds single values by dotted name, such as "pretrain.lambda".
+
+    With `init`, the preset and the network's settings default to that model's.
+    """
+    given = _read_file(Path(file)) if file is not None else {}
+    chosen = {"train": as_paths(train) or None, "val": val, "init": init, "preset": preset}
+    given |= {key: value for key, value in chosen.items() if value is not None}
+    for name, value in (settings or {}).items():
+        for key in reversed(name.split(".")):
+            value = {key: value}
+        given = _merged(given, value)
+    if not given.get("train"):
+        raise EventcapError("There is nothing to train on. Pass --train SHARDS.")
+    if isinstance(given["train"], str):
+        given["train"] = [given["train"]]
+
+    start = read_model_config(Path(str(given["init"]))) if given.get("init") else None
+    defaults = _read_preset(given.setdefault("preset", start.preset if start else "base"))
+    if start and start.preset == given["preset"]:
+        defaults["model"] = next(iter(start.networks.values())).model_dump()
+    config = Config.parse(_merged(defaults, given), f"{file} and the flags" if file else "Settings")
+
+    # Absolute paths keep the run's config.yaml usable from any folder.
+    return config.model_copy(
+        update={
+            "train": [path.absolute() for path in config.train],
+            "val": config.val and config.val.absolute(),
+            "init": config.init and find_model(config.init).absolute(),
+        }
+    )
+
+
+def _read_preset(name: str) -> dict[str, Any]:
+    if name not in PRESETS:
+        raise EventcapError(f"There is no preset '{name}'. Give --preset one of {', '.join(PRESETS)}.")
+    return yaml.safe_load(
+        (resources.files("eventcap.launch") / "presets" / f"{name}.yaml").read_text("utf-8")
+    )
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise EventcapError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise EventcapError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict | None):
+        raise EventcapError(f"{path} should hold settings by name, as a run's config.yaml does.")
+    content = {"format_version": FORMAT_VERSION, **(content or {})}
+    check_format_version(content, FORMAT_VERSION, path)
+    return content
+
+
+def _merged(under: Any, over: Any) -> Any:
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    return under | {key: _merged(under.get(key), value) for key, value in over.items()}

@@ -1,0 +1,8 @@
+# The paper's sizes, with every improvement. These are the settings' own defaults, but for the following.
+pretrain:
+  steps: 20000
+  learning_rate: 3.0e-4
+finetune:
+  steps: 5000
+  learning_rate: 1.0e-4
+  validate_every: 500

@@ -1,0 +1,19 @@
+# UEDVC as published. The paper gives no schedule: the steps and batch sizes are ours.
+model:
+  max_vocabulary: 5746  # 5,751 with the special tokens
+  frame_positions: false
+  event_pointer: false
+  event_focus: false
+  shared_frames: false
+  all_targets: false
+  standardize_features: false
+pretrain:
+  lambda: 0.5  # the paper's choice for C3D features; for TSN it is 0.75
+  detector_lambda: 0.3333333333333333
+  steps: 100000
+  learning_rate: 1.0e-4
+  weight_decay: 0
+finetune:
+  steps: 30000
+  learning_rate: 1.0e-5
+  weight_decay: 0

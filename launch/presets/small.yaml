@@ -1,0 +1,22 @@
+# A real result on two CPU cores in under 20 minutes.
+model:
+  width: 128
+  heads: 4
+  feedforward: 256
+  cross_layers: 2
+  max_frames: 64
+  max_words: 20
+  max_vocabulary: 2000
+  captions_an_event: 4
+pretrain:
+  steps: 1000
+  batch_size: 32
+  learning_rate: 2.0e-3
+  weight_decay: 0.1
+  validate_every: 500
+finetune:
+  steps: 1500
+  batch_size: 32
+  learning_rate: 2.0e-3
+  weight_decay: 0.1
+  validate_every: 250

@@ -1,0 +1,20 @@
+# For tests and the demo.
+model:
+  width: 64
+  heads: 4
+  feedforward: 128
+  cross_layers: 2
+  dropout: 0
+  max_frames: 32
+  max_vocabulary: 2000
+pretrain:
+  steps: 300
+  batch_size: 16
+  learning_rate: 3.0e-3
+  validate_every: 300
+finetune:
+  steps: 900
+  batch_size: 16
+  learning_rate: 3.0e-3
+  validate_every: 300
+  meteor: false

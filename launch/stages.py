@@ -1,0 +1,73 @@
+"""Pretraining and fine-tuning: from a config to a task, and the task through the loop."""
+
+from contextlib import closing
+from pathlib import Path
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.loop import fit
+from eventcap.core.run_folder import RunFolder
+from eventcap.core.types import AnyPath
+from eventcap.core.world import join_world
+from eventcap.datasets.shards import Shards
+from eventcap.finetune.task import ROLES, Finetuning, choose_job
+from eventcap.launch.config import Config
+from eventcap.launch.starting_model import checksum_of_init, starting_model
+from eventcap.pretrain.masked_task import Data
+from eventcap.pretrain.task import Pretraining
+
+# A resumed run may change these: they decide how long it runs and how, not what a step learns from.
+_FREE_ON_RESUME = {"steps", "micro_batch_size", "validate_every", "checkpoint_every", "workers", "meteor"}
+
+
+def run_pretraining(config: Config, out: AnyPath) -> Path:
+    """Pretrain in the run folder `out`, or resume there. Returns the model folder."""
+    world, data = join_world(), open_data(config)
+    task = Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, config.seed)
+    run = run_folder(config, data, Path(out), "pretrain", ["pretrain"])
+    fit(task, config.pretrain, run, world, config.seed)
+    return run.model
+
+
+def run_finetuning(config: Config, out: AnyPath) -> Path:
+    """Fine-tune `config.init`, or a new network, in the run folder `out`, or resume there.
+
+    Returns the model folder.
+    """
+    world, data = join_world(), open_data(config)
+    job = choose_job(config.finetune.task, data.train)
+    model = starting_model(config, data.train, ROLES[job])
+    with closing(Finetuning(model, job, data, config.finetune, config.seed)) as task:
+        config = config.model_copy(update={"finetune": config.finetune.model_copy(update={"task": job})})
+        run = run_folder(config, data, Path(out), "finetune", ["finetune"])
+        run.identity["finetune"]["best_by"] = task.best_by  # the default depends on the machine's Java
+        fit(task, config.finetune, run, world, config.seed)
+    return run.model
+
+
+def open_data(config: Config) -> Data:
+    train = Shards(config.train)
+    val = Shards([config.val]) if config.val else None
+    if val:
+        val.require_features(train.feature_space, train.label, config.ignore_feature_space)
+        if not any(entry.events for entry in val.entries):
+            raise EventcapError(f"--val {val.label} has no annotated events to score against.")
+    return Data(train, val)
+
+
+def run_folder(config: Config, data: Data, out: Path, stage: str, sections: list[str]) -> RunFolder:
+    """Data and the first model count by their checksums, so a run survives their being moved."""
+    if config.init and config.init.resolve() == (out / "model").resolve():
+        raise EventcapError(f"--out {out} would overwrite the model that --init names. Choose a new folder.")
+    settings = config.model_dump(mode="json")
+    identity = {
+        "train": data.train.checksum,
+        "val": data.val.checksum if data.val else None,
+        "init": checksum_of_init(config),
+        "seed": config.seed,
+        "model": settings["model"],
+    }
+    for section in sections:
+        identity[section] = {
+            key: value for key, value in settings[section].items() if key not in _FREE_ON_RESUME
+        }
+    return RunFolder(out, stage, settings, identity)

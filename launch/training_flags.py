@@ -1,0 +1,123 @@
+"""The flags of the training commands, and the config that they stand for."""
+
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import tyro
+import yaml
+
+from eventcap.core.errors import EventcapError
+
+if TYPE_CHECKING:
+    from eventcap.launch.config import Config
+
+_LOOP_FLAGS = (
+    "steps",
+    "batch_size",
+    "micro_batch_size",
+    "learning_rate",
+    "validate_every",
+    "checkpoint_every",
+    "workers",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingFlags:
+    train: Annotated[list[Path], tyro.conf.arg(metavar="SHARDS...")] = field(default_factory=list)
+    """The shards to train on."""
+    val: Annotated[Path | None, tyro.conf.arg(metavar="SHARDS")] = None
+    """The shards to validate on, which pick the best model."""
+    out: Annotated[Path, tyro.conf.arg(metavar="RUN")]
+    """The run folder. The same command, run again, resumes there."""
+    preset: Literal["tiny", "small", "base", "paper"] | None = None
+    """The settings to start from: base, unless --init or --config names another."""
+    config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
+    """A YAML file of settings, such as an earlier run's config.yaml."""
+    init: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
+    """A model to start from, instead of a new network."""
+    steps: int | None = None
+    """Optimiser steps, for each stage."""
+    seed: int | None = None
+    """Decides the first weights, the order of the data, the masks and dropout."""
+    batch_size: int | None = None
+    """Rows a step, over all ranks."""
+    micro_batch_size: int | None = None
+    """Rows a forward pass. It changes the memory used, not what is learned."""
+    learning_rate: float | None = None
+    """The rate after warm-up."""
+    validate_every: int | None = None
+    """Steps between validations."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints."""
+    workers: int | None = None
+    """Data-loading processes for each rank."""
+    ignore_feature_space: bool = False
+    """Accept features of the right width whose feature space has another name."""
+    set: Annotated[list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="NAME=VALUE...")] = (
+        field(default_factory=list)
+    )
+    """Any other settings, such as model.dropout=0.2."""
+
+    def to_config(self, *stages: str) -> "Config":
+        from eventcap.launch.config import load_config
+
+        flags = {f"{stage}.{name}": getattr(self, name) for stage in stages for name in _LOOP_FLAGS}
+        flags |= {"seed": self.seed, "ignore_feature_space": self.ignore_feature_space or None} | self._own()
+        settings = dict(_parse_setting(text) for group in self.set for text in group)
+        settings |= {name: value for name, value in flags.items() if value is not None}
+        return load_config(
+            train=self.train,
+            val=self.val,
+            init=self.init,
+            preset=self.preset,
+            file=self.config,
+            settings=settings,
+        )
+
+    def _own(self) -> dict[str, object]:
+        """The settings behind a subclass's flags."""
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainFlags(TrainingFlags):
+    lambda_: Annotated[str | None, tyro.conf.arg(name="lambda", metavar="P")] = None
+    """The share of three-modality batches, such as 0.5 or 1/3."""
+
+    def _own(self) -> dict[str, object]:
+        try:
+            share = None if self.lambda_ is None else float(Fraction(self.lambda_))
+        except (ValueError, ZeroDivisionError):
+            raise EventcapError(
+                f"--lambda should be a number such as 0.5 or 1/3, not '{self.lambda_}'."
+            ) from None
+        return super()._own() | {"pretrain.lambda": share}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneFlags(TrainingFlags):
+    task: Literal["detection", "captioning", "both"] | None = None
+    """What to learn: both, or captioning where the data are clips."""
+    best_by: Annotated[str | None, tyro.conf.arg(metavar="SCORE")] = None
+    """The validation score that picks the model: loss, f1, cider, meteor, soda_c and so on."""
+
+    def _own(self) -> dict[str, object]:
+        return super()._own() | {"finetune.task": self.task, "finetune.best_by": self.best_by}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeFlags(FinetuneFlags, PretrainFlags):
+    pass
+
+
+def _parse_setting(text: str) -> tuple[str, object]:
+    name, equals, value = text.partition("=")
+    try:
+        if name and equals:
+            return name, yaml.safe_load(value)
+    except yaml.YAMLError:
+        pass
+    raise EventcapError(f"--set takes NAME=VALUE, such as model.dropout=0.2, not '{text}'.")
