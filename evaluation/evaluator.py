@@ -63,7 +63,7 @@ class Evaluator:
         return [*DETECTION_NAMES, *captions, *soda, *DESCRIPTIVE_NAMES]
 
     def score(self, predictions: Predictions) -> Scores:
-        """The headline scores over all the reference videos, from 0 to 100."""
+        """The headline scores over all the reference videos, as percentages."""
         [tallies] = self.tally([self.references.match(predictions)])
         return scores_of(
             {name: tallies[name] for name in self.score_names}, np.ones(len(self.references.ids))

@@ -15,7 +15,7 @@ Task = Literal["dense_captioning", "detection", "clip_captioning", "localisation
 
 @dataclass(frozen=True)
 class Results:
-    """Scores over one set of videos. All but `events_per_video` run from 0 to 100."""
+    """Scores over one set of videos. They are percentages, apart from `events_per_video`."""
 
     videos: int
     scores: Scores

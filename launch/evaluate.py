@@ -14,7 +14,7 @@ def evaluate_command(
     split: str | None = None,
     train_split: str | None = None,
     protocol: Literal[2018, 2021] = 2018,
-    meteor: bool = True,
+    no_meteor: bool = False,
     localisation: bool = False,
     compare: Path | None = None,
     adverse: bool = False,
@@ -26,12 +26,11 @@ def evaluate_command(
     Args:
         predictions: A file in the ActivityNet challenge's layout, or near it.
         references: Annotation files or shard folders to score against.
-        train: Annotation files or shard folders to fit the blind baseline on. Without them, it is fitted
-            on each half of the references and scored on the other.
+        train: Annotations or shards to fit the blind baseline on, in place of held-out references.
         split: The split to take from reference files that have several.
         train_split: The split to take from training files that have several.
         protocol: The year of the ActivityNet challenge whose caption scores to give.
-        meteor: Leave out METEOR and SODA, which take most of the time.
+        no_meteor: Leave out METEOR and SODA, which take most of the time.
         localisation: Give R@1, for predictions that place the references' own sentences in time.
         compare: A second predictions file, for a paired comparison.
         adverse: Also score the predictions after each of four operations that make them worse.
@@ -47,7 +46,7 @@ def evaluate_command(
         split=split,
         train_split=train_split,
         protocol=protocol,
-        meteor=meteor,
+        meteor=not no_meteor,
         localisation=localisation,
         compare=compare,
         adverse=adverse,
