@@ -80,17 +80,24 @@ class RunFolder:
             raise EventcapError(f"Cannot write {self.path}: {error.strerror}.") from None
 
         identity = {"stage": self.stage, **self.identity}
-        # A run that ended before its first checkpoint has nothing to resume, and so nothing to protect.
-        if file.exists() and any(self.path.glob("**/checkpoints/step-*")):
-            stored = read_json(file)
-            check_format_version(stored, FORMAT_VERSION, file)
-            if changes := differences(stored["identity"], identity):
-                raise EventcapError(
-                    f"{self.path} holds a run that differs in {name_some(changes, most=4)}. "
-                    "Resume it with its own settings, or give --out a new folder."
-                )
+        stored = stored_identity(self.path)
+        if stored and (changes := differences(stored, identity)):
+            raise EventcapError(
+                f"{self.path} holds a run that differs in {name_some(changes, most=4)}. "
+                "Resume it with its own settings, or give --out a new folder."
+            )
         write_file(file, json_bytes({"format_version": FORMAT_VERSION, "identity": identity}, indent=2))
 
     def _holds_nothing_of_ours(self) -> bool:
         ours = (self.checkpoints, self.model, self.metrics, self.path / "config.yaml")
         return self.path.is_dir() and not any(path.exists() for path in ours)
+
+
+def stored_identity(folder: Path) -> dict[str, Any] | None:
+    """None for a run that ended before its first checkpoint too: it has nothing to resume or protect."""
+    file = folder / _RUN_FILE
+    if not file.exists() or not any(folder.glob("**/checkpoints/step-*")):
+        return None
+    stored = read_json(file)
+    check_format_version(stored, FORMAT_VERSION, file)
+    return stored["identity"]

@@ -1,11 +1,13 @@
 """`train`: pretrain, fine-tune, predict and evaluate, each stage in a run folder of its own."""
 
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 from eventcap.core.console import say
 from eventcap.core.engine import BatchPlan
 from eventcap.core.files import json_bytes, write_file
+from eventcap.core.run_folder import stored_identity
 from eventcap.core.types import AnyPath
 from eventcap.core.world import join_world
 from eventcap.evaluation.evaluate import evaluate
@@ -15,6 +17,7 @@ from eventcap.finetune.validation import make_validator
 from eventcap.inference.predict import predict
 from eventcap.launch.config import Config
 from eventcap.launch.stages import open_data, run_finetuning, run_folder, run_pretraining
+from eventcap.launch.starting_model import checksum_of_init
 from eventcap.models.folder import load_model
 
 PREDICTIONS_FILE = "predictions.json"
@@ -55,9 +58,18 @@ def _train_for(job: Job, config: Config, out: Path, suffix: str) -> Path:
         update={"pretrain": pretrain, "finetune": config.finetune.model_copy(update={"task": job})}
     )
     pretrained = run_pretraining(config, out / f"pretrain{suffix}")
-    return run_finetuning(
-        config.model_copy(update={"init": pretrained.absolute()}), out / f"finetune{suffix}"
-    )
+    config = config.model_copy(update={"init": pretrained.absolute()})
+    join_world().on_leader(lambda: _set_aside_if_stale(out / f"finetune{suffix}", config))
+    return run_finetuning(config, out / f"finetune{suffix}")
+
+
+def _set_aside_if_stale(run: Path, config: Config) -> None:
+    """When pretraining has been given more steps, the fine-tuning of its earlier model cannot resume."""
+    identity = stored_identity(run)
+    if identity and identity["init"] != checksum_of_init(config):
+        names = (run.with_name(f"{run.name}.earlier-{number}") for number in count(1))
+        aside = run.rename(next(name for name in names if not name.exists()))
+        say(f"The pretrained model has changed, so fine-tuning starts again. The earlier one is in {aside}.")
 
 
 def _join(folders: list[Path], out: Path) -> None:

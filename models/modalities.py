@@ -27,6 +27,7 @@ class VideoModality(nn.Module):
 
     def __init__(self, settings: ModelSettings, feature_width: int) -> None:
         super().__init__()
+        self.noise = settings.feature_noise
         self.register_buffer("mean", torch.zeros(feature_width))
         self.register_buffer("spread", torch.ones(feature_width))
         self.projection = nn.Linear(feature_width, settings.width)
@@ -39,7 +40,10 @@ class VideoModality(nn.Module):
 
     def forward(self, features: Tensor, present: Tensor, hidden: Tensor) -> Tensor:
         """(rows, frames, feature width) to (rows, frames, width). A hidden frame becomes all zeros."""
-        states = self.projection(self.standardize(features).masked_fill(hidden[..., None], 0)) + self.modality
+        features = self.standardize(features)
+        if self.training and self.noise:  # noise drawn frame by frame would just be averaged away
+            features = features + self.noise * torch.randn_like(features[:, :1])
+        states = self.projection(features.masked_fill(hidden[..., None], 0)) + self.modality
         return states if self.positions is None else states + self.positions(present)
 
     def regress(self, states: Tensor) -> Tensor:

@@ -2,12 +2,19 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from eventcap.core.settings import Settings
 
 # These shape the training batches alone, so fine-tuning may change them.
-TRAINING_ONLY = {"dropout", "max_words", "max_vocabulary", "captions_an_event", "all_targets"}
+TRAINING_ONLY = {
+    "dropout",
+    "feature_noise",
+    "max_words",
+    "max_vocabulary",
+    "captions_an_event",
+    "all_targets",
+}
 
 
 class ModelSettings(Settings):
@@ -19,6 +26,8 @@ class ModelSettings(Settings):
     text_layers: PositiveInt = 1
     cross_layers: PositiveInt = 4
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    # For small data sets, whose videos a network would otherwise learn by heart.
+    feature_noise: NonNegativeFloat = 0.0  # the spread of an offset that all frames of a row share
 
     max_frames: PositiveInt = 100
     max_words: PositiveInt = 30

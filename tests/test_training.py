@@ -264,6 +264,17 @@ def test_the_papers_recipe_pretrains_twice_and_keeps_two_networks(toy, tmp_path,
     assert "blind" in capsys.readouterr().out.lower()
 
 
+def test_the_recipe_resumes_and_can_be_given_more_steps(toy, tmp_path):
+    def steps_done():
+        return {log.parent.name: len(records(log.parent)) for log in tmp_path.glob("*/metrics.jsonl")}
+
+    eventcap.run_recipe(tiny(toy / "train", 2), tmp_path)
+    eventcap.run_recipe(tiny(toy / "train", 2, finetune__steps=3), tmp_path)
+    assert steps_done() == {"pretrain": 2, "finetune": 3}
+    eventcap.run_recipe(tiny(toy / "train", 4), tmp_path)
+    assert steps_done() == {"pretrain": 4, "finetune": 4, "finetune.earlier-1": 3}
+
+
 def test_validation_picks_by_soda_with_java(toy, tmp_path, capsys):
     eventcap.run_finetuning(
         tiny(toy / "train", 40, val=toy / "val", finetune__meteor=True, finetune__validate_every=20), tmp_path
