@@ -1,9 +1,10 @@
 """What annotations and predictions are, whatever file they came from. Times are in seconds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 AnyPath = str | PathLike[str]
 
@@ -34,11 +35,21 @@ class Prediction:
 
 
 @dataclass(frozen=True)
+class Extraction:
+    """How `extract` computed features, so that a model can compute the same from a new video."""
+
+    backbone: str
+    frame_rate: float  # rows a second
+    preprocessing: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class FeatureSpace:
     """The extractor that features came from. Equal widths alone don't make features interchangeable."""
 
     name: str
     width: int
+    extraction: Extraction | None = field(default=None, compare=False)  # None for features made elsewhere
 
     def __str__(self) -> str:
         return f"'{self.name}' (width {self.width})"
@@ -46,6 +57,11 @@ class FeatureSpace:
 
 Annotations = dict[str, Video]  # one annotation file, by video id
 Predictions = dict[str, list[Prediction]]  # by video id
+
+
+def as_location(place: AnyPath) -> str:
+    """Shards may lie at a URL, which Path would mangle. A local path is made absolute."""
+    return str(place) if "://" in str(place) else str(Path(place).absolute())
 
 
 def as_paths(paths: AnyPath | Sequence[AnyPath]) -> list[Path]:

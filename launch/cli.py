@@ -1,6 +1,5 @@
 """The `eventcap` command. Each subcommand is a thin call of a public function, imported when it is used."""
 
-import json as json_module
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -8,10 +7,10 @@ from pathlib import Path
 from typing import Annotated
 
 import tyro
-import yaml
 
 import eventcap
 from eventcap.core.errors import EventcapError
+from eventcap.launch.data_commands import inspect, prepare
 from eventcap.launch.evaluate import evaluate_command
 from eventcap.launch.training_flags import FinetuneFlags, PretrainFlags, RecipeFlags
 
@@ -25,54 +24,6 @@ def demo(*, out: Path = Path("eventcap-demo")) -> None:
         out: The folder for the data, the run and the predictions.
     """
     eventcap.run_demo(out)
-
-
-def prepare(
-    annotations: list[Path],
-    /,
-    *,
-    features: list[Path],
-    out: Path,
-    split: str | None = None,
-    feature_space: str = "unnamed",
-    skip_missing: bool = False,
-    videos_per_shard: int = 1000,
-) -> None:
-    """Turn annotations and features into WebDataset shards.
-
-    Args:
-        annotations: ActivityNet or MSR-VTT files. Those about the same videos become several references.
-        features: HDF5 files, or folders of .npy files. Several are joined along the width.
-        out: The folder for the shards.
-        split: Which split of an MSR-VTT file to take.
-        feature_space: A name for the features' extractor. A model refuses features of another name.
-        skip_missing: Leave out the videos that have no features, and record them.
-        videos_per_shard: The most videos in one shard.
-    """
-    eventcap.prepare(
-        annotations,
-        features=features,
-        out=out,
-        split=split,
-        feature_space=feature_space,
-        skip_missing=skip_missing,
-        videos_per_shard=videos_per_shard,
-    )
-
-
-def inspect(path: Path, /, *, json: bool = False) -> None:
-    """Describe shards or a model.
-
-    Args:
-        path: A folder of shards, a model folder or a run folder.
-        json: Print JSON.
-    """
-    facts = eventcap.inspect(path)
-    print(
-        json_module.dumps(facts, indent=2)
-        if json
-        else yaml.safe_dump(facts, sort_keys=False, allow_unicode=True).strip()
-    )
 
 
 def pretrain(flags: Annotated[PretrainFlags, _FLAT]) -> None:
