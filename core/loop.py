@@ -53,6 +53,7 @@ def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, s
                     "step": state.step,
                     "batch_type": batches[0].type,
                     **_loss_figures(task, losses),
+                    **_by_source(batches[0].source, _loss_figures(task, losses)),
                     "learning_rate": learning_rate(step, settings),
                     "rows_per_second": settings.batch_size / seconds,
                     "captions_per_second": captions / seconds,
@@ -102,6 +103,12 @@ def _validate(task: Task[Any], world: World, batch_size: int) -> dict[str, float
 
 def _loss_figures(task: Task[Any], losses: dict[str, float]) -> dict[str, float]:
     return {"loss": float(task.total(losses))} | {f"loss_{name}": value for name, value in losses.items()}
+
+
+def _by_source(source: str | None, figures: dict[str, float]) -> Record:
+    if source is None:
+        return {}
+    return {"source": source} | {f"{name}/{source}": value for name, value in figures.items()}
 
 
 def _with_best(state: RunState, best_by: str, figures: dict[str, float]) -> RunState:

@@ -28,6 +28,7 @@ class Batch(Generic[Inputs]):
     captions: int
     targets: dict[str, int]  # what each loss is a sum over
     inputs: Inputs
+    source: str | None = None  # where data are mixed, the name under which its losses are logged too
 
 
 class Task(ABC, Generic[Inputs]):
