@@ -13,6 +13,7 @@ __all__ = [
     "load_config",
     "predict",
     "prepare",
+    "run_concepts",
     "run_demo",
     "run_finetuning",
     "run_pretraining",
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from eventcap.launch.demo import run_demo
     from eventcap.launch.inspection import inspect
     from eventcap.launch.recipe import run_recipe
-    from eventcap.launch.stages import run_finetuning, run_pretraining
+    from eventcap.launch.stages import run_concepts, run_finetuning, run_pretraining
 else:
     _HOMES = {
         "Config": "launch.config",
@@ -40,6 +41,7 @@ else:
         "load_config": "launch.config",
         "predict": "inference.predict",
         "prepare": "datasets.prepare",
+        "run_concepts": "launch.stages",
         "run_demo": "launch.demo",
         "run_finetuning": "launch.stages",
         "run_pretraining": "launch.stages",

@@ -22,9 +22,11 @@ class _Purpose(IntEnum):
 
 @dataclass(frozen=True)
 class BatchType:
-    name: str
+    """A kind of batch from one source."""
+
     probability: float
     rows_a_video: Sequence[int]  # how many rows of an epoch each video gives; 0 leaves it out
+    shard_of: Sequence[int]  # for each video
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,8 @@ class Draw:
 class Order:
     """Each batch type has its own endless run of epochs, and a step takes the next rows of one."""
 
-    def __init__(
-        self, types: Sequence[BatchType], shard_of: Sequence[int], *, seed: int, steps: int, batch_size: int
-    ) -> None:
+    def __init__(self, types: Sequence[BatchType], *, seed: int, steps: int, batch_size: int) -> None:
         self._types, self._seed, self._batch_size = types, seed, batch_size
-        self._shard_of = np.asarray(shard_of)
         self._row_ends = [np.cumsum(kind.rows_a_video) for kind in types]
         self._epochs: dict[int, tuple[int, np.ndarray]] = {}  # the latest of each type
 
@@ -53,13 +52,14 @@ class Order:
             chosen = self._type_of_step == kind
             self._earlier_of_type[chosen] = np.arange(chosen.sum())
 
-    def batch_type(self, step: int) -> str:
-        return self._types[self._type_of_step[step]].name
+    def batch_type(self, step: int) -> int:
+        """The place of the step's type among the types."""
+        return int(self._type_of_step[step])
 
     def draws(self, step: int, rows: range) -> list[Draw]:
         """The given rows of a step's global batch. Steps count from 0."""
         first = int(self._earlier_of_type[step]) * self._batch_size
-        return [self._draw(int(self._type_of_step[step]), first + row) for row in rows]
+        return [self._draw(self.batch_type(step), first + row) for row in rows]
 
     def _draw(self, kind: int, position: int) -> Draw:
         ends = self._row_ends[kind]
@@ -74,9 +74,10 @@ class Order:
     def _shuffled_rows(self, kind: int, epoch: int) -> np.ndarray:
         """Permute the shards, and then the rows within each group of shards."""
         rng = np.random.default_rng([self._seed, _Purpose.EPOCH, kind, epoch])
-        shards = self._shard_of.max() + 1
+        shard_of = np.asarray(self._types[kind].shard_of)
+        shards = shard_of.max() + 1
         groups = -(-shards // _SHARDS_A_GROUP)
         group_of_shard = rng.permutation(shards) % groups
-        group_of_row = np.repeat(group_of_shard[self._shard_of], self._types[kind].rows_a_video)
+        group_of_row = np.repeat(group_of_shard[shard_of], self._types[kind].rows_a_video)
         rows = rng.permutation(len(group_of_row))
         return rows[np.argsort(group_of_row[rows], kind="stable")]

@@ -4,23 +4,23 @@ from dataclasses import replace
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.world import World
-from eventcap.datasets.shards import Shards
+from eventcap.datasets.sources import Data, Mixture
 from eventcap.finetune.rows import CausalRows
 from eventcap.finetune.settings import FinetuneSettings, Job
 from eventcap.finetune.validation import make_validator
-from eventcap.models.folder import Model, Role
-from eventcap.pretrain.masked_task import Data, Layout, MaskedTask
+from eventcap.models.model import Model, Role
+from eventcap.pretrain.masked_task import Layout, MaskedTask
 
 ROLES: dict[Job, Role] = {"detection": "detector", "captioning": "captioner", "both": "joint"}
 
 
-def choose_job(asked: Job | None, train: Shards) -> Job:
+def choose_job(asked: Job | None, train: Mixture) -> Job:
     job = asked or ("both" if train.has_timed_events else "captioning")
     if job != "detection":
         train.require_captions()
     if job != "captioning" and not train.has_timed_events:
         raise EventcapError(
-            f"{train.label} has no timed events to learn detection from. Use --task captioning."
+            f"{train.label} has no timed events to learn detection from. Use --task captioning, or --stitch."
         )
     return job
 

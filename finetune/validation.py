@@ -10,7 +10,7 @@ from eventcap.evaluation.java import INSTALL_JAVA, java_available
 from eventcap.finetune.settings import FinetuneSettings, Job
 from eventcap.inference.pipeline import predict_videos
 from eventcap.inference.settings import DecodingSettings
-from eventcap.models.folder import Model
+from eventcap.models.model import Model
 
 
 class Validator:

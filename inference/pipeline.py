@@ -1,21 +1,33 @@
-"""Detect, then describe: from the videos of shards to predictions, a batch at a time."""
+"""Detect, then describe: from videos' features to predictions, a batch at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
-from eventcap.core.types import Prediction, Video
+from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import Features, to_frames, to_seconds, to_span
-from eventcap.datasets.samples import Reference
 from eventcap.datasets.shards import Shards
-from eventcap.inference.captioning import Request, describe
+from eventcap.inference.captioning import describe
+from eventcap.inference.consensus import describe_by_consensus
 from eventcap.inference.detection import detect
+from eventcap.inference.sequences import Description, Request
 from eventcap.inference.settings import DecodingSettings
-from eventcap.models.folder import Model, Network
+from eventcap.models.model import Model, Network
 from eventcap.models.rows import Row, Rows
-from eventcap.models.uedvc import EncodedVideo
+from eventcap.models.uedvc import UEDVC, EncodedVideo
+
+Seconds = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class VideoInput:
+    features: Features
+    duration: float
+    spans: Sequence[Seconds] | None = None  # the events to describe; None detects them
+    clip: bool = False  # a trimmed clip is one event, so it needs no detection
+    numbers: Sequence[int] | None = None  # each span's place in its sequence; by default, as they start
 
 
 class _Event(NamedTuple):
@@ -26,42 +38,31 @@ class _Event(NamedTuple):
 def predict_videos(
     model: Model, shards: Shards, videos: Sequence[int], settings: DecodingSettings, given_events: bool
 ) -> Iterator[tuple[str, list[Prediction]]]:
-    """Each video's id and events. A clip is one event, so it is always given."""
+    """Each video's id and events."""
     for first in range(0, len(videos), settings.batch_size):
         batch = videos[first : first + settings.batch_size]
-        references = [shards.references(video) for video in batch]
-        given = [_annotated(each) if given_events or each[0].video.clip else None for each in references]
-        described = _predict_batch(
-            model,
-            [each[0].video for each in references],
-            [shards.features(video) for video in batch],
-            given,
-            settings,
-        )
+        inputs = [_read(shards, video, given_events) for video in batch]
+        described = predict_batch(model, inputs, settings, shards.feature_space)
         yield from zip((shards.entries[video].id for video in batch), described, strict=True)
 
 
 @torch.no_grad()
-def _predict_batch(
-    model: Model,
-    videos: list[Video],
-    features: list[Features],
-    given: list[list[_Event] | None],
-    settings: DecodingSettings,
+def predict_batch(
+    model: Model, inputs: Sequence[VideoInput], settings: DecodingSettings, space: FeatureSpace | None = None
 ) -> list[list[Prediction]]:
-    detector, captioner = model.detector, model.captioner
+    """Each video's events. The features are from `space`, by default the model's main one."""
+    detector, captioner, space = model.detector, model.captioner, space or model.feature_space
+    given = [_given_events(video) for video in inputs]
     events = [each or [] for each in given]
     encoded = None
     if None in given:
         assert detector is not None
-        encoded = _encode(detector, features, for_events=True)
+        encoded = _encode(detector, inputs, space, for_events=True)
         for row, detections in enumerate(detect(detector.module, encoded, settings.max_events)):
             if given[row] is None:
-                frames = int(encoded.present[row].sum())
+                duration, frames = inputs[row].duration, int(encoded.present[row].sum())
                 found = [
-                    _Event(
-                        number, Prediction(*to_seconds(span, videos[row].duration, frames), "", confidence)
-                    )
+                    _Event(number, Prediction(*to_seconds(span, duration, frames), "", confidence))
                     for number, (span, confidence) in enumerate(detections)
                 ]
                 events[row] = sorted(found, key=lambda event: event.prediction.start)
@@ -69,14 +70,15 @@ def _predict_batch(
         return [[event.prediction for event in each] for each in events]
 
     if encoded is None or captioner is not detector:  # one network encodes a video once for both jobs
-        encoded = _encode(captioner, features, for_events=False)
+        encoded = _encode(captioner, inputs, space, for_events=False)
     frame_counts = encoded.present.sum(dim=1).tolist()
     requests = [
-        Request(row, number, to_span(event.start, event.end, videos[row].duration, frame_counts[row]))
+        Request(row, number, to_span(event.start, event.end, inputs[row].duration, frame_counts[row]))
         for row, each in enumerate(events)
         for number, event in each
     ]
-    descriptions = iter(describe(captioner.module, encoded, requests, settings))
+    clips = [video.clip for video in inputs]
+    descriptions = iter(_describe(captioner.module, encoded, requests, clips, settings))
 
     def captioned(event: Prediction) -> Prediction:
         description = next(descriptions)
@@ -86,22 +88,61 @@ def _predict_batch(
     return [[captioned(event.prediction) for event in each] for each in events]
 
 
-def _encode(network: Network, features: list[Features], for_events: bool) -> EncodedVideo:
+def _describe(
+    network: UEDVC,
+    video: EncodedVideo,
+    requests: list[Request],
+    clips: list[bool],
+    settings: DecodingSettings,
+) -> list[Description]:
+    """By consensus where the settings ask for it, or leave it to a model that does so for clips."""
+    samples = settings.samples or (0 if settings.beam_size else network.settings.clip_samples)
+    sampled = [request for request in requests if samples and (settings.samples or clips[request.row])]
+    found: dict[Request, Description] = {}
+    if sampled:
+        agreed = describe_by_consensus(network, video, sampled, samples, settings)
+        found |= dict(zip(sampled, agreed, strict=True))
+    searched = [request for request in requests if request not in found]
+    found |= dict(zip(searched, describe(network, video, searched, settings), strict=True))
+    return [found[request] for request in requests]
+
+
+def _encode(
+    network: Network, inputs: Sequence[VideoInput], space: FeatureSpace, for_events: bool
+) -> EncodedVideo:
     module = network.module
-    rows = Rows.stack([Row(to_frames(each, module.settings.max_frames)) for each in features])
-    return module.encode_video(rows.to(module.device), for_events)
+    rows = [Row(to_frames(video.features, module.settings.max_frames)) for video in inputs]
+    stacked = Rows.stack(rows, network.input_for(space)).to(module.device)
+    return module.encode_video(network.with_concepts(stacked), for_events)
 
 
-def _annotated(references: list[Reference]) -> list[_Event]:
-    """The annotated spans, exactly as written. A later reference adds only the spans that are new."""
-    events: list[_Event] = []
+def _given_events(video: VideoInput) -> list[_Event] | None:
+    spans = [(0.0, video.duration)] if video.clip and video.spans is None else video.spans
+    if spans is None:
+        return None
+    numbers = video.numbers or _places_by_start(spans)
+    return [_Event(number, Prediction(*span, "")) for number, span in zip(numbers, spans, strict=True)]
+
+
+def _places_by_start(spans: Sequence[Seconds]) -> list[int]:
+    by_start = sorted(range(len(spans)), key=lambda place: spans[place][0])
+    return [by_start.index(place) for place in range(len(spans))]
+
+
+def _read(shards: Shards, index: int, given_events: bool) -> VideoInput:
+    references = shards.references(index)
+    video = references[0].video
+    plain = VideoInput(shards.features(index), video.duration, clip=video.clip)
+    if video.clip or not given_events:
+        return plain
+
+    # The spans go exactly as written. A later reference adds only those that are new.
+    spans: list[Seconds] = []
+    numbers: list[int] = []
     for reference in references:
-        known = {(event.prediction.start, event.prediction.end) for event in events}
-        spans = [(event.start, event.end) for event in reference.original.events]
-        by_start = sorted(range(len(spans)), key=lambda place: spans[place][0])
-        events += [
-            _Event(by_start.index(place), Prediction(*span, ""))
-            for place, span in enumerate(spans)
-            if span not in known
-        ]
-    return events
+        written = [(event.start, event.end) for event in reference.original.events]
+        new = [place for place, span in enumerate(written) if span not in spans]
+        places = _places_by_start(written)
+        spans += [written[place] for place in new]
+        numbers += [places[place] for place in new]
+    return replace(plain, spans=spans, numbers=numbers)

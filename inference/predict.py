@@ -7,10 +7,12 @@ from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import AnyPath, Predictions
 from eventcap.core.world import default_device
 from eventcap.datasets.shards import Shards
+from eventcap.datasets.spaces import match_space
 from eventcap.evaluation.predictions import write_predictions
 from eventcap.inference.pipeline import predict_videos
 from eventcap.inference.settings import DecodingSettings
-from eventcap.models.folder import Model, load_model
+from eventcap.models.folder import load_model
+from eventcap.models.model import Model
 
 
 def predict(
@@ -19,20 +21,26 @@ def predict(
     *,
     out: AnyPath | None = None,
     given_events: bool = False,
-    beam_size: int = 1,
+    beam_size: int | None = None,
+    samples: int | None = None,
     batch_size: int = 32,
     ignore_feature_space: bool = False,
 ) -> Predictions:
     """Detect and describe the events of every video. Returns them by video id, and writes them to `out`.
 
-    With `given_events`, the annotated spans are described instead of detected ones.
+    With `given_events`, the annotated spans are described instead of detected ones. `beam_size` asks for
+    beam search, and `samples` for the consensus of so many sampled captions.
     """
-    settings = DecodingSettings.parse({"beam_size": beam_size, "batch_size": batch_size}, "predict")
+    settings = DecodingSettings.parse(
+        {"beam_size": beam_size, "samples": samples, "batch_size": batch_size}, "predict"
+    )
     if out is not None and Path(out).is_dir():
         raise EventcapError(f"--out {out} is a folder. Name a file, such as predictions.json.")
     videos = Shards([Path(shards)])
     loaded = load_model(Path(model), default_device())
-    videos.require_features(loaded.feature_space, f"the model {model}", ignore_feature_space)
+    for network in loaded.networks.values():
+        known = network.feature_spaces
+        match_space(videos.feature_space, known, videos.label, f"the model {model}", ignore_feature_space)
     _check_abilities(loaded, str(model), videos, given_events)
 
     stream = predict_videos(loaded, videos, range(len(videos)), settings, given_events)

@@ -1,13 +1,23 @@
 """The settings of decoding."""
 
-from pydantic import NonNegativeInt, PositiveInt
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from eventcap.core.settings import Settings
 
 
 class DecodingSettings(Settings):
-    beam_size: PositiveInt = 1  # 1 is greedy
+    # With neither of these two, events are described greedily, and clips as the model's settings say.
+    beam_size: PositiveInt | None = None  # 1 is greedy
+    samples: Annotated[int, Field(ge=2)] | None = None  # captions drawn for a consensus
     length_penalty: float = 1.0  # finished beams compete by log-probability / length ** this
     no_repeat: NonNegativeInt = 3  # no run of this many words comes twice in a caption; 0 allows it
     max_events: PositiveInt = 100  # a guard against a model that never stops
     batch_size: PositiveInt = 32  # videos
+
+    @model_validator(mode="after")
+    def _check_one_way(self) -> Self:
+        if self.beam_size and self.samples:
+            raise ValueError("--beam-size and --samples are two ways to decode, so give one of them")
+        return self

@@ -43,12 +43,13 @@ def train(flags: Annotated[RecipeFlags, _FLAT]) -> None:
 
 def predict(
     model: Path,
-    shards: Path,
+    shards: str,
     /,
     *,
     out: Path,
     given_events: bool = False,
-    beam_size: int = 1,
+    beam_size: int | None = None,
+    samples: int | None = None,
     batch_size: int = 32,
     ignore_feature_space: bool = False,
 ) -> None:
@@ -56,10 +57,11 @@ def predict(
 
     Args:
         model: A fine-tuned model's folder, or its run folder.
-        shards: The videos.
+        shards: The videos, by path or URL.
         out: The file to write.
         given_events: Describe the annotated spans instead of detecting events.
-        beam_size: The width of the beam search. 1 is greedy.
+        beam_size: The width of the beam search. 1 is greedy, which is the default for events.
+        samples: Draw so many captions, and keep the one most like the others. It is the default for clips.
         batch_size: Videos decoded together.
         ignore_feature_space: Accept features of the right width whose feature space has another name.
     """
@@ -69,6 +71,7 @@ def predict(
         out=out,
         given_events=given_events,
         beam_size=beam_size,
+        samples=samples,
         batch_size=batch_size,
         ignore_feature_space=ignore_feature_space,
     )

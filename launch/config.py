@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import yaml
-from pydantic import Field
+from pydantic import Field, PositiveFloat, model_validator
 
 from eventcap.core.errors import EventcapError, check_format_version
 from eventcap.core.settings import Settings
-from eventcap.core.types import AnyPath, as_paths
+from eventcap.core.types import AnyPath, as_location
 from eventcap.finetune.settings import FinetuneSettings
 from eventcap.models.folder import find_model, read_model_config
 from eventcap.models.settings import ModelSettings
-from eventcap.pretrain.settings import PretrainSettings
+from eventcap.pretrain.settings import ConceptSettings, PretrainSettings
 
 FORMAT_VERSION = 1
 PRESETS = ("tiny", "small", "base", "paper")
@@ -25,14 +26,35 @@ class Config(Settings):
 
     format_version: int = FORMAT_VERSION
     preset: str
-    train: list[Path]
-    val: Path | None = None
+    train: list[str]  # folders of shards, by path or URL
+    weights: list[PositiveFloat] | None = None  # one for each of them; None weighs them by their sizes
+    stitch: bool = False
+    val: str | None = None
     init: Path | None = None
+    concept_model: Path | None = None
+    train_concepts: bool = False  # whether `train` begins by training a concept model
     ignore_feature_space: bool = False
+    new_feature_space: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     model: ModelSettings = ModelSettings()
     pretrain: PretrainSettings = PretrainSettings()
     finetune: FinetuneSettings = FinetuneSettings()
+    concepts: ConceptSettings = ConceptSettings()
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.weights is not None and len(self.weights) != len(self.train):
+            raise ValueError(
+                f"--weights has {len(self.weights)} numbers, for the {len(self.train)} sources in --train"
+            )
+        if self.concept_model and self.train_concepts:
+            raise ValueError("--concepts trains a concept model and --concept-model names one, so give one")
+        if self.init and (self.concept_model or self.train_concepts):
+            raise ValueError(
+                "the model in --init keeps the concept features that it has, or lacks. "
+                "Leave out --concepts and --concept-model"
+            )
+        return self
 
 
 def load_config(
@@ -49,7 +71,8 @@ def load_config(
     With `init`, the preset and the network's settings default to that model's.
     """
     given = _read_file(Path(file)) if file is not None else {}
-    chosen = {"train": as_paths(train) or None, "val": val, "init": init, "preset": preset}
+    sources = [str(each) for each in ([train] if isinstance(train, str | PathLike) else train)]
+    chosen = {"train": sources or None, "val": val and str(val), "init": init, "preset": preset}
     given |= {key: value for key, value in chosen.items() if value is not None}
     for name, value in (settings or {}).items():
         for key in reversed(name.split(".")):
@@ -63,15 +86,16 @@ def load_config(
     start = read_model_config(Path(str(given["init"]))) if given.get("init") else None
     defaults = _read_preset(given.setdefault("preset", start.preset if start else "base"))
     if start and start.preset == given["preset"]:
-        defaults["model"] = next(iter(start.networks.values())).model_dump()
+        defaults["model"] = next(iter(start.networks.values())).settings.model_dump()
     config = Config.parse(_merged(defaults, given), f"{file} and the flags" if file else "Settings")
 
     # Absolute paths keep the run's config.yaml usable from any folder.
     return config.model_copy(
         update={
-            "train": [path.absolute() for path in config.train],
-            "val": config.val and config.val.absolute(),
+            "train": [as_location(place) for place in config.train],
+            "val": config.val and as_location(config.val),
             "init": config.init and find_model(config.init).absolute(),
+            "concept_model": config.concept_model and find_model(config.concept_model).absolute(),
         }
     )
 

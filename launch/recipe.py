@@ -1,5 +1,6 @@
 """`train`: pretrain, fine-tune, predict and evaluate, each stage in a run folder of its own."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -10,15 +11,17 @@ from eventcap.core.files import json_bytes, write_file
 from eventcap.core.run_folder import stored_identity
 from eventcap.core.types import AnyPath
 from eventcap.core.world import join_world
+from eventcap.datasets.sources import Data
+from eventcap.datasets.spaces import find_space
 from eventcap.evaluation.evaluate import evaluate
 from eventcap.finetune.settings import Job
 from eventcap.finetune.task import choose_job
 from eventcap.finetune.validation import make_validator
 from eventcap.inference.predict import predict
 from eventcap.launch.config import Config
-from eventcap.launch.stages import open_data, run_finetuning, run_folder, run_pretraining
-from eventcap.launch.starting_model import checksum_of_init
-from eventcap.models.folder import load_model
+from eventcap.launch.stages import open_data, run_concepts, run_finetuning, run_folder, run_pretraining
+from eventcap.launch.starting_model import checksum_of_model
+from eventcap.models.folder import load_model, save_model
 
 PREDICTIONS_FILE = "predictions.json"
 SCORES_FILE = "scores.json"
@@ -30,7 +33,8 @@ def run_recipe(config: Config, out: AnyPath) -> Path:
     With validation data, it also writes predictions.json and scores.json, and prints the scores.
     """
     world, data, out = join_world(), open_data(config), Path(out)
-    job = choose_job(config.finetune.task, data.train)
+    target = _for_target_sources(config, data)
+    job = choose_job(config.finetune.task, open_data(target).train)
     jobs: list[Job] = [job]
     if job == "both" and config.pretrain.detector_lambda is not None:
         jobs = ["detection", "captioning"]
@@ -41,41 +45,71 @@ def run_recipe(config: Config, out: AnyPath) -> Path:
     for each in jobs:
         make_validator(data.val, each, config.finetune)
 
-    run = run_folder(config, data, out, "train", ["pretrain", "finetune"])
+    stages = ["concepts"] * config.train_concepts + ["pretrain", "finetune"]
+    run = run_folder(config, data, out, "train", stages)
     with run.claimed(world):
         world.on_leader(run.write_config)
-        models = [_train_for(each, config, out, f"-{each}" if len(jobs) > 1 else "") for each in jobs]
+        if config.train_concepts:
+            concepts = run_concepts(target, out / "concepts").absolute()
+            config = config.model_copy(update={"concept_model": concepts, "train_concepts": False})
+        models = [_train_for(each, config, target, out, f"-{each}" if len(jobs) > 1 else "") for each in jobs]
         world.on_leader(lambda: _join(models, run.model))
-        world.on_leader(lambda: _score(config, job, run.model, out))
+        world.on_leader(lambda: _score(target, job, run.model, out))
     return run.model
 
 
-def _train_for(job: Job, config: Config, out: Path, suffix: str) -> Path:
-    pretrain = config.pretrain
-    if job == "detection" and pretrain.detector_lambda is not None:
-        pretrain = pretrain.model_copy(update={"lambda_": pretrain.detector_lambda})
-    config = config.model_copy(
-        update={"pretrain": pretrain, "finetune": config.finetune.model_copy(update={"task": job})}
+def _for_target_sources(config: Config, data: Data) -> Config:
+    """The config with only the sources to fine-tune on (section 4.4): those like the validation data.
+
+    Without any, they are those like the first source with timed events.
+    """
+    sources = data.train.sources
+    example = data.val or next((s.shards for s in sources if s.shards.has_timed_events), sources[0].shards)
+    space = find_space(example.feature_space, data.train.feature_spaces, config.ignore_feature_space)
+    same_features = [number for number, source in enumerate(sources) if source.space == space]
+    alike = [n for n in same_features if sources[n].shards.has_timed_events == example.has_timed_events]
+    chosen = alike or same_features
+    if len(chosen) < len(sources):
+        names = ", ".join(sources[number].shards.label for number in chosen)
+        say(f"All the sources are pretrained on. Fine-tuning is on {names}.")
+    return config.model_copy(
+        update={
+            "train": [config.train[number] for number in chosen],
+            "weights": config.weights and [config.weights[number] for number in chosen],
+        }
     )
-    pretrained = run_pretraining(config, out / f"pretrain{suffix}")
-    config = config.model_copy(update={"init": pretrained.absolute()})
-    join_world().on_leader(lambda: _set_aside_if_stale(out / f"finetune{suffix}", config))
-    return run_finetuning(config, out / f"finetune{suffix}")
+
+
+def _train_for(job: Job, config: Config, target: Config, out: Path, suffix: str) -> Path:
+    if job == "detection" and (share := config.pretrain.detector_lambda) is not None:
+        config = config.model_copy(update={"pretrain": config.pretrain.model_copy(update={"lambda_": share})})
+    pretrained = _run_stage(run_pretraining, config, out / f"pretrain{suffix}")
+    finetune = target.finetune.model_copy(update={"task": job})
+    start = {"init": pretrained.absolute(), "concept_model": None, "train_concepts": False}
+    return _run_stage(
+        run_finetuning, target.model_copy(update={"finetune": finetune, **start}), out / f"finetune{suffix}"
+    )
+
+
+def _run_stage(stage: Callable[[Config, Path], Path], config: Config, run: Path) -> Path:
+    join_world().on_leader(lambda: _set_aside_if_stale(run, config))
+    return stage(config, run)
 
 
 def _set_aside_if_stale(run: Path, config: Config) -> None:
-    """When pretraining has been given more steps, the fine-tuning of its earlier model cannot resume."""
+    """When a stage has been given more steps, what was built on its earlier model cannot resume."""
     identity = stored_identity(run)
-    if identity and identity["init"] != checksum_of_init(config):
+    models = {"init": config.init, "concept_model": config.concept_model}
+    if identity and any(identity[key] != checksum_of_model(model) for key, model in models.items()):
         names = (run.with_name(f"{run.name}.earlier-{number}") for number in count(1))
         aside = run.rename(next(name for name in names if not name.exists()))
-        say(f"The pretrained model has changed, so fine-tuning starts again. The earlier one is in {aside}.")
+        say(f"The model that {run} starts from has changed, so it starts again. The earlier run is {aside}.")
 
 
 def _join(folders: list[Path], out: Path) -> None:
     models = [load_model(folder) for folder in folders]
     networks = {role: network for model in models for role, network in model.networks.items()}
-    replace(models[0], networks=networks).save(out)
+    save_model(replace(models[0], networks=networks), out)
 
 
 def _score(config: Config, job: Job, model: Path, out: Path) -> None:

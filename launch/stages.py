@@ -1,4 +1,4 @@
-"""Pretraining and fine-tuning: from a config to a task, and the task through the loop."""
+"""The stages of training: from a config to a task, and the task through the loop."""
 
 from contextlib import closing
 from pathlib import Path
@@ -9,14 +9,30 @@ from eventcap.core.run_folder import RunFolder
 from eventcap.core.types import AnyPath
 from eventcap.core.world import join_world
 from eventcap.datasets.shards import Shards
+from eventcap.datasets.sources import Data, Mixture
+from eventcap.datasets.spaces import match_space
 from eventcap.finetune.task import ROLES, Finetuning, choose_job
 from eventcap.launch.config import Config
-from eventcap.launch.starting_model import checksum_of_init, starting_model
-from eventcap.pretrain.masked_task import Data
+from eventcap.launch.starting_model import checksum_of_model, starting_model
+from eventcap.pretrain.concept_task import ConceptTagging
 from eventcap.pretrain.task import Pretraining
 
 # A resumed run may change these: they decide how long it runs and how, not what a step learns from.
 _FREE_ON_RESUME = {"steps", "micro_batch_size", "validate_every", "checkpoint_every", "workers", "meteor"}
+
+
+def run_concepts(config: Config, out: AnyPath) -> Path:
+    """Train the tagger behind concept features in the run folder `out`, or resume there.
+
+    Returns its model folder, which the other stages take as `concept_model`.
+    """
+    if config.init or config.concept_model:
+        raise EventcapError("A concept model is trained from scratch. Leave out --init and --concept-model.")
+    world, data = join_world(), open_data(config)
+    task = ConceptTagging(data, config.concepts, config.model.max_frames, config.seed)
+    run = run_folder(config, data, Path(out), "concepts", ["concepts"])
+    fit(task, config.concepts, run, world, config.seed)
+    return run.model
 
 
 def run_pretraining(config: Config, out: AnyPath) -> Path:
@@ -45,10 +61,12 @@ def run_finetuning(config: Config, out: AnyPath) -> Path:
 
 
 def open_data(config: Config) -> Data:
-    train = Shards(config.train)
-    val = Shards([config.val]) if config.val else None
+    train = Mixture(config.train, config.weights, config.stitch, config.ignore_feature_space)
+    val = Shards([Path(config.val)]) if config.val else None
     if val:
-        val.require_features(train.feature_space, train.label, config.ignore_feature_space)
+        match_space(
+            val.feature_space, train.feature_spaces, val.label, train.label, config.ignore_feature_space
+        )
         if not any(entry.events for entry in val.entries):
             raise EventcapError(f"--val {val.label} has no annotated events to score against.")
     return Data(train, val)
@@ -56,13 +74,20 @@ def open_data(config: Config) -> Data:
 
 def run_folder(config: Config, data: Data, out: Path, stage: str, sections: list[str]) -> RunFolder:
     """Data and the first model count by their checksums, so a run survives their being moved."""
-    if config.init and config.init.resolve() == (out / "model").resolve():
-        raise EventcapError(f"--out {out} would overwrite the model that --init names. Choose a new folder.")
+    for flag, model in (("--init", config.init), ("--concept-model", config.concept_model)):
+        if model and model.resolve() == (out / "model").resolve():
+            raise EventcapError(
+                f"--out {out} would overwrite the model that {flag} names. Choose a new folder."
+            )
     settings = config.model_dump(mode="json")
     identity = {
         "train": data.train.checksum,
         "val": data.val.checksum if data.val else None,
-        "init": checksum_of_init(config),
+        "weights": config.weights,
+        "stitch": config.stitch,
+        "feature_spaces": [str(source.space) for source in data.train.sources],
+        "init": checksum_of_model(config.init),
+        "concept_model": checksum_of_model(config.concept_model),
         "seed": config.seed,
         "model": settings["model"],
     }

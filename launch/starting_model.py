@@ -1,29 +1,37 @@
 """The model that a run starts from: a new one, or the one that --init names, fitted to the new data."""
 
 import hashlib
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import torch
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.settings import differences
-from eventcap.datasets.examples import feature_statistics
-from eventcap.datasets.shards import Shards
+from eventcap.core.types import FeatureSpace
+from eventcap.datasets.sources import Mixture
+from eventcap.datasets.spaces import find_space, match_space
+from eventcap.datasets.statistics import long_duration, mean_and_spread, sample_frames
 from eventcap.datasets.vocabulary import SPECIAL_TOKENS, Vocabulary
 from eventcap.launch.config import Config
-from eventcap.models.folder import Model, Network, Role, load_model
-from eventcap.models.settings import TRAINING_ONLY
+from eventcap.models.folder import load_concept_model, load_model
+from eventcap.models.model import ConceptModel, Model, Network, Role, input_widths
+from eventcap.models.rows import Row, Rows
+from eventcap.models.settings import ADJUSTABLE
 from eventcap.models.uedvc import UEDVC
 
 
-def starting_model(config: Config, train: Shards, role: Role) -> Model:
+def starting_model(config: Config, train: Mixture, role: Role) -> Model:
     """A model whose network `role` is ready to train. It depends on the config and the data alone."""
-    torch.manual_seed(config.seed)
     if config.init is None:
         networks = {role: _new_network(config, train)}
     else:
         start = load_model(config.init)
-        train.require_features(start.feature_space, f"the model {config.init}", config.ignore_feature_space)
+        start = replace(
+            start, networks={name: _renamed(each, config, train) for name, each in start.networks.items()}
+        )
         networks = {role: _continued(_source(start, role, config), config, train)}
         # Fine-tuning for one job keeps the network that does the other, so the model can still do both.
         if role == "detector" and start.captioner:
@@ -32,26 +40,122 @@ def starting_model(config: Config, train: Shards, role: Role) -> Model:
             networks["detector"] = start.detector
     if role != "detector" and len(networks[role].vocabulary) == len(SPECIAL_TOKENS) and any(train.captions()):
         raise EventcapError(f"The captions of {train.label} hold no words, only punctuation.")
-    return Model(config.preset, train.feature_space, networks)
+    return Model(config.preset, networks, long_duration(train))
 
 
-def checksum_of_init(config: Config) -> str | None:
-    if config.init is None:
+def checksum_of_model(folder: Path | None) -> str | None:
+    if folder is None:
         return None
     digest = hashlib.sha256()
-    for path in sorted(config.init.glob("*.safetensors")):
+    for path in sorted(folder.glob("*.safetensors")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def _new_network(config: Config, train: Shards) -> Network:
+def _new_network(config: Config, train: Mixture) -> Network:
+    concepts = _concept_model(config, train)
     vocabulary = Vocabulary().extended(train.captions(), config.model.max_vocabulary)
-    module = UEDVC(config.model, train.feature_space.width, len(vocabulary))
-    if config.model.standardize_features:
-        mean, spread = feature_statistics(train, config.model.max_frames)
-        module.video.mean.copy_(torch.from_numpy(mean))
-        module.video.spread.copy_(torch.from_numpy(spread))
-    return Network(module, vocabulary)
+    network = _untrained(config, train, vocabulary, concepts)
+    for space in train.feature_spaces:
+        _measure_features(network, space, train)
+    return network
+
+
+def _continued(source: Network, config: Config, train: Mixture) -> Network:
+    """The source's weights, with a projection for each of the data's feature spaces and no others."""
+    before, after = (
+        settings.model_dump(exclude=ADJUSTABLE) for settings in (source.module.settings, config.model)
+    )
+    if changes := differences(before, after, "model."):
+        raise EventcapError(
+            f"The settings do not fit the network in --init {config.init}: {name_some(changes, most=3)}. "
+            "Leave out --preset and the model's settings, and its own are used."
+        )
+    needed = source.concepts and source.concepts.feature_space in train.feature_spaces
+    network = _untrained(config, train, source.vocabulary, source.concepts if needed else None)
+    for number, space in enumerate(train.feature_spaces):
+        if space in source.feature_spaces:
+            trained = source.module.video.input(source.input_for(space))
+            network.module.video.input(number).load_state_dict(trained.state_dict())
+        else:
+            _allow_new_space(space, source, config, train)
+            _measure_features(network, space, train)
+    shared = {
+        name: w for name, w in source.module.state_dict().items() if not name.startswith("video.inputs.")
+    }
+    network.module.load_state_dict(network.module.state_dict() | shared)
+
+    vocabulary = source.vocabulary.extended(train.captions(), config.model.max_vocabulary)
+    if new_words := len(vocabulary) - len(source.vocabulary):
+        network.module.text.grow(len(vocabulary))
+        say(f"The vocabulary grows by {new_words:,} words, to {len(vocabulary):,}.")
+    return replace(network, vocabulary=vocabulary)
+
+
+def _untrained(
+    config: Config, train: Mixture, vocabulary: Vocabulary, concepts: ConceptModel | None
+) -> Network:
+    torch.manual_seed(config.seed)
+    module = UEDVC(config.model, input_widths(train.feature_spaces, concepts), len(vocabulary))
+    return Network(module, vocabulary, tuple(train.feature_spaces), concepts)
+
+
+def _measure_features(network: Network, space: FeatureSpace, train: Mixture) -> None:
+    settings, number = network.module.settings, network.input_for(space)
+    if not settings.standardize_features:
+        return
+    frames = np.concatenate(
+        [
+            network.with_concepts(Rows.stack([Row(features)], number)).features[0].numpy()
+            for features in sample_frames(train.shards_in(space), settings.max_frames)
+        ]
+    )
+    # Concept features have a scale of their own, so they are measured apart.
+    parts = [mean_and_spread(part) for part in np.split(frames, [space.width], axis=1) if part.size]
+    mean, spread = (torch.from_numpy(np.concatenate(column)) for column in zip(*parts, strict=True))
+    network.module.video.input(number).mean.copy_(mean)
+    network.module.video.input(number).spread.copy_(spread)
+
+
+def _concept_model(config: Config, train: Mixture) -> ConceptModel | None:
+    if config.concept_model is None:
+        return None
+    model = load_concept_model(config.concept_model)
+    holder = f"The concept model {config.concept_model}"
+    space = match_space(
+        model.feature_space, train.feature_spaces, holder, "--train", config.ignore_feature_space
+    )
+    if model.max_frames != config.model.max_frames:
+        raise EventcapError(
+            f"{holder} was trained on {model.max_frames} frames a video, and model.max_frames is "
+            f"{config.model.max_frames}. Train both with the same --preset."
+        )
+    return replace(model, feature_space=space)
+
+
+def _renamed(network: Network, config: Config, train: Mixture) -> Network:
+    """The network with its feature spaces as the data describe them, where they are the same."""
+    names = {}
+    for space in train.feature_spaces:
+        if known := find_space(space, network.feature_spaces, config.ignore_feature_space):
+            names[known] = space
+    concepts = network.concepts
+    if concepts and concepts.feature_space in names:
+        concepts = replace(concepts, feature_space=names[concepts.feature_space])
+    spaces = tuple(names.get(space, space) for space in network.feature_spaces)
+    return replace(network, feature_spaces=spaces, concepts=concepts)
+
+
+def _allow_new_space(space: FeatureSpace, source: Network, config: Config, train: Mixture) -> None:
+    if not config.new_feature_space:
+        holder, user = train.shards_in(space)[0].label, f"the model {config.init}"
+        try:
+            match_space(space, source.feature_spaces, holder, user, any_name=False)
+        except EventcapError as error:
+            raise EventcapError(
+                f"{error} To teach the model new features, pass --new-feature-space."
+            ) from None
+    say(f"The model gets a new input projection, for {space}.")
 
 
 def _source(start: Model, role: Role, config: Config) -> Network:
@@ -63,21 +167,3 @@ def _source(start: Model, role: Role, config: Config) -> Network:
             "Fine-tune it with --task detection or --task captioning."
         )
     return next(iter(start.networks.values()))
-
-
-def _continued(source: Network, config: Config, train: Shards) -> Network:
-    before, after = (
-        settings.model_dump(exclude=TRAINING_ONLY) for settings in (source.module.settings, config.model)
-    )
-    if changes := differences(before, after, "model."):
-        raise EventcapError(
-            f"The settings do not fit the network in --init {config.init}: {name_some(changes, most=3)}. "
-            "Leave out --preset and the model's settings, and its own are used."
-        )
-    module = UEDVC(config.model, train.feature_space.width, len(source.vocabulary))
-    module.load_state_dict(source.module.state_dict())
-    vocabulary = source.vocabulary.extended(train.captions(), config.model.max_vocabulary)
-    if new_words := len(vocabulary) - len(source.vocabulary):
-        module.text.grow(len(vocabulary))
-        say(f"The vocabulary grows by {new_words:,} words, to {len(vocabulary):,}.")
-    return Network(module, vocabulary)

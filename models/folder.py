@@ -1,68 +1,83 @@
 """The model folder: all that passes between stages. It loads without pickle, DeepSpeed or MLflow."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 import safetensors.torch
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import nn
 
 from eventcap.core.errors import EventcapError, check_format_version
 from eventcap.core.files import json_bytes, new_folder, read_json
 from eventcap.core.settings import Settings
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.vocabulary import SPECIAL_TOKENS, Vocabulary
-from eventcap.models.settings import ModelSettings
+from eventcap.models.concepts import ConceptNetwork
+from eventcap.models.model import ConceptModel, Model, Network, Role, input_widths
+from eventcap.models.settings import ConceptNetworkSettings, ModelSettings
 from eventcap.models.uedvc import UEDVC
 
 CONFIG_FILE = "config.json"
 FORMAT_VERSION = 1
 
-# What a network was trained for. A "joint" one both detects and captions.
-Role = Literal["pretrained", "detector", "captioner", "joint"]
+
+class _Concepts(Settings):
+    feature_space: FeatureSpace
+    max_frames: PositiveInt
+    settings: ConceptNetworkSettings
+
+
+class _Network(Settings):
+    feature_spaces: Annotated[list[FeatureSpace], Field(min_length=1)]
+    settings: ModelSettings
+    concepts: _Concepts | None = None
 
 
 class ModelConfig(Settings):
     format_version: int = FORMAT_VERSION
     method: Literal["uedvc"] = "uedvc"
     preset: str
-    feature_space: FeatureSpace
-    networks: Annotated[dict[Role, ModelSettings], Field(min_length=1)]
+    training_duration: PositiveFloat
+    networks: Annotated[dict[Role, _Network], Field(min_length=1)]
 
 
-@dataclass(frozen=True)
-class Network:
-    module: UEDVC
-    vocabulary: Vocabulary
+class ConceptConfig(Settings):
+    format_version: int = FORMAT_VERSION
+    method: Literal["concepts"] = "concepts"
+    concepts: _Concepts
 
 
-@dataclass(frozen=True)
-class Model:
-    preset: str
-    feature_space: FeatureSpace
-    networks: dict[Role, Network]
+def save_model(model: Model | ConceptModel, folder: Path) -> None:
+    config: Settings
+    with new_folder(folder) as staging:
+        if isinstance(model, ConceptModel):
+            config = ConceptConfig(concepts=_write_concepts(model, staging / "concepts"))
+        else:
+            config = ModelConfig(
+                preset=model.preset,
+                training_duration=model.training_duration,
+                networks={
+                    role: _write_network(each, staging / role) for role, each in model.networks.items()
+                },
+            )
+        (staging / CONFIG_FILE).write_bytes(json_bytes(config.model_dump(mode="json"), indent=2))
 
-    @property
-    def detector(self) -> Network | None:
-        return self.networks.get("detector") or self.networks.get("joint")
 
-    @property
-    def captioner(self) -> Network | None:
-        return self.networks.get("captioner") or self.networks.get("joint")
+def load_model(path: Path, device: torch.device | str = "cpu") -> Model:
+    folder = find_model(path)
+    config = read_model_config(folder)
+    networks = {role: _read_network(stored, folder / role) for role, stored in config.networks.items()}
+    for network in networks.values():
+        network.module.to(device)
+    return Model(config.preset, networks, config.training_duration)
 
-    def save(self, folder: Path) -> None:
-        config = ModelConfig(
-            preset=self.preset,
-            feature_space=self.feature_space,
-            networks={role: network.module.settings for role, network in self.networks.items()},
-        )
-        with new_folder(folder) as staging:
-            for role, network in self.networks.items():
-                weights, vocabulary = _files(staging, role)
-                weights.write_bytes(safetensors.torch.save(network.module.state_dict()))
-                vocabulary.write_bytes(json_bytes(network.vocabulary.tokens, indent=0))
-            (staging / CONFIG_FILE).write_bytes(json_bytes(config.model_dump(mode="json"), indent=2))
+
+def load_concept_model(path: Path) -> ConceptModel:
+    config = read_any_config(path)
+    if not isinstance(config, ConceptConfig):
+        raise EventcapError(f"{path} is not a concept model. `eventcap concepts` trains one.")
+    return _read_concepts(config.concepts, find_model(path) / "concepts")
 
 
 def find_model(path: Path) -> Path:
@@ -75,38 +90,75 @@ def find_model(path: Path) -> Path:
     raise EventcapError(f"{path} is not a model folder: it has no {CONFIG_FILE}.")
 
 
-def read_model_config(path: Path) -> ModelConfig:
+def read_any_config(path: Path) -> ModelConfig | ConceptConfig:
     file = find_model(path) / CONFIG_FILE
     content = read_json(file)
     check_format_version(content, FORMAT_VERSION, file)
-    return ModelConfig.parse(content, file)
+    return (ConceptConfig if content.get("method") == "concepts" else ModelConfig).parse(content, file)
 
 
-def load_model(path: Path, device: torch.device | str = "cpu") -> Model:
-    folder = find_model(path)
-    config = read_model_config(folder)
-    networks: dict[Role, Network] = {}
-    for role, settings in config.networks.items():
-        weights_file, vocabulary_file = _files(folder, role)
-        tokens = read_json(vocabulary_file)
-        if not isinstance(tokens, list) or tuple(tokens[: len(SPECIAL_TOKENS)]) != SPECIAL_TOKENS:
-            raise EventcapError(f"{vocabulary_file} is not a vocabulary. Copy the model again.")
-        module = UEDVC(settings, config.feature_space.width, len(tokens))
-        try:
-            weights = safetensors.torch.load(weights_file.read_bytes())
-        except (OSError, safetensors.SafetensorError) as error:
-            raise EventcapError(
-                f"Cannot read the weights {weights_file}: {error}. Copy the model again."
-            ) from None
-        try:
-            module.load_state_dict(weights)
-        except RuntimeError:
-            raise EventcapError(
-                f"{weights_file} does not fit the config and vocabulary beside it. Copy the model again."
-            ) from None
-        networks[role] = Network(module.to(device).eval(), Vocabulary(tokens))
-    return Model(config.preset, config.feature_space, networks)
+def read_model_config(path: Path) -> ModelConfig:
+    config = read_any_config(path)
+    if isinstance(config, ConceptConfig):
+        raise EventcapError(f"{path} only gives concept features. Train with it as --concept-model {path}.")
+    return config
 
 
-def _files(folder: Path, role: Role) -> tuple[Path, Path]:
-    return folder / f"{role}.safetensors", folder / f"{role}.vocabulary.json"
+def _write_network(network: Network, stem: Path) -> _Network:
+    _write(network.module, network.vocabulary.tokens, stem)
+    return _Network(
+        feature_spaces=list(network.feature_spaces),
+        settings=network.module.settings,
+        concepts=_write_concepts(network.concepts, Path(f"{stem}.concepts")) if network.concepts else None,
+    )
+
+
+def _read_network(stored: _Network, stem: Path) -> Network:
+    concepts = _read_concepts(stored.concepts, Path(f"{stem}.concepts")) if stored.concepts else None
+    tokens = _read_words(stem, first=SPECIAL_TOKENS)
+    module = UEDVC(stored.settings, input_widths(stored.feature_spaces, concepts), len(tokens))
+    _read_weights(module, stem)
+    return Network(module, Vocabulary(tokens), tuple(stored.feature_spaces), concepts)
+
+
+def _write_concepts(model: ConceptModel, stem: Path) -> _Concepts:
+    _write(model.module, model.concepts, stem)
+    return _Concepts(
+        feature_space=model.feature_space, max_frames=model.max_frames, settings=model.module.settings
+    )
+
+
+def _read_concepts(stored: _Concepts, stem: Path) -> ConceptModel:
+    concepts = _read_words(stem)
+    module = ConceptNetwork(stored.settings, stored.feature_space.width, len(concepts))
+    _read_weights(module, stem)
+    return ConceptModel(module, concepts, stored.feature_space, stored.max_frames)
+
+
+def _write(module: nn.Module, words: tuple[str, ...], stem: Path) -> None:
+    # Copies, since a GPU keeps an LSTM's weights in one buffer, which safetensors refuses.
+    weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
+    Path(f"{stem}.safetensors").write_bytes(safetensors.torch.save(weights))
+    Path(f"{stem}.vocabulary.json").write_bytes(json_bytes(words, indent=0))
+
+
+def _read_words(stem: Path, first: tuple[str, ...] = ()) -> tuple[str, ...]:
+    file = Path(f"{stem}.vocabulary.json")
+    words = read_json(file)
+    if not isinstance(words, list) or tuple(words[: len(first)]) != first:
+        raise EventcapError(f"{file} is not a vocabulary. Copy the model again.")
+    return tuple(words)
+
+
+def _read_weights(module: nn.Module, stem: Path) -> None:
+    file = Path(f"{stem}.safetensors")
+    try:
+        weights = safetensors.torch.load(file.read_bytes())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise EventcapError(f"Cannot read the weights {file}: {error}. Copy the model again.") from None
+    try:
+        module.eval().load_state_dict(weights)
+    except RuntimeError:
+        raise EventcapError(
+            f"{file} does not fit the config and vocabulary beside it. Copy the model again."
+        ) from None

@@ -1,12 +1,14 @@
 """Each modality's way into the network and out of it (UEDVC, sections 3.1 and 3.2)."""
 
 import math
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eventcap.models.rows import EventToken, Slots, inside
+from eventcap.models.rows import EventToken, Rows, Slots, inside
 from eventcap.models.settings import ModelSettings
 
 
@@ -21,34 +23,46 @@ def _modality_embedding(width: int) -> nn.Parameter:
     return nn.Parameter(0.02 * torch.randn(width))
 
 
-class VideoModality(nn.Module):
+class FeatureInput(nn.Module):
+    """One feature space's way in and out."""
+
     mean: Tensor
     spread: Tensor
 
-    def __init__(self, settings: ModelSettings, feature_width: int) -> None:
+    def __init__(self, feature_width: int, width: int) -> None:
         super().__init__()
-        self.noise = settings.feature_noise
         self.register_buffer("mean", torch.zeros(feature_width))
         self.register_buffer("spread", torch.ones(feature_width))
-        self.projection = nn.Linear(feature_width, settings.width)
+        self.projection = nn.Linear(feature_width, width)
         self.regression_bias = nn.Parameter(torch.zeros(feature_width))
-        self.modality = _modality_embedding(settings.width)
-        self.positions = _FramePositions(settings) if settings.frame_positions else None
 
     def standardize(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.spread
 
-    def forward(self, features: Tensor, present: Tensor, hidden: Tensor) -> Tensor:
-        """(rows, frames, feature width) to (rows, frames, width). A hidden frame becomes all zeros."""
-        features = self.standardize(features)
-        if self.training and self.noise:  # noise drawn frame by frame would just be averaged away
-            features = features + self.noise * torch.randn_like(features[:, :1])
-        states = self.projection(features.masked_fill(hidden[..., None], 0)) + self.modality
-        return states if self.positions is None else states + self.positions(present)
-
     def regress(self, states: Tensor) -> Tensor:
         """p(v_m) of Eq. 3. The head is the input projection, transposed."""
         return states @ self.projection.weight + self.regression_bias
+
+
+class VideoModality(nn.Module):
+    def __init__(self, settings: ModelSettings, feature_widths: Sequence[int]) -> None:
+        super().__init__()
+        self.noise = settings.feature_noise
+        self.inputs = nn.ModuleList(FeatureInput(width, settings.width) for width in feature_widths)
+        self.modality = _modality_embedding(settings.width)
+        self.positions = _FramePositions(settings) if settings.frame_positions else None
+
+    def input(self, space: int) -> FeatureInput:
+        return cast(FeatureInput, self.inputs[space])
+
+    def forward(self, rows: Rows) -> Tensor:
+        """(rows, frames, feature width) to (rows, frames, width). A hidden frame becomes all zeros."""
+        reader = self.input(rows.space)
+        features = reader.standardize(rows.features)
+        if self.training and self.noise:  # noise drawn frame by frame would just be averaged away
+            features = features + self.noise * torch.randn_like(features[:, :1])
+        states = reader.projection(features.masked_fill(rows.hidden[..., None], 0)) + self.modality
+        return states if self.positions is None else states + self.positions(rows.present)
 
 
 class _FramePositions(nn.Module):

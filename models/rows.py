@@ -66,17 +66,19 @@ class Row:
     hidden_frames: Sequence[int] = ()
 
 
-class _Tensors:
+class Tensors:
     """A dataclass of tensors, or of more such dataclasses."""
 
     def to(self, device: torch.device) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
-        moved = {name: value.to(device) for name, value in values.items() if value is not None}
+        moved = {
+            name: value.to(device) for name, value in values.items() if isinstance(value, Tensor | Tensors)
+        }
         return replace(self, **moved)  # type: ignore[type-var]
 
 
 @dataclass(frozen=True)
-class Slots(_Tensors):
+class Slots(Tensors):
     """The slots of one modality in many blocks. Each field is (blocks, slots), and a span has 2 more."""
 
     token: Tensor
@@ -108,7 +110,7 @@ class Slots(_Tensors):
 
 
 @dataclass(frozen=True)
-class Blocks(_Tensors):
+class Blocks(Tensors):
     row: Tensor  # (blocks,): whose frames each block reads
     events: Slots
     words: Slots
@@ -125,15 +127,17 @@ class Blocks(_Tensors):
 
 
 @dataclass(frozen=True)
-class Rows(_Tensors):
+class Rows(Tensors):
     features: Tensor  # (rows, frames, width)
     present: Tensor  # (rows, frames): False for padding
     hidden: Tensor  # (rows, frames): the frames that MVFR masks
     captions: Blocks | None
     events: Blocks | None
+    space: int = 0  # which of the network's input projections reads the features
+    folds: Tensor | None = None  # (rows,): for the concept features of training videos
 
     @classmethod
-    def stack(cls, rows: Sequence[Row]) -> Self:
+    def stack(cls, rows: Sequence[Row], space: int = 0) -> Self:
         counts = torch.tensor([len(row.features) for row in rows])
         present = torch.arange(int(counts.max())) < counts[:, None]
         features = np.zeros((*present.shape, rows[0].features.shape[1]), dtype=np.float32)
@@ -148,7 +152,7 @@ class Rows(_Tensors):
 
         captions = stack_blocks([row.captions for row in rows])
         events = stack_blocks([[row.events] if row.events else [] for row in rows])
-        return cls(torch.from_numpy(features), present, torch.from_numpy(hidden), captions, events)
+        return cls(torch.from_numpy(features), present, torch.from_numpy(hidden), captions, events, space)
 
 
 def caption_event(number: int, span: Span) -> Slot:

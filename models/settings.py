@@ -1,13 +1,16 @@
-"""The settings of a UEDVC network. The defaults are the `base` preset."""
+"""The settings of the networks. The defaults are the `base` preset."""
 
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from eventcap.core.settings import Settings
 
-# These shape the training batches alone, so fine-tuning may change them.
-TRAINING_ONLY = {
+Dropout = Annotated[float, Field(ge=0, lt=1)]
+
+# These shape no weight, so fine-tuning may change them.
+ADJUSTABLE = {
+    "clip_samples",
     "dropout",
     "feature_noise",
     "max_words",
@@ -25,7 +28,7 @@ class ModelSettings(Settings):
     event_layers: PositiveInt = 1
     text_layers: PositiveInt = 1
     cross_layers: PositiveInt = 4
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    dropout: Dropout = 0.1
     # For small data sets, whose videos a network would otherwise learn by heart.
     feature_noise: NonNegativeFloat = 0.0  # the spread of an offset that all frames of a row share
 
@@ -41,6 +44,7 @@ class ModelSettings(Settings):
     shared_frames: bool = True
     all_targets: bool = True
     standardize_features: bool = True
+    clip_samples: NonNegativeInt = 64  # captions drawn for a consensus on a clip; 0 decodes it greedily
 
     @model_validator(mode="after")
     def _check_width(self) -> Self:
@@ -49,3 +53,10 @@ class ModelSettings(Settings):
                 f"model.width ({self.width}) must be a multiple of 4 and of model.heads ({self.heads})"
             )
         return self
+
+
+class ConceptNetworkSettings(Settings):
+    width: Annotated[int, Field(gt=0, multiple_of=2)] = 512  # of the concept features: both directions
+    layers: PositiveInt = 1
+    dropout: Dropout = 0.2
+    folds: PositiveInt = 3  # 1 gives training videos the features of a tagger that has seen their labels

@@ -1,5 +1,6 @@
 """UEDVC's network (Figure 2): a video, an event and a text encoder, and a cross encoder over all three."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ _OUTSIDE_EVENT = -6.0
 class EncodedVideo:
     states: Tensor  # (rows, frames, width), from the video encoder
     present: Tensor  # (rows, frames)
+    space: int
     # Shared frames go through the cross encoder once, whatever number of blocks reads them.
     memory: Memory | None = None
     final: Tensor | None = None
@@ -68,10 +70,10 @@ class _Part(NamedTuple):
 
 
 class UEDVC(nn.Module):
-    def __init__(self, settings: ModelSettings, feature_width: int, vocabulary_size: int) -> None:
+    def __init__(self, settings: ModelSettings, feature_widths: Sequence[int], vocabulary_size: int) -> None:
         super().__init__()
         self.settings = settings
-        self.video = VideoModality(settings, feature_width)
+        self.video = VideoModality(settings, feature_widths)
         self.event = EventModality(settings)
         self.text = TextModality(settings, vocabulary_size)
         self.video_encoder = Encoder(settings, settings.video_layers)
@@ -87,12 +89,14 @@ class UEDVC(nn.Module):
     def encode_video(self, rows: Rows, for_events: bool) -> EncodedVideo:
         """Do all the work on the frames that doesn't depend on a block."""
         sight = Sight.of_frames(rows.present)
-        states, _ = self.video_encoder(self.video(rows.features, rows.present, rows.hidden), sight)
+        states, _ = self.video_encoder(self.video(rows), sight)
         if not self.settings.shared_frames:
-            return EncodedVideo(states, rows.present)
+            return EncodedVideo(states, rows.present, rows.space)
         pointed_at = for_events and self.settings.event_pointer  # nothing else reads frames' last states
         final, memory = self.cross_encoder(states, sight, wanted=rows.present & pointed_at)
-        return EncodedVideo(states, rows.present, memory, self.final_norm(final) if pointed_at else None)
+        return EncodedVideo(
+            states, rows.present, rows.space, memory, self.final_norm(final) if pointed_at else None
+        )
 
     def read_captions(
         self, video: EncodedVideo, blocks: Blocks, cache: Cache | None = None
@@ -111,7 +115,7 @@ class UEDVC(nn.Module):
         (*_, word_states, query_states), cross = self._cross(video, blocks, parts, cache, preference)
         return CaptionOutputs(
             self.text.logits(self.final_norm(word_states[words.wanted])),
-            self.video.regress(self.final_norm(query_states[queries.wanted])),
+            self.video.input(video.space).regress(self.final_norm(query_states[queries.wanted])),
             Cache(own, cross, preference=preference),
         )
 

@@ -18,7 +18,9 @@ def row_losses(network: UEDVC, rows: Rows, label_smoothing: float) -> dict[str, 
         words, queries = blocks.words, blocks.queries
         losses["words"] = word_loss(captions.word_logits, words.target[words.asked], label_smoothing)
         originals = rows.features[_row_of_targets(blocks, queries), queries.position[queries.asked]]
-        losses["frames"] = frame_loss(captions.features, network.video.standardize(originals))
+        losses["frames"] = frame_loss(
+            captions.features, network.video.input(rows.space).standardize(originals)
+        )
 
     if (blocks := rows.events) is not None:
         events, slots = network.read_events(video, blocks), blocks.events

@@ -1,7 +1,8 @@
 """What UEDVC's pretraining and fine-tuning share: all but the layout of a row."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,14 @@ from torch import Tensor
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.task import Batch, Task
+from eventcap.core.types import FeatureSpace
 from eventcap.core.world import World
 from eventcap.datasets.examples import Example, Examples
-from eventcap.datasets.order import BatchType, Order
+from eventcap.datasets.feed import Feed, Kind
 from eventcap.datasets.shards import Shards
-from eventcap.models.folder import Model, Role
+from eventcap.datasets.sources import Data, Source
+from eventcap.models.folder import save_model
+from eventcap.models.model import Model, Role
 from eventcap.models.rows import Row, Rows
 from eventcap.pretrain.losses import row_losses, row_targets
 from eventcap.pretrain.settings import MaskedLoopSettings
@@ -35,12 +39,6 @@ class Layout:
         return (self.has_captions and captions > 0) or (self.has_events and not clip)
 
 
-@dataclass(frozen=True)
-class Data:
-    train: Shards
-    val: Shards | None
-
-
 class MaskedTask(Task[Rows]):
     def __init__(
         self,
@@ -59,16 +57,15 @@ class MaskedTask(Task[Rows]):
         self.best_by = "loss" if data.val else None
         self._layouts = {layout.name: layout for layout in layouts if layout.probability > 0}
         self._loss_names = loss_names
-        self._train = self._examples(data.train)
-        self._val = self._examples(data.val) if data.val else None
+        self._mixture = data.train
+        self._train = [self._examples(source.shards, source.stitch) for source in data.train.sources]
+        self._val = self._examples(data.val, stitch=False) if data.val else None
 
-        types = [
-            BatchType(name, layout.probability, self._rows_a_video(layout))
+        kinds = [
+            Kind(name, layout.probability, partial(self._rows_a_video, layout))
             for name, layout in self._layouts.items()
         ]
-        self._order = Order(
-            types, data.train.shard_of, seed=seed, steps=settings.steps, batch_size=settings.batch_size
-        )
+        self._feed = Feed(data.train, kinds, seed=seed, steps=settings.steps, batch_size=settings.batch_size)
         if data.val and not any(
             self._suited(layout, range(len(data.val))) for layout in self._layouts.values()
         ):
@@ -77,17 +74,23 @@ class MaskedTask(Task[Rows]):
             )
 
     def batch(self, step: int, rows: range) -> Batch[Rows]:
-        layout = self._layouts[self._order.batch_type(step)]
-        draws = self._order.draws(step, rows)
+        kind, source, draws = self._feed.draw(step, rows)
+        layout, train = self._layouts[kind], self._train[source]
         if self._one_caption_a_row(layout):
-            examples = [self._train.one_caption(draw) for draw in draws]
+            examples = [train.one_caption(draw) for draw in draws]
         else:
             captions_an_event = self._network.module.settings.captions_an_event if layout.has_captions else 0
-            examples = [self._train.sampled(draw, captions_an_event) for draw in draws]
-        return self._batch(layout, examples, [draw.rng for draw in draws])
+            examples = [train.sampled(draw, captions_an_event) for draw in draws]
+        batch = self._batch(
+            layout, examples, [draw.rng for draw in draws], self._mixture.sources[source].space
+        )
+        if concepts := self._network.concepts:
+            batch = replace(batch, inputs=replace(batch.inputs, folds=concepts.folds(batch.video_ids)))
+        return replace(batch, source=self._mixture.logged_name(source))
 
     def loss(self, inputs: Rows) -> dict[str, Tensor]:
-        sums = row_losses(self._network.module, inputs, self._settings.label_smoothing)
+        rows = self._network.with_concepts(inputs)
+        sums = row_losses(self._network.module, rows, self._settings.label_smoothing)
         return {name: sums[key] for key, name in self._loss_names.items()}
 
     def validation_batches(self, world: World, size: int) -> Iterator[Batch[Rows]]:
@@ -98,13 +101,18 @@ class MaskedTask(Task[Rows]):
                 chunk = videos[first : first + size]
                 # A video's masks depend on it alone, so that losses compare across steps, seeds and ranks.
                 rngs = [np.random.default_rng(video) for video in chunk]
-                yield self._batch(layout, [self._val.whole(video) for video in chunk], rngs)
+                yield self._batch(
+                    layout, [self._val.whole(video) for video in chunk], rngs, self._val.shards.feature_space
+                )
 
     def save_model(self, folder: Path) -> None:
-        self._model.save(folder)
+        save_model(self._model, folder)
 
-    def _batch(self, layout: Layout, examples: list[Example], rngs: list[Generator]) -> Batch[Rows]:
-        rows = Rows.stack([layout.row(example, rng) for example, rng in zip(examples, rngs, strict=True)])
+    def _batch(
+        self, layout: Layout, examples: list[Example], rngs: list[Generator], space: FeatureSpace
+    ) -> Batch[Rows]:
+        laid_out = [layout.row(example, rng) for example, rng in zip(examples, rngs, strict=True)]
+        rows = Rows.stack(laid_out, self._network.input_for(space))
         counts = row_targets(rows, self._network.module.settings)
         fed = {"words": layout.has_captions, "frames": layout.has_captions}
         targets = {
@@ -113,18 +121,21 @@ class MaskedTask(Task[Rows]):
         captions = 0 if rows.captions is None else len(rows.captions.row)
         return Batch(layout.name, [example.id for example in examples], captions, targets, rows)
 
-    def _examples(self, shards: Shards) -> Examples:
+    def _examples(self, shards: Shards, stitch: bool) -> Examples:
         settings = self._network.module.settings
-        return Examples(shards, self._network.vocabulary, settings.max_frames, settings.max_words)
+        return Examples(shards, self._network.vocabulary, settings.max_frames, settings.max_words, stitch)
 
     def _one_caption_a_row(self, layout: Layout) -> bool:
         return not (self._network.module.settings.shared_frames or layout.has_events)
 
-    def _rows_a_video(self, layout: Layout) -> list[int]:
-        entries = self._train.shards.entries
+    def _rows_a_video(self, layout: Layout, source: Source) -> list[int]:
+        entries = source.shards.entries
         if self._one_caption_a_row(layout):
             return [entry.captions for entry in entries]
-        return [int(layout.suits(entry.captions, entry.clip)) for entry in entries]
+        return [
+            int(layout.suits(entry.captions, entry.clip and not (source.stitch and entry.captions)))
+            for entry in entries
+        ]
 
     def _suited(self, layout: Layout, videos: range) -> list[int]:
         """The validation videos that the layout has a use for."""

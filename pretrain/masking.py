@@ -20,11 +20,14 @@ def word_sequence(words: Sequence[int]) -> list[Slot]:
     return [Slot(token, position) for position, token in enumerate([START, *words, END])]
 
 
-def three_modality_row(example: Example, rng: Generator, *, rate: float, vocabulary_size: int) -> Row:
+def three_modality_row(
+    example: Example, rng: Generator, *, rate: float, vocabulary_size: int, mvfr: bool = True
+) -> Row:
     """MLM and MVFR: a block for each caption, with its event, its masked words and its hidden frames."""
     spans = [example.spans[caption.event] for caption in example.captions]
     # One draw for the row. A draw for each caption would hide nearly all frames where events overlap.
-    hidden = choose(sorted({frame for span in spans for frame in range(*span)}), rate, rng, at_least=0)
+    described = sorted({frame for span in spans for frame in range(*span)})
+    hidden = choose(described, rate, rng, at_least=0) if mvfr else []
     blocks = [
         Block(
             events=[caption_event(caption.event, span)],

@@ -1,8 +1,9 @@
 """The settings of pretraining."""
 
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from eventcap.core.settings import LoopSettings, Probability
+from eventcap.models.settings import ConceptNetworkSettings
 
 
 class MaskedLoopSettings(LoopSettings):
@@ -16,3 +17,11 @@ class PretrainSettings(MaskedLoopSettings):
     lambda_: Probability = Field(default=0.5, alias="lambda")  # the share of three-modality batches
     # If set, `train` pretrains a second time, at this λ, and fine-tunes a separate detector from that.
     detector_lambda: Probability | None = None
+    mvfr: bool = True  # without it, a three-modality batch trains MLM alone
+
+
+class ConceptSettings(LoopSettings):
+    network: ConceptNetworkSettings = ConceptNetworkSettings()
+    fewest_captions: PositiveInt = 6  # that a lemma must be in to be a concept
+    captions_an_event: PositiveInt = 5  # drawn afresh at each visit, where an event has more
+    boundary_weight: NonNegativeFloat = 1.0

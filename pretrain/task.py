@@ -4,9 +4,9 @@ from functools import partial
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError
-from eventcap.datasets.shards import Shards
-from eventcap.models.folder import Model
-from eventcap.pretrain.masked_task import Data, Layout, MaskedTask
+from eventcap.datasets.sources import Data, Mixture
+from eventcap.models.model import Model
+from eventcap.pretrain.masked_task import Layout, MaskedTask
 from eventcap.pretrain.masking import three_modality_row, two_modality_row
 from eventcap.pretrain.settings import PretrainSettings
 
@@ -21,7 +21,7 @@ class Pretraining(MaskedTask):
                 share,
                 has_captions=True,
                 has_events=False,
-                row=partial(three_modality_row, rate=rate, vocabulary_size=words),
+                row=partial(three_modality_row, rate=rate, vocabulary_size=words, mvfr=settings.mvfr),
             ),
             Layout(
                 "two_modality",
@@ -31,11 +31,11 @@ class Pretraining(MaskedTask):
                 row=partial(two_modality_row, rate=rate),
             ),
         ]
-        names = {"words": "mlm", "frames": "mvfr", "events": "mefm"}
+        names = {"words": "mlm"} | ({"frames": "mvfr"} if settings.mvfr else {}) | {"events": "mefm"}
         super().__init__(model, "pretrained", data, settings, seed, layouts, names)
 
 
-def _three_modality_share(asked: float, train: Shards) -> float:
+def _three_modality_share(asked: float, train: Mixture) -> float:
     if asked > 0:
         train.require_captions()
     if asked < 1 and not train.has_timed_events:
@@ -43,6 +43,9 @@ def _three_modality_share(asked: float, train: Shards) -> float:
             raise EventcapError(
                 f"--lambda 0 trains MEFM alone, and {train.label} has no timed events for it."
             )
-        say("Clips have no boundaries for MEFM to learn, so every batch trains MLM and MVFR.")
+        say(
+            "Clips have no boundaries for MEFM to learn, so every batch trains MLM and MVFR. "
+            "--stitch gives them some."
+        )
         return 1.0
     return asked

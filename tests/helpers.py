@@ -32,7 +32,7 @@ def network(design="base", **settings):
     """A small untrained network, in evaluation mode."""
     torch.manual_seed(0)
     sizes = {"width": 16, "heads": 2, "feedforward": 32, "cross_layers": 2, "max_frames": 12, "max_words": 8}
-    return UEDVC(ModelSettings(**sizes | DESIGNS[design] | settings), WIDTH, WORDS).eval()
+    return UEDVC(ModelSettings(**sizes | DESIGNS[design] | settings), [WIDTH], WORDS).eval()
 
 
 def example(frames=12, spans=((0, 4), (3, 9), (9, 12)), words=((5, 6, 7, 8), (9, 10), (11, 12, 13)), seed=0):

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from eventcap.datasets.examples import Caption, Example
 from eventcap.datasets.vocabulary import END, MASK, SPECIAL_TOKENS, UNKNOWN
 from eventcap.finetune.rows import CausalRows
-from eventcap.inference.captioning import Request, describe
+from eventcap.inference.captioning import describe
 from eventcap.inference.detection import detect, first_to_last, likeliest_span
+from eventcap.inference.sequences import Request
 from eventcap.inference.settings import DecodingSettings
 from eventcap.models.rows import Row, Rows
 

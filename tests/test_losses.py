@@ -56,8 +56,8 @@ def test_eq_1_and_eq_7(layout, smoothing):
 def test_eq_3():
     rows = lay_out(three_modality_row, rate=0.5, vocabulary_size=WORDS)
     model, batch = network(), Rows.stack(rows)
-    model.video.mean.fill_(1)
-    model.video.spread.fill_(2)
+    model.video.input(0).mean.fill_(1)
+    model.video.input(0).spread.fill_(2)
     predicted = model.read_captions(model.encode_video(batch, False), batch.captions).features.numpy()
     originals = [row.features[s.position] for row in rows for block in row.captions for s in block.queries]
 

@@ -185,7 +185,7 @@ def test_the_network_equals_stock_transformer_layers_over_one_sequence(design):
             states = layer(states, blocked)
         return states
 
-    video = stock(model.video_encoder, model.video(batch.features, batch.present, batch.hidden))
+    video = stock(model.video_encoder, model.video(batch))
     event = stock(model.event_encoder, model.event(blocks.events, video))
     sequence = torch.cat([video, event, stock(model.text_encoder, model.text(blocks.words))], dim=1)
     blocked = torch.zeros(sequence.shape[1], sequence.shape[1], dtype=torch.bool)
@@ -195,7 +195,7 @@ def test_the_network_equals_stock_transformer_layers_over_one_sequence(design):
     outputs = read_captions(model, row)
     assert_close(outputs.word_logits, model.text.logits(states[frames + 1 :][blocks.words.asked[0]]))
     if design == "paper":
-        assert_close(outputs.features, model.video.regress(states[row.hidden_frames]))
+        assert_close(outputs.features, model.video.input(0).regress(states[row.hidden_frames]))
 
 
 @pytest.mark.parametrize("positions", [True, False])
@@ -224,7 +224,7 @@ def test_event_focus_makes_words_depend_more_on_their_events_frames():
 def test_the_paper_preset_has_the_papers_size_and_base_has_every_change():
     paper, base = (load_config(train="any", preset=preset).model for preset in ("paper", "base"))
     with torch.device("meta"):
-        assert sum(weight.numel() for weight in UEDVC(paper, 500, 5751).parameters()) == pytest.approx(
+        assert sum(weight.numel() for weight in UEDVC(paper, [500], 5751).parameters()) == pytest.approx(
             25e6, rel=0.02
         )
     assert all(getattr(base, change) and not getattr(paper, change) for change in DESIGNS["paper"])

@@ -11,10 +11,9 @@ seeds = st.integers(0, 2**40)
 
 
 def order_of(rows, seed, steps, batch_size, share=0.5):
-    types = [BatchType("a", share, rows), BatchType("b", 1 - share, [1] * len(rows))]
-    return Order(
-        types, [video // 2 for video in range(len(rows))], seed=seed, steps=steps, batch_size=batch_size
-    )
+    shard_of = [video // 2 for video in range(len(rows))]
+    types = [BatchType(share, rows, shard_of), BatchType(1 - share, [1] * len(rows), shard_of)]
+    return Order(types, seed=seed, steps=steps, batch_size=batch_size)
 
 
 def seen(order, step, rows):
@@ -24,7 +23,7 @@ def seen(order, step, rows):
 @given(rows_a_video, seeds, st.integers(1, 7))
 def test_each_epoch_of_a_batch_type_holds_every_row_once(rows, seed, batch_size):
     order = order_of(rows, seed, 700, batch_size)
-    steps = [step for step in range(700) if order.batch_type(step) == "a"][: -(-2 * sum(rows) // batch_size)]
+    steps = [step for step in range(700) if order.batch_type(step) == 0][: -(-2 * sum(rows) // batch_size)]
     stream = [draw[:2] for step in steps for draw in seen(order, step, range(batch_size))]
     everything = [(video, part) for video, count in enumerate(rows) for part in range(count)]
     assert sorted(stream[: sum(rows)]) == sorted(stream[sum(rows) : 2 * sum(rows)]) == everything
@@ -53,4 +52,4 @@ def test_seeds_and_epochs_shuffle_differently():
 def test_batch_types_come_at_their_rates(share):
     order = order_of([1], 0, 30_000, 1, share)
     counts = Counter(order.batch_type(step) for step in range(30_000))
-    assert counts["a"] / 30_000 == pytest.approx(share, abs=0.01 if 0 < share < 1 else 0)
+    assert counts[0] / 30_000 == pytest.approx(share, abs=0.01 if 0 < share < 1 else 0)

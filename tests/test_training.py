@@ -15,7 +15,7 @@ from eventcap import EventcapError
 from eventcap.core.world import World
 from eventcap.launch.stages import open_data
 from eventcap.launch.starting_model import starting_model
-from eventcap.models.folder import load_model
+from eventcap.models.folder import load_model, save_model
 from eventcap.pretrain.task import Pretraining
 
 CAPTIONS = [
@@ -130,7 +130,7 @@ def test_a_moved_model_gives_the_same_captions_without_the_training_libraries(ei
 def test_a_model_that_finds_no_event_gives_a_scorable_file_and_says_so(eight, tmp_path, capsys):
     model = load_model(eight / "model")
     model.detector.module.event.pointer.stop.bias.data.fill_(100)
-    model.save(tmp_path / "model")
+    save_model(model, tmp_path / "model")
     eventcap.predict(tmp_path / "model", eight / "shards", out=tmp_path / "p.json")
     assert "found no event in 8 of 8 videos" in capsys.readouterr().err
     assert eventcap.evaluate(tmp_path / "p.json", references=eight / "shards", meteor=False).scores["f1"] == 0
@@ -179,20 +179,20 @@ def test_more_than_eight_events_are_learned_and_found(tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2, 4, 12])
 def test_validation_sees_each_video_once_whatever_the_shards_and_ranks(tmp_path, ranks):
     folders = [make_shards(tmp_path / str(n), {f"{n}-{k}": entry() for k in range(n)}) for n in (5, 3, 1)]
-    config = tiny(folders, pretrain__lambda=1)
+    everything = {f"v{k}": entry() for k in range(9)}
+    val = make_shards(tmp_path / "val", everything, videos_per_shard=4)
+    config = tiny(folders, val=val, pretrain__lambda=1)
     data = open_data(config)
     task = Pretraining(
         starting_model(config, data.train, "pretrained"),
-        type(data)(data.train, data.train),
+        data,
         config.pretrain,
         0,
     )
     batches = [
         batch for rank in range(ranks) for batch in task.validation_batches(World(rank, ranks, "cpu"), 2)
     ]
-    assert sorted(name for batch in batches for name in batch.video_ids) == sorted(
-        e.id for e in data.train.entries
-    )
+    assert sorted(name for batch in batches for name in batch.video_ids) == list(everything)
 
 
 def test_two_ranks_can_validate_on_one_video(toy, tmp_path):
@@ -242,11 +242,11 @@ def test_clips_train_no_event_task(tmp_path, capsys):
     with pytest.raises(EventcapError, match="only pretrained"):
         eventcap.predict(tmp_path / "run/pretrain", dense)
 
-    config = tiny([shards, dense], 12)
+    config = tiny([shards, dense], 40)
     data = open_data(config)
     task = Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, 0)
     seen = {
-        (b.type, name[0]) for b in (task.batch(step, range(8)) for step in range(12)) for name in b.video_ids
+        (b.type, name[0]) for b in (task.batch(step, range(8)) for step in range(40)) for name in b.video_ids
     }
     assert seen == {("three_modality", "c"), ("three_modality", "v"), ("two_modality", "v")}
 

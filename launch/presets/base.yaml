@@ -1,4 +1,8 @@
 # The paper's sizes, with every improvement. These are the settings' own defaults, but for the following.
+concepts:
+  steps: 5000
+  learning_rate: 1.0e-3
+  validate_every: 500
 pretrain:
   steps: 20000
   learning_rate: 3.0e-4

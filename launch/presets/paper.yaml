@@ -7,6 +7,13 @@ model:
   shared_frames: false
   all_targets: false
   standardize_features: false
+  clip_samples: 0
+concepts:
+  network:
+    folds: 1
+  steps: 5000
+  learning_rate: 1.0e-3
+  validate_every: 500
 pretrain:
   lambda: 0.5  # the paper's choice for C3D features; for TSN it is 0.75
   detector_lambda: 0.3333333333333333

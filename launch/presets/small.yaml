@@ -8,6 +8,13 @@ model:
   max_words: 20
   max_vocabulary: 2000
   captions_an_event: 4
+concepts:
+  network:
+    width: 128
+  steps: 400
+  batch_size: 32
+  learning_rate: 5.0e-3
+  validate_every: 100
 pretrain:
   steps: 1000
   batch_size: 32

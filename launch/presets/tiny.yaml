@@ -7,6 +7,14 @@ model:
   dropout: 0
   max_frames: 32
   max_vocabulary: 2000
+concepts:
+  network:
+    width: 32
+    dropout: 0
+  steps: 200
+  batch_size: 16
+  learning_rate: 1.0e-2
+  validate_every: 100
 pretrain:
   steps: 300
   batch_size: 16

@@ -1,0 +1,149 @@
+"""Training the concept tagger (UEDVC, section 3.1): each frame's concepts, and its place in its events."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.task import Batch, Task
+from eventcap.core.world import World
+from eventcap.datasets.concepts import concept_of, concept_shares
+from eventcap.datasets.examples import Example, Examples
+from eventcap.datasets.feed import Feed, Kind
+from eventcap.datasets.sources import Data, Mixture, Source
+from eventcap.datasets.statistics import mean_and_spread, sample_frames
+from eventcap.datasets.vocabulary import Vocabulary
+from eventcap.models.concepts import BOUNDARIES, ConceptNetwork
+from eventcap.models.folder import save_model
+from eventcap.models.model import ConceptModel
+from eventcap.models.rows import Row, Rows, Tensors
+from eventcap.pretrain.settings import ConceptSettings
+
+_ALL = 10**9  # of the words, and of an event's captions
+
+
+@dataclass(frozen=True)
+class Labelled(Tensors):
+    rows: Rows
+    concepts: Tensor  # (rows, frames, concepts)
+    boundaries: Tensor  # (rows, frames, 3)
+    timed: Tensor  # (rows,): a clip has no boundaries to learn from
+
+
+class ConceptTagging(Task[Labelled]):
+    def __init__(self, data: Data, settings: ConceptSettings, max_frames: int, seed: int) -> None:
+        torch.manual_seed(seed)
+        self._model = _new_model(data.train, settings, max_frames)
+        self.module = self._model.module
+        self.loss_weights = {"boundaries": settings.boundary_weight}
+        self.best_by = "loss" if data.val else None
+        self._data, self._captions_an_event = data, settings.captions_an_event
+
+        vocabulary = Vocabulary().extended(data.train.captions(), _ALL)
+        places = {concept: place for place, concept in enumerate(self._model.concepts)}
+        self._concept_of_word = [places.get(concept_of(word) or "") for word in vocabulary.tokens]
+        self._train = [
+            Examples(source.shards, vocabulary, max_frames, _ALL, source.stitch)
+            for source in data.train.sources
+        ]
+        self._val = data.val and Examples(data.val, vocabulary, max_frames, _ALL)
+        kinds = [Kind("concepts", 1, _captioned)]
+        self._feed = Feed(data.train, kinds, seed=seed, steps=settings.steps, batch_size=settings.batch_size)
+
+    def batch(self, step: int, rows: range) -> Batch[Labelled]:
+        _, source, draws = self._feed.draw(step, rows)
+        examples = [self._train[source].sampled(draw, self._captions_an_event) for draw in draws]
+        batch = self._batch(examples, self._model.folds([example.id for example in examples]))
+        return replace(batch, source=self._data.train.logged_name(source))
+
+    def loss(self, inputs: Labelled) -> dict[str, Tensor]:
+        rows, network = inputs.rows, self._model.module
+        if rows.folds is None or network.settings.folds == 1:
+            return self._losses(network(rows.features, rows.present), inputs, rows.present)
+        parts = [
+            self._losses(
+                network.states(rows.features, rows.present, fold),
+                inputs,
+                rows.present & (rows.folds != fold)[:, None],
+            )
+            for fold in range(network.settings.folds)
+        ]
+        return {
+            name: torch.stack([part[name] for part in parts]).sum() / (len(parts) - 1) for name in parts[0]
+        }
+
+    def validation_batches(self, world: World, size: int) -> Iterator[Batch[Labelled]]:
+        assert self._val
+        entries = self._val.shards.entries
+        videos = [video for video in world.share(len(entries)) if entries[video].captions]
+        for first in range(0, len(videos), size):
+            yield self._batch([self._val.whole(video) for video in videos[first : first + size]], folds=None)
+
+    def save_model(self, folder: Path) -> None:
+        save_model(self._model, folder)
+
+    def _losses(self, states: Tensor, inputs: Labelled, counted: Tensor) -> dict[str, Tensor]:
+        """Binary cross-entropy, summed over the tags of the counted frames."""
+        tags = self._model.module.tag(states[counted])
+        timed = inputs.timed[:, None].expand_as(counted)[counted]
+        pairs = {
+            "concepts": (tags.concepts, inputs.concepts[counted]),
+            "boundaries": (tags.boundaries[timed], inputs.boundaries[counted][timed]),
+        }
+        return {
+            name: F.binary_cross_entropy_with_logits(logits.float(), labels.float(), reduction="sum")
+            for name, (logits, labels) in pairs.items()
+        }
+
+    def _batch(self, examples: Sequence[Example], folds: Tensor | None) -> Batch[Labelled]:
+        rows = replace(Rows.stack([Row(example.features) for example in examples]), folds=folds)
+        concepts = np.zeros((*rows.present.shape, len(self._model.concepts)), dtype=bool)
+        boundaries = np.zeros((*rows.present.shape, len(BOUNDARIES)), dtype=bool)
+        for row, example in enumerate(examples):
+            for event, words in example.captions:
+                named = [place for word in words if (place := self._concept_of_word[word]) is not None]
+                concepts[row, slice(*example.spans[event]), named] = True
+            for first, last in example.spans:
+                for tag, part in enumerate([(first, first + 1), (first + 1, last - 1), (last - 1, last)]):
+                    boundaries[row, slice(*part), tag] = True
+        timed = torch.tensor([not example.clip for example in examples])
+        return Batch(
+            "concepts",
+            [example.id for example in examples],
+            sum(len(example.captions) for example in examples),
+            {"concepts": int(rows.present.sum()), "boundaries": int(rows.present[timed].sum())},
+            Labelled(rows, torch.from_numpy(concepts), torch.from_numpy(boundaries), timed),
+        )
+
+
+def _captioned(source: Source) -> list[int]:
+    return [int(entry.captions > 0) for entry in source.shards.entries]
+
+
+@torch.no_grad()
+def _new_model(train: Mixture, settings: ConceptSettings, max_frames: int) -> ConceptModel:
+    train.require_captions()
+    space, *others = train.feature_spaces
+    if others:
+        raise EventcapError(
+            f"A concept model reads one kind of features, and --train has {space} and {others[0]}. "
+            "Give it the shards that you will fine-tune on."
+        )
+    shares = concept_shares(train.captions(), settings.fewest_captions)
+    if not shares:
+        raise EventcapError(
+            f"No English noun or verb is in {settings.fewest_captions} or more captions of {train.label}. "
+            "For a small English set, lower concepts.fewest_captions with --set."
+        )
+    module = ConceptNetwork(settings.network, space.width, len(shares))
+    mean, spread = mean_and_spread(np.concatenate(sample_frames(train.shards_in(space), max_frames)))
+    module.mean.copy_(torch.from_numpy(mean))
+    module.spread.copy_(torch.from_numpy(spread))
+    # Nearly all labels are 0. Starting at their rates, the first steps go to the features instead.
+    module.concept_head.bias.copy_(torch.tensor(list(shares.values())).logit(eps=1e-4))
+    return ConceptModel(module, tuple(shares), space, max_frames)
