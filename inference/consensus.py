@@ -16,7 +16,7 @@ from eventcap.inference.sequences import Choice, Description, Request, Sequences
 from eventcap.inference.settings import DecodingSettings
 from eventcap.models.uedvc import UEDVC, EncodedVideo
 
-_TEMPERATURE = 0.6
+_TEMPERATURE = 0.7
 _LONGEST_PHRASE = 4
 _MOST_SEQUENCES = 512  # at a time, since each has its own cache
 

@@ -4,6 +4,8 @@ model:
   heads: 4
   feedforward: 256
   cross_layers: 2
+  dropout: 0.2
+  feature_noise: 0.4
   max_frames: 64
   max_words: 20
   max_vocabulary: 2000
@@ -16,13 +18,13 @@ concepts:
   learning_rate: 5.0e-3
   validate_every: 100
 pretrain:
-  steps: 1000
+  steps: 800
   batch_size: 32
   learning_rate: 2.0e-3
   weight_decay: 0.1
-  validate_every: 500
+  validate_every: 400
 finetune:
-  steps: 1500
+  steps: 1000
   batch_size: 32
   learning_rate: 2.0e-3
   weight_decay: 0.1
