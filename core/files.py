@@ -1,38 +1,93 @@
-"""Reading JSON with clear errors, and writing so that a result is either whole or absent."""
+"""Reading text and JSON with clear errors, and writing so that a result is either whole or absent."""
 
+import glob
 import json
 import os
 import shutil
 import uuid
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from eventcap.core.errors import EventcapError
+
+MOST_BYTES = 10**9  # of a file that is read whole
+MOST_NESTING = 32
+
+_WRITER_LOCK = ".writing"
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
+    b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
+    b"\x1f\x8b": "compressed. Unpack it first",
+    b"\x89HDF": "an HDF5 file, where text is expected",
+}
+
+
+def read_text(path: Path) -> str:
+    """Decode UTF-8, -16 or -32, with or without a byte-order mark. Every line ends in a plain \\n."""
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            content = b"" if size > MOST_BYTES else file.read(size or MOST_BYTES + 1)
+    except OSError as error:
+        raise EventcapError(f"Cannot read {path}: {error.strerror}.") from None
+    if max(size, len(content)) > MOST_BYTES:
+        raise EventcapError(f"{path} is larger than the limit of {MOST_BYTES / 1e9:g} GB. Split it up.")
+    for signature, kind in _NOT_TEXT.items():
+        if content.startswith(signature):
+            raise EventcapError(f"{path} is {kind}.")
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        # Legacy code pages cannot be told apart, and a wrong guess would garble captions unseen.
+        line = content.count(b"\n", 0, error.start) + 1
+        raise EventcapError(
+            f"{path} is not text in UTF-8 or UTF-16, from line {line} on. Save it with the encoding UTF-8."
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> Any:
-    """Parse UTF-8, -16 or -32 JSON. A repeated key is an error, since one of its values would be lost."""
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, source: object) -> Any:
+    """A repeated key is an error, since one of its values would be lost."""
 
     def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping = dict(pairs)
         if len(mapping) < len(pairs):
             [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise EventcapError(f"{path} has the key '{key}' twice in one object. Keep one of them.")
+            raise EventcapError(f"{source} has the key '{key}' twice in one object. Keep one of them.")
         return mapping
 
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=unique_keys)
-    except OSError as error:
-        raise EventcapError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise EventcapError(f"{path} is not JSON text in UTF-8 or UTF-16. Save it as UTF-8.") from None
+        content = json.loads(text, object_pairs_hook=unique_keys)
+        if not _nested_too_deeply(content):
+            return content
     except RecursionError:
-        raise EventcapError(f"{path} is nested too deeply to read.") from None
+        pass
     except ValueError as error:
-        raise EventcapError(f"{path} is not valid JSON: {error}.") from None
+        raise EventcapError(f"{source} is not valid JSON: {error}.") from None
+    raise EventcapError(f"{source} is nested too deeply: the limit is {MOST_NESTING} levels.")
+
+
+def _nested_too_deeply(content: Any) -> bool:
+    level: list[Any] = [[content]]
+    for _ in range(MOST_NESTING + 1):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+        if not level:
+            return False
+    return True
 
 
 def json_bytes(value: object, indent: int | None = None) -> bytes:
@@ -52,8 +107,11 @@ def new_folder(path: Path) -> Iterator[Path]:
     """Give an empty folder to fill. It takes the place of `path` only if the block finishes."""
     path = path.resolve()
     with _staged(path) as staging:
+        _clear_abandoned(path)
         staging.mkdir()
-        yield staging
+        with FileLock(staging / _WRITER_LOCK):
+            yield staging
+        (staging / _WRITER_LOCK).unlink(missing_ok=True)
         publish_folder(staging, path)
 
 
@@ -83,6 +141,13 @@ def _staged(path: Path) -> Iterator[Path]:
             shutil.rmtree(staging)
         elif staging.exists():
             staging.unlink()
+
+
+def _clear_abandoned(path: Path) -> None:
+    """Delete what a killed writer of `path` left. A live one holds its lock."""
+    for lock in list(path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial/{_WRITER_LOCK}")):
+        with suppress(OSError), FileLock(lock, blocking=False):
+            shutil.rmtree(lock.parent)
 
 
 def _flush(file: Path) -> None:

@@ -1,6 +1,7 @@
 """Matching video ids between files that spell them a little differently."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -19,12 +20,12 @@ def match_ids(wanted: Iterable[str], available: Iterable[str]) -> dict[str, str]
     matches = {name: name for name in wanted if name in available}
     by_stem = defaultdict(list)
     for name in sorted(available - matches.keys()):
-        by_stem[_VIDEO_EXTENSION.sub("", name)].append(name)
+        by_stem[_stem(name)].append(name)
 
     for name in wanted:
         if name in matches:
             continue
-        stem = _VIDEO_EXTENSION.sub("", name)
+        stem = _stem(name)
         candidates = by_stem[stem] or by_stem[f"v_{stem}"] + by_stem[stem.removeprefix("v_")]
         if len(candidates) > 1:
             raise EventcapError(f"The id {name} is ambiguous: it could mean {name_some(candidates)}.")
@@ -36,3 +37,8 @@ def match_ids(wanted: Iterable[str], available: Iterable[str]) -> dict[str, str]
             rivals = [name for name in matches if matches[name] == match]
             raise EventcapError(f"The id {match} is ambiguous: it could mean {name_some(rivals)}.")
     return matches
+
+
+def _stem(name: str) -> str:
+    """macOS may store the accents of a file's name as characters of their own."""
+    return _VIDEO_EXTENSION.sub("", unicodedata.normalize("NFC", name))

@@ -1,126 +1,134 @@
-"""Reading annotation files as they are. `repair` makes them fit to train on."""
+"""Reading annotation files as they are, whatever their format. `repair` makes them fit to train on."""
 
-import math
-from collections import Counter, defaultdict
+import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.files import read_json
-from eventcap.core.types import Annotations, Event, Video
+from eventcap.core.files import parse_json, read_text
+from eventcap.core.types import Annotations
+from eventcap.datasets.accounts import Account
+from eventcap.datasets.clip_formats import (
+    Language,
+    is_msrvtt,
+    is_tgif,
+    is_vatex,
+    read_msrvtt,
+    read_tgif,
+    read_vatex,
+)
+from eventcap.datasets.columns import find_header
+from eventcap.datasets.dense_formats import is_activitynet, is_youcook2, read_activitynet, read_youcook2
+from eventcap.datasets.splits import take_split
+from eventcap.datasets.tables import read_delimited, read_records
+from eventcap.datasets.times import read_number as read_number
+
+Format = Literal["activitynet", "youcook2", "msrvtt", "vatex", "tgif", "table"]
+
+MOST_EVENTS = 1_000  # a video
+MOST_CAPTIONS = 10_000  # a video
+LONGEST_CAPTION = 10_000  # characters
+
+_JSON = re.compile(r'\s*(\{\s*(["\'}]|$)|\[\s*([\[\]{"]|$))')
+_JSON_LINES = re.compile(r"\s*\{.*\}[^\S\n]*\n\s*\{")
 
 
-def read_annotations(path: Path, split: str | None = None) -> Annotations:
-    """Read an ActivityNet or MSR-VTT file. Times, order and text stay exactly as annotated."""
-    content = read_json(path)
+def read_annotations(path: Path, split: str | None = None, split_flag: str = "--split") -> Annotations:
+    """Read a file to score against. Times, order and text stay exactly as annotated."""
+    accounts = read_accounts(path, split, split_flag=split_flag)
+    if untimed := [account.id for account in accounts if account.untimed]:
+        warn_untimed(path, untimed)
+    if unmeasured := [account.id for account in accounts if account.events and account.duration is None]:
+        warn(f"{path} has no duration for {name_some(unmeasured)}. Each is taken to end with its last event.")
+    return {account.id: account.video() for account in accounts}
+
+
+def warn_untimed(source: object, video_ids: list[str]) -> None:
+    warn(f"{source} has no times for {name_some(video_ids)}. Each is scored as a clip with several captions.")
+
+
+def read_accounts(
+    path: Path,
+    split: str | None = None,
+    format: Format | None = None,
+    language: Language | None = None,
+    split_flag: str = "--split",
+) -> list[Account]:
+    for flag, value, kind in (("--format", format, Format), ("--language", language, Language)):
+        if value not in (None, *get_args(kind)):
+            raise EventcapError(f"{flag} should be one of {', '.join(get_args(kind))}, not {value!r}.")
+    return take_split(_read_file(path, format, language), path, split, split_flag, _read_file)
+
+
+def _read_file(path: Path, format: Format | None = None, language: Language | None = None) -> list[Account]:
+    content = _parse(read_text(path), path, format)
     try:
-        if _is_msrvtt(content):
-            videos = _read_msrvtt(content, split)
-        elif _is_activitynet(content):
-            if split is not None:
-                raise EventcapError("an ActivityNet file has no splits. Leave out --split")
-            videos = [_activitynet_video(video_id, entry) for video_id, entry in content.items()]
-        elif content in ({}, []):
-            videos = []
-        else:
-            raise EventcapError(
-                "not a known annotation layout. Expected ActivityNet's, {id: {duration, timestamps, "
-                "sentences}}, or MSR-VTT's, {videos: [...], sentences: [...]}"
-            )
-        if not videos:
+        format = format or _detect(content)
+        if language and format != "vatex":
+            raise EventcapError("only VATEX's files have a choice of language. Leave out --language")
+        accounts = _read_content(content, format, language)
+        if not accounts:
             raise EventcapError("it lists no videos")
+        for account in accounts:
+            _check_limits(account)
     except EventcapError as error:
         raise EventcapError(f"{path}: {error}.") from None
-    return {video.id: video for video in videos}
+    return accounts
 
 
-def read_number(value: object, what: str) -> float:
-    """A finite number, which may be written as a string."""
-    try:
-        if isinstance(value, int | float | str) and not isinstance(value, bool):
-            number = float(value)
-            if math.isfinite(number):
-                return number
-    except (ValueError, OverflowError):
-        pass
-    raise EventcapError(f"{what} should be a number of seconds, not {value!r:.60}")
+def _parse(text: str, path: Path, format: Format | None) -> Any:
+    """JSON becomes its value and JSON Lines a list of them. Other text stays text."""
+    if format == "tgif" or (format in (None, "table") and not _JSON.match(text)):
+        return text
+    if _JSON_LINES.match(text):
+        lines = enumerate(text.split("\n"), 1)
+        return [parse_json(line, f"Line {number} of {path}") for number, line in lines if line.strip()]
+    content = parse_json(text, path)
+    is_one_row = isinstance(content, dict) and not any(isinstance(value, dict) for value in content.values())
+    return [content] if is_one_row and content and not is_msrvtt(content) else content
 
 
-def _is_activitynet(content: Any) -> bool:
-    return isinstance(content, dict) and any(
-        isinstance(entry, dict) and entry.keys() & {"duration", "timestamps", "sentences"}
-        for entry in content.values()
+def _detect(content: Any) -> Format:
+    if isinstance(content, str):
+        header = find_header(content)
+        return "tgif" if is_tgif(content) and not (header and header.known > 1) else "table"
+    if is_youcook2(content):
+        return "youcook2"
+    if is_msrvtt(content):
+        return "msrvtt"
+    if is_vatex(content):
+        return "vatex"
+    if is_activitynet(content):
+        return "activitynet"
+    if isinstance(content, list) and isinstance(content[0], dict):
+        return "table"
+    raise EventcapError(
+        "not a known annotation layout. Expected ActivityNet's, {id: {duration, timestamps, sentences}}, "
+        "that of YouCook2, MSR-VTT or VATEX, or rows of {video, caption, start, end, duration}"
     )
 
 
-def _activitynet_video(video_id: str, entry: Any) -> Video:
-    where = f"video {video_id}"
-    duration = read_number(_field(entry, "duration", where), f"the duration of {where}")
-    timestamps, sentences = entry.get("timestamps", []), entry.get("sentences", [])
-    if not isinstance(timestamps, list) or not isinstance(sentences, list):
-        raise EventcapError(f"the timestamps and sentences of {where} should be lists")
-    if len(timestamps) != len(sentences):
-        raise EventcapError(f"{where} has {len(timestamps)} timestamps but {len(sentences)} sentences")
-    if not timestamps and (strays := [key for key in entry if isinstance(entry[key], list) and entry[key]]):
-        raise EventcapError(f"{where} has {name_some(strays)}, where timestamps and sentences are expected")
-
-    events = []
-    for span, sentence in zip(timestamps, sentences, strict=True):
-        if not isinstance(span, list) or len(span) != 2:
-            raise EventcapError(f"a timestamp of {where} should be [start, end], not {span!r:.60}")
-        start, end = (read_number(time, f"a time in {where}") for time in span)
-        events.append(Event(start, end, (_text(sentence, where),)))
-    return Video(video_id, duration, tuple(events))
+def _read_content(content: Any, format: Format, language: Language | None) -> list[Account]:
+    readers: dict[Format, Callable[[Any], list[Account]]] = {
+        "activitynet": read_activitynet,
+        "youcook2": read_youcook2,
+        "msrvtt": read_msrvtt,
+        "vatex": partial(read_vatex, language=language),
+        "tgif": read_tgif,
+        "table": read_delimited if isinstance(content, str) else read_records,
+    }
+    return readers[format](content)
 
 
-def _is_msrvtt(content: Any) -> bool:
-    return isinstance(content, dict) and isinstance(content.get("videos"), list)
-
-
-def _read_msrvtt(content: dict[str, Any], split: str | None) -> list[Video]:
-    ids = [str(_field(entry, "video_id", "an entry of 'videos'")) for entry in content["videos"]]
-    if repeated := [video_id for video_id, count in Counter(ids).items() if count > 1]:
-        raise EventcapError(f"'videos' lists {name_some(repeated)} more than once")
-    entries = dict(zip(ids, content["videos"], strict=True))
-
-    sentences = content.get("sentences", [])
-    if not isinstance(sentences, list):
-        raise EventcapError("'sentences' should be a list")
-    captions = defaultdict(list)
-    for sentence in sentences:
-        video_id = str(_field(sentence, "video_id", "an entry of 'sentences'"))
-        where = f"video {video_id}"
-        if video_id not in entries:
-            raise EventcapError(f"a sentence describes {where}, which 'videos' does not list")
-        captions[video_id].append(_text(_field(sentence, "caption", f"a sentence of {where}"), where))
-
-    splits = sorted({str(entry.get("split")) for entry in entries.values()})
-    if split is None and len(splits) > 1:
-        warn(f"Taking the splits {name_some(splits)} together. Choose one with --split.")
-    if split is not None and split not in splits:
-        raise EventcapError(f"it has no split '{split}'. Give --split one of {name_some(splits)}")
-
-    videos = []
-    for video_id, entry in entries.items():
-        if split in (None, entry.get("split")):
-            where = f"video {video_id}"
-            start, end = (
-                read_number(_field(entry, key, where), f"the {key} of {where}")
-                for key in ("start time", "end time")
-            )
-            duration = round(end - start, 6)
-            videos.append(Video(video_id, duration, (Event(0.0, duration, tuple(captions[video_id])),), True))
-    return videos
-
-
-def _field(entry: object, key: str, where: str) -> Any:
-    if not isinstance(entry, dict) or key not in entry:
-        raise EventcapError(f"{where} has no '{key}'")
-    return entry[key]
-
-
-def _text(sentence: object, where: str) -> str:
-    if not isinstance(sentence, str):
-        raise EventcapError(f"a sentence of {where} should be text, not {sentence!r:.60}")
-    return sentence
+def _check_limits(account: Account) -> None:
+    captions = account.captions or [caption for event in account.events for caption in event.captions]
+    for count, most, what in (
+        (len(account.events), MOST_EVENTS, "events"),
+        (len(captions), MOST_CAPTIONS, "captions"),
+        (max(map(len, captions), default=0), LONGEST_CAPTION, "characters in one caption"),
+    ):
+        if count > most:
+            raise EventcapError(f"video {account.id} has {count:,} {what}, and the limit is {most:,}")

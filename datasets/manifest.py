@@ -1,66 +1,58 @@
-"""The manifest: what a folder of shards holds, and where in the shards each video lies."""
+"""The manifest: what a folder of shards holds, and the size and checksum of each of its files."""
 
-from pathlib import Path
-from typing import Annotated, NamedTuple
+import io
+from typing import Annotated
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from eventcap.core.errors import EventcapError, check_format_version
-from eventcap.core.files import read_json
+from eventcap.core.files import parse_json
 from eventcap.core.settings import Settings
 from eventcap.core.types import FeatureSpace
+from eventcap.datasets.storage import Folder, StoredFile
 
 MANIFEST_FILE = "manifest.json"
+INDEX_FILE = "index.jsonl"
 FORMAT_VERSION = 1
 
-
-class Member(NamedTuple):
-    """The content of one file inside a tar."""
-
-    offset: NonNegativeInt
-    size: NonNegativeInt
-    crc32: int
+_MOST_BYTES = 10**8
 
 
-class Entry(NamedTuple):
-    """One video."""
-
-    id: str
-    events: NonNegativeInt
-    captions: NonNegativeInt
-    clip: bool
-    annotations: Member
-    features: Member
-
-
-class Shard(Settings):
-    # A bare file name, so that a manifest can point at no other folder, URL or command.
-    name: Annotated[str, Field(pattern=r"^[\w-]+\.tar$")]
-    size: NonNegativeInt
-    sha256: str
-    entries: list[Entry]
+class Shard(StoredFile):
+    videos: PositiveInt
 
 
 class Manifest(Settings):
     format_version: int = FORMAT_VERSION
     feature_space: FeatureSpace
-    videos: int
-    events: int
-    captions: int
-    references: list[str]  # the annotation files' names
+    videos: NonNegativeInt
+    events: NonNegativeInt
+    captions: NonNegativeInt
+    references: PositiveInt  # how many annotation files
     repairs: dict[str, int]
     skipped: list[str]  # videos left out for lack of features
-    shards: list[Shard]
+    index: StoredFile
+    shards: Annotated[list[Shard], Field(min_length=1)]
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.index, *self.shards]
 
 
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST_FILE
-    if not folder.exists():
-        raise EventcapError(f"The shards {folder} do not exist. `eventcap prepare` makes them.")
-    if not path.is_file():
+def read_manifest(folder: Folder) -> Manifest:
+    where, received = folder.where(MANIFEST_FILE), io.BytesIO()
+
+    def receive(chunk: bytes) -> None:
+        if received.tell() + len(chunk) > _MOST_BYTES:
+            raise EventcapError(f"{where} is over {_MOST_BYTES // 10**6} MB, too large for a manifest.")
+        received.write(chunk)
+
+    if not folder.has(MANIFEST_FILE):
         raise EventcapError(
-            f"{folder} is not a folder of shards: it has no {MANIFEST_FILE}. `eventcap prepare` makes one."
+            f"{folder.label} is not a folder of shards: it has no {MANIFEST_FILE}. "
+            "`eventcap prepare` makes one."
         )
-    content = read_json(path)
-    check_format_version(content, FORMAT_VERSION, path)
-    return Manifest.parse(content, path)
+    folder.stream(MANIFEST_FILE, receive)
+    content = parse_json(received.getvalue().decode(errors="replace"), where)
+    check_format_version(content, FORMAT_VERSION, where)  # type: ignore[arg-type]
+    return Manifest.parse(content, where)

@@ -1,29 +1,25 @@
 """From annotation files and features to WebDataset shards."""
 
-import hashlib
-import tarfile
-import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-
-from webdataset import TarWriter
 
 from eventcap.core.console import say, track, warn
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import json_bytes, new_folder
-from eventcap.core.types import AnyPath, FeatureSpace, as_paths
-from eventcap.datasets.annotations import read_annotations
+from eventcap.core.types import AnyPath, as_paths
+from eventcap.datasets.accounts import Account
+from eventcap.datasets.annotations import Format, read_accounts
+from eventcap.datasets.clip_formats import Language
 from eventcap.datasets.features import FeatureReader
-from eventcap.datasets.frames import Features
-from eventcap.datasets.manifest import MANIFEST_FILE, Entry, Manifest, Member, Shard, read_manifest
+from eventcap.datasets.manifest import MANIFEST_FILE, Manifest, read_manifest
 from eventcap.datasets.repair import REPAIRS, repair
-from eventcap.datasets.samples import Reference, encode_features, encode_references
+from eventcap.datasets.samples import Reference
+from eventcap.datasets.shard_writer import write_shards
+from eventcap.datasets.storage import LocalFolder
 
-_SHARD_BYTES = 256 * 2**20
-
-_Sample = tuple[list[Reference], Features]
+_Accounts = dict[int, Account]  # of one video, by the number of the annotation file
 
 
 def prepare(
@@ -32,14 +28,16 @@ def prepare(
     features: AnyPath | Sequence[AnyPath],
     out: AnyPath,
     split: str | None = None,
-    feature_space: str = "unnamed",
+    format: Format | None = None,
+    language: Language | None = None,
+    feature_space: str | None = None,
     skip_missing: bool = False,
     videos_per_shard: int = 1000,
 ) -> Path:
     """Write shards to the folder `out`, and return it. Earlier shards there are replaced at the end.
 
     Annotation files that describe the same videos become several references. Several feature paths
-    are joined along the width.
+    are joined along the width. `split` is a split's name, or a file that lists its videos.
     """
     files, feature_paths, out = as_paths(annotations), as_paths(features), Path(out)
     if not files or not feature_paths:
@@ -47,29 +45,36 @@ def prepare(
     if videos_per_shard < 1:
         raise EventcapError(f"--videos-per-shard must be at least 1, not {videos_per_shard}.")
     _check_replaceable(out)
+    accounts = _by_video([read_accounts(path, split, format, language) for path in files], files)
     repairs: Counter[str] = Counter()
-    videos = _read_references(files, split, repairs)
 
-    with FeatureReader(feature_paths, videos) as reader:
+    with FeatureReader(feature_paths, accounts) as reader:
         missing = reader.missing()
-        _report_matching(missing, reader.respelled(), len(videos), skip_missing)
-        kept = [video_id for video_id in videos if video_id not in missing]
-        width = reader.read(kept[0]).shape[1]
-        samples = ((videos[name], reader.read(name)) for name in track(kept, "prepare", len(kept)))
+        _report_matching(missing, reader.respelled(), len(accounts), skip_missing)
+        # Every annotation is checked before the first feature is read, which may be hours before the last.
+        videos = {
+            name: _references(each, files, reader, repairs)
+            for name, each in accounts.items()
+            if name not in missing
+        }
+        events = [event for each in videos.values() for reference in each for event in reference.video.events]
+        samples = (
+            (videos[name], reader.read(name, repairs)) for name in track(videos, "prepare", len(videos))
+        )
         with new_folder(out) as folder:
-            shards = _write_shards(samples, folder, videos_per_shard)
-            entries = [entry for shard in shards for entry in shard.entries]
+            index, shards = write_shards(samples, folder, videos_per_shard)
             manifest = Manifest(
-                feature_space=FeatureSpace(feature_space, width),
-                videos=len(entries),
-                events=sum(entry.events for entry in entries),
-                captions=sum(entry.captions for entry in entries),
-                references=[file.name for file in files],
+                feature_space=reader.feature_space(feature_space),
+                videos=len(videos),
+                events=len(events),
+                captions=sum(len(event.captions) for event in events),
+                references=len(files),
                 repairs={kind: repairs[kind] for kind in REPAIRS if repairs[kind]},
                 skipped=list(missing),
+                index=index,
                 shards=shards,
             )
-            (folder / MANIFEST_FILE).write_bytes(json_bytes(manifest.model_dump(mode="json")))
+            (folder / MANIFEST_FILE).write_bytes(json_bytes(manifest.model_dump(mode="json"), indent=1))
 
     say(
         f"Wrote {manifest.videos:,} videos, {manifest.events:,} events and {manifest.captions:,} captions "
@@ -77,6 +82,11 @@ def prepare(
     )
     for kind, count in manifest.repairs.items():
         say(f"  {count:,} {REPAIRS[kind]}")
+    if repairs["durations_from_events"]:
+        warn(
+            "Where a video runs on after its last event, its events now lie on the wrong frames. "
+            "Give each video's duration in the annotations."
+        )
     return out
 
 
@@ -85,25 +95,54 @@ def _check_replaceable(out: Path) -> None:
         return
     if out.is_dir():
         others = {file.name for file in out.iterdir()}
-        if MANIFEST_FILE in others:
-            others -= {MANIFEST_FILE, *(shard.name for shard in read_manifest(out).shards)}
+        with suppress(EventcapError):
+            others -= {MANIFEST_FILE, *(file.name for file in read_manifest(LocalFolder(out)).files)}
         if not others:
             return
-    raise EventcapError(f"{out} exists and holds more than shards. Give --out a new or empty folder.")
+    raise EventcapError(
+        f"{out} exists and holds more than readable shards. Give --out a new or empty folder."
+    )
 
 
-def _read_references(
-    files: list[Path], split: str | None, repairs: Counter[str]
-) -> dict[str, list[Reference]]:
-    videos: dict[str, list[Reference]] = {}
-    for number, path in enumerate(files):
-        for original in read_annotations(path, split).values():
-            try:
-                repaired = repair(original, repairs)
-            except EventcapError as error:
-                raise EventcapError(f"{path}: {error}.") from None
-            videos.setdefault(original.id, []).append(Reference(number, repaired, original))
+def _by_video(accounts_by_file: list[list[Account]], files: list[Path]) -> dict[str, _Accounts]:
+    described = [any(account.events or account.captions for account in each) for each in accounts_by_file]
+    if any(described) and not all(described):
+        raise EventcapError(
+            f"{files[described.index(False)]} only lists videos. To take those alone, give it with --split."
+        )
+    videos: dict[str, _Accounts] = {}
+    for number, accounts in enumerate(accounts_by_file):
+        for account in accounts:
+            videos.setdefault(account.id, {})[number] = account
+    for name, each in videos.items():
+        # Training draws any one reference, and would take a clip's whole length for a timed event.
+        kinds = {account.captions is None: files[number] for number, account in each.items()}
+        if len(kinds) > 1:
+            raise EventcapError(
+                f"Video {name} has times in {kinds[True]} and none in {kinds[False]}. Prepare the two apart."
+            )
     return videos
+
+
+def _references(
+    accounts: _Accounts, files: list[Path], reader: FeatureReader, repairs: Counter[str]
+) -> list[Reference]:
+    name = next(iter(accounts.values())).id
+    duration = next((each.duration for each in accounts.values() if each.duration is not None), None)
+    if duration is None and (duration := reader.duration(name)) is None:
+        duration = max(each.video().duration for each in accounts.values())
+        timed = any(each.events for each in accounts.values())
+        repairs["durations_from_events" if timed else "durations_unknown"] += 1
+    repairs["videos_untimed"] += any(each.untimed for each in accounts.values())
+
+    references = []
+    for number, account in accounts.items():
+        original = account.video(duration)
+        try:
+            references.append(Reference(number, repair(original, repairs), original, account.untimed))
+        except EventcapError as error:
+            raise EventcapError(f"{files[number]}: {error}.") from None
+    return references
 
 
 def _report_matching(missing: dict[str, str], respelled: dict[str, str], total: int, skip: bool) -> None:
@@ -120,41 +159,3 @@ def _report_matching(missing: dict[str, str], respelled: dict[str, str], total: 
         say(
             f"Matched {len(respelled):,} ids that the features spell differently, such as {ours} to {theirs}."
         )
-
-
-def _write_shards(samples: Iterator[_Sample], folder: Path, most_videos: int) -> list[Shard]:
-    return [
-        _write_shard(chain([first], samples), folder, number, most_videos)
-        for number, first in enumerate(samples)
-    ]
-
-
-def _write_shard(samples: Iterator[_Sample], folder: Path, number: int, most_videos: int) -> Shard:
-    """Take samples until the shard is full."""
-    path = folder / f"shard-{number:06d}.tar"
-    entries: list[Entry] = []
-    with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
-
-        def write(name: str, content: bytes) -> Member:
-            # Keys are numbers because WebDataset splits a key at its first dot. The id is in the JSON.
-            writer.write({"__key__": f"{number:06d}-{len(entries):06d}", name: content})
-            padding = -len(content) % tarfile.BLOCKSIZE
-            return Member(writer.tarstream.offset - padding - len(content), len(content), zlib.crc32(content))
-
-        for references, features in samples:
-            events = [event for reference in references for event in reference.video.events]
-            entries.append(
-                Entry(
-                    id=references[0].video.id,
-                    events=len(events),
-                    captions=sum(len(event.captions) for event in events),
-                    clip=all(reference.video.clip for reference in references),
-                    annotations=write("json", encode_references(references)),
-                    features=write("npy", encode_features(features)),
-                )
-            )
-            if len(entries) == most_videos or writer.tarstream.offset >= _SHARD_BYTES:
-                break
-    with path.open("rb") as written:
-        sha256 = hashlib.file_digest(written, "sha256").hexdigest()
-    return Shard(name=path.name, size=path.stat().st_size, sha256=sha256, entries=entries)

@@ -15,6 +15,10 @@ REPAIRS = {
     "captions_with_line_break": "captions held a line break, which became a space",
     "captions_blank": "captions were blank, and are not trained on",
     "captions_non_ascii": "captions are not ASCII, and were kept as they are",
+    "videos_untimed": "videos have captions without times, and train as clips",
+    "durations_from_events": "videos had no duration, and were taken to end with their last event",
+    "durations_unknown": "videos had no duration, so their times are shares of their length, from 0 to 1",
+    "streams_aligned": "videos had streams of unequal length, which were stretched to the longest",
 }
 
 

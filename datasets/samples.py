@@ -3,12 +3,11 @@
 import io
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from eventcap.core.files import json_bytes
 from eventcap.core.types import Event, Video
 from eventcap.datasets.frames import Features
 
@@ -17,27 +16,32 @@ from eventcap.datasets.frames import Features
 class Reference:
     """One annotation file's account of a video."""
 
-    file: int  # its place in the manifest's list of references
+    file: int  # its place among the annotation files
     video: Video  # repaired, for training
     original: Video  # as annotated, for scoring
+    # Its captions tell of an untrimmed video's events, in order, but have no times. It is held as a clip.
+    untimed: bool = False
 
 
-def encode_references(references: list[Reference]) -> bytes:
-    return json_bytes(
-        {
-            "id": references[0].video.id,
-            "references": [
-                {
-                    "file": reference.file,
-                    "duration": reference.video.duration,
-                    "clip": reference.video.clip,
-                    "events": [asdict(event) for event in reference.video.events],
-                    "original_events": [asdict(event) for event in reference.original.events],
-                }
-                for reference in references
-            ],
-        }
-    )
+def encode_references(references: list[Reference]) -> dict[str, Any]:
+    return {
+        "id": references[0].video.id,
+        "references": [
+            {
+                "file": reference.file,
+                "duration": reference.video.duration,
+                "clip": reference.video.clip,
+                "untimed": reference.untimed,
+                "events": _encode_events(reference.video),
+                "original_events": _encode_events(reference.original),
+            }
+            for reference in references
+        ],
+    }
+
+
+def _encode_events(video: Video) -> list[dict[str, Any]]:
+    return [{"start": event.start, "end": event.end, "captions": event.captions} for event in video.events]
 
 
 def decode_references(content: bytes) -> list[Reference]:
@@ -48,7 +52,9 @@ def decode_references(content: bytes) -> list[Reference]:
         return Video(sample["id"], reference["duration"], parsed, reference["clip"])
 
     return [
-        Reference(each["file"], video(each, each["events"]), video(each, each["original_events"]))
+        Reference(
+            each["file"], video(each, each["events"]), video(each, each["original_events"]), each["untimed"]
+        )
         for each in sample["references"]
     ]
 

@@ -1,43 +1,58 @@
 """The one way to read shards: any video by its number, checked against the manifest."""
 
 import hashlib
+import struct
+import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from eventcap.core.errors import EventcapError
-from eventcap.core.types import Annotations, FeatureSpace
+from eventcap.core.types import Annotations, AnyPath, FeatureSpace
 from eventcap.datasets.frames import Features
-from eventcap.datasets.manifest import Entry, Member, read_manifest
+from eventcap.datasets.index import Entries, Extent
+from eventcap.datasets.locations import open_folder
+from eventcap.datasets.manifest import MANIFEST_FILE, Manifest, read_manifest
 from eventcap.datasets.samples import Reference, decode_features, decode_references
+from eventcap.datasets.storage import DamagedFile, Folder, StoredFile
+
+
+class _Place(NamedTuple):
+    folder: Folder
+    index_file: StoredFile
+    shard: StoredFile
 
 
 class Shards:
-    """The videos of one or more shard folders, numbered from 0. Only the bytes asked for are read."""
+    """The videos of one or more shard folders, on disk or at a URL, numbered from 0.
 
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self.label = ", ".join(map(str, folders))
-        manifests = [read_manifest(folder) for folder in folders]
-        self.feature_space: FeatureSpace = manifests[0].feature_space
-        self.entries: list[Entry] = []
+    Only the bytes asked for are read.
+    """
+
+    def __init__(self, locations: Sequence[AnyPath]) -> None:
+        folders = [open_folder(location) for location in locations]
+        self.label = ", ".join(folder.label for folder in folders)
+        self.manifests = [read_manifest(folder) for folder in folders]
+        self.feature_space: FeatureSpace = self.manifests[0].feature_space
+        self.entries = Entries()
         self.shard_of: list[int] = []  # for each video
-        self._paths: list[Path] = []
-        self._reference_count = max(len(manifest.references) for manifest in manifests)
+        self._places: list[_Place] = []  # for each shard
 
-        digest = hashlib.sha256()
-        for folder, manifest in zip(folders, manifests, strict=True):
+        for folder, manifest in zip(folders, self.manifests, strict=True):
             if manifest.feature_space != self.feature_space:
                 raise EventcapError(
-                    f"{folder} holds features from {manifest.feature_space}, and {folders[0]} from "
-                    f"{self.feature_space}. Shards used together need the same features."
+                    f"{folder.label} holds features from {manifest.feature_space}, and {folders[0].label} "
+                    f"from {self.feature_space}. Shards used together need the same features."
                 )
+            with ThreadPoolExecutor(8) as pool:  # over a network, each is a round trip
+                list(pool.map(folder.check_size, manifest.files))
+            self._read_index(folder, manifest)
             for shard in manifest.shards:
-                _check_size(folder / shard.name, shard.size)
-                self.entries += shard.entries
-                self.shard_of += [len(self._paths)] * len(shard.entries)
-                self._paths.append(folder / shard.name)
-                digest.update(shard.sha256.encode())
-        self.checksum = digest.hexdigest()[:16]
+                self.shard_of += [len(self._places)] * shard.videos
+                self._places.append(_Place(folder, manifest.index, shard))
+        digests = "".join(place.shard.sha256 for place in self._places)
+        self.checksum = hashlib.sha256(digests.encode()).hexdigest()[:16]
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -47,10 +62,18 @@ class Shards:
         return any(entry.events and not entry.clip for entry in self.entries)
 
     def features(self, index: int) -> Features:
-        return decode_features(self._read(index, self.entries[index].features))
+        (folder, _, shard), extent = self._places[self.shard_of[index]], self.entries[index].features
+        sample = folder.read(shard, extent.offset, extent.size)
+        self._check(index, sample, extent, folder.where(shard.name))
+        return decode_features(sample[tarfile.BLOCKSIZE :])
 
     def references(self, index: int) -> list[Reference]:
-        return decode_references(self._read(index, self.entries[index].annotations))
+        (folder, file, _), extent = self._places[self.shard_of[index]], self.entries[index].annotations
+        with folder.open(file) as lines:
+            lines.seek(extent.offset)
+            line = lines.read(extent.size)
+        self._check(index, line, extent, folder.where(file.name))
+        return decode_references(line)
 
     def captions(self) -> Iterator[str]:
         for index in range(len(self)):
@@ -60,11 +83,11 @@ class Shards:
 
     def annotations(self) -> list[Annotations]:
         """The annotation files that the shards were prepared from, unrepaired."""
-        files: list[Annotations] = [{} for _ in range(self._reference_count)]
+        files: dict[int, Annotations] = {}
         for index in range(len(self)):
             for reference in self.references(index):
-                files[reference.file][reference.original.id] = reference.original
-        return [file for file in files if file]
+                files.setdefault(reference.file, {})[reference.original.id] = reference.original
+        return [files[number] for number in sorted(files)]
 
     def require_captions(self) -> None:
         if not any(entry.captions for entry in self.entries):
@@ -80,27 +103,29 @@ class Shards:
         if self.feature_space.name != expected.name and not any_name:
             raise EventcapError(f"{mismatch} If the extractor is the same, pass --ignore-feature-space.")
 
-    def _read(self, index: int, member: Member) -> bytes:
-        path = self._paths[self.shard_of[index]]
-        try:
-            with path.open("rb", buffering=0) as file:
-                file.seek(member.offset)
-                content = file.read(member.size)
-        except OSError as error:
-            raise EventcapError(f"Cannot read the shard {path}: {error.strerror}.") from None
-        if zlib.crc32(content) != member.crc32:
+    def _read_index(self, folder: Folder, manifest: Manifest) -> None:
+        earlier, offset = len(self.entries), 0
+        with folder.open(manifest.index) as lines:
+            folder.check_digest(manifest.index, hashlib.file_digest(lines, "sha256").hexdigest())  # type: ignore[call-overload]
+            lines.seek(0)
+            for line in lines:
+                try:
+                    self.entries.add(line, offset)
+                except (ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error):
+                    raise DamagedFile(
+                        folder.where(manifest.index.name), f"malformed at byte {offset:,}"
+                    ) from None
+                offset += len(line)
+        if (
+            not len(self.entries) - earlier
+            == manifest.videos
+            == sum(shard.videos for shard in manifest.shards)
+        ):
             raise EventcapError(
-                f"The shard {path} is damaged: video {self.entries[index].id} fails its checksum. "
-                "Copy or prepare it again."
+                f"{folder.where(MANIFEST_FILE)} is altered: its counts of videos are not the index's. "
+                "Copy or prepare the shards again."
             )
-        return content
 
-
-def _check_size(path: Path, expected: int) -> None:
-    if not path.is_file():
-        raise EventcapError(f"The shard {path} is missing. Copy or prepare it again.")
-    if (size := path.stat().st_size) != expected:
-        raise EventcapError(
-            f"The shard {path} is truncated or altered: it has {size:,} bytes, not {expected:,}. "
-            "Copy or prepare it again."
-        )
+    def _check(self, index: int, content: bytes, extent: Extent, where: str) -> None:
+        if zlib.crc32(content) != extent.crc32:
+            raise DamagedFile(where, f"damaged: video {self.entries[index].id} fails its checksum")

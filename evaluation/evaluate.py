@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,7 @@ def evaluate(
 
     Args:
         predictions: A file in the ActivityNet challenge's layout, or near it.
-        references: Annotation files or shard folders.
+        references: Annotation files, or shards on disk or at a URL.
         train: Annotation files or shard folders to fit the blind baseline on. Without them, it is fitted
             on each half of the references and scored on the other.
         split: The references' split, for files that have several.
@@ -59,11 +60,11 @@ def evaluate(
         raise EventcapError(f"--seed should be 0 or more, not {seed}.")
     if localisation and adverse:
         raise EventcapError("--adverse is for dense captioning. Leave out either it or --localisation.")
-    truth = read_references(as_paths(references), split)
+    truth = read_references(_listed(references), split)
     if truth.clips and (localisation or adverse):
         flag = "--localisation" if localisation else "--adverse"
         raise EventcapError(f"{flag} needs untrimmed videos, and the references are clips. Leave it out.")
-    source, folds = plan_folds(truth, read_train(as_paths(train), train_split))
+    source, folds = plan_folds(truth, read_train(_listed(train), train_split))
     paths = as_paths(predictions if compare is None else [predictions, compare])
     submitted = read_submissions(paths, truth, localisation)
     for warning in submitted.warnings:
@@ -95,6 +96,11 @@ def evaluate(
         adverse=board.adverse(everything) if adverse else None,
         warnings=submitted.warnings,
     )
+
+
+def _listed(places: AnyPath | Sequence[AnyPath]) -> list[AnyPath]:
+    """Not as paths, since Path would mangle a URL."""
+    return [places] if isinstance(places, str | PathLike) else list(places)
 
 
 def _score_events(

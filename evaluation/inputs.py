@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eventcap.core.errors import EventcapError
-from eventcap.core.types import Annotations, Predictions
-from eventcap.datasets.annotations import read_annotations
+from eventcap.core.types import Annotations, AnyPath, Predictions
+from eventcap.datasets.annotations import read_annotations, warn_untimed
+from eventcap.datasets.locations import is_url, without_secrets
 from eventcap.datasets.shards import Shards
 from eventcap.evaluation import cautions
 from eventcap.evaluation.java import INSTALL_JAVA, java_available
@@ -22,23 +23,20 @@ class Submissions:
     warnings: list[str]
 
 
-def read_references(paths: list[Path], split: str | None) -> References:
+def read_references(paths: list[AnyPath], split: str | None) -> References:
     if not paths:
         raise EventcapError("Give at least one annotation file or shard folder with --references.")
-    files = _read_sources(paths, split)
+    files = _read_sources(paths, split, "--split")
     try:
         return References(files)
     except EventcapError as error:
-        raise EventcapError(f"{', '.join(map(str, paths))}: {error}") from None
+        raise EventcapError(f"{', '.join(map(without_secrets, paths))}: {error}") from None
 
 
-def read_train(paths: list[Path], split: str | None) -> list[Annotations]:
+def read_train(paths: list[AnyPath], split: str | None) -> list[Annotations]:
     if split is not None and not paths:
         raise EventcapError("--train-split needs --train, the annotation file to take that split from.")
-    try:
-        return _read_sources(paths, split)
-    except EventcapError as error:
-        raise EventcapError(str(error).replace(" --split", " --train-split")) from None
+    return _read_sources(paths, split, "--train-split")
 
 
 def read_submissions(paths: Sequence[Path], references: References, localisation: bool) -> Submissions:
@@ -76,14 +74,19 @@ def _captioning_or_detection(references: References, predictions: Predictions) -
     return "detection" if sentences and not any(sentences) else "dense_captioning"
 
 
-def _read_sources(paths: Sequence[Path], split: str | None) -> list[Annotations]:
-    """Read annotation files and shard folders. A folder gives each file that it was prepared from."""
+def _read_sources(paths: Sequence[AnyPath], split: str | None, split_flag: str) -> list[Annotations]:
+    """Read annotation files and shards. Shards give each file that they were prepared from."""
     files = []
     for path in paths:
-        if not path.is_dir():
-            files.append(read_annotations(path, split))
+        if not (is_url(path) or Path(path).is_dir()):
+            files.append(read_annotations(Path(path), split, split_flag))
         elif split is None:
-            files += Shards([path]).annotations()
+            shards = Shards([path])
+            if untimed := [entry.id for entry in shards.entries if entry.untimed]:
+                warn_untimed(shards.label, untimed)
+            files += shards.annotations()
         else:
-            raise EventcapError(f"{path} is a folder, and shards have no splits. Leave out --split.")
+            raise EventcapError(
+                f"{without_secrets(path)} is a folder, and shards have no splits. Leave out {split_flag}."
+            )
     return files

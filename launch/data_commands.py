@@ -2,6 +2,7 @@
 
 import json as json_module
 from pathlib import Path
+from typing import Literal
 
 import yaml
 
@@ -15,18 +16,24 @@ def prepare(
     features: list[Path],
     out: Path,
     split: str | None = None,
-    feature_space: str = "unnamed",
+    format: Literal["activitynet", "youcook2", "msrvtt", "vatex", "tgif", "table"] | None = None,
+    language: Literal["en", "zh"] | None = None,
+    feature_space: str | None = None,
     skip_missing: bool = False,
     videos_per_shard: int = 1000,
 ) -> None:
     """Turn annotations and features into WebDataset shards.
 
     Args:
-        annotations: ActivityNet or MSR-VTT files. Those about the same videos become several references.
-        features: HDF5 files, or folders of .npy files. Several are joined along the width.
+        annotations: Files of ActivityNet, YouCook2, MSR-VTT, VATEX or TGIF, or tables (CSV, TSV, JSON
+            Lines). Those about the same videos become several references.
+        features: HDF5 or .npz files, or folders of .npy or .npz files. Several are joined along the width.
         out: The folder for the shards.
-        split: Which split of an MSR-VTT file to take.
-        feature_space: A name for the features' extractor. A model refuses features of another name.
+        split: The split to take: its name, or a file that lists its videos.
+        format: The annotations' format. By default it is detected from the content.
+        language: Which of VATEX's captions to take. By default, the English ones if there are any.
+        feature_space: A name for the features' extractor, in place of the one that `extract` stored. A
+            model refuses features of another name.
         skip_missing: Leave out the videos that have no features, and record them.
         videos_per_shard: The most videos in one shard.
     """
@@ -35,20 +42,23 @@ def prepare(
         features=features,
         out=out,
         split=split,
+        format=format,
+        language=language,
         feature_space=feature_space,
         skip_missing=skip_missing,
         videos_per_shard=videos_per_shard,
     )
 
 
-def inspect(path: Path, /, *, json: bool = False) -> None:
+def inspect(path: str, /, *, verify: bool = False, json: bool = False) -> None:
     """Describe shards or a model.
 
     Args:
-        path: A folder of shards, a model folder or a run folder.
+        path: A folder of shards or its URL, a model folder or a run folder.
+        verify: Read every byte of the shards, and name those that are truncated or altered.
         json: Print JSON.
     """
-    facts = eventcap.inspect(path)
+    facts = eventcap.inspect(path, verify=verify)
     print(
         json_module.dumps(facts, indent=2)
         if json

@@ -9,8 +9,8 @@ def evaluate_command(
     predictions: Path,
     /,
     *,
-    references: list[Path],
-    train: tuple[Path, ...] = (),
+    references: list[str],
+    train: tuple[str, ...] = (),
     split: str | None = None,
     train_split: str | None = None,
     protocol: Literal[2018, 2021] = 2018,
@@ -25,7 +25,7 @@ def evaluate_command(
 
     Args:
         predictions: A file in the ActivityNet challenge's layout, or near it.
-        references: Annotation files or shard folders to score against.
+        references: Annotation files to score against, or shards on disk or at a URL.
         train: Annotations or shards to fit the blind baseline on, in place of held-out references.
         split: The split to take from reference files that have several.
         train_split: The split to take from training files that have several.

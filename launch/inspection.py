@@ -1,38 +1,66 @@
 """`inspect`: what a folder of shards or a model folder holds."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from eventcap.core.errors import EventcapError
+from eventcap.core.console import say, track
+from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import AnyPath
+from eventcap.datasets.locations import is_url, open_folder
 from eventcap.datasets.manifest import MANIFEST_FILE, read_manifest
 from eventcap.datasets.shards import Shards
+from eventcap.datasets.storage import DamagedFile, Folder
 
 
-def inspect(path: AnyPath) -> dict[str, Any]:
-    """Describe shards or a model, in values that JSON can hold."""
-    path = Path(path)
-    if (path / MANIFEST_FILE).exists():
-        return _describe_shards(path)
-    if not path.exists():
+def inspect(path: AnyPath, *, verify: bool = False) -> dict[str, Any]:
+    """Describe shards, on disk or at a URL, or a model, in values that JSON can hold.
+
+    With `verify`, every byte of the shards is checked first.
+    """
+    if is_url(path) or (Path(path) / MANIFEST_FILE).exists():
+        if verify:
+            _verify(open_folder(path))
+        return _describe_shards(Shards([path]))  # opening them finds a missing or truncated shard
+    if not Path(path).exists():
         raise EventcapError(f"{path} does not exist.")
-    return _describe_model(path)
+    if verify:
+        raise EventcapError(f"--verify is for shards, and {path} has no {MANIFEST_FILE}.")
+    return _describe_model(Path(path))
 
 
-def _describe_shards(path: Path) -> dict[str, Any]:
-    manifest = read_manifest(path)
+def _verify(folder: Folder) -> None:
+    files, faults = read_manifest(folder).files, {}
+    for file in track(files, "verify", len(files)):
+        try:
+            folder.check_size(file)
+            folder.check_content(file)
+        except DamagedFile as fault:
+            faults[file.name] = fault
+    if faults:
+        first, *others = faults
+        also = f" Also damaged: {name_some(others, 50)}." if others else ""
+        raise EventcapError(f"{faults[first]}{also}")
+    say(f"Every file of {folder.label} matches its checksum.")
+
+
+def _describe_shards(shards: Shards) -> dict[str, Any]:
+    [manifest] = shards.manifests
+    extraction = manifest.feature_space.extraction
     return {
         "kind": "shards",
         "format_version": manifest.format_version,
         "videos": manifest.videos,
+        "clips": sum(entry.clip for entry in shards.entries),
         "events": manifest.events,
         "captions": manifest.captions,
         "feature_space": manifest.feature_space.name,
         "feature_width": manifest.feature_space.width,
+        "extraction": asdict(extraction) if extraction else None,
         "references": manifest.references,
         "shards": len(manifest.shards),
-        "bytes": sum(shard.size for shard in manifest.shards),
-        "checksum": Shards([path]).checksum,  # opening them also finds a missing or truncated shard
+        "bytes": sum(file.size for file in manifest.files),
+        "checksum": shards.checksum,
         "repairs": manifest.repairs,
         "skipped": manifest.skipped,
     }

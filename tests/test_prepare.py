@@ -181,7 +181,7 @@ def test_a_bad_annotation_names_the_video(tmp_path, bad, cause):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("{", "not valid JSON"), ("{}", "no videos"), ('["a"]', "not a known"), ('{"a": {}, "a": {}}', "twice")],
+    [("{", "not valid JSON"), ("{}", "no videos"), ("[[1]]", "not a known"), ('{"a": {}, "a": {}}', "twice")],
 )
 def test_a_bad_file_names_the_cause(tmp_path, text, cause):
     (tmp_path / "a.json").write_text(text)
@@ -212,7 +212,7 @@ def test_bad_features_name_the_video_and_harm_no_earlier_shards(tmp_path, rows, 
 def test_a_folder_with_other_files_is_not_replaced(tmp_path):
     out = make_shards(tmp_path, {"a": entry()})
     (out / "notes.txt").write_text("mine")
-    with pytest.raises(EventcapError, match="holds more than shards"):
+    with pytest.raises(EventcapError, match="holds more than readable shards"):
         make_shards(tmp_path, {"b": entry()})
     assert (out / "notes.txt").read_text() == "mine"
 

@@ -1,0 +1,126 @@
+"""Where shards lie: what any folder of them can do, and a folder on disk. `remote` has those at a URL."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+from pydantic import Field, PositiveInt
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.settings import Settings
+
+CHUNK_BYTES = 8 * 2**20
+
+Receiver = Callable[[bytes], object]
+
+
+class StoredFile(Settings):
+    # A bare file name, so that a manifest can point at no other folder, URL or command.
+    name: Annotated[str, Field(pattern=r"^[\w-]+\.(tar|jsonl)$")]
+    size: PositiveInt
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class DamagedFile(EventcapError):
+    """A file of the shards is not what the manifest says."""
+
+    def __init__(self, where: str, fault: str) -> None:
+        super().__init__(where, fault)
+
+    def __str__(self) -> str:
+        where, fault = self.args
+        kind = "shard" if where.endswith(".tar") else "file"
+        return f"The {kind} {where} is {fault}. Copy or prepare it again."
+
+
+class Folder(ABC):
+    """It holds nothing open, so worker processes can take it along."""
+
+    label: str  # fit to show: it holds no password
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """None if a server does not say. Raises FileNotFoundError."""
+
+    @abstractmethod
+    def stream(self, name: str, receive: Receiver, size: int | None = None) -> None:
+        """Pass a file on from its start, in chunks. `size` is what it should have."""
+
+    @abstractmethod
+    def open(self, file: StoredFile) -> AbstractContextManager[BinaryIO]:
+        """The whole file, on this machine."""
+
+    def read(self, file: StoredFile, offset: int, size: int) -> bytes:
+        with self.open(file) as opened:
+            opened.seek(offset)
+            return opened.read(size)
+
+    def where(self, name: str) -> str:
+        return f"{self.label.rstrip('/')}/{name}"
+
+    def has(self, name: str) -> bool:
+        try:
+            self.size(name)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def check_size(self, file: StoredFile) -> None:
+        try:
+            size = self.size(file.name)
+        except FileNotFoundError:
+            raise DamagedFile(self.where(file.name), "missing") from None
+        if size not in (None, file.size):
+            fault = f"truncated or altered: it has {size:,} bytes, not {file.size:,}"
+            raise DamagedFile(self.where(file.name), fault)
+
+    def check_content(self, file: StoredFile, copy: BinaryIO | None = None) -> None:
+        """Read every byte, and write them to `copy` if there is one."""
+        digest = hashlib.sha256()
+
+        def receive(chunk: bytes) -> None:
+            digest.update(chunk)
+            if copy:
+                copy.write(chunk)
+
+        self.stream(file.name, receive, file.size)
+        self.check_digest(file, digest.hexdigest())
+
+    def check_digest(self, file: StoredFile, sha256: str) -> None:
+        if sha256 != file.sha256:
+            raise DamagedFile(self.where(file.name), "altered: its SHA-256 is not the manifest's")
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: Path) -> None:
+        self.label, self._path = str(path), path.absolute()
+
+    def size(self, name: str) -> int:
+        try:
+            return (self._path / name).stat().st_size
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(name) from None
+        except OSError as error:
+            raise self._unreadable(name, error) from None
+
+    def stream(self, name: str, receive: Receiver, size: int | None = None) -> None:
+        with self._open(name) as file:
+            while chunk := file.read(CHUNK_BYTES):
+                receive(chunk)
+
+    def open(self, file: StoredFile) -> AbstractContextManager[BinaryIO]:
+        return self._open(file.name)
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[BinaryIO]:
+        try:
+            with (self._path / name).open("rb") as file:
+                yield file
+        except OSError as error:
+            raise self._unreadable(name, error) from None
+
+    def _unreadable(self, name: str, error: OSError) -> EventcapError:
+        return EventcapError(f"Cannot read {self.where(name)}: {error.strerror}.")

@@ -1,0 +1,61 @@
+"""Times as people write them: 62.5, "62,5", "62.5 s", "1:02.5" or "00:01:02,500"."""
+
+import math
+import re
+from collections.abc import Iterable
+
+from eventcap.core.errors import EventcapError
+
+_UNIT = re.compile(r" ?(s|secs?|seconds?)$", re.IGNORECASE)
+_CLOCK = re.compile(r"(?:(\d{1,4}):(?=[0-5]?\d:))?(\d{1,6}):([0-5]?\d)(?:[.,](\d+))?")
+_DECIMAL = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,'’\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # 1,234 is a little over one, or over a thousand
+
+
+def read_number(value: object, what: str) -> float:
+    """A finite number, which may be written as a string."""
+    try:
+        if isinstance(value, int | float | str) and not isinstance(value, bool):
+            number = float(value)
+            if math.isfinite(number):
+                return number
+    except (ValueError, OverflowError):
+        pass
+    raise EventcapError(f"{what} should be a number of seconds, not {value!r:.60}")
+
+
+def read_seconds(value: object, what: str, decimal_mark: str | None = ".") -> float:
+    """`decimal_mark` is the one that the file is known to use. Only a value like 1,234 needs it."""
+    if not isinstance(value, str):
+        return read_number(value, what)
+    text = _bare(value)
+    if clock := _CLOCK.fullmatch(text):
+        hours, minutes, seconds, fraction = clock.groups("0")
+        # Joined as text, so that 1:02.35 is exactly the float that 62.35 is.
+        return float(f"{int(hours) * 3600 + int(minutes) * 60 + int(seconds)}.{fraction}")
+    if (either := _EITHER.fullmatch(text)) and either[1] != decimal_mark:
+        whole, fraction = text.split(either[1])
+        raise EventcapError(
+            f"{what} is {text}, whose '{either[1]}' could mark decimals or thousands. "
+            f"Write {whole}{fraction} or {whole}{either[1]}{fraction}0"
+        )
+    if not either and (grouped := _GROUPED.fullmatch(text)):
+        text = text.replace(grouped[1], "")
+    if not _DECIMAL.fullmatch(text):
+        raise EventcapError(f"{what} should be seconds or a clock time such as 1:02.5, not {value!r:.60}")
+    return read_number(text.replace(",", "."), what)
+
+
+def find_decimal_mark(values: Iterable[object], usual: str) -> str | None:
+    """The mark that a file's plain cases use, `usual` if it has none, and None if they use both."""
+    marks = {
+        mark[1]
+        for text in (_bare(value) for value in values if isinstance(value, str))
+        if not _EITHER.fullmatch(text) and ":" not in text and (mark := re.search(r"([.,])\d+$", text))
+    }
+    return None if len(marks) > 1 else next(iter(marks), usual)
+
+
+def _bare(text: str) -> str:
+    return _UNIT.sub("", " ".join(text.split())).replace("−", "-")
