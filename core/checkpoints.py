@@ -1,24 +1,34 @@
-"""A run's checkpoints. Each is whole or absent, and the last two and the best are kept."""
+"""A run's checkpoints. Each is whole or absent, and holds whole tensors, so that any ranks can resume it."""
 
+import os
 import shutil
 import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
+import safetensors.torch
+from torch import Tensor, nn
+
 from eventcap.core.console import warn
-from eventcap.core.engine import Engine
+from eventcap.core.engine import OptimizerState
 from eventcap.core.errors import EventcapError, check_format_version
-from eventcap.core.files import json_bytes, publish_folder, read_json
+from eventcap.core.files import json_bytes, new_folder, read_json
+from eventcap.core.precision import LossScale
 from eventcap.core.settings import Settings
-from eventcap.core.world import World
 
 FORMAT_VERSION = 1
 _STATE_FILE = "state.json"
+_WEIGHTS_FILE = "weights.safetensors"
+_MOMENTS_FILE = "optimizer.safetensors"
 
 
 class RunState(Settings):
     """How far a run is. With the seed, that decides all that follows."""
 
     step: int = 0
+    micro_batch_size: int | None = None
     best_step: int | None = None
     best_value: float | None = None
 
@@ -26,81 +36,137 @@ class RunState(Settings):
 class _Stored(Settings):
     format_version: int = FORMAT_VERSION
     state: RunState
-    crc32: dict[str, int]  # of each of DeepSpeed's files
+    updates: int
+    loss_scale: LossScale | None
+    crc32: dict[str, int]  # of each file of tensors
 
 
+@dataclass(frozen=True)
 class Checkpoints:
-    def __init__(self, folder: Path, world: World) -> None:
-        self._folder, self._world = folder, world
+    """Any rank may load. All else is for rank 0."""
+
+    folder: Path
+    keep: int
 
     def newest(self) -> RunState:
-        """The state of the newest whole checkpoint, or that of a new run."""
-        return self._world.on_leader(self._find_newest)
-
-    def load(self, engine: Engine, state: RunState) -> None:
-        engine.load(self._path(state.step))
-
-    def save(self, engine: Engine, state: RunState) -> None:
-        staging = self._folder / ".saving"
-        self._world.on_leader(lambda: shutil.rmtree(staging, ignore_errors=True))
-        try:
-            engine.save(staging)
-        except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
-            shutil.rmtree(staging, ignore_errors=True)
+        """The state of the newest whole checkpoint, or that of a new run. Damaged ones are set aside."""
+        damaged: list[Path] = []
+        for path in reversed(self._existing()):
+            if (stored := _verified(path)) is not None:
+                for each in damaged:
+                    warn(f"The checkpoint {each} is damaged, so {path.name} is used.")
+                    _set_aside(each)
+                self._link(stored.state)
+                return stored.state
+            damaged.append(path)
+        if damaged:
             raise EventcapError(
-                f"Cannot write a checkpoint to {self._folder}. Is the disk full? {error}"
-            ) from None
-        self._world.on_leader(lambda: self._publish(staging, state))
-
-    def _path(self, step: int) -> Path:
-        return self._folder / f"step-{step:08d}"
-
-    def _existing(self) -> list[Path]:
-        return sorted(self._folder.glob("step-" + "[0-9]" * 8))
-
-    def _find_newest(self) -> RunState:
-        existing = self._existing()
-        for path in reversed(existing):
-            if (state := _verified_state(path)) is not None:
-                return state
-            warn(f"The checkpoint {path} is damaged, and is passed over.")
-        if existing:
-            raise EventcapError(
-                f"No checkpoint in {self._folder} is whole. Give --out a new folder to start again."
+                f"No checkpoint in {self.folder} is whole. Give --out a new folder to start again."
             )
         return RunState()
 
-    def _publish(self, staging: Path, state: RunState) -> None:
-        stored = _Stored(state=state, crc32={file.name: _crc32(file) for file in staging.iterdir()})
-        (staging / _STATE_FILE).write_bytes(json_bytes(stored.model_dump(), indent=2))
-        last = self._path(state.step)
-        publish_folder(staging, last)
+    def is_whole(self, step: int) -> bool:
+        return _verified(self._path(step)) is not None
 
-        kept = [path for path in self._existing() if path <= last][-2:]
-        self._link("last", last)
-        if state.best_step is not None:
-            kept.append(self._path(state.best_step))
-            self._link("best", kept[-1])
-        for path in set(self._existing()) - set(kept):
-            shutil.rmtree(path)
+    def load_weights(self, step: int, module: nn.Module) -> None:
+        file = self._path(step) / _WEIGHTS_FILE
+        try:
+            module.load_state_dict(_read_tensors(file))
+        except RuntimeError as error:
+            raise EventcapError(
+                f"{file} does not fit the network: {' '.join(str(error).split()):.200}"
+            ) from None
 
-    def _link(self, name: str, checkpoint: Path) -> None:
-        link = self._folder / name
-        if link.is_dir() and not link.is_symlink():  # a copy of the run made it a folder
-            shutil.rmtree(link)
-        link.unlink(missing_ok=True)
-        link.symlink_to(checkpoint.name)
+    def load_optimizer(self, step: int) -> OptimizerState:
+        path = self._path(step)
+        moments = _read_tensors(path / _MOMENTS_FILE)
+        stored = _Stored.parse(read_json(path / _STATE_FILE), path / _STATE_FILE)
+        return OptimizerState(stored.updates, stored.loss_scale, moments)
+
+    def save(self, state: RunState, module: nn.Module, optimizer: OptimizerState) -> None:
+        """Older checkpoints are deleted only when the new one is safely on the disk."""
+        weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
+        with new_folder(self._path(state.step)) as staging:
+            crc32 = {
+                name: _write_tensors(staging / name, tensors)
+                for name, tensors in ((_WEIGHTS_FILE, weights), (_MOMENTS_FILE, optimizer.moments))
+            }
+            stored = _Stored(
+                state=state, updates=optimizer.updates, loss_scale=optimizer.loss_scale, crc32=crc32
+            )
+            (staging / _STATE_FILE).write_bytes(json_bytes(stored.model_dump(), indent=2))
+            _flush_names(staging)
+        _flush_names(self.folder)
+        self._link(state)
+        for path in self._existing()[: -self.keep]:
+            if state.best_step is None or path != self._path(state.best_step):
+                shutil.rmtree(path, ignore_errors=True)  # what resists is tried again after the next save
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def _existing(self) -> list[Path]:
+        return sorted(self.folder.glob("step-" + "[0-9]" * 8))
+
+    def _link(self, state: RunState) -> None:
+        for link, step in ((self.folder / "last", state.step), (self.folder / "best", state.best_step)):
+            try:
+                if link.is_dir() and not link.is_symlink():  # a copy of the run made it a folder
+                    shutil.rmtree(link)
+                link.unlink(missing_ok=True)
+                if step is not None:
+                    link.symlink_to(self._path(step).name)
+            except OSError as error:
+                raise EventcapError(f"Cannot write the link {link}: {error.strerror}.") from None
 
 
-def _verified_state(path: Path) -> RunState | None:
+def _verified(path: Path) -> _Stored | None:
+    """None for a damaged checkpoint. One that can't be read now may yet be whole, so that is an error."""
+    file = path / _STATE_FILE
     try:
-        content = read_json(path / _STATE_FILE)
-    except EventcapError:
+        file.read_bytes()
+        try:
+            content = read_json(file)
+        except EventcapError:
+            return None
+        check_format_version(content, FORMAT_VERSION, file)
+        stored = _Stored.parse(content, file)
+        return stored if all(_crc32(path / name) == crc for name, crc in stored.crc32.items()) else None
+    except FileNotFoundError:
         return None
-    check_format_version(content, FORMAT_VERSION, path / _STATE_FILE)
-    stored = _Stored.parse(content, path / _STATE_FILE)
-    whole = all((path / name).is_file() and _crc32(path / name) == crc for name, crc in stored.crc32.items())
-    return stored.state if whole else None
+    except OSError as error:
+        raise EventcapError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None
+
+
+def _set_aside(path: Path) -> None:
+    """Under its own name it would count among those to keep, in the place of a whole one."""
+    names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
+    path.rename(next(name for name in names if not name.exists()))
+
+
+def _write_tensors(file: Path, tensors: dict[str, Tensor]) -> int:
+    content = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
+    file.write_bytes(content)
+    return zlib.crc32(content)
+
+
+def _read_tensors(file: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load(file.read_bytes())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise EventcapError(
+            f"Cannot read {file}: {error}. Every node must see the same run folder."
+        ) from None
+
+
+def _flush_names(folder: Path) -> None:
+    """Or a node that loses power could keep the deletion of old checkpoints, and lose the new one's name."""
+    with suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _crc32(path: Path) -> int:

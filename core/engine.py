@@ -1,20 +1,20 @@
 """The DeepSpeed engine, and one optimiser step on it."""
 
 import math
-import os
-import sys
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import redirect_stdout
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from eventcap.core import zero
+from eventcap.core.deepspeed_config import deepspeed_config
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.precision import SMALLEST_SCALE, LossScale, autocast
 from eventcap.core.settings import LoopSettings
 from eventcap.core.task import Batch, Task
 from eventcap.core.world import World
@@ -28,27 +28,38 @@ class BatchPlan:
 
     micro_batch_size: int
     micro_batches: range  # their numbers in the global batch
+    deepspeed_config: dict[str, Any]  # which must agree with them
 
     @classmethod
-    def make(cls, settings: LoopSettings, world: World) -> "BatchPlan":
+    def make(cls, settings: LoopSettings, world: World, earlier_size: int | None = None) -> "BatchPlan":
+        """A resumed run keeps its `earlier_size` of micro-batch where it can, since dropout depends on it."""
         share, left_over = divmod(settings.batch_size, world.size)
         if left_over:
             raise EventcapError(
                 f"--batch-size {settings.batch_size} must be a multiple of the {world.size} ranks."
             )
-        size = settings.micro_batch_size or max(
-            size for size in range(1, _LARGEST_CHOSEN_MICRO_BATCH + 1) if share % size == 0
-        )
+        choices = (earlier_size, *range(_LARGEST_CHOSEN_MICRO_BATCH, 0, -1))
+        size = settings.micro_batch_size or next(size for size in choices if size and share % size == 0)
         if share % size:
             raise EventcapError(
                 f"--batch-size {settings.batch_size} must be a multiple of --micro-batch-size {size} "
                 f"times the number of ranks, {world.size}."
             )
-        return cls(size, world.share(settings.batch_size // size))
+        config = deepspeed_config(settings, size, share // size)
+        return cls(size, world.share(settings.batch_size // size), config)
 
     def rows(self) -> list[range]:
         size = self.micro_batch_size
         return [range(number * size, (number + 1) * size) for number in self.micro_batches]
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """The same whatever the ZeRO stage and the number of ranks."""
+
+    updates: int = 0  # the steps, but for those that fp16 skipped
+    loss_scale: LossScale | None = None
+    moments: dict[str, Tensor] = field(default_factory=dict)  # by "moment/weight"
 
 
 def learning_rate(step: int, settings: LoopSettings) -> float:
@@ -62,44 +73,60 @@ def learning_rate(step: int, settings: LoopSettings) -> float:
 
 
 class _Objective(nn.Module):
-    """DeepSpeed wants a module whose forward pass gives the loss."""
+    """DeepSpeed wants a module whose forward pass gives the loss.
 
-    def __init__(self, task: Task[Any]) -> None:
+    This one holds the network's weights, not its modules. So ZeRO 3 gathers all weights for each pass, and a
+    network may read any of them anywhere, or skip a module on one rank.
+    """
+
+    def __init__(self, weights: dict[str, nn.Parameter]) -> None:
         super().__init__()
-        self.network = task.module
-        self._task = task
+        for name, weight in weights.items():
+            self.register_parameter(name.replace(".", "/"), weight)
 
-    def forward(self, inputs: Any) -> dict[str, Tensor]:
-        return self._task.loss(inputs)
+    def forward(self, loss: Callable[[], Tensor], reach_all: bool) -> Tensor:
+        """ZeRO mixes up gradients unless all ranks have the same ones, in the same order.
+
+        `reach_all` adds a zero that depends on every weight. It is made first, so backward comes to it last.
+        """
+        nothing = torch.cat([w.flatten()[:0] for w in self.parameters()]).sum() if reach_all else 0
+        return loss() + nothing
 
 
 class Engine:
     def __init__(
-        self, task: Task[Any], settings: LoopSettings, plan: BatchPlan, world: World, seed: int
+        self,
+        task: Task[Any],
+        settings: LoopSettings,
+        plan: BatchPlan,
+        world: World,
+        seed: int,
+        start: OptimizerState,
     ) -> None:
         self._task, self._settings, self._plan, self._world, self._seed = task, settings, plan, world, seed
-        objective = _Objective(task).to(world.device)
-        matrices = [weight for weight in objective.parameters() if weight.ndim > 1]
-        vectors = [weight for weight in objective.parameters() if weight.ndim <= 1]
+        task.module.to(world.device)
+        self._weights = {name: w for name, w in task.module.named_parameters() if w.requires_grad}
+        matrices = [weight for weight in self._weights.values() if weight.ndim > 1]
+        vectors = [weight for weight in self._weights.values() if weight.ndim <= 1]
         groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
         # A torch optimiser, since one named in DeepSpeed's config is compiled first.
-        self._optimizer = torch.optim.AdamW(
-            groups,
-            lr=settings.learning_rate,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
-        self._engine, *_ = _import_deepspeed(world.device).initialize(
-            model=objective,
-            optimizer=self._optimizer,
-            config={
-                "train_batch_size": settings.batch_size,
-                "train_micro_batch_size_per_gpu": plan.micro_batch_size,
-                "gradient_accumulation_steps": len(plan.micro_batches),
-                "gradient_clipping": settings.clip_norm,
-                "zero_optimization": {"stage": 0},
-            },
-        )
+        self._optimizer = torch.optim.AdamW(groups, lr=0, weight_decay=settings.weight_decay, fused=True)
+        try:
+            self._engine, *_ = zero.start_deepspeed(world).initialize(
+                model=_Objective(self._weights), optimizer=self._optimizer, config=plan.deepspeed_config
+            )
+        except (ValueError, AssertionError) as error:
+            if not settings.deepspeed:
+                raise
+            raise EventcapError(
+                f"DeepSpeed refuses its config: {' '.join(str(error).split()):.300}"
+            ) from None
+        self._restore(start)
+        self._updates = start.updates
+        self.loss_scale = start.loss_scale or (LossScale() if settings.precision == "fp16" else None)
+        self.skipped = False  # whether the last step's fp16 gradients overflowed, so that it changed nothing
+        # Unscaled as they reach the weights, gradients look to DeepSpeed like those of float32.
+        self._hooks = [w.register_hook(self._unscaled) for w in self._weights.values() if self.loss_scale]
 
     def step(self, step: int, batches: Sequence[Batch[Any]]) -> dict[str, float]:
         """Update the weights from this rank's micro-batches. Returns each loss of the global batch."""
@@ -108,50 +135,101 @@ class Engine:
         targets = self._world.sum(
             {name: sum(b.targets[name] for b in batches) for name in batches[0].targets}
         )
-        # DeepSpeed averages gradients over micro-batches and ranks, where these shares are to be added.
-        undo_average = len(batches) * self._world.size
-
-        self._engine.train()
+        self._task.module.train()
         means: Counter[str] = Counter()
+        suspects: list[str] = []
         for number, batch in zip(self._plan.micro_batches, batches, strict=True):
             # Dropout depends on the micro-batch, not on the rank that it falls to.
             torch.manual_seed(int(np.random.SeedSequence([self._seed, step, number]).generate_state(1)[0]))
-            sums = self._engine(batch.inputs.to(self._world.device))
-            shares = {name: sums[name] / max(count, 1) for name, count in targets.items()}
-            self._engine.backward(self._task.total(shares) * undo_average)
-            means.update({name: share.item() for name, share in shares.items()})
-            if number == self._plan.micro_batches[-1]:  # the next call changes the weights
-                losses = self._world.sum(means)
-                self._require_finite(losses, step, batches)
-            self._engine.step()
+            shares = self._backward(batch, targets)
+            means.update(shares)
+            if not all(map(math.isfinite, shares.values())):
+                suspects += batch.video_ids
+            if number != self._plan.micro_batches[-1]:  # only the last call changes the weights
+                self._engine.step()
+
+        losses = self._world.sum(means)
+        if broken := [name for name, value in losses.items() if not math.isfinite(value)]:
+            raise self._not_finite(f"{broken[0]} loss", step, suspects)
+        self.skipped = not self._update()
+        if self.skipped and (self.loss_scale is None or self.loss_scale.value <= SMALLEST_SCALE):
+            raise self._not_finite("gradient", step, [name for batch in batches for name in batch.video_ids])
+        self._updates += not self.skipped
+        self.loss_scale = self.loss_scale and self.loss_scale.after(overflow=self.skipped)
         return losses
 
-    def save(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder.parent), tag=folder.name, save_latest=False)
+    def whole_weights(self) -> AbstractContextManager[None]:
+        """Within the block, the task's module works as a plain one, and ranks need not keep in step."""
+        return zero.gathered(self._weights.values())
 
-    def load(self, folder: Path) -> None:
-        try:
-            loaded, _ = self._engine.load_checkpoint(str(folder.parent), tag=folder.name)
-        except (RuntimeError, OSError, EOFError) as error:
-            raise EventcapError(f"Cannot load the checkpoint {folder}: {error}") from None
-        if loaded is None:
-            raise EventcapError(f"The checkpoint {folder} holds no weights.")
+    def optimizer_state(self) -> OptimizerState:
+        """All ranks call this, and the first gets the moments."""
+        moments = {}
+        for name, weight in self._weights.items():
+            for moment in zero.MOMENTS:
+                whole = zero.whole_moment(self._optimizer, weight, moment, self._settings.zero_stage)
+                if self._world.leads:
+                    moments[f"{moment}/{name}"] = whole.cpu()
+        return OptimizerState(self._updates, self.loss_scale, moments)
 
-    def _require_finite(self, losses: dict[str, float], step: int, batches: Sequence[Batch[Any]]) -> None:
-        if broken := [name for name, value in losses.items() if not math.isfinite(value)]:
-            ours = [video_id for batch in batches for video_id in batch.video_ids]
-            videos = [video_id for part in self._world.gather(ours) for video_id in part]
-            raise EventcapError(
-                f"The {broken[0]} loss is not finite at step {step + 1}, on the videos {name_some(videos)}. "
-                "Training stopped before the update. Try a lower --learning-rate."
-            )
+    def release(self) -> None:
+        """Leave the task's module a plain one, with its whole weights."""
+        with self.whole_weights():
+            copies = [weight.data.clone() for weight in self._weights.values()]
+        self._engine.destroy()
+        for weight, copy in zip(self._weights.values(), copies, strict=True):
+            weight.data = copy
+        for hook in self._hooks:
+            hook.remove()
 
+    def _restore(self, start: OptimizerState) -> None:
+        # Adam makes its moments in its first step, so take one that changes nothing: its rate is 0.
+        for _ in self._plan.micro_batches:
+            self._engine.backward(self._engine(lambda: 0, reach_all=True))
+            self._engine.step()
+        for state in self._optimizer.state.values():
+            state["step"].fill_(start.updates)
+        for key, whole in start.moments.items():
+            moment, _, name = key.partition("/")
+            weight, stage = self._weights[name], self._settings.zero_stage
+            zero.set_moment(self._optimizer, weight, moment, whole, stage, self._world)
 
-def _import_deepspeed(device: torch.device) -> Any:
-    os.environ.setdefault("DS_ACCELERATOR", device.type)
-    with redirect_stdout(sys.stderr):  # its log takes hold of standard output, which is for results
-        import deepspeed
+    def _backward(self, batch: Batch[Any], targets: dict[str, float]) -> dict[str, float]:
+        """Add a micro-batch's gradients. Returns its share of each loss."""
+        shares: dict[str, Tensor] = {}
 
-    # Or every start on a CPU compiles a shared-memory all-reduce, which takes minutes and needs ninja.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    return deepspeed
+        def loss() -> Tensor | float:
+            with autocast(self._settings.precision, self._world.device):
+                sums = self._task.loss(batch.inputs.to(self._world.device))
+            shares.update({name: sums[name].float() / max(count, 1) for name, count in targets.items()})
+            return self._task.total(shares)
+
+        # DeepSpeed averages gradients over micro-batches and ranks, where these shares are to be added.
+        undo_average = len(self._plan.micro_batches) * self._world.size
+        scale = self.loss_scale.value if self.loss_scale else 1
+        total = self._engine(loss, reach_all=self._settings.zero_stage > 0)
+        self._engine.backward(total * (undo_average * scale))
+        return {name: share.item() for name, share in shares.items()}
+
+    def _unscaled(self, gradient: Tensor) -> Tensor:
+        assert self.loss_scale
+        return gradient / self.loss_scale.value
+
+    def _update(self) -> bool:
+        """Change the weights, unless a gradient is not finite. ZeRO 1 to 3 check that themselves."""
+        if self._settings.zero_stage:
+            self._engine.step()
+            return self._engine.was_step_applied()
+        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
+        if not (finite := bool(nn.utils.get_total_norm(gradients).isfinite())):
+            self._engine.zero_grad()
+        self._engine.step()
+        return finite
+
+    def _not_finite(self, what: str, step: int, ours: list[str]) -> EventcapError:
+        videos = dict.fromkeys(video_id for part in self._world.gather(ours) for video_id in part)
+        remedy = " or --precision bf16" if self._settings.precision == "fp16" else ""
+        return EventcapError(
+            f"The {what} is not finite at step {step + 1}, on the videos {name_some(videos, most=32)}. "
+            f"Training stopped before the update. Try a lower --learning-rate{remedy}."
+        )

@@ -1,4 +1,4 @@
-"""The error that a user can put right, and helpers to word it."""
+"""The error that a user can put right, helpers to word it, and the stop that is no error."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,6 +6,10 @@ from pathlib import Path
 
 class EventcapError(Exception):
     """A fault in the input or the settings. The message names the cause and, where there is one, a remedy."""
+
+
+class RunStopped(Exception):
+    """Training stopped on a signal or at its time budget. It is saved, and the same call resumes it."""
 
 
 def name_some(names: Iterable[str], most: int = 5) -> str:

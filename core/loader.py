@@ -1,11 +1,12 @@
 """Feeding a rank its micro-batches, from worker processes if it has any."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
 from eventcap.core.errors import EventcapError
+from eventcap.core.stopping import shielding_children
 from eventcap.core.task import Batch, Task
 
 
@@ -20,9 +21,13 @@ class _Steps(Dataset[Any]):
             return error  # raised in a worker, it would come back buried in a traceback
 
 
-def load_steps(task: Task[Any], steps: range, rows: list[range], workers: int) -> Iterator[list[Batch[Any]]]:
+def load_steps(
+    task: Task[Any], steps: range, rows: list[range], workers: int
+) -> Generator[list[Batch[Any]], None, None]:
     """For each step, a micro-batch for each range of rows."""
-    for batches in DataLoader(_Steps(task, rows), batch_size=None, sampler=steps, num_workers=workers):
+    with shielding_children():
+        loaded = iter(DataLoader(_Steps(task, rows), batch_size=None, sampler=steps, num_workers=workers))
+    for batches in loaded:
         if isinstance(batches, EventcapError):
             raise batches
         yield batches

@@ -2,84 +2,176 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import torch
 
 from eventcap.core.checkpoints import Checkpoints, RunState
-from eventcap.core.console import say
-from eventcap.core.engine import BatchPlan, Engine, learning_rate
-from eventcap.core.errors import EventcapError
+from eventcap.core.console import say, warn
+from eventcap.core.engine import BatchPlan, Engine, OptimizerState, learning_rate
+from eventcap.core.errors import EventcapError, RunStopped
 from eventcap.core.loader import load_steps
 from eventcap.core.reporter import Record, reporting
 from eventcap.core.run_folder import RunFolder
 from eventcap.core.settings import LoopSettings
-from eventcap.core.task import Task
+from eventcap.core.stopping import stop_requests
+from eventcap.core.task import Batch, Task
 from eventcap.core.world import World
+from eventcap.core.zero import start_deepspeed
 
 
 def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, seed: int) -> None:
     """Train to `settings.steps`, from the run's newest checkpoint if it has one.
 
     The run's model is the best one by validation, or the latest where there is no validation data.
+    A signal or the time budget raises `RunStopped` on all ranks, once the step is finished and saved.
     """
-    plan = BatchPlan.make(settings, world)
-    with run.claimed(world):
-        checkpoints = Checkpoints(run.checkpoints, world)
-        state = checkpoints.newest()
-        if state.step > settings.steps:
-            raise EventcapError(f"{run.path} is at step {state.step} already, past --steps {settings.steps}.")
+    BatchPlan.make(settings, world)  # a mistake leaves no folder behind
+    start_deepspeed(world)
+    world.require_same({**run.identity, "settings": settings.model_dump()})
+    with world.watched(60 * settings.timeout_minutes) as progress, run.claimed(world):
+        job = _Job(task, settings, run, world, seed, progress)
+        with reporting(run, job.state.step, settings.steps, world) as report:
+            job.train(report)
+        job.engine.release()
+
+    best = job.state.best_step
+    choice = f", from step {best}, the best by validation {task.best_by}" if best else ""
+    say(f"The model is {run.model}{choice}.")
+
+
+class _Job:
+    """One stretch of a run: from its newest checkpoint to its end, or to a stop."""
+
+    def __init__(
+        self,
+        task: Task[Any],
+        settings: LoopSettings,
+        run: RunFolder,
+        world: World,
+        seed: int,
+        progress: Callable[[], None],
+    ) -> None:
+        self._task, self._settings, self._run, self._world = task, settings, run, world
+        self._progress = progress
+        self._checkpoints = Checkpoints(run.checkpoints, settings.keep_checkpoints)
+        self.state = world.on_leader(self._checkpoints.newest)
+        if self.state.step > settings.steps:
+            raise EventcapError(
+                f"{run.path} is at step {self.state.step} already, past --steps {settings.steps}."
+            )
+        self._plan = BatchPlan.make(settings, world, self.state.micro_batch_size)
         world.on_leader(run.write_config)
-        engine = Engine(task, settings, plan, world, seed)
-        if state.step:
-            say(f"Resuming {run.path} at step {state.step} of {settings.steps}.")
-            if not run.model.exists():
-                checkpoints.load(engine, RunState(step=state.best_step or state.step))
-                world.on_leader(lambda: task.save_model(run.model))
-            checkpoints.load(engine, state)
+        start = self._resume() if self.state.step else OptimizerState()
+        self.engine = Engine(task, settings, self._plan, world, seed, start)
+        self.state = self.state.model_copy(update={"micro_batch_size": self._plan.micro_batch_size})
+        progress()
 
-        steps = range(state.step, settings.steps)
-        with reporting(run, state.step, settings.steps, world) as report:
-            started = time.perf_counter()
-            for step, batches in zip(
-                steps, load_steps(task, steps, plan.rows(), settings.workers), strict=True
-            ):
+    def train(self, report: Callable[[Record], None]) -> None:
+        settings = self._settings
+        steps = range(self.state.step, settings.steps)
+        started = saved = time.perf_counter()
+        with closing(load_steps(self._task, steps, self._plan.rows(), settings.workers)) as loader:
+            for step, batches in zip(steps, loader, strict=True):
                 waited = time.perf_counter() - started
-                losses = engine.step(step, batches)
-                captions = world.sum({"captions": sum(batch.captions for batch in batches)})["captions"]
-                seconds = time.perf_counter() - started
-                state = state.model_copy(update={"step": step + 1})
-                record: Record = {
-                    "step": state.step,
-                    "batch_type": batches[0].type,
-                    **_loss_figures(task, losses),
-                    **_by_source(batches[0].source, _loss_figures(task, losses)),
-                    "learning_rate": learning_rate(step, settings),
-                    "rows_per_second": settings.batch_size / seconds,
-                    "captions_per_second": captions / seconds,
-                    "seconds": seconds,
-                    "data_seconds": waited,
-                }
+                losses = self.engine.step(step, batches)
+                self.state = self.state.model_copy(update={"step": step + 1})
+                self._progress()
 
-                last = state.step == settings.steps
-                if task.best_by and (last or state.step % settings.validate_every == 0):
-                    figures = _validate(task, world, plan.micro_batch_size)
-                    record |= {f"val_{name}": value for name, value in figures.items()}
-                    state = _with_best(state, task.best_by, figures)
+                # Signals and clocks differ by rank, so what one rank wants, all do.
+                cause = stop_requests.cause(settings.stop_after_minutes)
+                overdue = time.perf_counter() - saved > 60 * settings.checkpoint_minutes
+                captions = sum(batch.captions for batch in batches)
+                totals = self._world.sum({"stop": bool(cause), "overdue": overdue, "captions": captions})
+                seconds = time.perf_counter() - started
+                record = self._record(batches[0], losses, totals["captions"], seconds, waited)
+
+                last = self.state.step == settings.steps
+                if self._task.best_by and (last or self.state.step % settings.validate_every == 0):
+                    record |= self._validation(self._task.best_by)
                 report(record)
 
-                best = state.best_step == state.step
-                if best or last or state.step % settings.checkpoint_every == 0:
-                    # The model goes first: if the job dies between the two, this step runs again.
-                    if best or state.best_step is None:
-                        world.on_leader(lambda: task.save_model(run.model))
-                    checkpoints.save(engine, state)
+                due = self.state.step % settings.checkpoint_every == 0 or totals["overdue"]
+                if due or last or totals["stop"] or self.state.best_step == self.state.step:
+                    self._save()
+                    saved = time.perf_counter()
+                if totals["stop"] and not last:
+                    raise self._stopped(cause)
                 started = time.perf_counter()
 
-    choice = (
-        f", from step {state.best_step}, the best by validation {task.best_by}" if state.best_step else ""
-    )
-    say(f"The model is {run.model}{choice}.")
+    def _resume(self) -> OptimizerState:
+        step, before, now = self.state.step, self.state.micro_batch_size, self._plan.micro_batch_size
+        say(f"Resuming {self._run.path} at step {step} of {self._settings.steps}.")
+        if before != now and step < self._settings.steps:
+            warn(
+                f"Micro-batches had {before} rows and now have {now}, so dropout and noise draw other "
+                "numbers than they would have. The data and their order stay the same."
+            )
+        self._world.on_leader(self._restore_model)
+        self._checkpoints.load_weights(step, self._task.module)
+        return self._checkpoints.load_optimizer(step)
+
+    def _restore_model(self) -> None:
+        """After a kill the model may be missing, or be of a best step that the checkpoint doesn't know."""
+        model, step = self._run.model, self.state.best_step or self.state.step
+        if model.exists() and (self.state.best_step is None or self.state.step == self._settings.steps):
+            return
+        if self._checkpoints.is_whole(step):
+            self._checkpoints.load_weights(step, self._task.module)
+            self._task.save_model(model)
+        elif not model.exists():
+            raise EventcapError(
+                f"{model} is missing, and so is a whole checkpoint of the best step, {step}. "
+                "Put one of them back, or give --out a new folder."
+            )
+
+    def _record(
+        self, batch: Batch[Any], losses: dict[str, float], captions: float, seconds: float, waited: float
+    ) -> Record:
+        figures, scale = _loss_figures(self._task, losses), self.engine.loss_scale
+        return {
+            "step": self.state.step,
+            "batch_type": batch.type,
+            **figures,
+            **_by_source(batch.source, figures),
+            **({"fp16_scale": scale.value, "fp16_skipped": int(self.engine.skipped)} if scale else {}),
+            "learning_rate": learning_rate(self.state.step - 1, self._settings),
+            "rows_per_second": self._settings.batch_size / seconds,
+            "captions_per_second": captions / seconds,
+            "seconds": seconds,
+            "data_seconds": waited,
+        }
+
+    def _validation(self, best_by: str) -> Record:
+        with self.engine.whole_weights():
+            figures = _validate(self._task, self._world, self._plan.micro_batch_size)
+        self.state = _with_best(self.state, best_by, figures)
+        self._progress()
+        return {f"val_{name}": value for name, value in figures.items()}
+
+    def _save(self) -> None:
+        optimizer = self.engine.optimizer_state()
+
+        def write() -> None:
+            # The checkpoint goes last: if the job dies before it is whole, this step runs again.
+            self._run.flush_log()
+            if self.state.best_step in (None, self.state.step):
+                self._task.save_model(self._run.model)
+            self._checkpoints.save(self.state, self._task.module, optimizer)
+
+        with self.engine.whole_weights():
+            self._world.on_leader(write)
+        self._progress()
+
+    def _stopped(self, cause: str | None) -> RunStopped:
+        cause = next(filter(None, self._world.gather(cause)))
+        stop_requests.forget()
+        return RunStopped(
+            f"Stopped by {cause} at step {self.state.step} of {self._settings.steps}, and saved in "
+            f"{self._run.path}. Run the same command to resume."
+        )
 
 
 @torch.no_grad()
@@ -118,4 +210,4 @@ def _with_best(state: RunState, best_by: str, figures: dict[str, float]) -> RunS
         state.best_value is not None and not sign * value >= sign * state.best_value
     ):  # a tie goes to the later
         return state
-    return RunState(step=state.step, best_step=state.step, best_value=value)
+    return state.model_copy(update={"best_step": state.step, "best_value": value})

@@ -3,11 +3,12 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
 from eventcap.core.console import progress_bar, say
+from eventcap.core.errors import RunStopped
 from eventcap.core.run_folder import RunFolder
 from eventcap.core.tracking import Tracker
 from eventcap.core.world import World
@@ -21,10 +22,18 @@ Record = dict[str, Any]
 @contextmanager
 def reporting(run: RunFolder, done: int, steps: int, world: World) -> Iterator[Callable[[Record], None]]:
     """Give the function that reports a step's record. It does nothing on ranks other than 0."""
-    if not world.leads:
-        yield lambda record: None
-        return
+    # Ranks that end well wait for the logs to close, since a launcher ends all when the first exits.
+    try:
+        with _reporting(run, done, steps) if world.leads else nullcontext(lambda record: None) as report:
+            yield report
+    except RunStopped:
+        world.wait_for_all()
+        raise
+    world.wait_for_all()
 
+
+@contextmanager
+def _reporting(run: RunFolder, done: int, steps: int) -> Iterator[Callable[[Record], None]]:
     tracker = Tracker(run, run.rewind(done))
     bar = progress_bar()
     line = bar.add_task(run.stage, total=steps, completed=done, status="")
@@ -50,7 +59,7 @@ def reporting(run: RunFolder, done: int, steps: int, world: World) -> Iterator[C
         with bar:
             yield report
         status = "FINISHED"
-    except KeyboardInterrupt:
+    except (RunStopped, KeyboardInterrupt):
         status = "KILLED"
         raise
     finally:

@@ -1,18 +1,22 @@
 """A run's folder: its settings, its log of steps, and the check that a resumed run is the same run."""
 
 import json
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 from filelock import FileLock, Timeout
 
+from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError, check_format_version, name_some
 from eventcap.core.files import json_bytes, read_json, write_file
 from eventcap.core.settings import differences
+from eventcap.core.stopping import stop_requests
 from eventcap.core.world import World
 
 FORMAT_VERSION = 1
@@ -40,8 +44,11 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, world: World) -> Iterator[None]:
-        """Make the folder or check that it is this run's, and keep other jobs out of it."""
-        with ExitStack() as held:
+        """Make the folder or check that it is this run's, and keep other jobs out of it.
+
+        While a job holds a folder, a signal doesn't end it, but asks the loop to save and stop.
+        """
+        with stop_requests.heeded(), ExitStack() as held:
             world.on_leader(lambda: self._claim(held))
             yield
 
@@ -52,16 +59,30 @@ class RunFolder:
         )
 
     def log(self, record: dict[str, Any]) -> None:
-        with self.metrics.open("ab") as file:
+        with self._open_log() as file:
             file.write(json_bytes(record))
+
+    def flush_log(self) -> None:
+        """The steps up to a checkpoint never run again, so their records must outlast this node."""
+        with self._open_log() as file:
+            os.fsync(file.fileno())
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Drop the records after `step`, since those steps will run again, and return the rest."""
-        lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
-        records = [json.loads(line) for line in lines if line.endswith(b"\n")]  # a kill can cut the last
-        records = [record for record in records if record["step"] <= step]
+        lines = self.metrics.read_bytes().splitlines() if self.metrics.exists() else []
+        records = [record for line in lines if (record := _parsed(line)) and record["step"] <= step]
+        if len(records) < step:
+            warn(f"{self.metrics} lacks {step - len(records):,} of the {step:,} steps done so far.")
         write_file(self.metrics, b"".join(map(json_bytes, records)))
         return records
+
+    @contextmanager
+    def _open_log(self) -> Iterator[BinaryIO]:
+        try:
+            with self.metrics.open("ab") as file:
+                yield file
+        except OSError as error:
+            raise EventcapError(f"Cannot write {self.metrics}: {error.strerror}.") from None
 
     def _claim(self, held: ExitStack) -> None:
         file = self.path / _RUN_FILE
@@ -86,7 +107,15 @@ class RunFolder:
                 f"{self.path} holds a run that differs in {name_some(changes, most=4)}. "
                 "Resume it with its own settings, or give --out a new folder."
             )
+        self._clear_unfinished()
         write_file(file, json_bytes({"format_version": FORMAT_VERSION, "identity": identity}, indent=2))
+
+    def _clear_unfinished(self) -> None:
+        """Delete what a killed job was in the middle of writing."""
+        for folder in (self.path, self.checkpoints):
+            for path in folder.glob(".*." + "[0-9a-f]" * 8 + ".*"):
+                if path.suffix in (".partial", ".replaced"):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def _holds_nothing_of_ours(self) -> bool:
         ours = (self.checkpoints, self.model, self.metrics, self.path / "config.yaml")
@@ -101,3 +130,11 @@ def stored_identity(folder: Path) -> dict[str, Any] | None:
     stored = read_json(file)
     check_format_version(stored, FORMAT_VERSION, file)
     return stored["identity"]
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    """A kill can cut a line short, and the loss of a node can leave zeros in the last ones."""
+    try:
+        return json.loads(line)
+    except ValueError:
+        return None

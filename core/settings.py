@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from eventcap.core.errors import EventcapError, name_some
 
 Probability = Annotated[float, Field(ge=0, le=1)]
+Precision = Literal["float32", "bf16", "fp16"]
 
 
 class Settings(pydantic.BaseModel):
@@ -38,7 +39,32 @@ class LoopSettings(Settings):
     clip_norm: NonNegativeFloat = 1.0  # 0 switches clipping off
     validate_every: PositiveInt = 1000
     checkpoint_every: PositiveInt = 500
+    checkpoint_minutes: PositiveFloat = 15  # the longest time between checkpoints
+    keep_checkpoints: PositiveInt = 2  # the newest; the best by validation is kept as well
+    stop_after_minutes: PositiveFloat | None = None  # a job's time budget
+    timeout_minutes: PositiveFloat = 30  # within which a stuck rank ends a job of several
     workers: NonNegativeInt = 0  # loader processes a rank
+    precision: Precision = "float32"  # of the forward and backward passes; weights are always float32
+    zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
+    deepspeed: dict[str, Any] = {}  # the user's own DeepSpeed config
+
+
+# A resumed run may change these: they decide how long it runs and how, not what a step learns from.
+FREE_ON_RESUME = frozenset(
+    {
+        "steps",
+        "micro_batch_size",
+        "validate_every",
+        "checkpoint_every",
+        "checkpoint_minutes",
+        "keep_checkpoints",
+        "stop_after_minutes",
+        "timeout_minutes",
+        "workers",
+        "zero_stage",
+        "deepspeed",
+    }
+)
 
 
 def differences(before: dict[str, Any], after: dict[str, Any], prefix: str = "") -> list[str]:
@@ -51,6 +77,14 @@ def differences(before: dict[str, Any], after: dict[str, Any], prefix: str = "")
         elif old != new:
             found.append(f"{prefix}{key} ({old}, now {new})")
     return found
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The values of a nested mapping, by dotted name."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
 
 
 def _describe(fault: Any) -> str:

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -15,10 +17,12 @@ from eventcap.core.console import say, warn
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import json_bytes, read_json, write_file
 from eventcap.core.run_folder import RunFolder
+from eventcap.core.settings import flatten
 
 _SQLITE = "sqlite:///"
 _SECONDS_BETWEEN_SENDS = 10  # a request costs about as much as a small step
 _METRICS_A_REQUEST = 1000  # MLflow's limit
+_ILLEGAL_IN_NAMES = re.compile(r"[^\w./ -]")
 _store_folder = ContextVar("store_folder", default=Path())
 
 
@@ -29,7 +33,9 @@ class Tracker:
         """`records` are those of the steps already done, of which the store may have missed the last."""
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
+        # A silent server holds up all ranks, and MLflow's own limits would let it do so for many minutes.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         self._run_id: str | None = None
         self._waiting: list[dict[str, Any]] = []
@@ -62,23 +68,24 @@ class Tracker:
         note = run.path / "mlflow.json"
         earlier = read_json(note) if note.exists() else {}
         uri = os.environ.get("MLFLOW_TRACKING_URI") or earlier.get("default_uri") or _default_store()
-        with _store_lock(uri):
+        # A server's address may hold a password, so only a local store's is written down.
+        local = uri if uri.startswith(_SQLITE) else None
+        # The key goes first, so that a run is found again if the job dies before it has noted the run's id.
+        key = earlier.get("key") or uuid.uuid4().hex
+        noted = {"key": key, "default_uri": local}
+        write_file(note, json_bytes(earlier | noted, indent=2))
+        with _sqlite_store(Path(uri.removeprefix(_SQLITE))) if local else nullcontext():
             self._client = mlflow.MlflowClient(uri)
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "eventcap")
             experiment = self._client.get_experiment_by_name(name)
             experiment_id = experiment.experiment_id if experiment else self._client.create_experiment(name)
 
-        found = self._find_run(earlier.get("run_id"))
-        if found is None:
-            run_name = "/".join(run.path.resolve().parts[-2:])
-            found = self._client.create_run(experiment_id, run_name=run_name, tags={"stage": run.stage})
+        found = self._find_run(earlier.get("run_id")) or self._keyed_run(run, experiment_id, key)
         run_id = found.info.run_id
-        # A server's address may hold a password, so only a local store's is written down.
-        local = uri if uri.startswith(_SQLITE) else None
-        write_file(note, json_bytes({"run_id": run_id, "default_uri": local}, indent=2))
+        write_file(note, json_bytes({"run_id": run_id} | noted, indent=2))
 
         # A parameter can't be logged twice, so a value that a resume changed becomes a tag.
-        logged, settings = found.data.params, _flatten(run.config)
+        logged, settings = found.data.params, {key: str(value) for key, value in flatten(run.config).items()}
         self._client.log_batch(
             run_id,
             params=[Param(key, value) for key, value in settings.items() if key not in logged],
@@ -104,18 +111,25 @@ class Tracker:
             return None
         return found if found and found.info.lifecycle_stage == "active" else None
 
+    def _keyed_run(self, run: RunFolder, experiment_id: str, key: str) -> Any:
+        found = self._client.search_runs([experiment_id], f"tags.key = '{key}'")
+        name, tags = "/".join(run.path.resolve().parts[-2:]), {"stage": run.stage, "key": key}
+        return found[0] if found else self._client.create_run(experiment_id, run_name=name, tags=tags)
+
     def _send(self) -> None:
         from mlflow.entities import Metric
 
         assert self._run_id is not None
-        metrics = [
-            Metric(key, value, round(1000 * record["time"]), record["step"])
-            for record in self._waiting
-            for key, value in record.items()
-            if key not in ("step", "time") and isinstance(value, int | float)
-        ]
-        for first in range(0, len(metrics), _METRICS_A_REQUEST):
-            self._client.log_batch(self._run_id, metrics=metrics[first : first + _METRICS_A_REQUEST])
+        # A request holds whole records, so that the store has all of a step or none of it.
+        records = _METRICS_A_REQUEST // max(map(len, self._waiting), default=1)
+        for first in range(0, len(self._waiting), records):
+            metrics = [
+                Metric(_ILLEGAL_IN_NAMES.sub("_", key), value, round(1000 * record["time"]), record["step"])
+                for record in self._waiting[first : first + records]
+                for key, value in record.items()
+                if key not in ("step", "time") and isinstance(value, int | float)
+            ]
+            self._client.log_batch(self._run_id, metrics=metrics)
         self._waiting, self._sent_at = [], time.monotonic()
 
     @contextmanager
@@ -147,13 +161,17 @@ def _default_store() -> str:
     return f"{_SQLITE}{_store_folder.get().resolve() / 'mlflow.db'}"
 
 
-def _store_lock(uri: str) -> Any:
-    """Processes that create one SQLite store at the same time crash."""
-    return FileLock(f"{uri.removeprefix(_SQLITE)}.lock") if uri.startswith(_SQLITE) else nullcontext()
+@contextmanager
+def _sqlite_store(file: Path) -> Iterator[None]:
+    """Make the store if it is new, and lock it.
 
+    Processes that make one at the same time crash, and one that a kill leaves half made never opens again.
+    """
+    import mlflow
 
-def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in settings.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: str(value)}
-    return flat
+    with FileLock(f"{file}.lock"):
+        if not file.exists():
+            staging = file.with_name(f"{file.name}.{uuid.uuid4().hex[:8]}.partial")
+            mlflow.MlflowClient(f"{_SQLITE}{staging}").search_experiments()
+            staging.rename(file)
+        yield

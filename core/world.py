@@ -4,8 +4,11 @@ import atexit
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,9 +16,18 @@ import torch
 import torch.distributed as dist
 
 from eventcap.core.console import console
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.launcher import Place, find_place, meeting_point
+from eventcap.core.settings import differences
+from eventcap.core.stopping import shielding_children
+from eventcap.core.watchdog import Watchdog
 
 Value = TypeVar("Value")
+
+_PATIENCE = timedelta(minutes=30)  # for another rank, until training sets its own time-out
+# A waiting rank gives up before its watchdog would kill it, so that it can say why and close its logs.
+_WAITING_SHARE = 0.75
+_acting_alone = ContextVar("acting_alone", default=False)
 
 
 @dataclass(frozen=True)
@@ -37,7 +49,8 @@ class World:
         if self.size == 1:
             return dict(values)
         totals = torch.tensor(list(values.values()), dtype=torch.float64, device=self.device)
-        dist.all_reduce(totals)
+        with explaining_lost_contact():
+            dist.all_reduce(totals)
         return dict(zip(values, totals.tolist(), strict=True))
 
     def sum_any(self, values: Mapping[str, float]) -> dict[str, float]:
@@ -51,49 +64,119 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        with explaining_lost_contact():
+            dist.all_gather_object(values, value)
         return values
 
     def on_leader(self, action: Callable[[], Value]) -> Value:
         """Run `action` on rank 0 alone. Every rank waits for it, and gets its result or its error."""
         outcome: Any = None
         if self.leads:
+            token = _acting_alone.set(True)
             try:
                 outcome = action()
             except EventcapError as error:
                 outcome = error
+            finally:
+                _acting_alone.reset(token)
         outcome = self.gather(outcome)[0]
         if isinstance(outcome, EventcapError):
             raise outcome
         return outcome
 
+    def wait_for_all(self) -> None:
+        self.gather(None)
+
+    def require_same(self, facts: dict[str, Any]) -> None:
+        """Nodes may hold different data under one path, or have been given different flags."""
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, start=1):
+            if changes := differences(first, theirs):
+                raise EventcapError(
+                    f"From rank 0 to rank {rank}, the run differs in {name_some(changes, most=4)}. "
+                    "Give every node the same command and the same data."
+                )
+
+    @contextmanager
+    def watched(self, seconds: float) -> Iterator[Callable[[], None]]:
+        """Give a function that reports progress. The job ends if a rank goes `seconds` without calling it."""
+        if self.size == 1:
+            yield lambda: None
+            return
+        _limit_waiting(timedelta(seconds=_WAITING_SHARE * seconds))
+        with shielding_children():
+            watchdog = Watchdog(self.rank, seconds)
+        with closing(watchdog), explaining_lost_contact():
+            yield watchdog.feed
+
+
+@contextmanager
+def explaining_lost_contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # gloo's errors have no class of their own
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            raise
+        fault = "did not answer in time" if "timed out" in str(error).lower() else "has failed or is cut off"
+        raise EventcapError(
+            f"Another rank {fault}: see its messages. Run the same command to resume. ({error!s:.160})"
+        ) from None
+
 
 def default_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("cpu")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    place, gpus = find_place(), torch.cuda.device_count()
+    if 1 < gpus <= place.local_rank:
+        raise EventcapError(f"This node has {gpus} GPUs for {place.local_size} ranks. Start one rank a GPU.")
+    return torch.device("cuda", place.local_rank % gpus)  # Slurm may show each rank its own GPU alone
+
+
+def join_world() -> World:
+    """Join the ranks that a launcher started. A process without one, or within `on_leader`, is alone."""
+    place = find_place()
+    if place.size == 1 or _acting_alone.get():
+        return World(0, 1, default_device())
+    return _join(place)
+
+
+def start_process_group(world: World) -> None:
+    """DeepSpeed needs one even in a lone process, which meets itself in memory and so needs no free port."""
+    os.environ["LOCAL_RANK"] = str(world.device.index or 0)  # DeepSpeed's way to choose the device
+    if dist.is_initialized():
+        return
+    if world.size in (1, find_place().local_size) and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one machine needs no other interface
+    if world.device.type == "cuda":
+        torch.cuda.set_device(world.device)
+    dist.init_process_group(
+        "nccl" if world.device.type == "cuda" else "gloo",
+        rank=world.rank,
+        world_size=world.size,
+        store=dist.HashStore() if world.size == 1 else None,  # type: ignore[attr-defined]
+        timeout=_PATIENCE,
+    )
+    atexit.register(dist.destroy_process_group)
 
 
 @cache
-def join_world() -> World:
-    """Join the ranks that a launcher started, or make a world of one."""
-    size, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
-    local_ranks = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    os.environ.setdefault("LOCAL_RANK", "0")
-    console.quiet = rank > 0
-
-    device = default_device()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+def _join(place: Place) -> World:
+    console.quiet = place.rank > 0
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
-    if size == local_ranks and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one machine needs no other interface
+        torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
+    world, (host, port) = World(place.rank, place.size, default_device()), meeting_point()
+    os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)
+    try:
+        start_process_group(world)
+    except RuntimeError as error:
+        raise EventcapError(
+            f"The ranks cannot meet at {host}:{port}. Check MASTER_ADDR and MASTER_PORT, and name the "
+            f"network in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME. ({error!s:.160})"
+        ) from None
+    return world
 
-    if not dist.is_initialized():
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        # A lone process meets itself in memory, so it needs no free port.
-        store = dist.HashStore() if size == 1 else None  # type: ignore[attr-defined]
-        dist.init_process_group(backend, rank=rank, world_size=size, store=store)
-        atexit.register(dist.destroy_process_group)
-    return World(rank, size, device)
+
+def _limit_waiting(limit: timedelta) -> None:
+    """No public function changes a time-out, nor reaches the groups that DeepSpeed makes for gradients."""
+    for group in dist.distributed_c10d._world.pg_map:
+        dist.distributed_c10d._set_pg_timeout(limit, group)

@@ -5,7 +5,7 @@ from pathlib import Path
 from eventcap.core.console import say, track, warn
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import AnyPath, Predictions
-from eventcap.core.world import default_device
+from eventcap.core.world import join_world
 from eventcap.datasets.shards import Shards
 from eventcap.evaluation.predictions import write_predictions
 from eventcap.inference.pipeline import predict_videos
@@ -26,22 +26,27 @@ def predict(
     """Detect and describe the events of every video. Returns them by video id, and writes them to `out`.
 
     With `given_events`, the annotated spans are described instead of detected ones.
+    Under a launcher all ranks call this. They share out the videos, and each gets all predictions.
     """
     settings = DecodingSettings.parse({"beam_size": beam_size, "batch_size": batch_size}, "predict")
     if out is not None and Path(out).is_dir():
         raise EventcapError(f"--out {out} is a folder. Name a file, such as predictions.json.")
     videos = Shards([Path(shards)])
-    loaded = load_model(Path(model), default_device())
+    world = join_world()
+    loaded = load_model(Path(model), world.device)
     videos.require_features(loaded.feature_space, f"the model {model}", ignore_feature_space)
     _check_abilities(loaded, str(model), videos, given_events)
 
-    stream = predict_videos(loaded, videos, range(len(videos)), settings, given_events)
-    predictions = dict(track(stream, "predict", len(videos)))
+    # Ranks take whole batches, so that their number changes no rounding.
+    batches = world.share(-(-len(videos) // settings.batch_size))
+    share = range(len(videos))[batches.start * settings.batch_size : batches.stop * settings.batch_size]
+    ours = dict(track(predict_videos(loaded, videos, share, settings, given_events), "predict", len(share)))
+    predictions = {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
     if empty := [video_id for video_id, events in predictions.items() if not events]:
         fault = "No event is annotated" if given_events else "The model found no event"
         warn(f"{fault} in {len(empty):,} of {len(predictions):,} videos: {name_some(empty)}.")
     if out is not None:
-        write_predictions(predictions, Path(out))
+        world.on_leader(lambda: write_predictions(predictions, Path(out)))
         say(f"Wrote {sum(map(len, predictions.values())):,} events of {len(predictions):,} videos to {out}.")
     return predictions
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from eventcap.core.errors import EventcapError
 from eventcap.core.loop import fit
 from eventcap.core.run_folder import RunFolder
+from eventcap.core.settings import FREE_ON_RESUME
 from eventcap.core.types import AnyPath
 from eventcap.core.world import join_world
 from eventcap.datasets.shards import Shards
@@ -16,7 +17,7 @@ from eventcap.pretrain.masked_task import Data
 from eventcap.pretrain.task import Pretraining
 
 # A resumed run may change these: they decide how long it runs and how, not what a step learns from.
-_FREE_ON_RESUME = {"steps", "micro_batch_size", "validate_every", "checkpoint_every", "workers", "meteor"}
+_FREE_ON_RESUME = FREE_ON_RESUME | {"meteor"}
 
 
 def run_pretraining(config: Config, out: AnyPath) -> Path:

@@ -9,6 +9,7 @@ import tyro
 import yaml
 
 from eventcap.core.errors import EventcapError
+from eventcap.core.files import read_json
 
 if TYPE_CHECKING:
     from eventcap.launch.config import Config
@@ -20,7 +21,13 @@ _LOOP_FLAGS = (
     "learning_rate",
     "validate_every",
     "checkpoint_every",
+    "checkpoint_minutes",
+    "keep_checkpoints",
+    "stop_after_minutes",
+    "timeout_minutes",
     "workers",
+    "precision",
+    "zero_stage",
 )
 
 
@@ -52,8 +59,22 @@ class TrainingFlags:
     """Steps between validations."""
     checkpoint_every: int | None = None
     """Steps between checkpoints."""
+    checkpoint_minutes: float | None = None
+    """The longest time between checkpoints."""
+    keep_checkpoints: int | None = None
+    """How many of the newest checkpoints to keep, beside the best."""
+    stop_after_minutes: float | None = None
+    """A time budget, after which the job saves and exits with status 75."""
+    timeout_minutes: float | None = None
+    """The time within which a stuck rank ends a job of several."""
     workers: int | None = None
     """Data-loading processes for each rank."""
+    precision: Literal["float32", "bf16", "fp16"] | None = None
+    """Of the forward and backward passes. The weights are always float32."""
+    zero_stage: Literal[0, 1, 2, 3] | None = None
+    """What the ranks share out: nothing, the optimiser, the gradients too, or the weights too."""
+    deepspeed_config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
+    """A DeepSpeed JSON of your own. A value that conflicts with these settings is an error."""
     ignore_feature_space: bool = False
     """Accept features of the right width whose feature space has another name."""
     set: Annotated[list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="NAME=VALUE...")] = (
@@ -66,7 +87,9 @@ class TrainingFlags:
 
         flags = {f"{stage}.{name}": getattr(self, name) for stage in stages for name in _LOOP_FLAGS}
         flags |= {"seed": self.seed, "ignore_feature_space": self.ignore_feature_space or None} | self._own()
-        settings = dict(_parse_setting(text) for group in self.set for text in group)
+        from_json = _read_deepspeed_config(self.deepspeed_config) if self.deepspeed_config else {}
+        settings = {f"{stage}.{name}": value for stage in stages for name, value in from_json.items()}
+        settings |= dict(_parse_setting(text) for group in self.set for text in group)
         settings |= {name: value for name, value in flags.items() if value is not None}
         return load_config(
             train=self.train,
@@ -111,6 +134,16 @@ class FinetuneFlags(TrainingFlags):
 @dataclass(frozen=True, kw_only=True)
 class RecipeFlags(FinetuneFlags, PretrainFlags):
     pass
+
+
+def _read_deepspeed_config(path: Path) -> dict[str, object]:
+    """The settings that the file stands for. They hold its content, so that config.yaml is complete."""
+    from eventcap.core.deepspeed_config import implied_settings
+
+    content = read_json(path)
+    if not isinstance(content, dict):
+        raise EventcapError(f"--deepspeed-config {path} should hold a JSON object of DeepSpeed's settings.")
+    return {"deepspeed": content} | implied_settings(content)
 
 
 def _parse_setting(text: str) -> tuple[str, object]:

@@ -143,11 +143,16 @@ def test_two_ranks_resume_one_ranks_run_in_the_same_mlflow_run(toy, tmp_path, mo
 
 def test_a_finished_run_can_be_lengthened_and_a_damaged_checkpoint_is_passed_over(toy, tmp_path, capsys):
     eventcap.run_pretraining(tiny(toy / "train", 4, pretrain__checkpoint_every=2), tmp_path)
-    [file] = (tmp_path / "checkpoints/last").glob("*.pt")
+    file = tmp_path / "checkpoints/last/optimizer.safetensors"
     file.write_bytes(file.read_bytes()[:1000])
     eventcap.run_pretraining(tiny(toy / "train", 6), tmp_path)
     messages = capsys.readouterr().err
-    assert "step-00000004 is damaged" in messages and "at step 2 of 6" in messages
+    assert "step-00000004 is damaged, so step-00000002 is used" in messages and "at step 2 of 6" in messages
+    assert sorted(path.name for path in (tmp_path / "checkpoints").glob("step-*")) == [
+        "step-00000002",  # the damaged one doesn't count among the two to keep
+        "step-00000004.damaged-1",
+        "step-00000006",
+    ]
     assert [record["step"] for record in records(tmp_path)] == [1, 2, 3, 4, 5, 6]
     assert len(mlflow_runs(tmp_path)) == 1
 
@@ -161,8 +166,7 @@ def test_the_model_is_the_best_by_validation_and_its_checkpoint_is_kept(toy, tmp
     checkpoints = tmp_path / "checkpoints"
     assert sorted(path.name[-1] for path in checkpoints.glob("step-*")) == ["2", "4", "5"]
     assert [(checkpoints / name).resolve().name[-1] for name in ("best", "last")] == ["2", "5"]
-    stored = torch.load(next((checkpoints / "best").glob("*.pt")), weights_only=False)["module"]
-    best = {name.removeprefix("network."): weight for name, weight in stored.items()}
+    best = load_file(checkpoints / "best/weights.safetensors")
     torch.testing.assert_close(weights(tmp_path), best, rtol=0, atol=0)
 
     shutil.rmtree(tmp_path / "model")
@@ -178,6 +182,7 @@ def test_a_run_is_not_resumed_as_another(toy, tmp_path):
         (tiny(toy / "val"), "differs in train"),
         (tiny(toy / "train", pretrain__batch_size=4), "batch_size"),
         (tiny(toy / "train", model__width=32), "model.width"),
+        (tiny(toy / "train", pretrain__precision="bf16"), "precision"),
         (tiny(toy / "train", steps=2), "at step 4 already"),
     ):
         with pytest.raises(EventcapError, match=cause):

@@ -1,0 +1,73 @@
+"""What the program that started this process says about it: DeepSpeed's launcher, torchrun or srun."""
+
+import os
+import re
+from dataclasses import dataclass
+
+import psutil
+
+from eventcap.core.errors import EventcapError
+
+_SLURM_PORTS = range(20_000, 30_000)  # below those that Linux gives to outgoing connections
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0  # among the ranks of this node
+    local_size: int = 1
+
+
+def find_place() -> Place:
+    """RANK counts before Slurm's variables, since srun may have started a launcher that started us."""
+    if "RANK" in os.environ:
+        local_size = _number("LOCAL_SIZE", 0) or _number("LOCAL_WORLD_SIZE", 1)
+        return Place(_number("RANK", 0), _number("WORLD_SIZE", 1), _number("LOCAL_RANK", 0), local_size)
+    # A batch script has SLURM_NTASKS too, but a command in it that srun did not start is alone.
+    if (size := _number("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        local_size = _tasks_of_nodes(os.environ["SLURM_STEP_TASKS_PER_NODE"])[_number("SLURM_NODEID", 0)]
+        return Place(_number("SLURM_PROCID", 0), size, _number("SLURM_LOCALID", 0), local_size)
+    return Place()
+
+
+def meeting_point() -> tuple[str, str]:
+    """The host and port at which the ranks meet. srun names none, so they follow from its job."""
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if nodes := os.environ.get("SLURM_STEP_NODELIST"):
+        job = 10 * _number("SLURM_JOB_ID", 0) + _number("SLURM_STEP_ID", 0)
+        host, port = host or _first_host(nodes), port or str(_SLURM_PORTS[job % len(_SLURM_PORTS)])
+    if not host or not port:
+        raise EventcapError(
+            "RANK and WORLD_SIZE are set, but not MASTER_ADDR and MASTER_PORT. "
+            "Start the ranks with deepspeed, torchrun or srun, or set all four."
+        )
+    return host, port
+
+
+def launcher_processes() -> list[int]:
+    """The ids of the launcher's processes above this one. The list changes when one of them ends."""
+    if "CROSS_RANK" in os.environ:  # `deepspeed` starts a second launcher, and passes no signal on to it
+        try:
+            return [os.getppid(), psutil.Process(os.getppid()).ppid()]
+        except psutil.Error:
+            return []
+    return [os.getppid()] if "TORCHELASTIC_RUN_ID" in os.environ else []
+
+
+def _number(variable: str, default: int) -> int:
+    value = os.environ.get(variable) or str(default)
+    if not value.isdecimal():
+        raise EventcapError(f"The environment variable {variable} should be a number, not '{value}'.")
+    return int(value)
+
+
+def _tasks_of_nodes(counts: str) -> list[int]:
+    """Slurm writes 4, 4, 4, 1 as "4(x3),1"."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+    return [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+
+
+def _first_host(nodes: str) -> str:
+    """That of "gpu[07-09,12],big1" is gpu07."""
+    return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]

@@ -1,0 +1,35 @@
+"""Half precision. The weights stay in float32, and only the forward and backward passes are cast.
+
+DeepSpeed's own modes are not used: at ZeRO 0 its bf16 keeps no float32 weights, and under ZeRO 1 to 3 its
+autocast clips fp16 gradients before it unscales them.
+"""
+
+import torch
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.settings import Precision, Settings
+
+FIRST_SCALE_POWER = 16
+STEPS_TO_DOUBLE_SCALE = 1000
+SMALLEST_SCALE = 1
+
+
+class LossScale(Settings):
+    """A factor on fp16's loss, so that small gradients don't vanish. It stays just below overflow."""
+
+    value: float = 2.0**FIRST_SCALE_POWER
+    steady_steps: int = 0
+
+    def after(self, overflow: bool) -> "LossScale":
+        if overflow:
+            return LossScale(value=self.value / 2)
+        if self.steady_steps + 1 == STEPS_TO_DOUBLE_SCALE:
+            return LossScale(value=self.value * 2)
+        return LossScale(value=self.value, steady_steps=self.steady_steps + 1)
+
+
+def autocast(precision: Precision, device: torch.device) -> torch.autocast:
+    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise EventcapError("This GPU has no bf16. Pass --precision fp16.")
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    return torch.autocast(device.type, dtype, enabled=precision != "float32")
