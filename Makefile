@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 SOURCES := __init__.py __main__.py core datasets models evaluation inference pretrain finetune weakly tune launch
 
-.PHONY: install demo test lint format
+.PHONY: install demo test trials lint format
 
 install: $(INSTALLED)
 
@@ -20,6 +20,10 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+# All cluster trials, the slow ones too. They need root, and the Debian packages that .ci/run installs.
+trials: $(INSTALLED)
+	$(BIN)/pytest tests/cluster -m 'slow or not slow' -raP --show-capture=stdout
 
 # mypy goes by folder names, so it is shown the sources under one called eventcap.
 lint: $(INSTALLED)

@@ -1,6 +1,5 @@
 """The `eventcap` command. Each subcommand is a thin call of a public function, imported when it is used."""
 
-import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,9 +8,10 @@ from typing import Annotated
 import tyro
 
 import eventcap
-from eventcap.core.errors import EventcapError
 from eventcap.launch.data_commands import inspect, prepare
 from eventcap.launch.evaluate import evaluate_command
+from eventcap.launch.exit_status import exit_status
+from eventcap.launch.slurm_command import slurm
 from eventcap.launch.training_flags import FinetuneFlags, PretrainFlags, RecipeFlags
 
 _FLAT = tyro.conf.arg(name="")
@@ -83,6 +83,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "predict": predict,
     "evaluate": evaluate_command,
+    "slurm": slurm,
 }
 
 
@@ -98,13 +99,6 @@ def run_command(arguments: Sequence[str]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    try:
-        run_command(sys.argv[1:] if arguments is None else arguments)
-    except EventcapError as error:
-        # Every rank speaks, since a launcher ends the others as soon as one has failed.
-        rank = f" on rank {os.environ.get('RANK')}" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
-        sys.stderr.write(f"error{rank}: {error}\n")
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.stderr.write("Interrupted.\n")
-        sys.exit(130)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    with exit_status(arguments):
+        run_command(arguments)

@@ -1,0 +1,183 @@
+"""`slurm`: fill in one of the job templates in slurm/, and print or submit it."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from functools import wraps
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from eventcap.core.console import warn
+from eventcap.core.errors import EventcapError
+
+_TEMPLATES = {
+    "pretrain": "pretrain",
+    "finetune": "finetune",
+    "train": "pretrain",
+    "weakly": "weakly",
+    "tune": "tune",
+}
+_DIRECTIVE = re.compile(r"^#SBATCH --([\w-]+)(?:=(.*))?\n", re.MULTILINE)
+_SECONDS_EARLY = 60  # Slurm may warn this much sooner than it is asked to
+_MOST_WARNING_SECONDS = 65_535  # Slurm's limit
+
+
+def slurm(
+    command: Annotated[list[str], tyro.conf.arg(metavar="-- COMMAND...")],
+    /,
+    *,
+    nodes: int = 1,
+    gpus: int = 1,
+    ranks: int | None = None,
+    cpus: int = 4,
+    partition: str | None = None,
+    time: str = "04:00:00",
+    warning_seconds: int = 300,
+    sbatch: Annotated[tuple[str, ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="NAME=VALUE")] = (),
+    submit: bool = False,
+) -> None:
+    """Print or submit a Slurm job that saves and requeues itself before its time limit.
+
+    Args:
+        command: After --, an eventcap command and its flags: pretrain, finetune, train, weakly or tune.
+        nodes: The number of nodes.
+        gpus: GPUs a node. With 0, the job runs on CPUs.
+        ranks: Ranks a node, for a job on CPUs. Otherwise there is one a GPU.
+        cpus: Cores a rank.
+        partition: The partition, if not the cluster's default.
+        time: The time limit, as sbatch takes it: 90, 04:00:00 or 2-00:00:00.
+        warning_seconds: How long before the limit the job is told to stop. Allow for a validation and a save.
+        sbatch: Any other option of sbatch, such as account=vision or mem=64G. It can be repeated.
+        submit: Hand the job to sbatch and print its id, instead of printing the script.
+    """
+    command = command[1:] if command[:1] == ["eventcap"] else command
+    if not command or command[0] not in _TEMPLATES:
+        raise EventcapError(
+            f"Name the job's command after --, one of {', '.join(_TEMPLATES)}: "
+            "eventcap slurm --nodes 2 -- pretrain --train SHARDS --out RUN"
+        )
+    template = (resources.files("eventcap.launch") / "slurm" / f"{_TEMPLATES[command[0]]}.sbatch").read_text()
+    options: dict[str, str | None] = dict(_DIRECTIVE.findall(template))
+    options |= {
+        "job-name": f"eventcap-{command[0]}",
+        "partition": partition,
+        **_resources(nodes, gpus, ranks, cpus),
+        "time": time,
+        "signal": f"{str(options['signal']).partition('@')[0]}@{warning_seconds}",
+    }
+    options |= _further_options(sbatch, taken=options.keys() - {"job-name", "output"})
+    _check_time(time, warning_seconds)
+    _check_command(command, submit)
+    script = _filled(template, options, command)
+    sys.stdout.write(_submitted(script) if submit else script)
+
+
+def _resources(nodes: int, gpus: int, ranks: int | None, cpus: int) -> dict[str, str | None]:
+    ranks = max(gpus, 1) if ranks is None else ranks
+    for flag, value, least in (
+        ("nodes", nodes, 1),
+        ("gpus", gpus, 0),
+        ("ranks", ranks, 1),
+        ("cpus", cpus, 1),
+    ):
+        if value < least:
+            raise EventcapError(f"--{flag} should be at least {least}, not {value}.")
+    if gpus and ranks != gpus:
+        raise EventcapError("There is one rank a GPU. Leave out --ranks, or pass --gpus 0 to run on CPUs.")
+    return {
+        "nodes": str(nodes),
+        "ntasks-per-node": str(ranks),
+        "gpus-per-node": str(gpus) if gpus else None,
+        "cpus-per-task": str(cpus),
+    }
+
+
+def _further_options(texts: Sequence[str], taken: set[str]) -> dict[str, str]:
+    options = {}
+    for text in texts:
+        name, _, value = text.removeprefix("--").partition("=")
+        if not re.fullmatch(r"[a-z][a-z-]+", name):
+            raise EventcapError(f"--sbatch takes NAME=VALUE, such as account=vision, not '{text}'.")
+        if name in taken:
+            raise EventcapError(f"--sbatch cannot set {name}, which the job sets itself. See --help.")
+        options[name] = value
+    return options
+
+
+def _check_time(time: str, warning_seconds: int) -> None:
+    """A job that is warned as it starts would requeue itself for ever."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
+        raise EventcapError(f"--time should be minutes, HH:MM:SS or DAYS-HH:MM:SS, not '{time}'.")
+    days, parts = found[1], [int(part) for part in found[2].split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    seconds = 86_400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    if not 1 <= warning_seconds <= _MOST_WARNING_SECONDS:
+        raise EventcapError(f"--warning-seconds should be from 1 to {_MOST_WARNING_SECONDS:,}.")
+    if seconds <= warning_seconds + _SECONDS_EARLY:
+        raise EventcapError(
+            f"--time {time} leaves no time to train, since the job is told to stop up to "
+            f"{warning_seconds + _SECONDS_EARLY} s before it. Raise it, or lower --warning-seconds."
+        )
+
+
+def _check_command(command: list[str], submit: bool) -> None:
+    """Find a mistake in the flags now, not after hours in the queue."""
+    from eventcap.launch.cli import _COMMANDS  # which imports this module
+
+    name, *flags = command
+    if name not in _COMMANDS:
+        fault = f"This release has no `eventcap {name}`"
+        if submit:
+            raise EventcapError(f"{fault}, so the job would fail. Nothing was submitted.")
+        warn(f"{fault}, so this job needs a later one.")
+        return
+    parse_only = wraps(_COMMANDS[name])(lambda *_, **__: None)
+    tyro.cli(parse_only, args=flags, prog=f"eventcap {name}")
+
+
+def _filled(template: str, options: dict[str, str | None], command: list[str]) -> str:
+    """The job runs in this folder and with this Python, wherever it is submitted from."""
+    directives = [_directive(name, value) for name, value in options.items() if value is not None]
+    program = [sys.executable, "-P", "-m", "eventcap", *command]
+    setting = (
+        f"cd {shlex.quote(str(Path.cwd()))}\n"
+        f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"\n'
+        f"command=({shlex.join(program)})\n"
+    )
+    shebang, summary, _, *lines = _DIRECTIVE.sub("", template).splitlines(keepends=True)
+    if any(sign in setting.replace('"$PATH"', "") for sign in "$`\\"):
+        directives.append("# shellcheck disable=SC1003,SC2016 # the quoted words are meant as they are\n")
+    body = [setting if line.startswith("command=(") else line for line in lines]
+    return "".join([shebang, summary, *directives, *body])
+
+
+def _directive(name: str, value: str) -> str:
+    """sbatch, not the shell, reads these lines. It knows double quotes, and no way to escape."""
+    if not value.isprintable() or re.search(r'["\\]', value):
+        raise EventcapError(
+            f"Slurm's {name} cannot hold a line break, a backslash or a double quote: {value!r}."
+        )
+    value = f'"{value}"' if re.search(r"[\s#']", value) else value
+    return f"#SBATCH --{name}={value}\n" if value else f"#SBATCH --{name}\n"
+
+
+def _submitted(script: str) -> str:
+    """The job's id."""
+    try:
+        done = subprocess.run(["sbatch", "--parsable"], input=os.fsencode(script), capture_output=True)
+    except OSError as error:
+        raise EventcapError(
+            f"Cannot run sbatch: {error.strerror}. Submit from a login node, or leave out --submit."
+        ) from None
+    complaint = " ".join(done.stderr.decode(errors="replace").split())
+    if done.returncode:
+        raise EventcapError(f"Slurm refused the job: {complaint}")
+    if complaint:
+        warn(complaint)
+    return done.stdout.decode()
