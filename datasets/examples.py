@@ -8,7 +8,7 @@ from eventcap.core.types import Video
 from eventcap.datasets.frames import Features, Span, to_frames, to_span
 from eventcap.datasets.order import Draw
 from eventcap.datasets.shards import Shards
-from eventcap.datasets.stitching import choose_clips, stitch
+from eventcap.datasets.stitching import choose_clips, is_trimmed, stitch
 from eventcap.datasets.vocabulary import Vocabulary
 
 
@@ -61,7 +61,7 @@ class Examples:
 
     def _drawn(self, draw: Draw, video: Video) -> tuple[Video, Features, int | None]:
         """The video and its features. A clip may come stitched, and then with the number of its event."""
-        if not (self.stitch and video.clip):
+        if not (self.stitch and is_trimmed(self.shards.entries[draw.video])):
             return video, self.shards.features(draw.video), None
         chosen = choose_clips(draw.video, self._clips, draw.rng)
         clips = [
@@ -72,7 +72,7 @@ class Examples:
 
     @cached_property
     def _clips(self) -> list[int]:
-        return [index for index, entry in enumerate(self.shards.entries) if entry.clip and entry.captions]
+        return [index for index, entry in enumerate(self.shards.entries) if is_trimmed(entry)]
 
     def _accounts(self, index: int) -> list[Video]:
         """A reference that says nothing about a video gives way to those that do."""

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.shards import Shards
 from eventcap.datasets.spaces import find_space
+from eventcap.datasets.stitching import is_trimmed
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Source:
 
     @cached_property
     def has_timed_events(self) -> bool:
-        return self.shards.has_timed_events or (self.stitch and self.has_captions)
+        return self.shards.has_timed_events or (self.stitch and any(map(is_trimmed, self.shards.entries)))
 
     @cached_property
     def has_captions(self) -> bool:
@@ -40,7 +40,7 @@ class Mixture:
     ) -> None:
         """With `any_name`, features of one width are one feature space."""
         self.sources: list[Source] = []
-        opened = [Shards([Path(location)]) for location in locations]
+        opened = [Shards([location]) for location in locations]
         for number, name in enumerate(_short_names([shards.label for shards in opened])):
             shards, own = opened[number], opened[number].feature_space
             space = find_space(own, self.feature_spaces, any_name) or own

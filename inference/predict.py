@@ -38,7 +38,7 @@ def predict(
     )
     if out is not None and Path(out).is_dir():
         raise EventcapError(f"--out {out} is a folder. Name a file, such as predictions.json.")
-    videos = Shards([Path(shards)])
+    videos = Shards([shards])
     world = join_world()
     loaded = load_model(Path(model), world.device)
     for network in loaded.networks.values():

@@ -12,7 +12,7 @@ from eventcap.launch.data_commands import inspect, prepare
 from eventcap.launch.evaluate import evaluate_command
 from eventcap.launch.exit_status import exit_status
 from eventcap.launch.slurm_command import slurm
-from eventcap.launch.training_flags import FinetuneFlags, PretrainFlags, RecipeFlags
+from eventcap.launch.training_flags import FinetuneFlags, PretrainFlags, RecipeFlags, TrainingFlags
 
 _FLAT = tyro.conf.arg(name="")
 
@@ -24,6 +24,11 @@ def demo(*, out: Path = Path("eventcap-demo")) -> None:
         out: The folder for the data, the run and the predictions.
     """
     eventcap.run_demo(out)
+
+
+def concepts(flags: Annotated[TrainingFlags, _FLAT]) -> None:
+    """Train the BiLSTM whose hidden states are concept features."""
+    eventcap.run_concepts(flags.to_config("concepts"), flags.out)
 
 
 def pretrain(flags: Annotated[PretrainFlags, _FLAT]) -> None:
@@ -38,7 +43,7 @@ def finetune(flags: Annotated[FinetuneFlags, _FLAT]) -> None:
 
 def train(flags: Annotated[RecipeFlags, _FLAT]) -> None:
     """Run the whole recipe: pretrain, fine-tune, predict and evaluate."""
-    eventcap.run_recipe(flags.to_config("pretrain", "finetune"), flags.out)
+    eventcap.run_recipe(flags.to_config("concepts", "pretrain", "finetune"), flags.out)
 
 
 def predict(
@@ -81,6 +86,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo,
     "prepare": prepare,
     "inspect": inspect,
+    "concepts": concepts,
     "pretrain": pretrain,
     "finetune": finetune,
     "train": train,

@@ -67,7 +67,8 @@ def _describe_shards(shards: Shards) -> dict[str, Any]:
 
 
 def _describe_model(path: Path) -> dict[str, Any]:
-    from eventcap.models.folder import find_model, load_model, read_model_config  # torch is slow to import
+    from eventcap.launch.model_inspection import describe_model  # torch is slow to import
+    from eventcap.models.folder import find_model
 
     try:
         folder = find_model(path)
@@ -75,19 +76,4 @@ def _describe_model(path: Path) -> dict[str, Any]:
         raise EventcapError(
             f"{path} holds neither shards ({MANIFEST_FILE}) nor a model (config.json)."
         ) from None
-    model = load_model(folder)
-    return {
-        "kind": "model",
-        "format_version": read_model_config(folder).format_version,
-        "preset": model.preset,
-        "feature_space": model.feature_space.name,
-        "feature_width": model.feature_space.width,
-        "networks": {
-            role: {
-                "parameters": sum(weight.numel() for weight in network.module.parameters()),
-                "vocabulary": len(network.vocabulary),
-                "settings": network.module.settings.model_dump(),
-            }
-            for role, network in model.networks.items()
-        },
-    }
+    return describe_model(folder)

@@ -9,6 +9,7 @@ from eventcap.core.run_folder import RunFolder
 from eventcap.core.settings import FREE_ON_RESUME
 from eventcap.core.types import AnyPath
 from eventcap.core.world import join_world
+from eventcap.datasets.locations import without_secrets
 from eventcap.datasets.shards import Shards
 from eventcap.datasets.sources import Data, Mixture
 from eventcap.datasets.spaces import match_space
@@ -63,7 +64,7 @@ def run_finetuning(config: Config, out: AnyPath) -> Path:
 
 def open_data(config: Config) -> Data:
     train = Mixture(config.train, config.weights, config.stitch, config.ignore_feature_space)
-    val = Shards([Path(config.val)]) if config.val else None
+    val = Shards([config.val]) if config.val else None
     if val:
         match_space(
             val.feature_space, train.feature_spaces, val.label, train.label, config.ignore_feature_space
@@ -81,6 +82,11 @@ def run_folder(config: Config, data: Data, out: Path, stage: str, sections: list
                 f"--out {out} would overwrite the model that {flag} names. Choose a new folder."
             )
     settings = config.model_dump(mode="json")
+    # These are written down and sent to MLflow, where a URL's password must not go.
+    settings |= {
+        "train": list(map(without_secrets, config.train)),
+        "val": config.val and without_secrets(config.val),
+    }
     identity = {
         "train": data.train.checksum,
         "val": data.val.checksum if data.val else None,

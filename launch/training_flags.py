@@ -33,9 +33,13 @@ _LOOP_FLAGS = (
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingFlags:
-    train: Annotated[list[Path], tyro.conf.arg(metavar="SHARDS...")] = field(default_factory=list)
-    """The shards to train on."""
-    val: Annotated[Path | None, tyro.conf.arg(metavar="SHARDS")] = None
+    train: Annotated[list[str], tyro.conf.arg(metavar="SHARDS...")] = field(default_factory=list)
+    """The shards to train on: one or more sources, by path or URL."""
+    weights: Annotated[list[float], tyro.conf.arg(metavar="W...")] = field(default_factory=list)
+    """How often each source is drawn, relative to the others. By default, as its size."""
+    stitch: bool = False
+    """Join random clips into untrimmed videos, so that they teach detection too."""
+    val: Annotated[str | None, tyro.conf.arg(metavar="SHARDS")] = None
     """The shards to validate on, which pick the best model."""
     out: Annotated[Path, tyro.conf.arg(metavar="RUN")]
     """The run folder. The same command, run again, resumes there."""
@@ -43,8 +47,6 @@ class TrainingFlags:
     """The settings to start from: base, unless --init or --config names another."""
     config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
     """A YAML file of settings, such as an earlier run's config.yaml."""
-    init: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
-    """A model to start from, instead of a new network."""
     steps: int | None = None
     """Optimiser steps, for each stage."""
     seed: int | None = None
@@ -86,7 +88,8 @@ class TrainingFlags:
         from eventcap.launch.config import load_config
 
         flags = {f"{stage}.{name}": getattr(self, name) for stage in stages for name in _LOOP_FLAGS}
-        flags |= {"seed": self.seed, "ignore_feature_space": self.ignore_feature_space or None} | self._own()
+        flags |= {"seed": self.seed, "weights": self.weights or None, "stitch": self.stitch or None}
+        flags |= {"ignore_feature_space": self.ignore_feature_space or None} | self._own()
         from_json = _read_deepspeed_config(self.deepspeed_config) if self.deepspeed_config else {}
         settings = {f"{stage}.{name}": value for stage in stages for name, value in from_json.items()}
         settings |= dict(_parse_setting(text) for group in self.set for text in group)
@@ -94,7 +97,6 @@ class TrainingFlags:
         return load_config(
             train=self.train,
             val=self.val,
-            init=self.init,
             preset=self.preset,
             file=self.config,
             settings=settings,
@@ -106,7 +108,24 @@ class TrainingFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainFlags(TrainingFlags):
+class ModelFlags(TrainingFlags):
+    init: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
+    """A model to start from, instead of a new network."""
+    new_feature_space: bool = False
+    """Give the model in --init a new input projection for any features that it has not seen."""
+    concept_model: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
+    """A model from `eventcap concepts`, whose concept features a new network gets too."""
+
+    def _own(self) -> dict[str, object]:
+        return {
+            "init": self.init,
+            "new_feature_space": self.new_feature_space or None,
+            "concept_model": self.concept_model,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainFlags(ModelFlags):
     lambda_: Annotated[str | None, tyro.conf.arg(name="lambda", metavar="P")] = None
     """The share of three-modality batches, such as 0.5 or 1/3."""
 
@@ -121,7 +140,7 @@ class PretrainFlags(TrainingFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneFlags(TrainingFlags):
+class FinetuneFlags(ModelFlags):
     task: Literal["detection", "captioning", "both"] | None = None
     """What to learn: both, or captioning where the data are clips."""
     best_by: Annotated[str | None, tyro.conf.arg(metavar="SCORE")] = None
@@ -133,7 +152,11 @@ class FinetuneFlags(TrainingFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class RecipeFlags(FinetuneFlags, PretrainFlags):
-    pass
+    concepts: bool = False
+    """Train a concept model first, and use its features."""
+
+    def _own(self) -> dict[str, object]:
+        return super()._own() | {"train_concepts": self.concepts or None}
 
 
 def _read_deepspeed_config(path: Path) -> dict[str, object]:

@@ -17,6 +17,7 @@ from eventcap.datasets.examples import Example, Examples
 from eventcap.datasets.feed import Feed, Kind
 from eventcap.datasets.shards import Shards
 from eventcap.datasets.sources import Data, Source
+from eventcap.datasets.stitching import is_trimmed
 from eventcap.models.folder import save_model
 from eventcap.models.model import Model, Role
 from eventcap.models.rows import Row, Rows
@@ -133,7 +134,7 @@ class MaskedTask(Task[Rows]):
         if self._one_caption_a_row(layout):
             return [entry.captions for entry in entries]
         return [
-            int(layout.suits(entry.captions, entry.clip and not (source.stitch and entry.captions)))
+            int(layout.suits(entry.captions, entry.clip and not (source.stitch and is_trimmed(entry))))
             for entry in entries
         ]
 
