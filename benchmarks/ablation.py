@@ -36,7 +36,7 @@ _ROWS: dict[str, dict[str, object]] = {
 _COLUMNS = {"given": ("bleu_4", "meteor", "cider"), "detected": ("recall", "precision", "soda_c")}
 
 
-def main(stitched: Path, msrvtt: Path, /, *, out: Path, steps: int = 800, seed: int = 0) -> None:
+def main(stitched: Path, msrvtt: Path, /, *, out: Path, steps: int = 600, seed: int = 0) -> None:
     """Args:
     steps: Each run's budget. Half is pretraining, where there is any.
     """
