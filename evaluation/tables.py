@@ -124,7 +124,7 @@ def _table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) ->
 
 
 def _span(interval: Interval) -> str:
-    return f"{interval[0]:.2f} to {interval[1]:.2f}"
+    return f"{interval[0]:z.2f} to {interval[1]:z.2f}"
 
 
 def _describe(fit: BlindBaseline, report: Report) -> str:
