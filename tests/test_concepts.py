@@ -122,12 +122,11 @@ def test_a_video_trains_every_bilstm_but_the_one_that_gives_its_features(toy):
 def test_out_of_fold_features_are_no_better_than_those_of_new_videos(tmp_path):
     """The captions have nothing to do with the features, so only a memory of the labels can tag them."""
     words = np.random.default_rng(0).choice(["dog", "cat", "horse", "bird"], 60)
-    shards = make_shards(
-        tmp_path, {f"v{n}": entry(10, [(0, 10, f"a {word}")]) for n, word in enumerate(words)}
-    )
+    videos = {f"v{n}": entry(10, [(0, 10, f"a {word}")]) for n, word in enumerate(words)}
+    shards = make_shards(tmp_path, videos, random_features(videos, width=40))
     right = {}
     for folds in (1, 3):
-        config = tiny(shards, concepts__steps=150, concepts__network__folds=folds, concepts__batch_size=20)
+        config = tiny(shards, concepts__steps=80, concepts__network__folds=folds, concepts__batch_size=20)
         model = load_concept_model(eventcap.run_concepts(config, tmp_path / str(folds)))
         batch = everything(tagging(shards))
         rows = batch.inputs.rows

@@ -36,7 +36,7 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pretrained(sources, tmp_path_factory):
-    return eventcap.run_pretraining(tiny(sources, 16, weights=[1, 1, 1]), tmp_path_factory.mktemp("mixed"))
+    return eventcap.run_pretraining(tiny(sources, 36, weights=[1, 1, 1]), tmp_path_factory.mktemp("mixed"))
 
 
 def batches(config, rows=1):
@@ -142,7 +142,7 @@ def test_weights_are_checked_and_belong_to_the_run(sources, pretrained):
     with pytest.raises(EventcapError, match=r"weights\.1 should be greater than 0"):
         tiny(sources, weights=[1, 0, 1])
     with pytest.raises(EventcapError, match="differs in weights"):
-        eventcap.run_pretraining(tiny(sources, 16, weights=[1, 1, 2]), pretrained.parent)
+        eventcap.run_pretraining(tiny(sources, 36, weights=[1, 1, 2]), pretrained.parent)
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=9), st.integers(0, 2**32))
