@@ -23,7 +23,7 @@ _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
     b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
     b"\x1f\x8b": "compressed. Unpack it first",
-    b"\x89HDF": "an HDF5 file, where text is expected",
+    b"\x89HDF": "an HDF5 file, not JSON or other text",
 }
 
 

@@ -32,7 +32,8 @@ MOST_EVENTS = 1_000  # a video
 MOST_CAPTIONS = 10_000  # a video
 LONGEST_CAPTION = 10_000  # characters
 
-_JSON = re.compile(r'\s*(\{\s*(["\'}]|$)|\[\s*([\[\]{"]|$))')
+# A line may stand above it, so that JSON under a comment is refused as JSON and not as a table.
+_JSON = re.compile(r'\s*+(.*\n\s*+)?(\{\s*(["\'}]|$)|\[\s*([\[\]{"]|$))')
 _JSON_LINES = re.compile(r"\s*\{.*\}[^\S\n]*\n\s*\{")
 
 

@@ -82,12 +82,12 @@ def read_vatex(content: Any, language: Language | None) -> list[Account]:
 
 
 def is_tgif(text: str) -> bool:
-    return any(map(_TGIF_LINE.match, first_lines(text)))
+    return any(map(_TGIF_LINE.match, first_lines(text).values()))
 
 
 def read_tgif(text: str) -> list[Account]:
     """Lines of a URL and a sentence. A split list has the URLs alone."""
-    first = next(filter(None, map(_TGIF_LINE.match, first_lines(text))), None)
+    first = next(filter(None, map(_TGIF_LINE.match, first_lines(text).values())), None)
     if first is None:
         raise EventcapError("no line starts with the URL of a .gif, as TGIF's do")
     captions: dict[str, list[str]] = defaultdict(list)

@@ -23,7 +23,7 @@ _ABOUT_TIME = re.compile(
 
 
 class Header(NamedTuple):
-    line: str
+    start: int  # in the text
     delimiter: str
     known: int  # how many columns were recognised
 
@@ -31,8 +31,8 @@ class Header(NamedTuple):
 def find_header(text: str) -> Header | None:
     """The first line that names the most columns. A title may stand above it."""
     candidates = (
-        Header(line, delimiter, len(_recognise(line.split(delimiter))))
-        for line in first_lines(text)
+        Header(start, delimiter, len(_recognise(line.split(delimiter))))
+        for start, line in first_lines(text).items()
         for delimiter in ",\t;|"
     )
     best = max(candidates, key=lambda header: header.known, default=None)
@@ -55,7 +55,7 @@ def find_columns(names: Sequence[str]) -> dict[str, int]:
     if "start" not in places and (timely := [name for name in unused if _ABOUT_TIME.search(_plain(name))]):
         raise EventcapError(
             f"it has {name_some(timely)}, but no 'start' and 'end'. "
-            "Give times in two columns of those names, in seconds or as clock times"
+            "Give times in two columns of those names, in seconds or as clock times, or delete the column"
         )
     if "caption" not in places and unused:
         raise EventcapError(

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from eventcap.core.errors import EventcapError
 
@@ -13,10 +14,10 @@ _FIRST_LINES, _LONGEST_FIRST_LINE = 50, 10_000  # in which a header is looked fo
 _QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
 
 
-def first_lines(text: str) -> list[str]:
-    """The first few that are not blank."""
-    lines = (line[0][:_LONGEST_FIRST_LINE] for line in re.finditer(r".+", text) if line[0].strip())
-    return [line for _, line in zip(range(_FIRST_LINES), lines, strict=False)]
+def first_lines(text: str) -> dict[int, str]:
+    """The first few that are not blank, by where they start."""
+    lines = (line for line in re.finditer(r".+", text) if not line[0].isspace())
+    return {line.start(): line[0][:_LONGEST_FIRST_LINE] for line in islice(lines, _FIRST_LINES)}
 
 
 def read_rows(text: str, delimiter: str, first_line: int = 1) -> list[Row]:

@@ -11,19 +11,19 @@ Span = tuple[int, int]  # the first frame, and one past the last
 
 def resample(features: Features, count: int) -> Features:
     """Cut the video into `count` equal stretches and average the rows of each, in float32."""
-    rows = features.astype(np.float32)
+    # Most of the loader's time goes here. torch widens float16 and sums stretches in a third of NumPy's.
+    import torch  # late, since `evaluate` and `inspect` do without it
+
+    kept = np.float16 if features.dtype == np.float16 else np.float32
+    rows = torch.from_numpy(np.require(features, kept, ["C", "W"])).to(torch.float32, copy=True)
     if len(rows) == count:
-        return rows
+        return rows.numpy()
     if len(rows) < count:
-        return rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
+        return rows.numpy()[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
     edges = (2 * np.arange(count + 1) * len(rows) + count) // (2 * count)  # each at its nearest row
-    starts, sizes = edges[:-1], np.diff(edges)
-    # Stretches differ by at most a row, so a few strided sums beat np.add.reduceat many times over.
-    sums = rows[starts]
-    for offset in range(1, sizes.max()):
-        longer = sizes > offset
-        sums[longer] += rows[starts[longer] + offset]
-    sums /= sizes[:, None].astype(np.float32)
+    starts = torch.from_numpy(edges[:-1])
+    sums = torch.nn.functional.embedding_bag(torch.arange(len(rows)), rows, starts, mode="sum").numpy()
+    sums /= np.diff(edges)[:, None].astype(np.float32)
     return sums
 
 

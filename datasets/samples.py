@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -65,5 +66,16 @@ def encode_features(features: Features) -> bytes:
     return stream.getvalue()
 
 
-def decode_features(content: bytes) -> Features:
-    return np.load(io.BytesIO(content), allow_pickle=False)
+def decode_features(content: memoryview) -> Features:
+    """Anything may follow the .npy file in `content`."""
+    start = 10 + int.from_bytes(content[8:10], "little")  # after the magic string and the header
+    rows, width = _shape(bytes(content[:start]))
+    return np.frombuffer(content, "<f2", rows * width, start).reshape(rows, width).copy()
+
+
+@lru_cache(maxsize=4096)
+def _shape(header: bytes) -> tuple[int, ...]:
+    """NumPy parses a header as Python source, which takes longer than reading the features does."""
+    stream = io.BytesIO(header)
+    np.lib.format.read_magic(stream)
+    return np.lib.format.read_array_header_1_0(stream)[0]

@@ -65,7 +65,7 @@ class Shards:
         (folder, _, shard), extent = self._places[self.shard_of[index]], self.entries[index].features
         sample = folder.read(shard, extent.offset, extent.size)
         self._check(index, sample, extent, folder.where(shard.name))
-        return decode_features(sample[tarfile.BLOCKSIZE :])
+        return decode_features(memoryview(sample)[tarfile.BLOCKSIZE :])
 
     def references(self, index: int) -> list[Reference]:
         (folder, file, _), extent = self._places[self.shard_of[index]], self.entries[index].annotations
@@ -88,20 +88,6 @@ class Shards:
             for reference in self.references(index):
                 files.setdefault(reference.file, {})[reference.original.id] = reference.original
         return [files[number] for number in sorted(files)]
-
-    def require_captions(self) -> None:
-        if not any(entry.captions for entry in self.entries):
-            raise EventcapError(
-                f"{self.label} has no captions to train on. Prepare it from annotated videos."
-            )
-
-    def require_features(self, expected: FeatureSpace, user: str, any_name: bool = False) -> None:
-        """Refuse features other than those that `user`, a model or other shards, has."""
-        mismatch = f"{self.label} holds features from {self.feature_space}, but {user} has {expected}."
-        if self.feature_space.width != expected.width:
-            raise EventcapError(f"{mismatch} Prepare the shards from the same extractor's features.")
-        if self.feature_space.name != expected.name and not any_name:
-            raise EventcapError(f"{mismatch} If the extractor is the same, pass --ignore-feature-space.")
 
     def _read_index(self, folder: Folder, manifest: Manifest) -> None:
         earlier, offset = len(self.entries), 0

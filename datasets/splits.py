@@ -1,5 +1,7 @@
 """Taking one split: one that the annotations name, or the videos that a list beside them names."""
 
+import unicodedata
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,30 +10,42 @@ from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.ids import match_ids
 from eventcap.datasets.accounts import Account
 
-_USUAL_NAMES = ("train", "val", "test")
-
 
 def take_split(
     accounts: list[Account], path: Path, split: str | None, flag: str, read: Callable[[Path], list[Account]]
 ) -> list[Account]:
     """`accounts` come from `path`, and `read` reads a list of videos. Messages call `split` by its `flag`."""
-    own = sorted({account.split for account in accounts if account.split is not None})
-    if split in own:
-        return [account for account in accounts if account.split == split]
-    if split is not None and (listing := _find_list(path, split)):
-        return _take_listed(accounts, path, listing, [account.id for account in read(listing)])
-
-    known = own or [name for name in _USUAL_NAMES if _list_beside(path, name)]
+    by_split = defaultdict(list)
+    for account in accounts:
+        by_split[_plain(account.split or "")].append(account)
+    own = sorted(by_split.keys() - {""})
     if split is None:
-        if len(known) > 1 and any(account.captions or account.events for account in accounts):
+        has_captions = any(account.captions for account in accounts)
+        if len(known := own or (_lists_beside(path) if has_captions else [])) > 1:
             warn(f"Taking the splits {name_some(known)} of {path} together. Choose one with {flag}.")
         return accounts
-    remedy = f"Give {flag} one of {name_some(known)}" if known else f"Leave out {flag}"
-    raise EventcapError(f"{path} has no split '{split}'. {remedy}, or give it a file that lists the videos.")
+    if _plain(split) in own:
+        if unassigned := [account.id for account in by_split[""]]:
+            warn(f"{path} gives no split for {name_some(unassigned)}. They are left out.")
+        return by_split[_plain(split)]
+    if listing := Path(split) if Path(split).is_file() else _list_beside(path, split):
+        return _take_listed(accounts, path, listing, [account.id for account in read(listing)])
+
+    or_list = "or give it a file that lists the videos"
+    if known := own or _lists_beside(path):
+        raise EventcapError(
+            f"{path} has no split '{split}'. Give {flag} one of {name_some(known)}, {or_list}."
+        )
+    raise EventcapError(f"{path} has no splits. Leave out {flag} {split}, {or_list}.")
 
 
-def _find_list(path: Path, split: str) -> Path | None:
-    return Path(split) if Path(split).is_file() else _list_beside(path, split)
+def _plain(name: str) -> str:
+    """A split typed as 'Train ' in one row is still `train`."""
+    return unicodedata.normalize("NFKC", name).casefold().strip(". \t")
+
+
+def _lists_beside(path: Path) -> list[str]:
+    return [name for name in ("train", "val", "test") if _list_beside(path, name)]
 
 
 def _list_beside(path: Path, name: str) -> Path | None:

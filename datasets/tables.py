@@ -15,6 +15,7 @@ from eventcap.datasets.delimited import read_rows
 from eventcap.datasets.times import find_decimal_mark, read_seconds
 
 _TIMES = ("start", "end", "duration")
+_SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
 
 _Cells = tuple[str, Sequence[object]]  # where a row is, and its cells
 
@@ -32,7 +33,7 @@ def read_delimited(text: str) -> list[Account]:
     header = find_header(text)
     if header is None:
         return _read_bare_ids(text)
-    start = next(re.finditer(rf"^{re.escape(header.line)}", text, re.MULTILINE)).start()
+    start = header.start
     (_, names), *rows = read_rows(text[start:], header.delimiter, first_line=text.count("\n", 0, start) + 1)
     places = find_columns(names)
     _check_title(text[:start], header.delimiter, places)
@@ -110,6 +111,8 @@ def _read_row(where: str, cells: dict[str, object], has_captions: bool, mark: st
     if "video" not in cells:
         raise EventcapError(f"{where} names no video. Repeat the video's id in each of its rows")
     video = read_id(cells["video"], where)
+    if "caption" not in cells and _SUMMARY.fullmatch(video):
+        raise EventcapError(f"{where} is a row of totals ('{video}'), not a video. Delete it")
     where = f"{where} (video {video})"
     start, end, duration = (
         read_seconds(cells[column], f"the {column} in {where}", mark) if column in cells else None

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from eventcap.core.errors import EventcapError
@@ -58,4 +59,4 @@ def find_decimal_mark(values: Iterable[object], usual: str) -> str | None:
 
 
 def _bare(text: str) -> str:
-    return _UNIT.sub("", " ".join(text.split())).replace("−", "-")
+    return _UNIT.sub("", " ".join(unicodedata.normalize("NFKC", text).split())).replace("−", "-")

@@ -1,6 +1,10 @@
 import json
 import re
+import subprocess
+import sys
+import tracemalloc
 
+import h5py
 import numpy as np
 import pytest
 import webdataset
@@ -11,7 +15,7 @@ from hypothesis import strategies as st
 import eventcap
 from eventcap import EventcapError
 from eventcap.core.ids import match_ids
-from eventcap.core.types import Event
+from eventcap.core.types import Event, Extraction, Video
 from eventcap.datasets.annotations import read_annotations
 from eventcap.datasets.shards import Shards
 
@@ -74,9 +78,11 @@ def test_repairs_are_counted(tmp_path, capsys):
 
 def test_the_same_input_gives_the_same_bytes(tmp_path):
     first, second = (make_shards(tmp_path / name, {"a": entry(), "b": entry()}) for name in "12")
-    assert {f.name: f.read_bytes() for f in first.iterdir()} == {
-        f.name: f.read_bytes() for f in second.iterdir()
-    }
+    rows = "".join(f"{name};0;4,0;a man runs;10\r\n{name};5;0:10;a dog sits;10\r\n" for name in "ab")
+    (tmp_path / "saved.csv").write_text(f"Video;Start;End;Caption;Duration\r\n{rows}", encoding="utf-16")
+    third = eventcap.prepare(tmp_path / "saved.csv", features=tmp_path / "1/features.h5", out=tmp_path / "3")
+    contents = [{file.name: file.read_bytes() for file in out.iterdir()} for out in (first, second, third)]
+    assert contents[0] == contents[1] == contents[2]
 
 
 def test_files_about_the_same_videos_are_several_references(tmp_path):
@@ -125,6 +131,94 @@ def test_npy_layouts(tmp_path, name, stored):
         np.testing.assert_array_equal(features_by_id(out)["v_abc"], rows)
 
 
+def test_npz_layouts_and_subfolders(tmp_path):
+    features = random_features(["a", "b"])
+    annotations = write_json(tmp_path / "a.json", {"v_a": entry(), "v_b": entry()})
+    np.savez_compressed(tmp_path / "all.npz", **features)
+    (each := tmp_path / "each/training").mkdir(parents=True)
+    np.savez(each / "a.npz", features["a"])
+    np.savez(each / "b.npz", times=np.arange(10), features=features["b"])
+    for paths in (tmp_path / "all.npz", each, each.parent, sorted(each.iterdir())):
+        stored = features_by_id(eventcap.prepare(annotations, features=paths, out=tmp_path / "shards"))
+        for name, rows in features.items():
+            np.testing.assert_array_equal(stored[f"v_{name}"], rows.astype(np.float16))
+    np.savez(each / "b.npz", rgb=features["a"], flow=features["b"])
+    with pytest.raises(EventcapError, match=r"video v_b.*holds rgb, flow"):
+        eventcap.prepare(annotations, features=each, out=tmp_path / "shards")
+
+
+def test_a_feature_file_is_never_unpickled_or_believed_about_its_size(tmp_path):
+    annotations, shape = write_json(tmp_path / "a.json", {"a": entry()}), (10**9, 10**3)
+    with h5py.File(tmp_path / "huge.h5", "w") as file:
+        file.create_dataset("a", shape, "f4", chunks=(1, 1000))
+    with (tmp_path / "a.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    np.savez(tmp_path / "objects.npz", a=np.array([[{}]]))
+    for name, cause in {
+        "huge.h5": "past the limit",
+        "a.npy": "past the limit",
+        "objects.npz": "not real",
+    }.items():
+        with pytest.raises(EventcapError, match=f"video a .*{cause}"):
+            eventcap.prepare(annotations, features=tmp_path / name, out=tmp_path / "shards")
+
+
+def extracted(path, version=1):
+    extraction = {"backbone": "tiny", "frame_rate": 2.0, "preprocessing": {"size": 8}}
+    with h5py.File(write_hdf5(path, random_features("a")), "a") as file:
+        file["a"].attrs["duration"] = 5.5
+        origin = {"format_version": version, "feature_space": "tiny-2fps", "extraction": extraction}
+        file.attrs["eventcap"] = json.dumps(origin)
+    return path
+
+
+def test_extracted_features_bring_their_space_and_their_durations(tmp_path):
+    ids, features = write_json(tmp_path / "ids.json", ["a"]), extracted(tmp_path / "f.h5")
+
+    def prepared(annotations=ids, features=features, **options):
+        shards = Shards(
+            [eventcap.prepare(annotations, features=features, out=tmp_path / "shards", **options)]
+        )
+        return (
+            shards.feature_space.name,
+            shards.feature_space.extraction,
+            shards.references(0)[0].video.duration,
+        )
+
+    extraction = Extraction("tiny", 2.0, {"size": 8})
+    assert prepared() == ("tiny-2fps", extraction, 5.5)
+    timed = write_json(tmp_path / "timed.json", {"a": entry(10)})
+    assert prepared(timed, feature_space="mine") == ("mine", extraction, 10)
+    assert prepared(features=[features, features]) == ("tiny-2fps+tiny-2fps", None, 5.5)
+    with pytest.raises(EventcapError, match=r"new\.h5 has format version 2"):
+        prepared(features=extracted(tmp_path / "new.h5", version=2))
+
+
+def test_unknown_durations_and_untimed_captions_are_recorded(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("video,caption,start,end\na,x,1,8\nb,first,,\nb,second,,\nc,,,\n")
+    features = write_hdf5(tmp_path / "f.h5", random_features("abc"))
+    shards = Shards([out := eventcap.prepare(tmp_path / "a.csv", features=features, out=tmp_path / "shards")])
+    assert [shards.references(video)[0].video for video in range(3)] == [
+        Video("a", 8, (Event(1, 8, ("x",)),)),
+        Video("b", 1, (Event(0, 1, ("first", "second")),), clip=True),
+        Video("c", 1, ()),
+    ]
+    assert [each.untimed for each in shards.entries] == [False, True, False]
+    assert shards.references(1)[0].untimed
+    repairs = {"videos_untimed": 1, "durations_from_events": 1, "durations_unknown": 2}
+    assert eventcap.inspect(out)["repairs"] == repairs
+    assert "wrong frames" in capsys.readouterr().err
+
+
+def test_untimed_captions_never_pass_for_timed_events(tmp_path):
+    untimed = {"a": {"duration": 10, "sentences": ["one", "two"]}}
+    assert not Shards([make_shards(tmp_path, untimed)]).has_timed_events
+    for other, cause in (({"a": entry()}, "has times in .* and none in"), (["a"], "give it with --split")):
+        files = [tmp_path / "annotations.json", write_json(tmp_path / "other.json", other)]
+        with pytest.raises(EventcapError, match=cause):
+            eventcap.prepare(files, features=tmp_path / "features.h5", out=tmp_path / "both")
+
+
 def test_streams_are_aligned_in_time_and_joined(tmp_path, capsys):
     (tmp_path / "tsn").mkdir()
     np.save(tmp_path / "tsn/abc_resnet.npy", [[1], [2], [3], [4]])
@@ -134,6 +228,7 @@ def test_streams_are_aligned_in_time_and_joined(tmp_path, capsys):
     out = eventcap.prepare(annotations, features=[tmp_path / "tsn", c3d], out=tmp_path / "shards")
     assert features_by_id(out)["v_abc"].tolist() == [[1, 5, 10], [2, 6, 10], [3, 7, 20], [4, 8, 20]]
     assert "v_abc to abc" in capsys.readouterr().err
+    assert eventcap.inspect(out)["repairs"] == {"streams_aligned": 1}
 
 
 def test_ids_match_only_when_unambiguous():
@@ -209,6 +304,39 @@ def test_bad_features_name_the_video_and_harm_no_earlier_shards(tmp_path, rows, 
     assert {path.name for path in tmp_path.iterdir()} == {"annotations.json", "features.h5", "shards"}
 
 
+STOPS_MIDWAY = """
+import sys, eventcap
+from eventcap.datasets.features import FeatureReader
+
+def read(self, video_id, repairs, read=FeatureReader.read):
+    if video_id == "c":
+        print(flush=True)
+        sys.stdin.read()
+    return read(self, video_id, repairs)
+
+FeatureReader.read = read
+eventcap.prepare("annotations.json", features="features.h5", out="shards", videos_per_shard=1)
+"""
+
+
+def test_a_kill_harms_no_shards_and_the_next_run_clears_up(tmp_path):
+    out = make_shards(tmp_path, {"earlier": entry()}, random_features(["earlier", *"abc"]))
+    annotations = write_json(tmp_path / "annotations.json", dict.fromkeys("abc", entry()))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", STOPS_MIDWAY], cwd=tmp_path, **pipes) as writer:
+        writer.stdout.readline()
+        [partial] = tmp_path.glob(".shards.*")
+        rival = write_json(tmp_path / "rival.json", {"earlier": entry()})
+        eventcap.prepare(rival, features=tmp_path / "features.h5", out=out)
+        writer.kill()
+    assert (partial / "shard-000001.tar").exists()  # the rival left a live writer's work alone
+    with pytest.raises(EventcapError, match="not a folder of shards"):
+        Shards([partial])
+    assert eventcap.inspect(out, verify=True)["videos"] == 1
+    eventcap.prepare(annotations, features=tmp_path / "features.h5", out=out)
+    assert not partial.exists()
+
+
 def test_a_folder_with_other_files_is_not_replaced(tmp_path):
     out = make_shards(tmp_path, {"a": entry()})
     (out / "notes.txt").write_text("mine")
@@ -228,6 +356,45 @@ def test_a_damaged_shard_is_named(tmp_path):
     tar.write_bytes(content[:-512])
     with pytest.raises(EventcapError, match=re.escape(f"{tar} is truncated")):
         Shards([out])
+
+
+def test_no_byte_of_a_shard_or_the_index_goes_unchecked(tmp_path):
+    out = make_shards(tmp_path, {"a": entry(), "b": entry()})
+    for file in (out / "shard-000000.tar", out / "index.jsonl"):
+        content = file.read_bytes()
+        for place in [*range(0, len(content), 211), len(content) - 1]:
+            file.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+            with pytest.raises(EventcapError, match=re.escape(str(file))):
+                features_by_id(out)
+        file.write_bytes(content)
+
+
+def test_verify_names_every_damaged_shard_and_prepare_can_replace_them(tmp_path):
+    annotations = dict.fromkeys("abcd", entry())
+    out = make_shards(tmp_path, annotations, videos_per_shard=1)
+    altered, sound, truncated, missing = sorted(out.glob("*.tar"))
+    altered.write_bytes(altered.read_bytes()[:-1] + b"x")
+    assert eventcap.inspect(out)["videos"] == 4
+    truncated.write_bytes(truncated.read_bytes()[:1024])
+    missing.unlink()
+    with pytest.raises(
+        EventcapError, match=f"{altered.name} is altered.*{truncated.name}, {missing.name}"
+    ) as caught:
+        eventcap.inspect(out, verify=True)
+    assert sound.name not in str(caught.value)
+    assert eventcap.inspect(make_shards(tmp_path, annotations), verify=True)["videos"] == 4
+
+
+def test_open_shards_take_little_memory_a_video(tmp_path):
+    annotations = {f"v_{number:011}": entry() for number in range(500)}
+    out = make_shards(tmp_path, annotations, dict.fromkeys(annotations, np.ones((1, 1))))
+    tracemalloc.start()
+    try:
+        shards = Shards([out])
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held / len(shards) < 200
 
 
 @pytest.mark.parametrize("name", ["../other.tar", "pipe:cat a.tar", "/a.tar"])
@@ -271,3 +438,42 @@ def test_msrvtts_files(real_data, tmp_path):
         4000,
         128,
     )
+
+
+def counts(out):
+    facts = eventcap.inspect(out, verify=True)
+    return facts["videos"], facts["clips"], facts["events"], facts["captions"], facts["feature_width"]
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize(
+    ("subset", "videos", "events"), [("training", 1333, 10_337), ("validation", 457, 3492)]
+)
+def test_youcook2s_file(real_data, tmp_path, subset, videos, events):
+    file = real_data / "youcook2/yc2_annotations_trainval.json"
+    for name in json.loads(file.read_bytes())["database"]:
+        np.save(tmp_path / f"{name}_resnet.npy", np.ones((3, 2)))
+        np.save(tmp_path / f"{name}_bn.npy", np.ones((3, 1)))
+    out = eventcap.prepare(file, features=tmp_path, out=tmp_path / "shards", split=subset)
+    assert counts(out) == (videos, 0, events, events, 3)
+
+
+@pytest.mark.real_data
+def test_tgifs_file(real_data, tmp_path):
+    file = real_data / "tgif/tgif_excerpt.tsv"
+    names = set(re.findall(r"/(\w+)\.gif\t", file.read_text()))
+    features = write_hdf5(tmp_path / "f.h5", random_features(names, rows=2))
+    out = eventcap.prepare(file, features=features, out=tmp_path / "shards")
+    assert counts(out) == (len(names), len(names), len(names), 1500, 6)
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize(("language", "key"), [("en", "enCap"), ("zh", "chCap")])
+def test_vatexs_file(real_data, tmp_path, language, key):
+    file = real_data / "vatex/vatex_excerpt.json"
+    clips = json.loads(file.read_bytes())
+    for clip in clips:
+        np.save(tmp_path / f"{clip['videoID']}.npy", np.ones((1, 2, 1024), dtype=np.float32))
+    out = eventcap.prepare(file, features=tmp_path, out=tmp_path / "shards", language=language)
+    assert counts(out) == (300, 300, 300, 1500, 1024)
+    assert list(Shards([out]).captions()) == [" ".join(text.split()) for clip in clips for text in clip[key]]
