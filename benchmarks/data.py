@@ -4,6 +4,7 @@
 
 DATA holds train.json, in ActivityNet's layout, and features.h5. The shards go to the temporary folder, which
 needs room for the features `times` over. It runs on Linux, each measurement in a new process on one core.
+The loader's times are CPU time, so they leave out waiting for a disk.
 """
 
 import os
@@ -70,14 +71,15 @@ def alone(measure: Callable[..., Figures], *arguments: object) -> Figures:
 def measure_prepare(folder: Path) -> Figures:
     console.quiet = True
     prepare = eventcap.prepare  # imports it, which is not timed
-    start = time.perf_counter()
+    start, busy = time.perf_counter(), time.process_time()
     shards = prepare(folder / "train.json", features=folder / "features.h5", out=folder / "shards")
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    seconds, busy = time.perf_counter() - start, time.process_time() - busy
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     facts = eventcap.inspect(shards)
     return {
         "Videos": f"{facts['videos']:,}",
         "Shards": f"{facts['bytes'] / 1e9:.1f} GB",
-        "`prepare`: time": f"{seconds:.1f} s",
+        "`prepare`: time, and CPU time": f"{seconds:.1f} s, {busy:.1f} s",
         "`prepare`: peak memory": f"{peak / 1e6:,.0f} MB",
     }
 
@@ -86,9 +88,9 @@ def measure_loader(folder: Path, steps: int) -> Figures:
     task, batch_size, starting = pretraining_task(folder / "shards")
     seconds, captions = Counter[str](), Counter[str]()
     for step in range(steps):
-        start = time.perf_counter()
+        start = time.process_time()
         batch = task.batch(step, range(batch_size))
-        seconds[batch.type] += time.perf_counter() - start
+        seconds[batch.type] += time.process_time() - start
         captions[batch.type] += batch.captions
     total = captions.total()
     with_captions = sum(seconds[kind] for kind in seconds if captions[kind])
@@ -114,10 +116,10 @@ def pretraining_task(shards: Path) -> tuple[Any, int, float]:
     from eventcap.launch.starting_model import starting_model
     from eventcap.pretrain.task import Pretraining
 
-    config, start = eventcap.load_config(train=shards, preset="base"), time.perf_counter()
+    config, start = eventcap.load_config(train=shards, preset="base"), time.process_time()
     data = open_data(config)
     task = Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, config.seed)
-    return task, config.pretrain.batch_size, time.perf_counter() - start
+    return task, config.pretrain.batch_size, time.process_time() - start
 
 
 def bytes_read(task: Any, steps: int, rows: range) -> int:

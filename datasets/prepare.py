@@ -1,5 +1,6 @@
 """From annotation files and features to WebDataset shards."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -44,6 +45,8 @@ def prepare(
         raise EventcapError("Give at least one annotation file, and at least one path with --features.")
     if videos_per_shard < 1:
         raise EventcapError(f"--videos-per-shard must be at least 1, not {videos_per_shard}.")
+    if any(re.match(r"(https?|s3):/", path.as_posix()) for path in (*files, *feature_paths, out)):
+        raise EventcapError("`prepare` reads and writes local files, not URLs. Upload the shards afterwards.")
     _check_replaceable(out)
     accounts = _by_video([read_accounts(path, split, format, language) for path in files], files)
     repairs: Counter[str] = Counter()

@@ -223,6 +223,8 @@ def _may_pass(error: Exception) -> bool:
             HTTPStatus.REQUEST_TIMEOUT,
             HTTPStatus.TOO_MANY_REQUESTS,
         )
+    if "Credentials" in type(error).__name__:  # botocore's errors, and it may not be installed
+        return False
     return not isinstance(error, PermissionError | ValueError | aiohttp.ClientSSLError)
 
 

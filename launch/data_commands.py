@@ -2,11 +2,12 @@
 
 import json as json_module
 from pathlib import Path
-from typing import Literal
 
 import yaml
 
 import eventcap
+from eventcap.datasets.annotations import Format
+from eventcap.datasets.clip_formats import Language
 
 
 def prepare(
@@ -16,8 +17,8 @@ def prepare(
     features: list[Path],
     out: Path,
     split: str | None = None,
-    format: Literal["activitynet", "youcook2", "msrvtt", "vatex", "tgif", "table"] | None = None,
-    language: Literal["en", "zh"] | None = None,
+    format: Format | None = None,
+    language: Language | None = None,
     feature_space: str | None = None,
     skip_missing: bool = False,
     videos_per_shard: int = 1000,
@@ -25,15 +26,13 @@ def prepare(
     """Turn annotations and features into WebDataset shards.
 
     Args:
-        annotations: Files of ActivityNet, YouCook2, MSR-VTT, VATEX or TGIF, or tables (CSV, TSV, JSON
-            Lines). Those about the same videos become several references.
+        annotations: Data sets' files or tables. Those about the same videos become several references.
         features: HDF5 or .npz files, or folders of .npy or .npz files. Several are joined along the width.
         out: The folder for the shards.
         split: The split to take: its name, or a file that lists its videos.
         format: The annotations' format. By default it is detected from the content.
         language: Which of VATEX's captions to take. By default, the English ones if there are any.
-        feature_space: A name for the features' extractor, in place of the one that `extract` stored. A
-            model refuses features of another name.
+        feature_space: A name for the features' extractor. A model refuses features of another name.
         skip_missing: Leave out the videos that have no features, and record them.
         videos_per_shard: The most videos in one shard.
     """

@@ -224,6 +224,12 @@ def test_the_commands_take_urls(root, tmp_path, capsys):
     assert eventcap.inspect((root / "shards").as_uri())["videos"] == 12
 
 
+def test_prepare_does_not_take_a_url_for_a_folders_name(root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(EventcapError, match="not URLs"):
+        eventcap.prepare(root / "annotations.json", features=root / "features.h5", out="s3://shards")
+
+
 def test_s3(root, s3):
     s3.fault = lambda number, path: {3: "hang up", 9: "cut", 12: 503, 15: "hang up"}.get(number)
     assert_same(Shards(["s3://shards"]), root)
