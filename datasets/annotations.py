@@ -61,7 +61,7 @@ def read_accounts(
     for flag, value, kind in (("--format", format, Format), ("--language", language, Language)):
         if value not in (None, *get_args(kind)):
             raise EventcapError(f"{flag} should be one of {', '.join(get_args(kind))}, not {value!r}.")
-    return take_split(_read_file(path, format, language), path, split, split_flag, _read_file)
+    return take_split(_read_file(path, format, language), path, split, split_flag, read=_read_file)
 
 
 def _read_file(path: Path, format: Format | None = None, language: Language | None = None) -> list[Account]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.datasets.delimited import first_lines
 
@@ -61,6 +62,8 @@ def find_columns(names: Sequence[str]) -> dict[str, int]:
         raise EventcapError(
             f"it has no column 'caption'. Give that name to one of {name_some(unused)}, or delete them"
         )
+    if unused:
+        say(f"These columns are not used: {name_some(unused, 10)}.")
     return places
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from eventcap.core.console import say
@@ -17,7 +17,7 @@ from eventcap.datasets.times import find_decimal_mark, read_seconds
 _TIMES = ("start", "end", "duration")
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
 
-_Cells = tuple[str, Sequence[object]]  # where a row is, and its cells
+_Cells = Mapping[str, object]  # by column
 
 
 class _Row(NamedTuple):
@@ -48,18 +48,24 @@ def read_delimited(text: str) -> list[Account]:
             )
         if len(cells) <= last_needed:
             raise EventcapError(f"line {number} ends before its '{names[last_needed]}': {cells[0]!r:.60}")
-    body = [(f"line {number}", cells) for number, cells in rows if cells != names]  # joined files repeat it
-    return _read_table(names, body, usual_mark="," if header.delimiter == ";" else ".")
+    body = {
+        f"line {number}": {column: cells[place] for column, place in places.items() if place < len(cells)}
+        for number, cells in rows
+        if cells != names  # files that were joined repeat their header
+    }
+    return _read_table(places, body, usual_mark="," if header.delimiter == ";" else ".")
 
 
 def read_records(records: Any) -> list[Account]:
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise EventcapError("a table in JSON should hold an object for each row")
     names = list(dict.fromkeys(key for record in records for key in record))
-    rows = ((f"row {number}", record) for number, record in enumerate(records, 1))
-    return _read_table(
-        names, [(where, list(map(record.get, names))) for where, record in rows], usual_mark="."
-    )
+    places = find_columns(names)
+    body = {
+        f"row {number}": {column: record.get(names[place]) for column, place in places.items()}
+        for number, record in enumerate(records, 1)
+    }
+    return _read_table(places, body, usual_mark=".")
 
 
 def _read_bare_ids(text: str) -> list[Account]:
@@ -85,29 +91,29 @@ def _check_title(title: str, delimiter: str, places: dict[str, int]) -> None:
         say(f"Skipped what stands above the header: {name_some((f'{line!r:.60}' for line in lines), 3)}.")
 
 
-def _read_table(names: list[str], body: Sequence[_Cells], usual_mark: str) -> list[Account]:
-    places = find_columns(names)
-    if unused := [name for place, name in enumerate(names) if name and place not in places.values()]:
-        say(f"These columns are not used: {name_some(unused, 10)}.")
-    filled = [(where, _filled(cells, places)) for where, cells in body]
-    mark = find_decimal_mark((cells.get(column) for _, cells in filled for column in _TIMES), usual_mark)
-    rows = [_read_row(where, cells, "caption" in places, mark) for where, cells in filled if cells]
+def _read_table(columns: Container[str], body: Mapping[str, _Cells], usual_mark: str) -> list[Account]:
+    """`body` has each row's cells, by where the row is."""
+    mark = find_decimal_mark((cells.get(column) for cells in body.values() for column in _TIMES), usual_mark)
+    rows = [
+        _read_row(where, filled, "caption" in columns, mark)
+        for where, cells in body.items()
+        if (filled := _filled(cells))
+    ]
     _check_durations(rows)
 
     by_video = defaultdict(list)
     for row in rows:
         by_video[row.video].append(row)
-    clips = "start" not in places and any(row.captions for row in rows)
+    clips = "start" not in columns and any(row.captions for row in rows)
     return [_account(each, clips) for each in by_video.values()]
 
 
-def _filled(cells: Sequence[object], places: dict[str, int]) -> dict[str, object]:
-    found = {column: cells[place] for column, place in places.items() if place < len(cells)}
-    found = {column: cell.strip() if isinstance(cell, str) else cell for column, cell in found.items()}
-    return {column: cell for column, cell in found.items() if cell not in (None, "")}
+def _filled(cells: _Cells) -> _Cells:
+    stripped = {column: cell.strip() if isinstance(cell, str) else cell for column, cell in cells.items()}
+    return {column: cell for column, cell in stripped.items() if cell not in (None, "")}
 
 
-def _read_row(where: str, cells: dict[str, object], has_captions: bool, mark: str | None) -> _Row:
+def _read_row(where: str, cells: _Cells, has_captions: bool, mark: str | None) -> _Row:
     if "video" not in cells:
         raise EventcapError(f"{where} names no video. Repeat the video's id in each of its rows")
     video = read_id(cells["video"], where)
