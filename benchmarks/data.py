@@ -1,6 +1,6 @@
 """Measure `prepare` and the training loader on a data set, and on the same repeated under new ids.
 
-    python benchmarks/data.py DATA [--times 10] [--steps 100]
+    python benchmarks/data.py DATA [--times 10] [--steps 60]
 
 DATA holds train.json, in ActivityNet's layout, and features.h5. The shards go to the temporary folder, which
 needs room for the features `times` over. It runs on Linux, each measurement in a new process on one core.
@@ -32,7 +32,7 @@ RANKS = 4
 Figures = dict[str, str]
 
 
-def main(data: Path, /, times: int = 10, steps: int = 100) -> None:
+def main(data: Path, /, times: int = 10, steps: int = 60) -> None:
     """Print a table with a column for each size.
 
     Args:
@@ -54,12 +54,14 @@ def main(data: Path, /, times: int = 10, steps: int = 100) -> None:
 def repeat(data: Path, times: int, folder: Path) -> None:
     """The copies' features are links inside the HDF5 file. The shards hold each in full."""
     videos = read_json(data / "train.json")
-    copies = {f"{name}-{copy}": name for copy in range(times) for name in videos}
-    (folder / "train.json").write_bytes(json_bytes({new: videos[old] for new, old in copies.items()}))
+    copies = {f"{name}-{copy}": video for copy in range(times) for name, video in videos.items()}
+    (folder / "train.json").write_bytes(json_bytes(copies))
     with h5py.File(shutil.copyfile(data / "features.h5", folder / "features.h5"), "a") as file:
-        for new, old in copies.items():
-            stored = file[old]
-            file[new] = next(iter(stored.values())) if isinstance(stored, h5py.Group) else stored
+        for name in videos:
+            stored = file[name]
+            rows = next(iter(stored.values())) if isinstance(stored, h5py.Group) else stored
+            for copy in range(times):
+                file[f"{name}-{copy}"] = rows
 
 
 def alone(measure: Callable[..., Figures], *arguments: object) -> Figures:
