@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 
 # These names are the public API. The modules behind them are not, and may change.
 __all__ = [
+    "Captioner",
     "Config",
     "EventcapError",
     "Prediction",
     "evaluate",
+    "extract",
     "inspect",
     "load_config",
     "predict",
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from eventcap.core.types import Prediction
     from eventcap.datasets.prepare import prepare
     from eventcap.evaluation.evaluate import evaluate
+    from eventcap.inference.captioner import Captioner
+    from eventcap.inference.extract import extract
     from eventcap.inference.predict import predict
     from eventcap.launch.config import Config, load_config
     from eventcap.launch.demo import run_demo
@@ -33,10 +37,12 @@ if TYPE_CHECKING:
     from eventcap.launch.stages import run_concepts, run_finetuning, run_pretraining
 else:
     _HOMES = {
+        "Captioner": "inference.captioner",
         "Config": "launch.config",
         "EventcapError": "core.errors",
         "Prediction": "core.types",
         "evaluate": "evaluation.evaluate",
+        "extract": "inference.extract",
         "inspect": "launch.inspection",
         "load_config": "launch.config",
         "predict": "inference.predict",

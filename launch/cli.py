@@ -13,6 +13,7 @@ from eventcap.launch.evaluate import evaluate_command
 from eventcap.launch.exit_status import exit_status
 from eventcap.launch.slurm_command import slurm
 from eventcap.launch.training_flags import FinetuneFlags, PretrainFlags, RecipeFlags, TrainingFlags
+from eventcap.launch.video_commands import caption, extract
 
 _FLAT = tyro.conf.arg(name="")
 
@@ -84,6 +85,7 @@ def predict(
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo,
+    "extract": extract,
     "prepare": prepare,
     "inspect": inspect,
     "concepts": concepts,
@@ -91,6 +93,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "finetune": finetune,
     "train": train,
     "predict": predict,
+    "caption": caption,
     "evaluate": evaluate_command,
     "slurm": slurm,
 }

@@ -1,4 +1,4 @@
-"""`demo`: the real commands on a small made-up data set, and the result beside the truth."""
+"""`demo`: the real commands on short videos of shapes, from the files to the report."""
 
 import shlex
 from itertools import zip_longest
@@ -14,34 +14,41 @@ from eventcap.core.tracking import default_store_in
 from eventcap.core.types import Annotations, AnyPath, Predictions
 from eventcap.datasets.annotations import read_annotations
 from eventcap.evaluation.predictions import read_predictions
+from eventcap.inference.outputs import CAPTIONS_FILE, REPORT_FILE
 from eventcap.launch.cli import run_command
-from eventcap.launch.demo_data import write_demo_data
+from eventcap.launch.demo_data import render_videos
 
-_VIDEOS = {"train": 1500, "val": 60, "test": 100}
+_VIDEOS = {"train": 400, "val": 30, "test": 60}
 _VIDEOS_SHOWN = 5
 _MARKER = ".eventcap-demo"
 
 
 def run_demo(out: AnyPath = "eventcap-demo") -> None:
-    """Generate data in the folder `out`, train on it, and print the predictions and their scores."""
+    """Render videos in the folder `out`, train on them, print the scores, and write a report."""
     out = Path(out)
     if out.exists() and not (out / _MARKER).exists() and (out.is_file() or any(out.iterdir())):
         raise EventcapError(f"{out} holds other files than a demo's. Give --out a new or empty folder.")
     write_file(out / _MARKER, b"")
-    data, shards, predictions = out / "data", out / "shards", out / "predictions.json"
-    write_demo_data(data, _VIDEOS)
+    data, features, shards = out / "data", out / "features.h5", out / "shards"
+    model, predictions = out / "finetune/model", out / "predictions.json"
+    say(f"Rendering {sum(_VIDEOS.values())} videos to {data / 'videos'}.")
+    render_videos(data, _VIDEOS)
 
+    _run("extract", data / "videos", "--backbone", "builtin", "--out", features)
     for split in _VIDEOS:
-        features = ("--features", data / "features.h5", "--feature-space", "demo")
-        _run("prepare", data / f"{split}.json", *features, "--out", shards / split)
+        _run("prepare", data / f"{split}.json", "--features", features, "--out", shards / split)
     training = ("--train", shards / "train", "--val", shards / "val", "--preset", "tiny")
     with default_store_in(out):
         _run("pretrain", *training, "--out", out / "pretrain")
         _run("finetune", *training, "--init", out / "pretrain/model", "--out", out / "finetune")
-    _run("predict", out / "finetune/model", shards / "test", "--out", predictions)
-    _show_events(read_annotations(data / "test.json"), read_predictions(predictions))
+    _run("predict", model, shards / "test", "--out", predictions)
     _run("evaluate", predictions, "--references", data / "test.json", "--train", data / "train.json")
+
+    shown = sorted((data / "videos").glob("test_*"))[:_VIDEOS_SHOWN]
+    _run("caption", model, *shown, "--references", data / "test.json", "--out", out / "report")
+    _show_events(read_annotations(data / "test.json"), read_predictions(out / "report" / CAPTIONS_FILE))
     say("\nThese videos are made up and easy. The scores show that the system works, and no more.")
+    say(f"Watch them with their captions: {(out / 'report' / REPORT_FILE).resolve().as_uri()}")
 
 
 def _run(*words: str | Path) -> None:
@@ -52,9 +59,9 @@ def _run(*words: str | Path) -> None:
 
 def _show_events(truth: Annotations, predictions: Predictions) -> None:
     table = Table("Seconds", "True event", "Seconds", "Predicted event", title="The first test videos")
-    for video in list(truth.values())[:_VIDEOS_SHOWN]:
-        true = [(f"{event.start:.0f}-{event.end:.0f}", event.captions[0]) for event in video.events]
-        found = [(f"{event.start:.0f}-{event.end:.0f}", event.sentence) for event in predictions[video.id]]
+    for video_id, events in predictions.items():
+        true = [(f"{event.start:.1f}-{event.end:.1f}", event.captions[0]) for event in truth[video_id].events]
+        found = [(f"{event.start:.1f}-{event.end:.1f}", event.sentence) for event in events]
         for left, right in zip_longest(true, found, fillvalue=("", "")):
             table.add_row(*left, *right)
         table.add_section()

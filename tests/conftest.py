@@ -30,9 +30,10 @@ def mlflow_store(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
-    """Shards of the demo's kind of data: `toy / "train"` and `toy / "val"`."""
+    """Shards of made-up features: `toy / "train"` and `toy / "val"`."""
+    from toy_data import write_demo_data
+
     import eventcap
-    from eventcap.launch.demo_data import write_demo_data
 
     folder = tmp_path_factory.mktemp("toy")
     write_demo_data(folder, {"train": 40, "val": 9})

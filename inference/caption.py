@@ -1,0 +1,112 @@
+"""`caption`: from a model and videos to JSON, subtitles and a report."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+from eventcap.core.console import say, track
+from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.ids import match_ids
+from eventcap.core.types import AnyPath, Predictions, Video, as_paths
+from eventcap.datasets.annotations import read_annotations
+from eventcap.datasets.frames import Features
+from eventcap.inference import stored_features
+from eventcap.inference.backbone import space_name
+from eventcap.inference.loaded_model import LoadedModel
+from eventcap.inference.outputs import write_outputs
+from eventcap.inference.report import Section
+from eventcap.inference.stored_features import StoredFeatures
+from eventcap.inference.video_files import each_readable, find_videos
+
+
+def caption(
+    model: AnyPath,
+    videos: AnyPath | Sequence[AnyPath],
+    *,
+    out: AnyPath,
+    references: AnyPath | Sequence[AnyPath] = (),
+    span: tuple[float, float] | None = None,
+    clip: bool = False,
+    duration: float | None = None,
+    backbone: AnyPath | None = None,
+    beam_size: int | None = None,
+    ignore_feature_space: bool = False,
+) -> Predictions:
+    """Caption video files, folders of them, or feature files. Returns the events by video id.
+
+    The folder `out` gets captions.json, <id>.vtt and <id>.srt for each video, and report.html, which
+    shows the events of the annotation files `references` too. `duration` is for features that have none.
+    """
+    out, paths = Path(out), as_paths(videos)
+    if out.exists() and not out.is_dir():
+        raise EventcapError(f"--out {out} is a file. Name a folder.")
+    stored = [StoredFeatures(path) for path in paths if path.suffix in stored_features.EXTENSIONS]
+    others = [path for path in paths if path.suffix not in stored_features.EXTENSIONS]
+    files = find_videos(others) if others or not stored else {}
+    if duration is not None and not (stored and 0 < duration < math.inf):
+        raise EventcapError("--duration is for feature files, and is a number of seconds above 0.")
+    ids = [*files, *(video_id for each in stored for video_id in each.ids)]
+    if repeated := [video_id for video_id, count in Counter(ids).items() if count > 1]:
+        raise EventcapError(f"Several inputs hold {name_some(repeated)}. Give each video once.")
+    truth = _read_references(as_paths(references), ids)
+    durations = {name: duration or truth[name][0].duration for name in ids if duration or truth[name]}
+
+    loaded = LoadedModel(model, backbone, beam_size)
+    loaded.check_request(span, clip)
+    sections = []
+    for video_id, features, seconds in chain(
+        *(_read_stored(each, durations, loaded, ignore_feature_space) for each in stored),
+        _read_videos(files, loaded),
+    ):
+        try:
+            events = loaded.events(features, seconds, span, clip)
+        except EventcapError as error:
+            raise EventcapError(f"{video_id}: {error}") from None
+        sections.append(Section(video_id, seconds, events, [each.events for each in truth[video_id]]))
+    return write_outputs(sections, files, loaded.name, out)
+
+
+def _read_references(paths: list[Path], ids: list[str]) -> dict[str, list[Video]]:
+    """Each video as the files that list it describe it."""
+    truth: dict[str, list[Video]] = {video_id: [] for video_id in ids}
+    for path in paths:
+        annotations = read_annotations(path)
+        if not (matches := match_ids(ids, annotations)):
+            raise EventcapError(
+                f"No video of {path} ({name_some(annotations, 3)}) is among those to caption "
+                f"({name_some(ids, 3)}). Check the file, or leave it out of --references."
+            )
+        for video_id, theirs in matches.items():
+            truth[video_id].append(annotations[theirs])
+    return truth
+
+
+def _read_videos(files: dict[str, Path], model: LoadedModel) -> Iterator[tuple[str, Features, float]]:
+    if files:
+        extractor = model.extractor
+        for video_id, (features, duration) in each_readable(
+            files, "caption", lambda video_id, on_progress: extractor.from_file(files[video_id], on_progress)
+        ):
+            yield video_id, features, duration
+
+
+def _read_stored(
+    stored: StoredFeatures, durations: dict[str, float], model: LoadedModel, any_name: bool
+) -> Iterator[tuple[str, Features, float]]:
+    space = model.feature_space
+    mismatch = f"but {model.name} has features from {space}."
+    if stored.extraction is None:
+        say(f"{stored.path} does not name its extractor, so only its width is checked against {space}.")
+    elif (name := space_name(stored.extraction)) != (
+        space_name(space.extraction) if space.extraction else space.name
+    ) and not any_name:
+        raise EventcapError(
+            f"{stored.path} holds features from '{name}', {mismatch} "
+            "If the extractor is the same, pass --ignore-feature-space."
+        )
+    for video_id, features, duration in track(stored.read(durations), "caption", len(stored.ids)):
+        if features.shape[1] != space.width:
+            raise EventcapError(f"{stored.path} holds features of width {features.shape[1]}, {mismatch}")
+        yield video_id, features, duration

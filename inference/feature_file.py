@@ -1,0 +1,137 @@
+"""The HDF5 file that `extract` writes, and adding to it so that a kill loses only the video in hand."""
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+from filelock import FileLock, Timeout
+
+from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.files import write_file
+from eventcap.core.types import Extraction
+from eventcap.datasets.frames import Features
+from eventcap.inference.backbone import space_name
+
+FORMAT_VERSION = 1
+_HEADER = "eventcap"
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What an HDF5 file holds. One from another tool has no `extraction`."""
+
+    extraction: Extraction | None
+    videos: dict[str, dict[str, Any]]  # each data set's attributes, by its name
+
+
+def read_contents(path: Path) -> Contents:
+    videos: dict[str, dict[str, Any]] = {}
+
+    def note(name: str, node: object) -> None:
+        if isinstance(node, h5py.Dataset):
+            videos[name] = dict(node.attrs)
+
+    try:
+        with h5py.File(path, "r") as file:
+            file.visititems(note)
+            if _HEADER not in file.attrs:
+                return Contents(None, videos)
+            header = json.loads(file.attrs[_HEADER])
+        check_format_version(header, FORMAT_VERSION, path)
+        return Contents(Extraction(**header["extraction"]), videos)
+    except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
+        raise EventcapError(f"Cannot read {path} as HDF5 features: {error}") from None
+
+
+class FeatureWriter:
+    """HDF5 does not survive a kill in mid-write, so no file is ever written twice.
+
+    Each video goes to a file of its own in a folder beside `out`, and `finish` joins them into a new `out`.
+    """
+
+    def __init__(self, out: Path, parts: Path, extraction: Extraction) -> None:
+        self._out, self._parts, self._extraction = out, parts, extraction
+        self._homes: dict[str, Path] = {}  # the file that holds each video's newest features
+        self.fingerprints: dict[str, str | None] = {}  # of the video files that are done
+        for path in [out] * out.exists() + sorted(parts.glob("*.h5")):
+            contents = read_contents(path)
+            self._check_same(contents.extraction, out if path == out else parts)
+            for video_id, attributes in contents.videos.items():
+                self._homes[video_id], self.fingerprints[video_id] = path, attributes.get("fingerprint")
+
+    def add(self, video_id: str, features: Features, duration: float, fingerprint: str) -> None:
+        content = io.BytesIO()
+        with self._create(content) as file:
+            file[video_id] = features
+            file[video_id].attrs.update(duration=duration, fingerprint=fingerprint)
+        part = self._parts / f"{hashlib.sha256(video_id.encode()).hexdigest()[:32]}.h5"
+        write_file(part, content.getvalue())
+        self._homes[video_id], self.fingerprints[video_id] = part, fingerprint
+
+    def finish(self) -> None:
+        if any(home != self._out for home in self._homes.values()):
+            joined = self._parts / "joined.partial"
+            with joined.open("w+b") as stream:
+                with self._create(stream) as file:
+                    for video_id, home in sorted(self._homes.items()):
+                        with h5py.File(home, "r") as source:
+                            file[video_id] = source[video_id][()]
+                            file[video_id].attrs.update(source[video_id].attrs)
+                stream.flush()
+                os.fsync(stream.fileno())
+            joined.replace(self._out)
+        for leftover in [*self._parts.glob("*.h5"), *self._parts.glob("*.partial")]:
+            leftover.unlink()
+
+    def _create(self, stream: object) -> h5py.File:
+        file = h5py.File(stream, "w")
+        file.attrs[_HEADER] = json.dumps(
+            {
+                "format_version": FORMAT_VERSION,
+                "feature_space": space_name(self._extraction),
+                "extraction": asdict(self._extraction),
+            }
+        )
+        return file
+
+    def _check_same(self, earlier: Extraction | None, place: Path) -> None:
+        if earlier is None:
+            raise EventcapError(f"{place} was not written by eventcap extract. Give --out a new file.")
+        if space_name(earlier) != space_name(self._extraction):
+            raise EventcapError(
+                f"{place} holds features from {_describe(earlier)}, not {_describe(self._extraction)}. "
+                "Give the same --backbone and --frame-rate as before, or a new --out."
+            )
+
+
+@contextmanager
+def adding_to(out: Path, extraction: Extraction) -> Iterator[FeatureWriter]:
+    """Keeps other jobs out. `out` changes only if the block finishes."""
+    out = out.resolve() if out.is_symlink() else out
+    parts = out.with_name(f"{out.name}.parts")
+    try:
+        parts.mkdir(parents=True, exist_ok=True)
+        with FileLock(parts / "lock", blocking=False):
+            try:
+                writer = FeatureWriter(out, parts, extraction)
+                yield writer
+                writer.finish()
+            finally:
+                with suppress(OSError):  # the folder stays if it holds work to resume
+                    (parts / "lock").unlink()
+                    parts.rmdir()
+    except Timeout:
+        raise EventcapError(f"Another job is writing to {out}. Wait, or choose another --out.") from None
+    except OSError as error:
+        raise EventcapError(f"Cannot write {out}: {error.strerror or error}.") from None
+
+
+def _describe(extraction: Extraction) -> str:
+    return f"{extraction.backbone} at {extraction.frame_rate:g} frames a second ({space_name(extraction)})"
