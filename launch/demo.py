@@ -18,7 +18,7 @@ from eventcap.inference.outputs import CAPTIONS_FILE, REPORT_FILE
 from eventcap.launch.cli import run_command
 from eventcap.launch.demo_data import render_videos
 
-_VIDEOS = {"train": 400, "val": 30, "test": 60}
+_VIDEOS = {"train": 250, "val": 20, "test": 50}
 _VIDEOS_SHOWN = 5
 _MARKER = ".eventcap-demo"
 

@@ -21,7 +21,7 @@ _COLOURS = {
     "yellow": (240, 215, 50),
     "purple": (200, 60, 225),
 }
-_CORNERS = {"circle": 48, "square": 4, "triangle": 3}
+_CORNERS = {"circle": 0, "square": 4, "triangle": 3}
 # What each action adds to a shape's x, y and radius, in pixels.
 _ACTIONS = {
     "slides to the left": (-100, 0, 0),
@@ -49,14 +49,14 @@ class Scene:
         return f"a {self.colour} {self.shape} {self.action}"
 
 
-def render_videos(folder: Path, videos: dict[str, int], seed: int = 0, events: int = 4) -> None:
+def render_videos(folder: Path, videos: dict[str, int], seed: int = 0, events: range = range(1, 5)) -> None:
     """For each split, write so many videos to videos/, and their annotations in ActivityNet's layout."""
     rng = np.random.default_rng(seed)
     for split, count in videos.items():
         annotations = {}
         for number in track(range(count), f"render {split}", count):
             video_id = f"{split}_{number:04d}"
-            scenes = list(_scenes(rng, int(rng.integers(1, events + 1))))
+            scenes = list(_scenes(rng, int(rng.choice(events))))
             frames = scenes[-1].last + _frames(rng, 0, 3)
             pictures = (_draw(scenes, frame) for frame in range(frames))
             write_file(folder / "videos" / f"{video_id}.mp4", encode_mp4(pictures, _FRAME_RATE))
@@ -91,7 +91,9 @@ def _draw(scenes: list[Scene], frame: int) -> Image.Image:
         if scene.first <= frame < scene.last:
             progress = (frame - scene.first) / (scene.last - scene.first) - 0.5
             x, y, radius = np.add(scene.place, np.multiply(progress, _ACTIONS[scene.action])).tolist()
-            ImageDraw.Draw(picture).regular_polygon(
-                (x, y, radius), _CORNERS[scene.shape], fill=_COLOURS[scene.colour]
-            )
+            pen, colour = ImageDraw.Draw(picture), _COLOURS[scene.colour]
+            if corners := _CORNERS[scene.shape]:
+                pen.regular_polygon((x, y, radius), corners, fill=colour)
+            else:
+                pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour)
     return picture

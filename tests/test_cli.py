@@ -9,6 +9,7 @@ from helpers import BIN, run, tiny
 import eventcap
 from eventcap.launch.cli import main
 from eventcap.launch.config import PRESETS
+from eventcap.launch.demo_data import render_videos
 
 
 def command(*words):
@@ -22,22 +23,31 @@ def pretrained(toy, tmp_path_factory):
     )
 
 
-def test_the_demo_learns_its_data(tmp_path):
-    done = run(BIN / "eventcap", "demo", "--out", tmp_path / "demo", cwd=tmp_path)
+def test_the_demo_learns_its_videos(tmp_path):
+    demo = tmp_path / "demo"
+    done = run(BIN / "eventcap", "demo", "--out", demo, cwd=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["demo"]
     report = eventcap.evaluate(
-        tmp_path / "demo/predictions.json",
-        references=tmp_path / "demo/data/test.json",
-        train=tmp_path / "demo/data/train.json",
+        demo / "predictions.json",
+        references=demo / "data/test.json",
+        train=demo / "data/train.json",
         meteor=False,
     )
     assert report.scores["f1"] > max(75, report.baseline["f1"] + 25)
     assert report.scores["bleu_4"] > 50
-    first = json.loads((tmp_path / "demo/data/test.json").read_text())["test_0000"]["sentences"][0]
-    assert re.search(f"{first} .* {first}", done.stdout)
     assert (
         f"{report.scores['recall']:.2f}" in done.stdout and f"{report.baseline['recall']:.2f}" in done.stdout
     )
-    assert [path.name for path in tmp_path.iterdir()] == ["demo"]
+    first = json.loads((demo / "data/test.json").read_text())["test_0000"]["sentences"][0]
+    assert (
+        re.search(f"{first} .* {first}", done.stdout) and first in (demo / "report/report.html").read_text()
+    )
+
+    # The demo's is the one model in the tests that is good enough to judge the windows by.
+    render_videos(tmp_path, {"long": 1}, seed=1, events=range(50, 51))
+    command("caption", demo / "finetune", tmp_path / "videos", "--out", tmp_path / "long")
+    long = eventcap.evaluate(tmp_path / "long/captions.json", references=tmp_path / "long.json", meteor=False)
+    assert long.scores["f1"] > 65 and long.scores["bleu_4"] > 50
 
 
 def test_help_imports_nothing_heavy():

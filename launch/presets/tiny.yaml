@@ -21,7 +21,7 @@ pretrain:
   learning_rate: 3.0e-3
   validate_every: 300
 finetune:
-  steps: 900
+  steps: 600
   batch_size: 16
   learning_rate: 3.0e-3
   validate_every: 300
