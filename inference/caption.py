@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from eventcap.core.console import say, track
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.ids import match_ids
-from eventcap.core.types import AnyPath, Predictions, Video, as_paths
+from eventcap.core.types import AnyPath, Event, Predictions, Video, as_paths
 from eventcap.datasets.annotations import read_annotations
 from eventcap.datasets.frames import Features
 from eventcap.inference import stored_features
@@ -55,16 +56,15 @@ def caption(
 
     loaded = LoadedModel(model, backbone, beam_size)
     loaded.check_request(span, clip)
+    sources = [_read_stored(each, durations, loaded, ignore_feature_space) for each in stored]
     sections = []
-    for video_id, features, seconds in chain(
-        *(_read_stored(each, durations, loaded, ignore_feature_space) for each in stored),
-        _read_videos(files, loaded),
-    ):
+    for video_id, features, seconds in chain(*sources, _read_videos(files, loaded)):
         try:
             events = loaded.events(features, seconds, span, clip)
         except EventcapError as error:
             raise EventcapError(f"{video_id}: {error}") from None
-        sections.append(Section(video_id, seconds, events, [each.events for each in truth[video_id]]))
+        annotated = [_events_of(video, seconds) for video in truth[video_id]]
+        sections.append(Section(video_id, seconds, events, annotated))
     return write_outputs(sections, files, loaded.name, out)
 
 
@@ -83,6 +83,11 @@ def _read_references(paths: list[Path], ids: list[str]) -> dict[str, list[Video]
     return truth
 
 
+def _events_of(video: Video, duration: float) -> list[Event]:
+    """A clip's captions are about all of it, and its annotation may not know how long that is."""
+    return [replace(event, end=duration) if video.clip else event for event in video.events]
+
+
 def _read_videos(files: dict[str, Path], model: LoadedModel) -> Iterator[tuple[str, Features, float]]:
     if files:
         extractor = model.extractor
@@ -97,11 +102,11 @@ def _read_stored(
 ) -> Iterator[tuple[str, Features, float]]:
     space = model.feature_space
     mismatch = f"but {model.name} has features from {space}."
+    # Shards may have been given a name of the user's own, so the extraction decides where there is one.
+    expected = space_name(space.extraction) if space.extraction else space.name
     if stored.extraction is None:
         say(f"{stored.path} does not name its extractor, so only its width is checked against {space}.")
-    elif (name := space_name(stored.extraction)) != (
-        space_name(space.extraction) if space.extraction else space.name
-    ) and not any_name:
+    elif (name := space_name(stored.extraction)) != expected and not any_name:
         raise EventcapError(
             f"{stored.path} holds features from '{name}', {mismatch} "
             "If the extractor is the same, pass --ignore-feature-space."

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,10 @@ from filelock import FileLock, Timeout
 from eventcap.core.errors import EventcapError, check_format_version
 from eventcap.core.files import write_file
 from eventcap.core.types import Extraction
+from eventcap.datasets.feature_files import FORMAT_VERSION, Origin
 from eventcap.datasets.frames import Features
 from eventcap.inference.backbone import space_name
 
-FORMAT_VERSION = 1
 _HEADER = "eventcap"
 
 
@@ -45,8 +45,8 @@ def read_contents(path: Path) -> Contents:
                 return Contents(None, videos)
             header = json.loads(file.attrs[_HEADER])
         check_format_version(header, FORMAT_VERSION, path)
-        return Contents(Extraction(**header["extraction"]), videos)
-    except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
+        return Contents(Origin.parse(header, path).extraction, videos)
+    except (OSError, RuntimeError, ValueError, TypeError) as error:
         raise EventcapError(f"Cannot read {path} as HDF5 features: {error}") from None
 
 
@@ -91,14 +91,10 @@ class FeatureWriter:
             leftover.unlink()
 
     def _create(self, stream: object) -> h5py.File:
+        name = space_name(self._extraction)
+        origin = Origin(format_version=FORMAT_VERSION, feature_space=name, extraction=self._extraction)
         file = h5py.File(stream, "w")
-        file.attrs[_HEADER] = json.dumps(
-            {
-                "format_version": FORMAT_VERSION,
-                "feature_space": space_name(self._extraction),
-                "extraction": asdict(self._extraction),
-            }
-        )
+        file.attrs[_HEADER] = origin.model_dump_json()
         return file
 
     def _check_same(self, earlier: Extraction | None, place: Path) -> None:

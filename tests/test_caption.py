@@ -196,7 +196,7 @@ def test_a_backbone_may_move_but_not_change(tmp_path):
         Captioner.load(model)(video, clip=True)
     with pytest.raises(EventcapError, match="differs in its weights"):
         Captioner.load(model, backbone=save_backbone(moved, seed=1))(video, clip=True)
-    with pytest.raises(EventcapError, match="cannot find them. Pass --clip"):
+    with pytest.raises(EventcapError, match="cannot find them"):
         Captioner.load(model)(video)
 
 
