@@ -15,6 +15,7 @@ from eventcap.inference.video_io import SampledVideo, encode_mp4, plays_in_brows
 
 CAPTIONS_FILE = "captions.json"
 REPORT_FILE = "report.html"
+_PREVIEWS = ".previews"  # hidden, so that they are never taken for videos to read
 _PREVIEW_FRAME_RATE = 12
 
 
@@ -29,12 +30,8 @@ def write_outputs(sections: list[Section], files: dict[str, Path], model: str, o
         stem = video_id.replace("../", "%2E%2E/")  # an HDF5 group may be called ".."
         write_file(out / f"{stem}.vtt", to_vtt(events).encode())
         write_file(out / f"{stem}.srt", to_srt(events).encode())
-        if (file := files.get(video_id)) is not None:
-            if not plays_in_browsers(
-                file
-            ):  # the copy is hidden, so that it is never taken for a video to read
-                pictures, file = SampledVideo(file, _PREVIEW_FRAME_RATE), out / ".previews" / f"{stem}.mp4"
-                write_file(file, encode_mp4(pictures, _PREVIEW_FRAME_RATE))
+        if video_id in files:
+            file = _playable(files[video_id], out / _PREVIEWS / f"{stem}.mp4")
             addresses[video_id] = quote(os.fsencode(os.path.relpath(file.resolve(), out.resolve())))
     write_file(out / REPORT_FILE, render_report(model, sections, addresses).encode(errors="replace"))
     say(
@@ -42,3 +39,11 @@ def write_outputs(sections: list[Section], files: dict[str, Path], model: str, o
         f"Open {out / REPORT_FILE} in a browser."
     )
     return predictions
+
+
+def _playable(video: Path, preview: Path) -> Path:
+    """The video itself, or a small copy of it if browsers cannot play it."""
+    if plays_in_browsers(video):
+        return video
+    write_file(preview, encode_mp4(SampledVideo(video, _PREVIEW_FRAME_RATE), _PREVIEW_FRAME_RATE))
+    return preview

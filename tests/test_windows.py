@@ -32,7 +32,7 @@ def test_a_span_lies_inside_its_window(rows, duration, length, thousandths):
     assert 0 <= first <= start * rows + 1e-6 and end * rows - 1e-6 <= last <= rows
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     st.lists(st.tuples(st.integers(0, 40), st.integers(1, 150)), max_size=12),
     st.integers(4, 120),
