@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from eventcap.core import zero
 from eventcap.core.deepspeed_config import deepspeed_config
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.precision import SMALLEST_SCALE, LossScale, autocast
+from eventcap.core.precision import SMALLEST_SCALE, LossScale, computing_in
 from eventcap.core.settings import LoopSettings
 from eventcap.core.task import Batch, Task
 from eventcap.core.world import World
@@ -187,6 +187,8 @@ class Engine:
         for _ in self._plan.micro_batches:
             self._engine.backward(self._engine(lambda: 0, reach_all=True))
             self._engine.step()
+        if self._settings.zero_stage in (1, 2):
+            zero.link_all_moments(self._engine)
         for state in self._optimizer.state.values():
             state["step"].fill_(start.updates)
         for key, whole in start.moments.items():
@@ -199,21 +201,24 @@ class Engine:
         shares: dict[str, Tensor] = {}
 
         def loss() -> Tensor | float:
-            with autocast(self._settings.precision, self._world.device):
+            with computing_in(self._settings.precision, self._world.device):
                 sums = self._task.loss(batch.inputs.to(self._world.device))
             shares.update({name: sums[name].float() / max(count, 1) for name, count in targets.items()})
             return self._task.total(shares)
 
         # DeepSpeed averages gradients over micro-batches and ranks, where these shares are to be added.
         undo_average = len(self._plan.micro_batches) * self._world.size
-        scale = self.loss_scale.value if self.loss_scale else 1
         total = self._engine(loss, reach_all=self._settings.zero_stage > 0)
-        self._engine.backward(total * (undo_average * scale))
+        self._engine.backward(total * (undo_average * self._scale))
         return {name: share.item() for name, share in shares.items()}
 
+    @property
+    def _scale(self) -> float:
+        """It offsets the ranks' part in `undo_average`, or their number would decide when fp16 overflows."""
+        return self.loss_scale.value / self._world.size if self.loss_scale else 1
+
     def _unscaled(self, gradient: Tensor) -> Tensor:
-        assert self.loss_scale
-        return gradient / self.loss_scale.value
+        return gradient / self._scale
 
     def _update(self) -> bool:
         """Change the weights, unless a gradient is not finite. ZeRO 1 to 3 check that themselves."""
@@ -221,10 +226,13 @@ class Engine:
             self._engine.step()
             return self._engine.was_step_applied()
         gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
-        if not (finite := bool(nn.utils.get_total_norm(gradients).isfinite())):
-            self._engine.zero_grad()
-        self._engine.step()
-        return finite
+        if nn.utils.get_total_norm(gradients).isfinite():
+            self._engine.step()
+            return True
+        # DeepSpeed must count the step all the same, and Adam passes over weights without gradients.
+        with self._optimizer.register_step_pre_hook(lambda *_: self._optimizer.zero_grad()):
+            self._engine.step()
+        return False
 
     def _not_finite(self, what: str, step: int, ours: list[str]) -> EventcapError:
         videos = dict.fromkeys(video_id for part in self._world.gather(ours) for video_id in part)

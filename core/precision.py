@@ -4,6 +4,9 @@ DeepSpeed's own modes are not used: at ZeRO 0 its bf16 keeps no float32 weights,
 autocast clips fp16 gradients before it unscales them.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import torch
 
 from eventcap.core.errors import EventcapError
@@ -28,8 +31,20 @@ class LossScale(Settings):
         return LossScale(value=self.value, steady_steps=self.steady_steps + 1)
 
 
-def autocast(precision: Precision, device: torch.device) -> torch.autocast:
+@contextmanager
+def computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
     if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
         raise EventcapError("This GPU has no bf16. Pass --precision fp16.")
-    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
-    return torch.autocast(device.type, dtype, enabled=precision != "float32")
+    with ExitStack() as modes:
+        if precision != "float32":
+            dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+            modes.enter_context(torch.autocast(device.type, dtype))
+            if device.type == "cpu" and not _onednn_trains_in(precision):
+                modes.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        yield
+
+
+def _onednn_trains_in(precision: Precision) -> bool:
+    """Under autocast torch hands an LSTM to oneDNN without asking this, and fails where the answer is no."""
+    return precision == "bf16" and torch.ops.mkldnn._is_mkldnn_bf16_supported()

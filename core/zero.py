@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any
@@ -24,6 +25,8 @@ def start_deepspeed(world: World) -> Any:
 
     # Or every start on a CPU compiles a shared-memory all-reduce, which takes minutes and needs ninja.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # ZeRO 3 would draw this at every step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     deepspeed.init_distributed()
     deepspeed.utils.groups._clone_world_group()
     return deepspeed
@@ -34,6 +37,12 @@ def gathered(weights: Iterable[nn.Parameter]) -> AbstractContextManager[None]:
     from deepspeed import zero
 
     return zero.GatheredParameters(list(weights))
+
+
+def link_all_moments(engine: Any) -> None:
+    """ZeRO 1 and 2 tie weights to their moments when only the first parameter group has any. Do it again."""
+    engine.optimizer._hp_optimizer_states_linked = False
+    engine.optimizer._lazy_init_hp_params_optimizer_state()
 
 
 def whole_moment(optimizer: torch.optim.Optimizer, weight: nn.Parameter, moment: str, stage: int) -> Tensor:
