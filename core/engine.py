@@ -139,8 +139,7 @@ class Engine:
         means: Counter[str] = Counter()
         suspects: list[str] = []
         for number, batch in zip(self._plan.micro_batches, batches, strict=True):
-            # Dropout depends on the micro-batch, not on the rank that it falls to.
-            torch.manual_seed(int(np.random.SeedSequence([self._seed, step, number]).generate_state(1)[0]))
+            self._seed_dropout(step, number)
             shares = self._backward(batch, targets)
             means.update(shares)
             if not all(map(math.isfinite, shares.values())):
@@ -195,6 +194,13 @@ class Engine:
             moment, _, name = key.partition("/")
             weight, stage = self._weights[name], self._settings.zero_stage
             zero.set_moment(self._optimizer, weight, moment, whole, stage, self._world)
+
+    def _seed_dropout(self, step: int, micro_batch: int) -> None:
+        """It depends on the micro-batch, not on the rank that it falls to."""
+        seed = int(np.random.SeedSequence([self._seed, step, micro_batch]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a millisecond over absent devices
+        if self._world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
 
     def _backward(self, batch: Batch[Any], targets: dict[str, float]) -> dict[str, float]:
         """Add a micro-batch's gradients. Returns its share of each loss."""

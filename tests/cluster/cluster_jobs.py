@@ -13,7 +13,7 @@ import psutil
 import pytest
 from helpers import BIN, ROOT, free_port, run
 
-PATIENCE_SECONDS = 600  # for what must happen, however busy the machine
+PATIENCE_SECONDS = 300  # for what must happen, however busy the machine
 PRETRAIN = ROOT / "launch/pretrain.py"
 EVENTCAP = (sys.executable, "-m", "eventcap")
 
@@ -120,7 +120,7 @@ def deepspeed(ranks=2):
 @contextmanager
 def network_namespace():
     """Give the name of a new one, which has loopback alone."""
-    require("ip", root=True)
+    require("ip", "nsenter", root=True)
     name = f"eventcap-{uuid.uuid4().hex[:8]}"
     run("ip", "netns", "add", name)
     try:
@@ -131,6 +131,11 @@ def network_namespace():
             with suppress(ProcessLookupError):
                 os.kill(int(left_over), signal.SIGKILL)
         run("ip", "netns", "delete", name)
+
+
+def inside(namespace):
+    """What to put before a command. `ip netns exec` would hide /sys/fs/cgroup, which slurmd looks at."""
+    return ("nsenter", f"--net=/run/netns/{namespace}")
 
 
 @contextmanager
@@ -144,7 +149,7 @@ def two_nodes(folder, *flags):
         launcher = (BIN / "deepspeed", "-H", folder / "hostfile", "--no_ssh", "--node_rank", number)
         command = (*launcher, "--master_addr", "10.0.0.1", "--master_port", 29501, PRETRAIN, *flags)
         log, env = folder / f"node{number}.log", {"GLOO_SOCKET_IFNAME": "cable"}
-        return Job("ip", "netns", "exec", node, *command, log=log, env=env)
+        return Job(*inside(node), *command, log=log, env=env)
 
     with network_namespace() as first, network_namespace() as second:
         run(

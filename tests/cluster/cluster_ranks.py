@@ -1,9 +1,11 @@
 """What two ranks do for test_cluster_ranks.py, all in one launch, since starting them takes longest."""
 
+import gc
 import os
 import signal
 import sys
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
@@ -30,6 +32,9 @@ SHARED_OUT = {"zero_optimization": {"reduce_bucket_size": 1000, "stage3_param_pe
 
 def main(toy, folder):
     world, outcomes = join_world(), {}
+    for library in ("deepspeed", "mlflow"):
+        import_module(library)
+    gc.freeze()  # ZeRO collects garbage again and again as it starts, which would take most of the time
 
     def attempt(name, action, second_rank_in=None):
         with second_rank_in if second_rank_in and world.rank == 1 else nullcontext():

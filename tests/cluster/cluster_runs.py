@@ -1,5 +1,6 @@
 """Very small runs, ways to break into them, and what to compare afterwards."""
 
+import json
 import os
 import signal
 from contextlib import contextmanager
@@ -76,8 +77,12 @@ def weights(run):
     return load_file(next((run / "model").glob("*.safetensors")))
 
 
-def mlflow_runs(run, store=None):
-    client, name = mlflow.MlflowClient(store), "/".join(run.parts[-2:])
+def mlflow_store(run):
+    return mlflow.MlflowClient(json.loads((run / "mlflow.json").read_text())["default_uri"])
+
+
+def mlflow_runs(run):
+    client, name = mlflow_store(run), "/".join(run.parts[-2:])
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
     return [found for found in client.search_runs(experiments) if found.info.run_name == name]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from cluster_jobs import Job, network_namespace, require
+from cluster_jobs import Job, inside, network_namespace, require
 from helpers import run
 
 _CONFIG = """
@@ -38,7 +38,7 @@ class Slurm:
     env: dict[str, str]
 
     def run(self, *command, **options):
-        return run("ip", "netns", "exec", self.namespace, *command, env=os.environ | self.env, **options)
+        return run(*inside(self.namespace), *command, env=os.environ | self.env, **options)
 
     def job(self, number):
         facts = self.run("scontrol", "--oneliner", "show", "job", number).stdout.split()
@@ -63,6 +63,7 @@ def one_node_slurm():
     with tempfile.TemporaryDirectory() as name, network_namespace() as namespace:
         folder = Path(name)
         folder.chmod(0o755)
+        (folder / "spool").mkdir()
         (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder))
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
@@ -70,9 +71,7 @@ def one_node_slurm():
         slurm = Slurm(namespace, {"SLURM_CONF": str(folder / "slurm.conf"), "OMP_NUM_THREADS": "1"})
 
         def daemon(*command):
-            return Job(
-                "ip", "netns", "exec", namespace, *command, log=folder / f"{command[0]}.log", env=slurm.env
-            )
+            return Job(*inside(namespace), *command, log=folder / f"{command[0]}.log", env=slurm.env)
 
         files = {"socket": "munge.socket", "key-file": "munge.key", "pid-file": "pid", "seed-file": "seed"}
         with daemon(

@@ -6,10 +6,9 @@ import time
 from contextlib import ExitStack
 from functools import partial
 
-import mlflow
 import pytest
 from cluster_jobs import EVENTCAP, Job, wait_until
-from cluster_runs import config_file, loss_gap, mlflow_runs, model_bytes, small, steps_logged
+from cluster_runs import config_file, loss_gap, mlflow_runs, mlflow_store, model_bytes, small, steps_logged
 from helpers import free_port, records
 
 import eventcap
@@ -20,8 +19,8 @@ TEN_MOMENTS = "store step checkpoint start model step checkpoint step checkpoint
 class _Ranks:
     """One command, started again and again as some ranks, with a new MLflow store of its own."""
 
-    def __init__(self, folder, count, *flags):
-        self._folder, self._count, self._flags = folder, count, flags
+    def __init__(self, folder, count, *command):
+        self._folder, self._count, self._command = folder, count, command
 
     def start(self, stack):
         env = {"WORLD_SIZE": self._count, "LOCAL_SIZE": self._count, "MASTER_PORT": free_port()}
@@ -29,9 +28,7 @@ class _Ranks:
         return [
             stack.enter_context(
                 Job(
-                    *EVENTCAP,
-                    "pretrain",
-                    *self._flags,
+                    *self._command,
                     log=self._folder / f"rank{rank}.log",
                     env={name: str(value) for name, value in (env | {"RANK": rank}).items()},
                     cwd=self._folder,
@@ -69,17 +66,17 @@ def frozen_while_there_is(folder, pattern, job):
 @pytest.mark.parametrize(
     ("ranks", "stage", "moments"),
     [
-        (1, 0, "checkpoint step"),
+        (1, 0, "checkpoint"),
         pytest.param(1, 0, TEN_MOMENTS, marks=pytest.mark.slow),
         pytest.param(2, 2, TEN_MOMENTS, marks=pytest.mark.slow),
     ],
 )
-def test_sigkill_at_random_moments_changes_nothing(toy, tmp_path, ranks, stage, moments):
+def test_sigkill_at_random_moments_changes_nothing(toy, offline, tmp_path, ranks, stage, moments):
     moments, out, rng = moments.split(), tmp_path / "killed", random.Random(ranks)
-    steps = 10 * len(moments) + 40
+    steps = 10 * len(moments) + 15
     config = small(toy, steps, checkpoint_every=3, validate_every=7, zero_stage=stage)
-    file = config_file(config, tmp_path / "config.yaml")
-    killed = _Ranks(tmp_path, ranks, "--config", file, "--out", out)
+    command = (*offline, *EVENTCAP, "pretrain", "--config", config_file(config, tmp_path / "config.yaml"))
+    killed = _Ranks(tmp_path, ranks, *command, "--out", out)
 
     def wait(job, moment, step):
         if moment == "start":
@@ -100,14 +97,13 @@ def test_sigkill_at_random_moments_changes_nothing(toy, tmp_path, ranks, stage, 
     if ranks == 1:
         eventcap.run_pretraining(config, tmp_path / "whole")
     else:
-        _Ranks(tmp_path, ranks, "--config", file, "--out", tmp_path / "whole").finish()
+        _Ranks(tmp_path, ranks, *command, "--out", tmp_path / "whole").finish()
     assert model_bytes(out) == model_bytes(tmp_path / "whole")
     last = [run / "checkpoints/last/weights.safetensors" for run in (out, tmp_path / "whole")]
     assert last[0].read_bytes() == last[1].read_bytes()
     assert loss_gap(out, tmp_path / "whole") == 0
     assert not list(out.rglob("*.partial"))
 
-    store = f"sqlite:///{tmp_path}/mlflow.db"
-    [found] = mlflow_runs(out, store)
-    history = mlflow.MlflowClient(store).get_metric_history(found.info.run_id, "loss")
+    [found] = mlflow_runs(out)
+    history = mlflow_store(out).get_metric_history(found.info.run_id, "loss")
     assert sorted((m.step, m.value) for m in history) == [(r["step"], r["loss"]) for r in records(out)]

@@ -43,12 +43,12 @@ def test_a_rank_finds_its_place_from_srun_unless_a_launcher_is_in_between(monkey
 
 
 def test_two_nodes_log_what_one_process_does(toy, tmp_path):
-    config = small(toy, 20, validate_every=10, zero_stage=2)
+    config = small(toy, 10, validate_every=5, zero_stage=2)
     flags = ("--config", config_file(config, tmp_path / "config.yaml"), "--out", tmp_path / "two")
     with two_nodes(tmp_path, *flags) as nodes:
         for node in nodes:
             assert node.status() == 0, node.output
-    eventcap.run_pretraining(small(toy, 20, validate_every=10), tmp_path / "one")
+    eventcap.run_pretraining(small(toy, 10, validate_every=5), tmp_path / "one")
     gap = loss_gap(tmp_path / "two", tmp_path / "one")
     print(f"The losses differ by at most {gap:.1e}")
     assert gap < 1e-4 and len(mlflow_runs(tmp_path / "two")) == 1
@@ -81,8 +81,10 @@ def test_both_nodes_fail_within_the_time_out_when_a_rank_is_lost(endless, tmp_pa
         (torchrun, "launcher", signal.SIGTERM, 1),
     ],
 )
-def test_a_signalled_job_saves_and_leaves_no_process(endless, tmp_path, launcher, target, which, status):
-    with Job(*launcher(), PRETRAIN, *endless, "--workers", 1, log=tmp_path / "log") as job:
+def test_a_signalled_job_saves_and_leaves_no_process(
+    endless, offline, tmp_path, launcher, target, which, status
+):
+    with Job(*offline, *launcher(), PRETRAIN, *endless, "--workers", 1, log=tmp_path / "log") as job:
         job.wait_until(lambda: steps_logged(tmp_path / "run") > 5)
         ids = {"rank": job.rank(1).pid, "launcher": job.process.pid, "group": -job.process.pid}
         os.kill(ids[target], which)

@@ -10,6 +10,7 @@ import torch
 from cluster_jobs import Job, torchrun
 from cluster_ranks import STAGES, TIMEOUT_SECONDS
 from cluster_runs import Uneven, fit_uneven, loss_gap, mlflow_runs, signalled_in_step, small, weights
+from filelock import FileLock
 from helpers import records
 
 import eventcap
@@ -17,9 +18,17 @@ from eventcap.core.errors import RunStopped
 
 
 @pytest.fixture(scope="module")
-def runs(toy, tmp_path_factory):
-    """The folder of all that the two ranks did, and of the same runs in one unbroken process."""
-    folder = tmp_path_factory.mktemp("ranks")
+def runs(toy, offline, tmp_path_factory, worker_id):
+    """The folder of all that the two ranks did, and of the same runs in one process. It is made once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "ranks"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            train_all(toy, offline, folder)
+    return folder
+
+
+def train_all(toy, offline, folder):
     eventcap.run_pretraining(small(toy), folder / "alone")
     fit_uneven(folder / "uneven-alone")
     fit_uneven(folder / "fp16-alone", Uneven(loss_factor=20), precision="fp16")
@@ -28,11 +37,12 @@ def runs(toy, tmp_path_factory):
             eventcap.run_pretraining(small(toy, zero_stage=stage), folder / f"one-two-{stage}")
 
     paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    command = (*torchrun(), cluster_ranks.__file__, toy, folder)
+    command = (*offline, *torchrun(), cluster_ranks.__file__, toy, folder)
     with Job(*command, log=folder / "log", env={"PYTHONPATH": os.pathsep.join(paths)}) as job:
         job.status()
     assert (folder / "rank0.json").exists() and "stopped" in outcomes(folder, 0), job.output
-    return folder
+    for stage in STAGES:
+        eventcap.run_pretraining(small(toy, zero_stage=stage), folder / f"two-one-{stage}")
 
 
 def outcomes(runs, rank):
@@ -45,10 +55,9 @@ def outcome(runs, name):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_run_moves_from_one_rank_to_two_and_back(runs, toy, stage):
+def test_a_run_moves_from_one_rank_to_two_and_back(runs, stage):
     """The signal that stops the two ranks goes to the second alone."""
     assert outcome(runs, f"two-one-{stage}").startswith("RunStopped: Stopped by SIGUSR1 at step 4 of 8")
-    eventcap.run_pretraining(small(toy, zero_stage=stage), runs / f"two-one-{stage}")
     for run in (runs / f"one-two-{stage}", runs / f"two-one-{stage}"):
         gap = loss_gap(run, runs / "alone")
         print(f"{run.name}: the losses differ by at most {gap:.1e}")

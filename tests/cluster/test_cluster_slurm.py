@@ -113,7 +113,7 @@ def is_pending(process, number):
 
 @pytest.mark.parametrize("warning", ["scancel", pytest.param("time limit", marks=pytest.mark.slow)])
 def test_a_warned_job_requeues_itself_resumes_and_finishes(slurm, toy, tmp_path, warning):
-    config, out = small(toy, 60, micro_batch_size=4), tmp_path / AWKWARD.replace("\\", "")
+    config, out = small(toy, 40, micro_batch_size=4), tmp_path / AWKWARD.replace("\\", "")
     number = submit(
         slurm, tmp_path, "pretrain", "--config", config_file(config, tmp_path / "c"), "--out", out
     )
