@@ -1,5 +1,6 @@
 """A run's checkpoints. Each is whole or absent, and holds whole tensors, so that any ranks can resume it."""
 
+import json
 import os
 import shutil
 import zlib
@@ -124,15 +125,11 @@ def _verified(path: Path) -> _Stored | None:
     """None for a damaged checkpoint. One that can't be read now may yet be whole, so that is an error."""
     file = path / _STATE_FILE
     try:
-        file.read_bytes()
-        try:
-            content = read_json(file)
-        except EventcapError:
-            return None
+        content = json.loads(file.read_bytes())
         check_format_version(content, FORMAT_VERSION, file)
         stored = _Stored.parse(content, file)
         return stored if all(_crc32(path / name) == crc for name, crc in stored.crc32.items()) else None
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError):
         return None
     except OSError as error:
         raise EventcapError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None

@@ -115,7 +115,8 @@ class RunFolder:
         for folder in (self.path, self.checkpoints):
             for path in folder.glob(".*." + "[0-9a-f]" * 8 + ".*"):
                 if path.suffix in (".partial", ".replaced"):
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+                    delete = shutil.rmtree if path.is_dir() else os.unlink
+                    delete(path)
 
     def _holds_nothing_of_ours(self) -> bool:
         ours = (self.checkpoints, self.model, self.metrics, self.path / "config.yaml")

@@ -30,7 +30,8 @@ class StopRequests:
                 undo.callback(setattr, self, "_since", None)
                 if threading.current_thread() is threading.main_thread():  # no other may set a handler
                     for number in _SIGNALS:
-                        undo.callback(signal.signal, number, signal.signal(number, self._note))
+                        before = signal.signal(number, self._note)  # None for one that Python didn't set
+                        undo.callback(signal.signal, number, before or signal.SIG_DFL)
             yield
 
     def cause(self, minutes: float | None) -> str | None:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -119,7 +120,7 @@ def explaining_lost_contact() -> Iterator[None]:
             raise
         fault = "did not answer in time" if "timed out" in str(error).lower() else "has failed or is cut off"
         raise EventcapError(
-            f"Another rank {fault}: see its messages. Run the same command to resume. ({error!s:.160})"
+            f"Another rank {fault}: see its messages. Run the same command to resume. ({_gist(error)})"
         ) from None
 
 
@@ -171,9 +172,14 @@ def _join(place: Place) -> World:
     except RuntimeError as error:
         raise EventcapError(
             f"The ranks cannot meet at {host}:{port}. Check MASTER_ADDR and MASTER_PORT, and name the "
-            f"network in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME. ({error!s:.160})"
+            f"network in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME. ({_gist(error)})"
         ) from None
     return world
+
+
+def _gist(error: Exception) -> str:
+    """Its first sentence, without the place in torch's source."""
+    return re.sub(r"^\[.*?] ", "", " ".join(str(error).split())).partition(". ")[0]
 
 
 def _limit_waiting(limit: timedelta) -> None:

@@ -16,7 +16,7 @@ RESUME_ME = 75  # EX_TEMPFAIL in sysexits.h
 INTERRUPTED = 130
 
 # These heed a request to stop from their start, and so don't die of a signal that comes while they load.
-_TRAINING_COMMANDS = ("pretrain", "finetune", "train", "weakly")
+_TRAINING_COMMANDS = ("concepts", "pretrain", "finetune", "train", "weakly")
 
 
 @contextmanager

@@ -20,6 +20,7 @@ _TEMPLATES = {
     "pretrain": "pretrain",
     "finetune": "finetune",
     "train": "pretrain",
+    "concepts": "pretrain",
     "weakly": "weakly",
     "tune": "tune",
 }
@@ -45,7 +46,7 @@ def slurm(
     """Print or submit a Slurm job that saves and requeues itself before its time limit.
 
     Args:
-        command: After --, an eventcap command and its flags: pretrain, finetune, train, weakly or tune.
+        command: After --, a training command and its flags, such as pretrain, finetune or train.
         nodes: The number of nodes.
         gpus: GPUs a node. With 0, the job runs on CPUs.
         ranks: Ranks a node, for a job on CPUs. Otherwise there is one a GPU.

@@ -1,10 +1,12 @@
 """Stopping, saving and resuming, in one process."""
 
+import json
 import os
 import shutil
 import signal
 import socket
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import mlflow
@@ -23,6 +25,7 @@ from cluster_runs import (
     small,
 )
 from helpers import records, run
+from safetensors.torch import load_file
 
 import eventcap
 from eventcap.core.engine import BatchPlan
@@ -156,6 +159,28 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(unbroken, tmp_path, 
     assert "step-00000006 is damaged, so step-00000003 is used" in capsys.readouterr().err
     assert saved_steps(tmp_path) == [3, 8]
     assert loss_gap(tmp_path, unbroken) == 0 and model_bytes(tmp_path) == model_bytes(unbroken)
+
+
+def test_a_checkpoint_has_the_layout_that_later_releases_must_read(unbroken):
+    last = unbroken / "checkpoints/last"
+    stored = json.loads((last / "state.json").read_text())
+    assert stored == {
+        "format_version": 1,
+        "state": {
+            "step": 8,
+            "micro_batch_size": 2,
+            "best_step": 8,
+            "best_value": records(unbroken)[-1]["val_loss"],
+        },
+        "updates": 8,
+        "loss_scale": None,
+        "crc32": {file.name: zlib.crc32(file.read_bytes()) for file in last.glob("*.safetensors")},
+    }
+    names = set(Uneven().module.state_dict())
+    assert load_file(last / "weights.safetensors").keys() == names
+    assert load_file(last / "optimizer.safetensors").keys() == {
+        f"{moment}/{name}" for moment in ("exp_avg", "exp_avg_sq") for name in names - {"heads.0.bias"}
+    }
 
 
 def test_a_run_without_a_whole_checkpoint_is_left_as_it_is(unbroken, tmp_path):
