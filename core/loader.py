@@ -27,7 +27,18 @@ def load_steps(
     """For each step, a micro-batch for each range of rows."""
     with shielding_children():
         loaded = iter(DataLoader(_Steps(task, rows), batch_size=None, sampler=steps, num_workers=workers))
-    for batches in loaded:
-        if isinstance(batches, EventcapError):
-            raise batches
-        yield batches
+    try:
+        for batches in loaded:
+            if isinstance(batches, EventcapError):
+                raise batches
+            yield batches
+    finally:
+        if workers:
+            _end_workers(loaded)
+
+
+def _end_workers(loaded: Any) -> None:
+    """torch has no public way. It leaves this to SIGTERM at exit, which these don't get, and would hang."""
+    loaded._shutdown_workers()
+    for worker in loaded._workers:
+        worker.kill()

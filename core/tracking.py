@@ -1,5 +1,6 @@
 """Logging to MLflow: one MLflow run for each run folder, however often it resumes."""
 
+import glob
 import logging
 import os
 import re
@@ -171,6 +172,8 @@ def _sqlite_store(file: Path) -> Iterator[None]:
 
     with FileLock(f"{file}.lock"):
         if not file.exists():
+            for abandoned in file.parent.glob(f"{glob.escape(file.name)}.*.partial*"):
+                abandoned.unlink()
             staging = file.with_name(f"{file.name}.{uuid.uuid4().hex[:8]}.partial")
             mlflow.MlflowClient(f"{_SQLITE}{staging}").search_experiments()
             staging.rename(file)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import multiprocessing
 import shutil
 
 import mlflow
@@ -16,6 +17,7 @@ import eventcap
 from eventcap import EventcapError
 from eventcap.core.engine import Engine, learning_rate
 from eventcap.core.settings import LoopSettings
+from eventcap.datasets.shards import Shards
 from eventcap.launch.stages import open_data
 from eventcap.launch.starting_model import starting_model
 from eventcap.pretrain.task import Pretraining
@@ -211,10 +213,11 @@ def test_a_worker_reports_a_damaged_shard_in_one_line(toy, tmp_path):
     shards = shutil.copytree(toy / "train", tmp_path / "shards")
     config = tiny(shards, 10, pretrain__workers=1, model__standardize_features=False)
     content = bytearray((shards / "shard-000000.tar").read_bytes())
-    content[open_data(config).train.entries[3].features.offset + 200] ^= 1
+    content[Shards([shards]).entries[3].features.offset + 200] ^= 1
     (shards / "shard-000000.tar").write_bytes(content)
-    with pytest.raises(EventcapError, match=r"^The shard .* is damaged: video train_0003"):
+    with pytest.raises(EventcapError, match=r"^The shard .* is damaged: video train_0003") as error:
         eventcap.run_pretraining(config, tmp_path / "run")
+    assert error.traceback and not multiprocessing.active_children()  # though the traceback holds the loader
 
 
 def test_the_default_store_is_sqlite_in_the_current_folder(toy, tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ def test_half_precision_follows_float32_and_keeps_float32_weights(toy, tmp_path,
         if any(half.get("fp16_skipped") for half, _ in pairs):
             pairs = pairs[:1]
         assert all(0 < abs(half["loss"] / full["loss"] - 1) < 0.01 for half, full in pairs)
-        matrix = weights(tmp_path / precision)["video.projection.weight"]
+        matrix = weights(tmp_path / precision)["text.embedding"]
         assert matrix.dtype == torch.float32
         assert (matrix != matrix.half()).float().mean() > 0.9  # not half-precision values, widened
 

@@ -102,7 +102,7 @@ def test_sigkill_at_random_moments_changes_nothing(toy, offline, tmp_path, ranks
     last = [run / "checkpoints/last/weights.safetensors" for run in (out, tmp_path / "whole")]
     assert last[0].read_bytes() == last[1].read_bytes()
     assert loss_gap(out, tmp_path / "whole") == 0
-    assert not list(out.rglob("*.partial"))
+    assert not list(tmp_path.rglob("*.partial"))
 
     [found] = mlflow_runs(out)
     history = mlflow_store(out).get_metric_history(found.info.run_id, "loss")
