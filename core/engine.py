@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from eventcap.core import zero
 from eventcap.core.deepspeed_config import deepspeed_config
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.precision import SMALLEST_SCALE, LossScale, autocast
+from eventcap.core.precision import SMALLEST_SCALE, LossScale, computing_in
 from eventcap.core.settings import LoopSettings
 from eventcap.core.task import Batch, Task
 from eventcap.core.world import World
@@ -139,8 +139,7 @@ class Engine:
         means: Counter[str] = Counter()
         suspects: list[str] = []
         for number, batch in zip(self._plan.micro_batches, batches, strict=True):
-            # Dropout depends on the micro-batch, not on the rank that it falls to.
-            torch.manual_seed(int(np.random.SeedSequence([self._seed, step, number]).generate_state(1)[0]))
+            self._seed_dropout(step, number)
             shares = self._backward(batch, targets)
             means.update(shares)
             if not all(map(math.isfinite, shares.values())):
@@ -187,6 +186,8 @@ class Engine:
         for _ in self._plan.micro_batches:
             self._engine.backward(self._engine(lambda: 0, reach_all=True))
             self._engine.step()
+        if self._settings.zero_stage in (1, 2):
+            zero.link_all_moments(self._engine)
         for state in self._optimizer.state.values():
             state["step"].fill_(start.updates)
         for key, whole in start.moments.items():
@@ -194,26 +195,36 @@ class Engine:
             weight, stage = self._weights[name], self._settings.zero_stage
             zero.set_moment(self._optimizer, weight, moment, whole, stage, self._world)
 
+    def _seed_dropout(self, step: int, micro_batch: int) -> None:
+        """It depends on the micro-batch, not on the rank that it falls to."""
+        seed = int(np.random.SeedSequence([self._seed, step, micro_batch]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a millisecond over absent devices
+        if self._world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
     def _backward(self, batch: Batch[Any], targets: dict[str, float]) -> dict[str, float]:
         """Add a micro-batch's gradients. Returns its share of each loss."""
         shares: dict[str, Tensor] = {}
 
         def loss() -> Tensor | float:
-            with autocast(self._settings.precision, self._world.device):
+            with computing_in(self._settings.precision, self._world.device):
                 sums = self._task.loss(batch.inputs.to(self._world.device))
             shares.update({name: sums[name].float() / max(count, 1) for name, count in targets.items()})
             return self._task.total(shares)
 
         # DeepSpeed averages gradients over micro-batches and ranks, where these shares are to be added.
         undo_average = len(self._plan.micro_batches) * self._world.size
-        scale = self.loss_scale.value if self.loss_scale else 1
         total = self._engine(loss, reach_all=self._settings.zero_stage > 0)
-        self._engine.backward(total * (undo_average * scale))
+        self._engine.backward(total * (undo_average * self._scale))
         return {name: share.item() for name, share in shares.items()}
 
+    @property
+    def _scale(self) -> float:
+        """It offsets the ranks' part in `undo_average`, or their number would decide when fp16 overflows."""
+        return self.loss_scale.value / self._world.size if self.loss_scale else 1
+
     def _unscaled(self, gradient: Tensor) -> Tensor:
-        assert self.loss_scale
-        return gradient / self.loss_scale.value
+        return gradient / self._scale
 
     def _update(self) -> bool:
         """Change the weights, unless a gradient is not finite. ZeRO 1 to 3 check that themselves."""
@@ -221,10 +232,13 @@ class Engine:
             self._engine.step()
             return self._engine.was_step_applied()
         gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
-        if not (finite := bool(nn.utils.get_total_norm(gradients).isfinite())):
-            self._engine.zero_grad()
-        self._engine.step()
-        return finite
+        if nn.utils.get_total_norm(gradients).isfinite():
+            self._engine.step()
+            return True
+        # DeepSpeed must count the step all the same, and Adam passes over weights without gradients.
+        with self._optimizer.register_step_pre_hook(lambda *_: self._optimizer.zero_grad()):
+            self._engine.step()
+        return False
 
     def _not_finite(self, what: str, step: int, ours: list[str]) -> EventcapError:
         videos = dict.fromkeys(video_id for part in self._world.gather(ours) for video_id in part)
