@@ -77,6 +77,7 @@ class _Job:
             for step, batches in zip(steps, loader, strict=True):
                 waited = time.perf_counter() - started
                 losses = self.engine.step(step, batches)
+                figures = self._task.finish_step(self._world)
                 self.state = self.state.model_copy(update={"step": step + 1})
                 self._progress()
 
@@ -86,7 +87,7 @@ class _Job:
                 captions = sum(batch.captions for batch in batches)
                 totals = self._world.sum({"stop": bool(cause), "overdue": overdue, "captions": captions})
                 seconds = time.perf_counter() - started
-                record = self._record(batches[0], losses, totals["captions"], seconds, waited)
+                record = self._record(batches[0], losses, totals["captions"], seconds, waited) | figures
 
                 last = self.state.step == settings.steps
                 if self._task.best_by and (last or self.state.step % settings.validate_every == 0):

@@ -1,4 +1,4 @@
-"""What the training loop asks of a task. Pretraining and fine-tuning are tasks."""
+"""What the training loop asks of a task. Pretraining, fine-tuning and weak supervision are tasks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,6 +43,13 @@ class Task(ABC, Generic[Inputs]):
     @abstractmethod
     def loss(self, inputs: Inputs) -> dict[str, Tensor]:
         """Each loss, summed over its targets. The loop divides by the targets of the global batch."""
+
+    def finish_step(self, world: World) -> dict[str, float]:
+        """All ranks call this after each update. Returns figures to log beside the losses.
+
+        State that it changes belongs in buffers of `module`, which are checkpointed with the weights.
+        """
+        return {}
 
     @abstractmethod
     def validation_batches(self, world: World, size: int) -> Iterator[Batch[Inputs]]:
