@@ -8,6 +8,7 @@ __all__ = [
     "Config",
     "EventcapError",
     "Prediction",
+    "align",
     "evaluate",
     "inspect",
     "load_config",
@@ -18,6 +19,7 @@ __all__ = [
     "run_finetuning",
     "run_pretraining",
     "run_recipe",
+    "run_weakly",
 ]
 
 if TYPE_CHECKING:
@@ -25,17 +27,19 @@ if TYPE_CHECKING:
     from eventcap.core.types import Prediction
     from eventcap.datasets.prepare import prepare
     from eventcap.evaluation.evaluate import evaluate
+    from eventcap.inference.align import align
     from eventcap.inference.predict import predict
     from eventcap.launch.config import Config, load_config
     from eventcap.launch.demo import run_demo
     from eventcap.launch.inspection import inspect
     from eventcap.launch.recipe import run_recipe
-    from eventcap.launch.stages import run_concepts, run_finetuning, run_pretraining
+    from eventcap.launch.stages import run_concepts, run_finetuning, run_pretraining, run_weakly
 else:
     _HOMES = {
         "Config": "launch.config",
         "EventcapError": "core.errors",
         "Prediction": "core.types",
+        "align": "inference.align",
         "evaluate": "evaluation.evaluate",
         "inspect": "launch.inspection",
         "load_config": "launch.config",
@@ -46,6 +50,7 @@ else:
         "run_finetuning": "launch.stages",
         "run_pretraining": "launch.stages",
         "run_recipe": "launch.recipe",
+        "run_weakly": "launch.stages",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,5 +1,7 @@
 """Scoring a model as it is fine-tuned: predict on all ranks, and evaluate on the first."""
 
+from collections.abc import Sequence
+
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.world import World
@@ -10,22 +12,25 @@ from eventcap.evaluation.java import INSTALL_JAVA, java_available
 from eventcap.finetune.settings import FinetuneSettings, Job
 from eventcap.inference.pipeline import predict_videos
 from eventcap.inference.settings import DecodingSettings
-from eventcap.models.model import Model
+from eventcap.models.model import Model, WeakModel
 
 
 class Validator:
     """Making one checks the settings and starts nothing."""
 
-    def __init__(self, val: Shards, job: Job, settings: FinetuneSettings) -> None:
+    def __init__(
+        self, val: Shards, job: Job, meteor: bool, best_by: str | None, other_scores: Sequence[str] = ()
+    ) -> None:
+        """`other_scores` are computed by the caller, and may pick the model too."""
         if job != "captioning" and not val.has_timed_events:
             raise EventcapError(
                 f"--val {val.label} has no timed events, so detection cannot be scored on it."
             )
         self._val, self._given_events = val, job == "captioning"
-        self._evaluator = Evaluator(val.annotations(), meteor=settings.meteor, captions=job != "detection")
-        self.best_by = self._choose_score(settings.best_by, job)
+        self._evaluator = Evaluator(val.annotations(), meteor=meteor, captions=job != "detection")
+        self.best_by = self._choose_score(best_by, job, other_scores)
 
-    def scores(self, model: Model, world: World) -> dict[str, float]:
+    def scores(self, model: Model | WeakModel, world: World) -> dict[str, float]:
         videos = world.share(len(self._val))
         ours = dict(predict_videos(model, self._val, videos, DecodingSettings(), self._given_events))
         predictions = {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
@@ -34,8 +39,9 @@ class Validator:
     def close(self) -> None:
         self._evaluator.close()
 
-    def _choose_score(self, asked: str | None, job: Job) -> str:
-        names = ["loss", *(name for name in self._evaluator.score_names if name not in DESCRIPTIVE_NAMES)]
+    def _choose_score(self, asked: str | None, job: Job, others: Sequence[str]) -> str:
+        ours = [name for name in self._evaluator.score_names if name not in DESCRIPTIVE_NAMES]
+        names = ["loss", *ours, *others]
         if asked is None:
             preferred = {"detection": ["f1"], "captioning": ["cider"], "both": ["soda_c", "cider"]}[job]
             return next(name for name in preferred if name in names)
@@ -51,7 +57,7 @@ def make_validator(val: Shards | None, job: Job, settings: FinetuneSettings) -> 
         if settings.best_by:
             raise EventcapError(f"--best-by {settings.best_by} needs validation data. Pass --val.")
         return None
-    validator = Validator(val, job, settings)
+    validator = Validator(val, job, settings.meteor, settings.best_by)
     if job != "detection" and not java_available():
         warn(
             f"Without Java there is no METEOR or SODA, and the best model goes by {validator.best_by}. "

@@ -4,17 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from eventcap.inference.sequences import Choice, Description, Request, Sequences
+from eventcap.inference.sequences import Choice, Description, Request, Sequences, Speaker
 from eventcap.inference.settings import DecodingSettings
-from eventcap.models.uedvc import UEDVC, EncodedVideo
 
 
-def describe(
-    network: UEDVC, video: EncodedVideo, requests: Sequence[Request], settings: DecodingSettings
-) -> list[Description]:
+def describe(speaker: Speaker, requests: Sequence[Request], settings: DecodingSettings) -> list[Description]:
     """A caption for each request. The place of a beam that has ended is not refilled."""
     size = settings.beam_size or 1
-    sequences = Sequences(network, video, requests, settings.no_repeat)
+    sequences = Sequences(speaker, requests, settings.no_repeat)
     while sequences.beams:
         scores = sequences.next_words()
         best = scores.topk(min(size, scores.shape[1]), dim=1)

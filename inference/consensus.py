@@ -12,37 +12,34 @@ import numpy as np
 import torch
 
 from eventcap.datasets.vocabulary import END, SPECIAL_TOKENS
-from eventcap.inference.sequences import Choice, Description, Request, Sequences
+from eventcap.inference.sequences import Choice, Description, Request, Sequences, Speaker, Words
 from eventcap.inference.settings import DecodingSettings
-from eventcap.models.uedvc import UEDVC, EncodedVideo
 
 _TEMPERATURE = 0.7
 _LONGEST_PHRASE = 4
 _MOST_SEQUENCES = 512  # at a time, since each has its own cache
 
-Words = tuple[int, ...]
-
 
 def describe_by_consensus(
-    network: UEDVC, video: EncodedVideo, requests: Sequence[Request], samples: int, settings: DecodingSettings
+    speaker: Speaker, requests: Sequence[Request], samples: int, settings: DecodingSettings
 ) -> list[Description]:
     group = max(1, _MOST_SEQUENCES // samples)
     return [
         most_central(drawn)
         for first in range(0, len(requests), group)
-        for drawn in sample(network, video, requests[first : first + group], samples, settings)
+        for drawn in sample(speaker, requests[first : first + group], samples, settings)
     ]
 
 
 def sample(
-    network: UEDVC, video: EncodedVideo, requests: Sequence[Request], samples: int, settings: DecodingSettings
+    speaker: Speaker, requests: Sequence[Request], samples: int, settings: DecodingSettings
 ) -> list[Counter[Description]]:
     """The captions drawn for each request, with their counts. Samples share a beam for as long as they agree.
 
     Every request uses the same evenly spread random numbers, so a caption depends on its video alone.
     """
     rng = np.random.default_rng(0)
-    sequences = Sequences(network, video, requests, settings.no_repeat)
+    sequences = Sequences(speaker, requests, settings.no_repeat)
     followers = [list(range(samples)) for _ in requests]  # the samples on each beam
     counts: Counter[tuple[int, Words]] = Counter()
     while sequences.beams:

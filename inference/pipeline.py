@@ -1,33 +1,24 @@
 """Detect, then describe: from videos' features to predictions, a batch at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from eventcap.core.types import FeatureSpace, Prediction
-from eventcap.datasets.frames import Features, to_frames, to_seconds, to_span
+from eventcap.datasets.frames import to_frames, to_seconds, to_span
 from eventcap.datasets.shards import Shards
+from eventcap.inference import weak_pipeline
 from eventcap.inference.captioning import describe
 from eventcap.inference.consensus import describe_by_consensus
 from eventcap.inference.detection import detect
-from eventcap.inference.sequences import Description, Request
+from eventcap.inference.sequences import Description, Request, UedvcSpeaker
 from eventcap.inference.settings import DecodingSettings
-from eventcap.models.model import Model, Network
+from eventcap.inference.video_input import Seconds, VideoInput
+from eventcap.models.model import Model, Network, WeakModel
 from eventcap.models.rows import Row, Rows
 from eventcap.models.uedvc import UEDVC, EncodedVideo
-
-Seconds = tuple[float, float]
-
-
-@dataclass(frozen=True)
-class VideoInput:
-    features: Features
-    duration: float
-    spans: Sequence[Seconds] | None = None  # the events to describe; None detects them
-    clip: bool = False  # a trimmed clip is one event, so it needs no detection
-    numbers: Sequence[int] | None = None  # each span's place in its sequence; by default, as they start
 
 
 class _Event(NamedTuple):
@@ -36,7 +27,11 @@ class _Event(NamedTuple):
 
 
 def predict_videos(
-    model: Model, shards: Shards, videos: Sequence[int], settings: DecodingSettings, given_events: bool
+    model: Model | WeakModel,
+    shards: Shards,
+    videos: Sequence[int],
+    settings: DecodingSettings,
+    given_events: bool,
 ) -> Iterator[tuple[str, list[Prediction]]]:
     """Each video's id and events."""
     for first in range(0, len(videos), settings.batch_size):
@@ -48,9 +43,14 @@ def predict_videos(
 
 @torch.no_grad()
 def predict_batch(
-    model: Model, inputs: Sequence[VideoInput], settings: DecodingSettings, space: FeatureSpace | None = None
+    model: Model | WeakModel,
+    inputs: Sequence[VideoInput],
+    settings: DecodingSettings,
+    space: FeatureSpace | None = None,
 ) -> list[list[Prediction]]:
     """Each video's events. The features are from `space`, by default the model's main one."""
+    if isinstance(model, WeakModel):
+        return weak_pipeline.predict_events(model, inputs, settings)
     detector, captioner, space = model.detector, model.captioner, space or model.feature_space
     given = [_given_events(video) for video in inputs]
     events = [each or [] for each in given]
@@ -99,11 +99,12 @@ def _describe(
     samples = settings.samples or (0 if settings.beam_size else network.settings.clip_samples)
     sampled = [request for request in requests if samples and (settings.samples or clips[request.row])]
     found: dict[Request, Description] = {}
+    speaker = UedvcSpeaker(network, video)
     if sampled:
-        agreed = describe_by_consensus(network, video, sampled, samples, settings)
+        agreed = describe_by_consensus(speaker, sampled, samples, settings)
         found |= dict(zip(sampled, agreed, strict=True))
     searched = [request for request in requests if request not in found]
-    found |= dict(zip(searched, describe(network, video, searched, settings), strict=True))
+    found |= dict(zip(searched, describe(speaker, searched, settings), strict=True))
     return [found[request] for request in requests]
 
 
@@ -117,8 +118,7 @@ def _encode(
 
 
 def _given_events(video: VideoInput) -> list[_Event] | None:
-    spans = [(0.0, video.duration)] if video.clip and video.spans is None else video.spans
-    if spans is None:
+    if (spans := video.given_spans) is None:
         return None
     numbers = video.numbers or _places_by_start(spans)
     return [_Event(number, Prediction(*span, "")) for number, span in zip(numbers, spans, strict=True)]
@@ -132,8 +132,10 @@ def _places_by_start(spans: Sequence[Seconds]) -> list[int]:
 def _read(shards: Shards, index: int, given_events: bool) -> VideoInput:
     references = shards.references(index)
     video = references[0].video
-    plain = VideoInput(shards.features(index), video.duration, clip=video.clip)
-    if video.clip or not given_events:
+    # A video with untimed captions is stored as a clip, but has events to find.
+    clip = video.clip and (given_events or not references[0].untimed)
+    plain = VideoInput(shards.features(index), video.duration, clip=clip)
+    if clip or not given_events:
         return plain
 
     # The spans go exactly as written. A later reference adds only those that are new.

@@ -5,14 +5,13 @@ from pathlib import Path
 from eventcap.core.console import say, track, warn
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import AnyPath, Predictions
-from eventcap.core.world import join_world
+from eventcap.core.world import World, join_world
 from eventcap.datasets.shards import Shards
-from eventcap.datasets.spaces import match_space
 from eventcap.evaluation.predictions import write_predictions
 from eventcap.inference.pipeline import predict_videos
 from eventcap.inference.settings import DecodingSettings
-from eventcap.models.folder import load_model
-from eventcap.models.model import Model
+from eventcap.models.folder import load_any_model
+from eventcap.models.model import Model, WeakModel
 
 
 def predict(
@@ -36,19 +35,14 @@ def predict(
     settings = DecodingSettings.parse(
         {"beam_size": beam_size, "samples": samples, "batch_size": batch_size}, "predict"
     )
-    if out is not None and Path(out).is_dir():
-        raise EventcapError(f"--out {out} is a folder. Name a file, such as predictions.json.")
+    check_out_file(out, "predictions.json")
     videos = Shards([shards])
     world = join_world()
-    loaded = load_model(Path(model), world.device)
-    for network in loaded.networks.values():
-        known = network.feature_spaces
-        match_space(videos.feature_space, known, videos.label, f"the model {model}", ignore_feature_space)
+    loaded = load_any_model(Path(model), world.device)
+    loaded.require_features(videos.feature_space, videos.label, str(model), ignore_feature_space)
     _check_abilities(loaded, str(model), videos, given_events)
 
-    # Ranks take whole batches, so that their number changes no rounding.
-    batches = world.share(-(-len(videos) // settings.batch_size))
-    share = range(len(videos))[batches.start * settings.batch_size : batches.stop * settings.batch_size]
+    share = share_of_videos(world, len(videos), settings.batch_size)
     ours = dict(track(predict_videos(loaded, videos, share, settings, given_events), "predict", len(share)))
     predictions = {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
     if empty := [video_id for video_id, events in predictions.items() if not events]:
@@ -60,12 +54,23 @@ def predict(
     return predictions
 
 
-def _check_abilities(model: Model, name: str, shards: Shards, given_events: bool) -> None:
+def check_out_file(out: AnyPath | None, example: str) -> None:
+    if out is not None and Path(out).is_dir():
+        raise EventcapError(f"--out {out} is a folder. Name a file, such as {example}.")
+
+
+def share_of_videos(world: World, videos: int, batch_size: int) -> range:
+    """Ranks take whole batches, so that their number changes no rounding."""
+    batches = world.share(-(-videos // batch_size))
+    return range(videos)[batches.start * batch_size : batches.stop * batch_size]
+
+
+def _check_abilities(model: Model | WeakModel, name: str, shards: Shards, given_events: bool) -> None:
     if model.detector is None and model.captioner is None:
         raise EventcapError(f"{name} is only pretrained. Fine-tune it first: eventcap finetune --init {name}")
     if given_events and not any(entry.events for entry in shards.entries):
         raise EventcapError(f"{shards.label} has no annotated events. Leave out --given-events.")
-    if given_events or all(entry.clip for entry in shards.entries):
+    if given_events or all(entry.clip and not entry.untimed for entry in shards.entries):
         if model.captioner is None:
             raise EventcapError(f"{name} only detects events. Fine-tune it with --task captioning first.")
     elif model.detector is None:

@@ -1,8 +1,9 @@
-"""Captions that grow a word at a time, on cached keys and values. Search and sampling both use them."""
+"""Captions that grow a word at a time, from any network. Search and sampling both use them."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from eventcap.datasets.frames import Span
 from eventcap.datasets.vocabulary import END, MASK, PAD, START, UNKNOWN
 from eventcap.models.rows import Block, Blocks, Slot, caption_event, left_to_right, mask_beside
 from eventcap.models.uedvc import UEDVC, Cache, EncodedVideo
+
+Words = tuple[int, ...]
 
 
 class Request(NamedTuple):
@@ -22,7 +25,7 @@ class Request(NamedTuple):
 
 
 class Description(NamedTuple):
-    words: tuple[int, ...]
+    words: Words
     log_probability: float  # of the words and, once finished, of the end marker
 
     @property
@@ -44,31 +47,60 @@ class Choice(NamedTuple):
     gain: float  # the word's log-probability
 
 
+class Speaker(Protocol):
+    """A network and the videos that it has encoded. Its memory is whatever spares it reading words twice."""
+
+    @property
+    def max_words(self) -> int: ...
+
+    def next_logits(
+        self, requests: Sequence[Request], said: Sequence[Words], memory: Any
+    ) -> tuple[Tensor, Any]:
+        """(beams, vocabulary) and the new memory, from each beam's request and words. It starts as None."""
+
+    def carry_on(self, memory: Any, parents: Tensor) -> Any:
+        """The memory of the beams that continue these earlier ones."""
+
+
+@dataclass(frozen=True)
+class UedvcSpeaker:
+    network: UEDVC
+    video: EncodedVideo
+
+    @property
+    def max_words(self) -> int:
+        return self.network.settings.max_words
+
+    def next_logits(
+        self, requests: Sequence[Request], said: Sequence[Words], memory: Cache | None
+    ) -> tuple[Tensor, Cache | None]:
+        blocks = Blocks.stack([request.row for request in requests], list(map(_next_block, requests, said)))
+        outputs = self.network.read_captions(self.video, blocks.to(self.network.device), memory)
+        return outputs.word_logits, outputs.cache
+
+    def carry_on(self, memory: Cache, parents: Tensor) -> Cache:
+        return memory.carry_on(parents.to(self.network.device))
+
+
 class Sequences:
     """It starts with one empty beam for each request. A beam leaves the batch when it ends."""
 
-    def __init__(
-        self, network: UEDVC, video: EncodedVideo, requests: Sequence[Request], no_repeat: int
-    ) -> None:
-        self._network, self._video, self._requests, self._no_repeat = network, video, requests, no_repeat
-        self._cache: Cache | None = None
+    def __init__(self, speaker: Speaker, requests: Sequence[Request], no_repeat: int) -> None:
+        self._speaker, self._requests, self._no_repeat = speaker, requests, no_repeat
+        self._memory: Any = None
         self.beams = [Beam(number, Description((), 0.0)) for number in range(len(requests))]
         self.finished: list[list[Description]] = [[] for _ in requests]
 
     @torch.no_grad()
     def next_words(self) -> Tensor:
         """Log-probabilities, (beams, vocabulary), with -inf for a word that may not come next."""
-        blocks = Blocks.stack(
-            [self._requests[beam.request].row for beam in self.beams],
-            [_next_block(self._requests[beam.request], beam.so_far.words) for beam in self.beams],
-        )
-        outputs = self._network.read_captions(self._video, blocks.to(self._network.device), self._cache)
-        self._cache = outputs.cache
-        scores = outputs.word_logits.float().log_softmax(dim=1)
+        requests = [self._requests[beam.request] for beam in self.beams]
+        said = [beam.so_far.words for beam in self.beams]
+        logits, self._memory = self._speaker.next_logits(requests, said, self._memory)
+        scores = logits.float().log_softmax(dim=1)
         return scores.masked_fill(self._banned(scores.shape).to(scores.device), -math.inf)
 
     def advance(self, choices: Sequence[Choice]) -> None:
-        assert self._cache is not None
         earlier, self.beams, parents = self.beams, [], []
         for parent, word, gain in choices:
             request, (words, score) = earlier[parent]
@@ -77,14 +109,12 @@ class Sequences:
             else:
                 self.beams.append(Beam(request, Description((*words, word), score + gain)))
                 parents.append(parent)
-        self._cache = self._cache.carry_on(
-            torch.tensor(parents, dtype=torch.long, device=self._network.device)
-        )
+        self._memory = self._speaker.carry_on(self._memory, torch.tensor(parents, dtype=torch.long))
 
     def _banned(self, shape: torch.Size) -> Tensor:
         """Special tokens, empty and endless captions, and repeated phrases."""
         length = len(self.beams[0].so_far.words)
-        banned = torch.full(shape, length >= self._network.settings.max_words)
+        banned = torch.full(shape, length >= self._speaker.max_words)
         banned[:, [PAD, START, MASK, UNKNOWN]] = True
         banned[:, END] = length == 0
         if run := self._no_repeat:
@@ -96,7 +126,7 @@ class Sequences:
         return banned
 
 
-def _next_block(request: Request, words: tuple[int, ...]) -> Block:
+def _next_block(request: Request, words: Words) -> Block:
     """What the cache lacks: the newest word and a [MASK] after it, and at the start the event too."""
     newest = left_to_right(Slot(words[-1] if words else START, len(words)))
     mask = mask_beside(Slot(END, len(words) + 1), MASK)

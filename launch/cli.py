@@ -12,7 +12,13 @@ from eventcap.launch.data_commands import inspect, prepare
 from eventcap.launch.evaluate import evaluate_command
 from eventcap.launch.exit_status import exit_status
 from eventcap.launch.slurm_command import slurm
-from eventcap.launch.training_flags import FinetuneFlags, PretrainFlags, RecipeFlags, TrainingFlags
+from eventcap.launch.training_flags import (
+    FinetuneFlags,
+    PretrainFlags,
+    RecipeFlags,
+    TrainingFlags,
+    WeaklyFlags,
+)
 
 _FLAT = tyro.conf.arg(name="")
 
@@ -44,6 +50,23 @@ def finetune(flags: Annotated[FinetuneFlags, _FLAT]) -> None:
 def train(flags: Annotated[RecipeFlags, _FLAT]) -> None:
     """Run the whole recipe: pretrain, fine-tune, predict and evaluate."""
     eventcap.run_recipe(flags.to_config("concepts", "pretrain", "finetune"), flags.out)
+
+
+def weakly(flags: Annotated[WeaklyFlags, _FLAT]) -> None:
+    """Train EC-SL, from captions that need no timestamps."""
+    eventcap.run_weakly(flags.to_config("weakly"), flags.out)
+
+
+def align(model: Path, shards: str, /, *, out: Path, ignore_feature_space: bool = False) -> None:
+    """Give captions their timestamps and a confidence, in an annotation file that `prepare` reads.
+
+    Args:
+        model: A model from `eventcap weakly`, or its run folder.
+        shards: The videos and their captions, by path or URL.
+        out: The file to write.
+        ignore_feature_space: Accept features of the right width whose feature space has another name.
+    """
+    eventcap.align(model, shards, out=out, ignore_feature_space=ignore_feature_space)
 
 
 def predict(
@@ -90,7 +113,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "pretrain": pretrain,
     "finetune": finetune,
     "train": train,
+    "weakly": weakly,
     "predict": predict,
+    "align": align,
     "evaluate": evaluate_command,
     "slurm": slurm,
 }

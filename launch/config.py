@@ -16,6 +16,7 @@ from eventcap.finetune.settings import FinetuneSettings
 from eventcap.models.folder import find_model, read_model_config
 from eventcap.models.settings import ModelSettings
 from eventcap.pretrain.settings import ConceptSettings, PretrainSettings
+from eventcap.weakly.settings import WeaklySettings
 
 FORMAT_VERSION = 1
 PRESETS = ("tiny", "small", "base", "paper")
@@ -40,6 +41,7 @@ class Config(Settings):
     pretrain: PretrainSettings = PretrainSettings()
     finetune: FinetuneSettings = FinetuneSettings()
     concepts: ConceptSettings = ConceptSettings()
+    weakly: WeaklySettings = WeaklySettings()
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

@@ -5,19 +5,19 @@ from typing import Any
 
 from torch import nn
 
-from eventcap.models.folder import ConceptConfig, load_concept_model, load_model, read_any_config
-from eventcap.models.model import ConceptModel, Model, Network
+from eventcap.models.folder import ConceptConfig, load_any_model, load_concept_model, read_any_config
+from eventcap.models.model import ConceptModel, Model, Network, WeakModel
 
 
 def describe_model(folder: Path) -> dict[str, Any]:
     config = read_any_config(folder)
-    model: Model | ConceptModel
+    model: Model | WeakModel | ConceptModel
     if isinstance(config, ConceptConfig):
         model = load_concept_model(folder)
         facts = _describe_concepts(model)
     else:
-        model = load_model(folder)
-        networks = {role: _describe_network(network) for role, network in model.networks.items()}
+        model = load_any_model(folder)
+        networks = _describe_networks(model)
         facts = {"preset": model.preset, "training_duration": model.training_duration, "networks": networks}
     return {
         "kind": "model",
@@ -27,6 +27,18 @@ def describe_model(folder: Path) -> dict[str, Any]:
         "feature_width": model.feature_space.width,
         **facts,
     }
+
+
+def _describe_networks(model: Model | WeakModel) -> dict[str, Any]:
+    if isinstance(model, Model):
+        return {role: _describe_network(network) for role, network in model.networks.items()}
+    facts = {
+        "parameters": _parameters(model.module),
+        "vocabulary": len(model.vocabulary),
+        "concepts": len(model.concepts),
+        "settings": model.module.settings.model_dump(),
+    }
+    return {"ecsl": facts}
 
 
 def _describe_network(network: Network) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from contextlib import closing
 from pathlib import Path
 
+from eventcap.core.engine import BatchPlan
 from eventcap.core.errors import EventcapError
 from eventcap.core.loop import fit
 from eventcap.core.run_folder import RunFolder
@@ -18,6 +19,7 @@ from eventcap.launch.config import Config
 from eventcap.launch.starting_model import checksum_of_model, starting_model
 from eventcap.pretrain.concept_task import ConceptTagging
 from eventcap.pretrain.task import Pretraining
+from eventcap.weakly.task import WeakSupervision
 
 # A resumed run may change these: they decide how long it runs and how, not what a step learns from.
 _FREE_ON_RESUME = FREE_ON_RESUME | {"meteor"}
@@ -59,6 +61,32 @@ def run_finetuning(config: Config, out: AnyPath) -> Path:
         run = run_folder(config, data, Path(out), "finetune", ["finetune"])
         run.identity["finetune"]["best_by"] = task.best_by  # the default depends on the machine's Java
         fit(task, config.finetune, run, world, config.seed)
+    return run.model
+
+
+def run_weakly(config: Config, out: AnyPath) -> Path:
+    """Train EC-SL, which needs no timestamps, in the run folder `out`, or resume there.
+
+    Returns the model folder.
+    """
+    if config.concept_model or config.train_concepts:
+        raise EventcapError(
+            "Concept features are learned from timestamps, so weak supervision cannot use them. "
+            "Leave out concept_model and train_concepts."
+        )
+    if config.init or config.stitch:
+        raise EventcapError(
+            "EC-SL is trained from scratch, on videos as they are. Leave out --init and --stitch."
+        )
+    world, data, settings = join_world(), open_data(config), config.weakly
+    if settings.contrastive_weight and BatchPlan.make(settings, world).micro_batch_size == 1:
+        raise EventcapError(
+            "A sentence's negatives come from its micro-batch, so that needs 2 rows or more. "
+            "Raise --micro-batch-size or --batch-size."
+        )
+    with closing(WeakSupervision(data, settings, config.preset, config.seed)) as task:
+        run = run_folder(config, data, Path(out), "weakly", ["weakly"])
+        fit(task, settings, run, world, config.seed)
     return run.model
 
 

@@ -159,6 +159,17 @@ class RecipeFlags(FinetuneFlags, PretrainFlags):
         return super()._own() | {"train_concepts": self.concepts or None}
 
 
+@dataclass(frozen=True, kw_only=True)
+class WeaklyFlags(TrainingFlags):
+    induced_set_size: Annotated[int | None, tyro.conf.arg(metavar="K")] = None
+    """How many of a video's top concepts lend their features to the captioner."""
+    best_by: Annotated[str | None, tyro.conf.arg(metavar="SCORE")] = None
+    """What picks the model: loss, or a score that uses validation timestamps, such as meteor."""
+
+    def _own(self) -> dict[str, object]:
+        return {"weakly.network.induced_set_size": self.induced_set_size, "weakly.best_by": self.best_by}
+
+
 def _read_deepspeed_config(path: Path) -> dict[str, object]:
     """The settings that the file stands for. They hold its content, so that config.yaml is complete."""
     from eventcap.core.deepspeed_config import implied_settings

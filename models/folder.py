@@ -14,7 +14,9 @@ from eventcap.core.settings import Settings
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.vocabulary import SPECIAL_TOKENS, Vocabulary
 from eventcap.models.concepts import ConceptNetwork
-from eventcap.models.model import ConceptModel, Model, Network, Role, input_widths
+from eventcap.models.ecsl import ECSL
+from eventcap.models.ecsl_settings import EcslSettings
+from eventcap.models.model import ConceptModel, Model, Network, Role, WeakModel, input_widths
 from eventcap.models.settings import ConceptNetworkSettings, ModelSettings
 from eventcap.models.uedvc import UEDVC
 
@@ -48,11 +50,22 @@ class ConceptConfig(Settings):
     concepts: _Concepts
 
 
-def save_model(model: Model | ConceptModel, folder: Path) -> None:
+class WeakConfig(Settings):
+    format_version: int = FORMAT_VERSION
+    method: Literal["ecsl"] = "ecsl"
+    preset: str
+    training_duration: PositiveFloat
+    feature_space: FeatureSpace
+    settings: EcslSettings
+
+
+def save_model(model: Model | WeakModel | ConceptModel, folder: Path) -> None:
     config: Settings
     with new_folder(folder) as staging:
         if isinstance(model, ConceptModel):
             config = ConceptConfig(concepts=_write_concepts(model, staging / "concepts"))
+        elif isinstance(model, WeakModel):
+            config = _write_weak(model, staging / "ecsl")
         else:
             config = ModelConfig(
                 preset=model.preset,
@@ -62,6 +75,16 @@ def save_model(model: Model | ConceptModel, folder: Path) -> None:
                 },
             )
         (staging / CONFIG_FILE).write_bytes(json_bytes(config.model_dump(mode="json"), indent=2))
+
+
+def load_any_model(path: Path, device: torch.device | str = "cpu") -> Model | WeakModel:
+    """A model to predict with, by either method."""
+    config = read_any_config(path)
+    if not isinstance(config, WeakConfig):
+        return load_model(path, device)
+    model = _read_weak(config, find_model(path) / "ecsl")
+    model.module.to(device)
+    return model
 
 
 def load_model(path: Path, device: torch.device | str = "cpu") -> Model:
@@ -90,10 +113,12 @@ def find_model(path: Path) -> Path:
     raise EventcapError(f"{path} is not a model folder: it has no {CONFIG_FILE}.")
 
 
-def read_any_config(path: Path) -> ModelConfig | ConceptConfig:
+def read_any_config(path: Path) -> ModelConfig | WeakConfig | ConceptConfig:
     file = find_model(path) / CONFIG_FILE
     content = read_json(file)
     check_format_version(content, FORMAT_VERSION, file)
+    if content.get("method") == "ecsl":
+        return WeakConfig.parse(content, file)
     return (ConceptConfig if content.get("method") == "concepts" else ModelConfig).parse(content, file)
 
 
@@ -101,6 +126,11 @@ def read_model_config(path: Path) -> ModelConfig:
     config = read_any_config(path)
     if isinstance(config, ConceptConfig):
         raise EventcapError(f"{path} only gives concept features. Train with it as --concept-model {path}.")
+    if isinstance(config, WeakConfig):
+        raise EventcapError(
+            f"{path} is an EC-SL model, from which no training can start. "
+            "To train UEDVC with what it has learned, time your captions with `eventcap align`."
+        )
     return config
 
 
@@ -121,6 +151,25 @@ def _read_network(stored: _Network, stem: Path) -> Network:
     return Network(module, Vocabulary(tokens), tuple(stored.feature_spaces), concepts)
 
 
+def _write_weak(model: WeakModel, stem: Path) -> WeakConfig:
+    _write(model.module, model.vocabulary.tokens, stem)
+    _write_words(model.concepts, Path(f"{stem}.concepts"))
+    return WeakConfig(
+        preset=model.preset,
+        training_duration=model.training_duration,
+        feature_space=model.feature_space,
+        settings=model.module.settings,
+    )
+
+
+def _read_weak(stored: WeakConfig, stem: Path) -> WeakModel:
+    tokens, concepts = _read_words(stem, first=SPECIAL_TOKENS), _read_words(Path(f"{stem}.concepts"))
+    space = stored.feature_space
+    module = ECSL(stored.settings, space.width, len(tokens), len(concepts))
+    _read_weights(module, stem)
+    return WeakModel(stored.preset, module, Vocabulary(tokens), concepts, space, stored.training_duration)
+
+
 def _write_concepts(model: ConceptModel, stem: Path) -> _Concepts:
     _write(model.module, model.concepts, stem)
     return _Concepts(
@@ -139,6 +188,10 @@ def _write(module: nn.Module, words: tuple[str, ...], stem: Path) -> None:
     # Copies, since a GPU keeps an LSTM's weights in one buffer, which safetensors refuses.
     weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
     Path(f"{stem}.safetensors").write_bytes(safetensors.torch.save(weights))
+    _write_words(words, stem)
+
+
+def _write_words(words: tuple[str, ...], stem: Path) -> None:
     Path(f"{stem}.vocabulary.json").write_bytes(json_bytes(words, indent=0))
 
 

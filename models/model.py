@@ -9,8 +9,9 @@ import torch
 
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.spaces import match_space
-from eventcap.datasets.vocabulary import Vocabulary
+from eventcap.datasets.vocabulary import UNKNOWN, Vocabulary
 from eventcap.models.concepts import ConceptNetwork
+from eventcap.models.ecsl import ECSL
 from eventcap.models.rows import Rows
 from eventcap.models.uedvc import UEDVC
 
@@ -74,6 +75,36 @@ class Model:
     @property
     def captioner(self) -> Network | None:
         return self.networks.get("captioner") or self.networks.get("joint")
+
+    def require_features(self, space: FeatureSpace, holder: str, name: str, any_name: bool) -> None:
+        for network in self.networks.values():
+            match_space(space, network.feature_spaces, holder, f"the model {name}", any_name)
+
+
+@dataclass(frozen=True)
+class WeakModel:
+    """EC-SL: one network that detects, captions and finds sentences."""
+
+    preset: str
+    module: ECSL
+    vocabulary: Vocabulary
+    concepts: tuple[str, ...]
+    feature_space: FeatureSpace
+    training_duration: float
+
+    @property
+    def detector(self) -> ECSL:
+        return self.module
+
+    @property
+    def captioner(self) -> ECSL:
+        return self.module
+
+    def knows_a_word(self, sentence: str) -> bool:
+        return any(word != UNKNOWN for word in self.vocabulary.encode(sentence))
+
+    def require_features(self, space: FeatureSpace, holder: str, name: str, any_name: bool) -> None:
+        match_space(space, [self.feature_space], holder, f"the model {name}", any_name)
 
 
 def input_widths(spaces: Sequence[FeatureSpace], concepts: ConceptModel | None) -> list[int]:

@@ -10,3 +10,7 @@ finetune:
   steps: 5000
   learning_rate: 1.0e-4
   validate_every: 500
+weakly:
+  steps: 10000
+  batch_size: 32
+  learning_rate: 5.0e-4

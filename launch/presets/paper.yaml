@@ -1,4 +1,4 @@
-# UEDVC as published. The paper gives no schedule: the steps and batch sizes are ours.
+# UEDVC and EC-SL as published. The papers give no schedule: the steps, and UEDVC's batch sizes, are ours.
 model:
   max_vocabulary: 5746  # 5,751 with the special tokens
   frame_positions: false
@@ -23,4 +23,21 @@ pretrain:
 finetune:
   steps: 30000
   learning_rate: 1.0e-5
+  weight_decay: 0
+weakly:
+  network:
+    max_vocabulary: 10295  # 10,300 with the special tokens
+    proposals: 9
+    word_features: hidden
+    matching: sum
+    ranking: sum
+    shortcuts: false
+    standardize_features: false
+  contrast: hinge
+  whole_video_warmup: 0
+  fresh_proposals: false
+  shared_frames: false
+  steps: 30000
+  batch_size: 32
+  learning_rate: 1.0e-4
   weight_decay: 0

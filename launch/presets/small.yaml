@@ -29,3 +29,18 @@ finetune:
   learning_rate: 2.0e-3
   weight_decay: 0.1
   validate_every: 250
+weakly:
+  network:
+    width: 80
+    heads: 4
+    dropout: 0.1
+    frames: 24
+    max_words: 16
+    max_vocabulary: 1000
+    proposals: 1
+  max_concepts: 300
+  steps: 900
+  batch_size: 24
+  learning_rate: 5.0e-3
+  weight_decay: 0.1
+  validate_every: 450

@@ -26,3 +26,18 @@ finetune:
   learning_rate: 3.0e-3
   validate_every: 300
   meteor: false
+weakly:
+  network:
+    width: 32
+    heads: 2
+    dropout: 0
+    frames: 24
+    max_words: 12
+    max_vocabulary: 2000
+    proposals: 2
+    induced_set_size: 4
+  steps: 200
+  batch_size: 16
+  learning_rate: 1.0e-2
+  validate_every: 200
+  meteor: false

@@ -1,0 +1,86 @@
+"""`align`: from an EC-SL model and shards with captions to an annotation file with timestamps."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from eventcap.core.console import say, track, warn
+from eventcap.core.errors import EventcapError
+from eventcap.core.files import json_bytes, write_file
+from eventcap.core.types import AnyPath, Prediction, Predictions
+from eventcap.core.world import World, join_world
+from eventcap.datasets.shards import Shards
+from eventcap.inference.predict import check_out_file, share_of_videos
+from eventcap.inference.video_input import VideoInput
+from eventcap.inference.weak_pipeline import find_sentences
+from eventcap.models.folder import load_any_model
+from eventcap.models.model import Model, WeakModel
+
+_BATCH = 32  # videos
+
+
+def align(
+    model: AnyPath, shards: AnyPath, *, out: AnyPath | None = None, ignore_feature_space: bool = False
+) -> Predictions:
+    """Find every caption of the shards in its video. Any timestamps that they have are ignored.
+
+    Returns the timed captions by video id, and writes them to `out`, in ActivityNet's layout.
+    Under a launcher all ranks call this, and share out the videos.
+    """
+    check_out_file(out, "annotations.json")
+    videos, world = Shards([shards]), join_world()
+    loaded = require_localiser(load_any_model(Path(model), world.device), str(model))
+    loaded.require_features(videos.feature_space, videos.label, str(model), ignore_feature_space)
+    if not any(entry.captions for entry in videos.entries):
+        raise EventcapError(f"{videos.label} has no captions to align. Prepare it from annotated videos.")
+
+    found = find_captions(loaded, videos, world, "align")
+    texts = [event.sentence for events in found.values() for event in events]
+    if unknown := sum(not loaded.knows_a_word(text) for text in texts):
+        warn(f"The model knows no word of {unknown:,} captions, so their times are guesses.")
+    if out is not None:
+        world.on_leader(lambda: _write(found, videos, Path(out)))
+        say(f"Wrote {len(texts):,} timed captions of {len(found):,} videos to {out}.")
+    return found
+
+
+def require_localiser(model: Model | WeakModel, name: str) -> WeakModel:
+    if not isinstance(model, WeakModel):
+        raise EventcapError(
+            f"{name} is a UEDVC model, which cannot find a sentence. `eventcap weakly` trains one that can."
+        )
+    return model
+
+
+def find_captions(model: WeakModel, shards: Shards, world: World, shown_as: str | None = None) -> Predictions:
+    """All ranks call this, and each gets every video's captions, in their files' order."""
+    share = share_of_videos(world, len(shards), _BATCH)
+    each_video = _find(model, shards, share)
+    ours = dict(track(each_video, shown_as, len(share)) if shown_as else each_video)
+    return {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
+
+
+def _find(model: WeakModel, shards: Shards, videos: Sequence[int]) -> Iterator[tuple[str, list[Prediction]]]:
+    for first in range(0, len(videos), _BATCH):
+        batch = videos[first : first + _BATCH]
+        inputs, texts = [], []
+        for video in batch:
+            references = shards.references(video)
+            inputs.append(VideoInput(shards.features(video), references[0].video.duration))
+            events = [event for reference in references for event in reference.original.events]
+            texts.append([text for event in events for text in event.captions if text.strip()])
+        yield from zip(
+            (shards.entries[video].id for video in batch), find_sentences(model, inputs, texts), strict=True
+        )
+
+
+def _write(found: Predictions, shards: Shards, path: Path) -> None:
+    annotations = {
+        video_id: {
+            "duration": shards.references(number)[0].video.duration,
+            "timestamps": [[event.start, event.end] for event in events],
+            "sentences": [event.sentence for event in events],
+            "confidences": [event.confidence for event in events],
+        }
+        for number, (video_id, events) in enumerate(found.items())
+    }
+    write_file(path, json_bytes(annotations, indent=1))

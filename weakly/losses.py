@@ -1,0 +1,63 @@
+"""EC-SL's four losses. Each is in float32, and is a sum over videos or sentences."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eventcap.datasets.vocabulary import PAD
+from eventcap.models.event_captioner import log_mask
+from eventcap.models.localiser import Match
+
+_WEIGHT_RANGE = 10  # how far a concept's weight may lie above the commonest one's
+_CERTAINTY = 1e-6  # how near a probability may come to 0 or 1
+_TEMPERATURE = 0.1
+
+
+def concept_weights(shares: Tensor) -> Tensor:
+    """Eq. 3's μ, which the paper does not define: the clipped inverse root of frequency, with mean 1."""
+    weights = (shares.max() / shares).sqrt().clamp(max=_WEIGHT_RANGE)
+    return weights / weights.mean()
+
+
+def mil_loss(probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """Eq. 3, from (videos, concepts)."""
+    likelihoods = torch.where(labels, probabilities, 1 - probabilities).clamp(min=_CERTAINTY)
+    return -(weights * likelihoods.log()).mean(dim=1).sum()
+
+
+def hinge_loss(match: Match, negatives: Tensor, margin: float) -> Tensor:
+    """Eq. 7, as its mean over all the negatives of each pair. `negatives` is (sentences, sentences)."""
+    similarities = _similarities(match)
+    room = margin - similarities.diagonal()[:, None]
+    hinges = F.relu(room + similarities) + F.relu(room + similarities.T)
+    return ((hinges * negatives).sum(dim=1) / negatives.sum(dim=1).clamp(min=1)).sum()
+
+
+def softmax_loss(match: Match, negatives: Tensor) -> Tensor:
+    """In place of Eq. 7: a video picks its sentence from among the negatives, and a sentence its video."""
+    rivals = negatives | torch.eye(len(negatives), dtype=torch.bool, device=negatives.device)
+    logits = (_similarities(match) / _TEMPERATURE).masked_fill(~rivals, -math.inf)
+    return -(logits.log_softmax(dim=0).diagonal() + logits.log_softmax(dim=1).diagonal()).sum()
+
+
+def localisation_loss(frame_logits: Tensor, spans: Tensor) -> Tensor:
+    """Eq. 8, from (sentences, frames) and (sentences, 2)."""
+    frames = frame_logits.shape[1]
+    mask, log_weights = log_mask(spans, frames).exp(), frame_logits.log_softmax(dim=1)
+    # 1 − W is the weight of the other frames. Their sum has a finite log even where W rounds to 1.
+    itself = torch.eye(frames, dtype=torch.bool, device=spans.device)
+    log_others = log_weights[:, None].masked_fill(itself, -math.inf).logsumexp(dim=2)
+    return -(mask * log_weights + (1 - mask) * log_others).mean(dim=1).sum()
+
+
+def caption_loss(log_probabilities: Tensor, words: Tensor, word_weights: Tensor, gamma: float) -> Tensor:
+    """Eq. 18, from (sentences, words). Wˢ is detached, or it would move to the easiest words."""
+    weighted = (1 + gamma * word_weights.detach()) * log_probabilities
+    return -(weighted.sum(dim=1) / (words != PAD).sum(dim=1)).sum()
+
+
+def _similarities(match: Match) -> Tensor:
+    """The cosine of each V̄ with each S̄."""
+    return (match.video @ match.sentence.T).float()

@@ -1,0 +1,56 @@
+"""The model that weak supervision starts from. It depends on the features and the sentences alone."""
+
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eventcap.core.console import warn
+from eventcap.core.errors import EventcapError
+from eventcap.datasets.concepts import concept_shares
+from eventcap.datasets.sources import Mixture
+from eventcap.datasets.statistics import long_duration, mean_and_spread, sample_frames
+from eventcap.datasets.vocabulary import Vocabulary
+from eventcap.models.ecsl import ECSL
+from eventcap.models.model import WeakModel
+from eventcap.weakly.settings import WeaklySettings
+
+
+@torch.no_grad()
+def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) -> tuple[WeakModel, Tensor]:
+    """Also returns each concept's share of the captions."""
+    train.require_captions()
+    space, *others = train.feature_spaces
+    if others:
+        raise EventcapError(
+            f"EC-SL reads one kind of features, and --train has {space} and {others[0]}. Leave one out."
+        )
+    design = settings.network
+    concepts = _concepts(train, settings)
+    vocabulary = Vocabulary().extended(train.captions(), design.max_vocabulary)
+    torch.manual_seed(seed)
+    module = ECSL(design, space.width, len(vocabulary), len(concepts))
+    if design.standardize_features:
+        mean, spread = mean_and_spread(np.concatenate(sample_frames(train.shards_in(space), design.frames)))
+        module.mean.copy_(torch.from_numpy(mean))
+        module.spread.copy_(torch.from_numpy(spread))
+    shares = torch.tensor(list(concepts.values()))
+    # Nearly all labels are 0. Starting near their rates, the first steps go to the features instead.
+    module.concept_learner.classifier.bias.copy_(shares.logit(eps=1e-4))
+    return WeakModel(preset, module, vocabulary, tuple(concepts), space, long_duration(train)), shares
+
+
+def _concepts(train: Mixture, settings: WeaklySettings) -> dict[str, float]:
+    shares = concept_shares(train.captions(), settings.fewest_captions)
+    if not shares:
+        raise EventcapError(
+            f"No English noun or verb is in {settings.fewest_captions} or more captions of {train.label}. "
+            "For a small English set, lower weakly.fewest_captions with --set."
+        )
+    concepts, design = dict(islice(shares.items(), settings.max_concepts)), settings.network
+    if design.induced_set and design.inducing_points == "top" and len(concepts) < design.induced_set_size:
+        warn(
+            f"The induced set has {len(concepts)} points, not {design.induced_set_size}: one for each concept."
+        )
+    return concepts

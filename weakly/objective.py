@@ -1,0 +1,49 @@
+"""EC-SL's training pass (Fig. 2): choose each sentence's proposal, describe it, and find it again."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from eventcap.models.ecsl import ECSL, Sentences, Videos
+from eventcap.models.localiser import Match
+from eventcap.weakly.losses import caption_loss, hinge_loss, localisation_loss, mil_loss, softmax_loss
+from eventcap.weakly.rows import UntimedRows
+from eventcap.weakly.settings import WeaklySettings
+
+
+class Choice(NamedTuple):
+    spans: Tensor  # Ĝ, (sentences, 2)
+    states: Tensor  # the captioner's under it, (sentences, 1, words, width)
+
+
+def choose(network: ECSL, videos: Videos, sentences: Sentences, proposals: Tensor) -> Choice:
+    """Ĝ is the proposal under which the sentence is likeliest. Only it is run again, with gradients."""
+    if proposals.shape[1] > 1:
+        best = network.confidences(videos, sentences, proposals).argmax(dim=1)
+        proposals = proposals.take_along_dim(best[:, None, None], dim=1)
+    torch.clear_autocast_cache()  # or the winner would reuse weights that were cast without gradients
+    return Choice(proposals[:, 0], network.read(videos, sentences, proposals))
+
+
+def losses(
+    network: ECSL,
+    videos: Videos,
+    rows: UntimedRows,
+    choice: Choice,
+    concept_weights: Tensor,
+    settings: WeaklySettings,
+) -> tuple[dict[str, Tensor], Match]:
+    """The terms of Eq. 19, and the match that they came from."""
+    words = rows.sentences.words
+    log_probabilities = network.captioner.log_probabilities(network.dropout(choice.states), words)[:, 0]
+    match = network.match(videos, rows.sentences, choice.states)
+    terms = {
+        "captioning": caption_loss(log_probabilities, words, match.word_weights, settings.word_weight),
+        "localisation": localisation_loss(match.frame_logits, choice.spans),
+        "contrastive": hinge_loss(match, rows.negatives, settings.margin)
+        if settings.contrast == "hinge"
+        else softmax_loss(match, rows.negatives),
+        "mil": mil_loss(videos.concepts, rows.concepts, concept_weights.to(words.device)),
+    }
+    return terms, match

@@ -1,0 +1,80 @@
+"""What EC-SL trains on: videos with their sentences. This is its only way to the annotations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eventcap.datasets.concepts import concept_of
+from eventcap.datasets.frames import Features, resample
+from eventcap.datasets.shards import Shards
+from eventcap.datasets.vocabulary import tokenize
+from eventcap.models.ecsl import Sentences
+from eventcap.models.model import WeakModel
+from eventcap.models.rows import Tensors
+
+
+class UntimedRow(NamedTuple):
+    id: str
+    features: Features  # (frames, width)
+    concepts: list[int]  # of all the video's sentences, whichever of them the row holds
+    sentences: dict[int, list[int]]  # their words, by their keys in the table of proposals
+
+
+@dataclass(frozen=True)
+class UntimedRows(Tensors):
+    features: Tensor  # (rows, frames, width)
+    concepts: Tensor  # (rows, concepts)
+    sentences: Sentences
+    keys: Tensor  # (sentences,)
+    negatives: Tensor  # (sentences, sentences): whether two are of different videos
+    warming_up: bool = False
+
+    @classmethod
+    def stack(cls, rows: Sequence[UntimedRow], concepts: int) -> "UntimedRows":
+        labels = np.zeros((len(rows), concepts), dtype=bool)
+        for number, row in enumerate(rows):
+            labels[number, row.concepts] = True
+        owners = [number for number, row in enumerate(rows) for _ in row.sentences]
+        ids = [row.id for row in rows]
+        videos = torch.tensor([ids.index(ids[owner]) for owner in owners])  # one may be in several rows
+        return cls(
+            torch.from_numpy(np.stack([row.features for row in rows])),
+            torch.from_numpy(labels),
+            Sentences.stack(owners, [words for row in rows for words in row.sentences.values()]),
+            torch.tensor([key for row in rows for key in row.sentences]),
+            videos[:, None] != videos,
+        )
+
+
+class UntimedReader:
+    """Numbers the sentences of its shards with the `keys` that start at `first_key`."""
+
+    def __init__(self, shards: Shards, model: WeakModel, first_key: int = 0) -> None:
+        self.shards, self._model = shards, model
+        self._concepts = {concept: number for number, concept in enumerate(model.concepts)}
+        self._first_keys = np.cumsum([first_key, *(entry.captions for entry in shards.entries)])
+        self.keys = range(first_key, int(self._first_keys[-1]))
+
+    def row(self, video: int, only: int | None = None) -> UntimedRow:
+        """The video with all its sentences, or with `only` one."""
+        settings = self._model.module.settings
+        events = [event for reference in self.shards.references(video) for event in reference.video.events]
+        # Shards keep events in order of time. Sorted by their text, sentences keep no trace of that.
+        texts = sorted(text for event in events for text in event.captions)
+        lemmas = {concept_of(word) for text in texts for word in tokenize(text)}
+        return UntimedRow(
+            self.shards.entries[video].id,
+            resample(self.shards.features(video), settings.frames),
+            [self._concepts[lemma] for lemma in lemmas if lemma in self._concepts],
+            {
+                int(self._first_keys[video]) + number: self._model.vocabulary.encode(text)[
+                    : settings.max_words
+                ]
+                for number, text in enumerate(texts)
+                if only in (None, number)
+            },
+        )

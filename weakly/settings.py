@@ -1,0 +1,29 @@
+"""The settings of training without timestamps."""
+
+from typing import Literal
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from eventcap.core.settings import LoopSettings, Probability
+from eventcap.models.ecsl_settings import EcslSettings
+
+
+class WeaklySettings(LoopSettings):
+    network: EcslSettings = EcslSettings()
+    fewest_captions: PositiveInt = 6  # that a lemma must be in to be a concept
+    max_concepts: PositiveInt = 5000
+
+    localisation_weight: NonNegativeFloat = 1.0  # Eq. 19's λ_l, λ_c and λ_m
+    contrastive_weight: NonNegativeFloat = 1.0
+    mil_weight: NonNegativeFloat = 10.0
+    word_weight: NonNegativeFloat = 1.0  # Eq. 18's γ
+    margin: NonNegativeFloat = 0.3  # of the hinge
+
+    # The departures from the paper. docs/weak-supervision.md gives the reason for each.
+    contrast: Literal["hinge", "softmax"] = "softmax"
+    whole_video_warmup: Probability = 0.1  # as a share of the steps
+    fresh_proposals: bool = True  # the localiser's present proposals compete with those of the last epoch
+    shared_frames: bool = True  # a row is a video with all its captions, not with one
+
+    best_by: str = "loss"  # any other validation score depends on timestamps
+    meteor: bool = True  # whether validation also computes METEOR and SODA, which need Java

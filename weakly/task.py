@@ -1,0 +1,163 @@
+"""Dense captioning from captions without timestamps (EC-SL), as a task of the loop."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from eventcap.core.task import Batch, Task
+from eventcap.core.world import World
+from eventcap.datasets.feed import Feed, Kind
+from eventcap.datasets.frames import Span
+from eventcap.datasets.sources import Data, Source
+from eventcap.inference.grouping import windows
+from eventcap.inference.weak_pipeline import regroup
+from eventcap.models.ecsl import Videos
+from eventcap.models.folder import save_model
+from eventcap.models.localiser import Match
+from eventcap.weakly.losses import concept_weights
+from eventcap.weakly.new_model import new_model
+from eventcap.weakly.objective import choose, losses
+from eventcap.weakly.proposals import ProposalTable, stack_spans
+from eventcap.weakly.rows import UntimedReader, UntimedRow, UntimedRows
+from eventcap.weakly.settings import WeaklySettings
+from eventcap.weakly.validation import make_weak_validator
+
+_FIRST_WINDOWS = (4, 3, 2)  # quarters, thirds and halves
+_NEARLY_WHOLE = 0.9  # of a video
+
+
+class WeakSupervision(Task[UntimedRows]):
+    def __init__(self, data: Data, settings: WeaklySettings, preset: str, seed: int) -> None:
+        self.model, shares = new_model(data.train, settings, preset, seed)
+        self._network, self._data, self._settings = self.model.module, data, settings
+        self.concept_weights = concept_weights(shares)
+        self.loss_weights = {  # Eq. 19
+            "localisation": settings.localisation_weight,
+            "contrastive": settings.contrastive_weight,
+            "mil": settings.mil_weight,
+        }
+        self._validator = make_weak_validator(data.val, settings)
+        self.best_by = settings.best_by if data.val else None
+
+        self._train: list[UntimedReader] = []
+        sentences = 0
+        for source in data.train.sources:
+            self._train.append(UntimedReader(source.shards, self.model, first_key=sentences))
+            sentences = self._train[-1].keys.stop
+        kinds = [Kind("weakly", 1, self._rows_a_video)]
+        self._feed = Feed(data.train, kinds, seed=seed, steps=settings.steps, batch_size=settings.batch_size)
+
+        # Fresh proposals need no windows to start from, so their first rival is the whole video.
+        first = windows(settings.network.frames, [1] if settings.fresh_proposals else _FIRST_WINDOWS)
+        self.proposals = ProposalTable(sentences, first, settings.network.proposals)
+        self.module = nn.ModuleDict({"network": self._network, "proposals": self.proposals})
+        # What this rank's micro-batches have found in the step under way.
+        self._renewed: dict[int, list[Span]] = {}
+        self._figures: Counter[str] = Counter()
+
+    def batch(self, step: int, rows: range) -> Batch[UntimedRows]:
+        _, source, draws = self._feed.draw(step, rows)
+        reader, settings = self._train[source], self._settings
+        drawn = [reader.row(draw.video, None if settings.shared_frames else draw.part) for draw in draws]
+        batch = self._batch(drawn, warming_up=step < round(settings.whole_video_warmup * settings.steps))
+        return replace(batch, source=self._data.train.logged_name(source))
+
+    def loss(self, inputs: UntimedRows) -> dict[str, Tensor]:
+        network = self._network
+        videos = network.encode(inputs.features)
+        fresh = self._fresh_proposals(inputs, videos)
+        choice = choose(network, videos, inputs.sentences, self._candidates(inputs, fresh))
+        terms, match = losses(network, videos, inputs, choice, self.concept_weights, self._settings)
+        if inputs.warming_up:  # or the localiser would learn that every sentence is everywhere
+            terms["localisation"] = 0 * terms["localisation"]
+        if network.training:
+            self._renewed |= dict(zip(inputs.keys.tolist(), fresh or self._regroup(match), strict=True))
+            self._figures.update(_figures(choice.spans, match))
+        return terms
+
+    def finish_step(self, world: World) -> dict[str, float]:
+        """Proposals change only here, so a sentence that a step holds twice fares alike on any ranks."""
+        totals: Counter[str] = Counter()
+        for renewed, figures in world.gather((self._renewed, self._figures)):
+            self.proposals.renew(renewed)
+            totals.update(figures)
+        self._renewed, self._figures = {}, Counter()
+        sentences = totals.pop("sentences")
+        return {name: total / sentences for name, total in totals.items()}
+
+    def validation_batches(self, world: World, size: int) -> Iterator[Batch[UntimedRows]]:
+        assert self._data.val
+        reader, entries = UntimedReader(self._data.val, self.model), self._data.val.entries
+        videos = [video for video, entry in enumerate(entries) if entry.captions]
+        # Ranks take whole batches, since a sentence's negatives are those of its batch.
+        for number in world.share(-(-len(videos) // size)):
+            rows = [reader.row(video) for video in videos[number * size : (number + 1) * size]]
+            yield self._batch(rows, warming_up=False)
+
+    def validation_scores(self, world: World) -> dict[str, float]:
+        return self._validator.scores(self.model, world) if self._validator else {}
+
+    def save_model(self, folder: Path) -> None:
+        save_model(self.model, folder)
+
+    def close(self) -> None:
+        if self._validator:
+            self._validator.close()
+
+    def _rows_a_video(self, source: Source) -> list[int]:
+        shared = self._settings.shared_frames
+        return [min(entry.captions, 1) if shared else entry.captions for entry in source.shards.entries]
+
+    def _batch(self, rows: Sequence[UntimedRow], warming_up: bool) -> Batch[UntimedRows]:
+        inputs = replace(UntimedRows.stack(rows, len(self.model.concepts)), warming_up=warming_up)
+        sentences = len(inputs.keys)
+        targets = {
+            "captioning": sentences,
+            "localisation": sentences,
+            "contrastive": int(inputs.negatives.any(dim=1).sum()),
+            "mil": len(rows),
+        }
+        return Batch(
+            "whole_videos" if warming_up else "proposals",
+            [row.id for row in rows],
+            sentences,
+            targets,
+            inputs,
+        )
+
+    @torch.no_grad()
+    def _fresh_proposals(self, inputs: UntimedRows, videos: Videos) -> list[list[Span]] | None:
+        """A validation sentence always needs them, since it has no earlier visit."""
+        if self._network.training and not self._settings.fresh_proposals:
+            return None
+        return self._regroup(self._network.match(videos, inputs.sentences))
+
+    def _candidates(self, inputs: UntimedRows, fresh: list[list[Span]] | None) -> Tensor:
+        if inputs.warming_up:
+            return self._network.whole_video(inputs.sentences)
+        parts = [stack_spans(fresh).to(inputs.keys.device)] if fresh else []
+        if self._network.training:
+            parts.append(self.proposals.look_up(inputs.keys))
+        return torch.cat(parts, dim=1)
+
+    def _regroup(self, match: Match) -> list[list[Span]]:
+        proposals = regroup(self._network, match, self._settings.network.proposals)
+        return [[proposal.span for proposal in each] for each in proposals]
+
+
+@torch.no_grad()
+def _figures(spans: Tensor, match: Match) -> dict[str, float]:
+    """Sums over the sentences. A collapse onto the whole video takes the mean of each toward 1."""
+    weights = match.frame_weights
+    frames = weights.shape[1]
+    lengths = (spans[:, 1] - spans[:, 0]) / frames
+    return {
+        "sentences": len(spans),
+        "proposal_length": lengths.sum().item(),
+        "proposal_whole": (lengths >= _NEARLY_WHOLE).sum().item(),
+        "frame_spread": torch.special.entr(weights).sum(dim=1).exp().sum().item() / frames,
+    }

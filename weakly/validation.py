@@ -1,0 +1,45 @@
+"""Scoring EC-SL as it trains, where the validation data have timestamps."""
+
+import numpy as np
+
+from eventcap.core.console import say
+from eventcap.core.errors import EventcapError
+from eventcap.core.world import World
+from eventcap.datasets.shards import Shards
+from eventcap.evaluation.localisation import LOCALISATION_THRESHOLDS, localisation_tallies
+from eventcap.evaluation.references import References
+from eventcap.evaluation.tally import scores_of
+from eventcap.finetune.validation import Validator
+from eventcap.inference.align import find_captions
+from eventcap.models.model import WeakModel
+from eventcap.weakly.settings import WeaklySettings
+
+
+class WeakValidator:
+    """Fine-tuning's scores, and Table 2's."""
+
+    def __init__(self, val: Shards, settings: WeaklySettings) -> None:
+        self._val, self._references = val, References(val.annotations())
+        self._dense = Validator(val, "both", settings.meteor, settings.best_by, [*LOCALISATION_THRESHOLDS])
+
+    def scores(self, model: WeakModel, world: World) -> dict[str, float]:
+        tallies = localisation_tallies(self._references, find_captions(model, self._val, world))
+        return self._dense.scores(model, world) | scores_of(tallies, np.ones(len(self._references.ids)))
+
+    def close(self) -> None:
+        self._dense.close()
+
+
+def make_weak_validator(val: Shards | None, settings: WeaklySettings) -> WeakValidator | None:
+    if val is not None and not any(entry.captions for entry in val.entries):
+        raise EventcapError(f"--val {val.label} has no captions. Prepare it from annotated videos.")
+    if val is None or not val.has_timed_events:
+        if settings.best_by != "loss":
+            raise EventcapError(
+                f"--best-by {settings.best_by} needs validation data with timestamps in --val."
+            )
+        return None
+    validator = WeakValidator(val, settings)
+    if settings.best_by != "loss":
+        say(f"The model is picked by {settings.best_by}, which uses the timestamps of {val.label}.")
+    return validator
