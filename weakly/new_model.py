@@ -50,7 +50,5 @@ def _concepts(train: Mixture, settings: WeaklySettings) -> dict[str, float]:
         )
     concepts, design = dict(islice(shares.items(), settings.max_concepts)), settings.network
     if design.induced_set and design.inducing_points == "top" and len(concepts) < design.induced_set_size:
-        warn(
-            f"The induced set has {len(concepts)} points, not {design.induced_set_size}: one for each concept."
-        )
+        warn(f"The induced set has {len(concepts)} points, not {design.induced_set_size}: one a concept.")
     return concepts

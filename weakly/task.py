@@ -26,7 +26,7 @@ from eventcap.weakly.rows import UntimedReader, UntimedRow, UntimedRows
 from eventcap.weakly.settings import WeaklySettings
 from eventcap.weakly.validation import make_weak_validator
 
-_FIRST_WINDOWS = (4, 3, 2)  # quarters, thirds and halves
+FIRST_WINDOWS = (4, 3, 2)  # quarters, thirds and halves
 _NEARLY_WHOLE = 0.9  # of a video
 
 
@@ -52,7 +52,7 @@ class WeakSupervision(Task[UntimedRows]):
         self._feed = Feed(data.train, kinds, seed=seed, steps=settings.steps, batch_size=settings.batch_size)
 
         # Fresh proposals need no windows to start from, so their first rival is the whole video.
-        first = windows(settings.network.frames, [1] if settings.fresh_proposals else _FIRST_WINDOWS)
+        first = windows(settings.network.frames, [1] if settings.fresh_proposals else FIRST_WINDOWS)
         self.proposals = ProposalTable(sentences, first, settings.network.proposals)
         self.module = nn.ModuleDict({"network": self._network, "proposals": self.proposals})
         # What this rank's micro-batches have found in the step under way.
