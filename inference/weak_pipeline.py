@@ -17,8 +17,9 @@ from eventcap.inference.sequences import Description, Request, Words
 from eventcap.inference.settings import DecodingSettings
 from eventcap.inference.video_input import VideoInput
 from eventcap.models.ecsl import ECSL, Sentences, Videos
-from eventcap.models.event_captioner import Memory, log_mask
+from eventcap.models.event_captioner import log_mask
 from eventcap.models.localiser import Match
+from eventcap.models.lstm import Memory
 from eventcap.models.model import WeakModel
 
 _WINDOWS = (3, 2, 1)  # thirds, halves and the whole
@@ -79,7 +80,8 @@ def find_sentences(
 
 def regroup(network: ECSL, match: Match, most: int) -> list[list[Proposal]]:
     """Each sentence's proposals, the best first."""
-    weights = match.frame_weights.detach().cpu().numpy()
+    # A run that diverges must get as far as its loss, where the loop explains it.
+    weights = match.frame_weights.detach().nan_to_num(1.0).cpu().numpy()
     return [group(each, most, network.settings.ranking) for each in weights]
 
 

@@ -204,6 +204,12 @@ def test_every_weight_learns_in_half_precision(untimed, preset, precision):
     )
 
 
+def test_a_diverged_network_gets_as_far_as_its_loss(untimed):
+    task = task_for(weak(untimed))
+    task.model.module.projection.bias.data.fill_(math.nan)
+    assert task.total(task.loss(task.batch(1, range(4)).inputs)).isnan()
+
+
 def test_awkward_videos_train_and_align(tmp_path, capsys):
     videos = {
         "twice": {"duration": 10, "sentences": ["a dog runs", "a dog runs", "...", " "]},
