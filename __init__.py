@@ -9,6 +9,7 @@ __all__ = [
     "Config",
     "EventcapError",
     "Prediction",
+    "align",
     "evaluate",
     "extract",
     "inspect",
@@ -20,6 +21,7 @@ __all__ = [
     "run_finetuning",
     "run_pretraining",
     "run_recipe",
+    "run_weakly",
 ]
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from eventcap.core.types import Prediction
     from eventcap.datasets.prepare import prepare
     from eventcap.evaluation.evaluate import evaluate
+    from eventcap.inference.align import align
     from eventcap.inference.captioner import Captioner
     from eventcap.inference.extract import extract
     from eventcap.inference.predict import predict
@@ -34,13 +37,14 @@ if TYPE_CHECKING:
     from eventcap.launch.demo import run_demo
     from eventcap.launch.inspection import inspect
     from eventcap.launch.recipe import run_recipe
-    from eventcap.launch.stages import run_concepts, run_finetuning, run_pretraining
+    from eventcap.launch.stages import run_concepts, run_finetuning, run_pretraining, run_weakly
 else:
     _HOMES = {
         "Captioner": "inference.captioner",
         "Config": "launch.config",
         "EventcapError": "core.errors",
         "Prediction": "core.types",
+        "align": "inference.align",
         "evaluate": "evaluation.evaluate",
         "extract": "inference.extract",
         "inspect": "launch.inspection",
@@ -52,6 +56,7 @@ else:
         "run_finetuning": "launch.stages",
         "run_pretraining": "launch.stages",
         "run_recipe": "launch.recipe",
+        "run_weakly": "launch.stages",
     }
 
     def __getattr__(name: str) -> object:
