@@ -18,8 +18,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/eventcap demo
 
+# The tests' networks are too small for threads, so the cores take a file each.
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # All cluster trials, the slow ones too. They need root, and the Debian packages that .ci/run installs.
 trials: $(INSTALLED)
