@@ -19,7 +19,7 @@ def name_some(names: Iterable[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + rest
 
 
-def check_format_version(stored: object, supported: int, path: Path) -> None:
+def check_format_version(stored: object, supported: int, path: str | Path) -> None:
     """Refuse a file that a later release wrote, or one that is not ours."""
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if not isinstance(version, int) or version < 1:

@@ -24,7 +24,6 @@ from eventcap.datasets.columns import find_header
 from eventcap.datasets.dense_formats import is_activitynet, is_youcook2, read_activitynet, read_youcook2
 from eventcap.datasets.splits import take_split
 from eventcap.datasets.tables import read_delimited, read_records
-from eventcap.datasets.times import read_number as read_number
 
 Format = Literal["activitynet", "youcook2", "msrvtt", "vatex", "tgif", "table"]
 

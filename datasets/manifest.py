@@ -54,5 +54,5 @@ def read_manifest(folder: Folder) -> Manifest:
         )
     folder.stream(MANIFEST_FILE, receive)
     content = parse_json(received.getvalue().decode(errors="replace"), where)
-    check_format_version(content, FORMAT_VERSION, where)  # type: ignore[arg-type]
+    check_format_version(content, FORMAT_VERSION, where)
     return Manifest.parse(content, where)

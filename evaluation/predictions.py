@@ -7,7 +7,7 @@ from typing import Any
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import json_bytes, read_json, write_file
 from eventcap.core.types import AnyPath, Prediction, Predictions
-from eventcap.datasets.annotations import read_number
+from eventcap.datasets.times import read_number
 
 _LAYOUT = '{"results": {id: [{"sentence": text, "timestamp": [start, end]}, ...]}}'
 _HEADER = ("version", "external_data")
