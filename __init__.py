@@ -9,6 +9,7 @@ __all__ = [
     "Config",
     "EventcapError",
     "Prediction",
+    "RunStopped",
     "align",
     "evaluate",
     "extract",
@@ -25,7 +26,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from eventcap.core.errors import EventcapError
+    from eventcap.core.errors import EventcapError, RunStopped
     from eventcap.core.types import Prediction
     from eventcap.datasets.prepare import prepare
     from eventcap.evaluation.evaluate import evaluate
@@ -44,6 +45,7 @@ else:
         "Config": "launch.config",
         "EventcapError": "core.errors",
         "Prediction": "core.types",
+        "RunStopped": "core.errors",
         "align": "inference.align",
         "evaluate": "evaluation.evaluate",
         "extract": "inference.extract",
