@@ -10,8 +10,9 @@ from eventcap.core.types import AnyPath, Prediction
 from eventcap.core.world import default_device
 from eventcap.datasets.frames import Features, Span, to_seconds
 from eventcap.inference.backbone import Extractor, space_name
-from eventcap.inference.pipeline import VideoInput, predict_batch
+from eventcap.inference.pipeline import predict_batch
 from eventcap.inference.settings import DecodingSettings
+from eventcap.inference.video_input import VideoInput
 from eventcap.inference.windows import Seconds, merge, plan_windows, window_around
 from eventcap.models.folder import load_model
 
