@@ -19,6 +19,7 @@ from eventcap.inference.video_files import EXTENSIONS, UnreadableVideo
 # FFmpeg goes by content, and would also draw a text file or follow a playlist's links.
 _FORMATS = "mov,matroska,avi,gif"
 _MAY_BE_MISSING = 1.0  # seconds, of the length that a file's header states
+_LARGE = 360  # lines of a video that is worth decoding on every core
 _BROWSER_CODECS = ("h264", "vp8", "vp9", "av1")
 
 
@@ -101,7 +102,8 @@ class _Screen:
             self._turns = [turn for turn in wanted if wanted[turn]]
 
     def show(self, frame: av.VideoFrame) -> Image.Image:
-        picture = Image.fromarray(self._reformatter.reformat(frame, *self._size, "rgb24").to_ndarray())
+        rgb = self._reformatter.reformat(frame, *self._size, "rgb24", threads=1)
+        picture = Image.fromarray(rgb.to_ndarray())
         for turn in self._turns:
             picture = picture.transpose(turn)
         return picture
@@ -126,7 +128,8 @@ def encode_mp4(pictures: Iterable[Image.Image], frame_rate: int, max_height: int
                 scale = min(max_height / picture.height, 1)
                 stream.width, stream.height = (2 * math.ceil(side * scale / 2) for side in picture.size)
             frame = av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")
-            container.mux(stream.encode(reformatter.reformat(frame, stream.width, stream.height, "yuv420p")))
+            frame = reformatter.reformat(frame, stream.width, stream.height, "yuv420p", threads=1)
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return content.getvalue()
 
@@ -148,7 +151,9 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         ]
         if not streams or streams[0].codec_context is None:
             raise UnreadableVideo(path, "it has no video stream that FFmpeg can decode")
+        # On a busy machine, handing a small frame to a thread takes far longer than decoding it.
         streams[0].thread_type = "AUTO"
+        streams[0].thread_count = 0 if streams[0].height >= _LARGE else 1
         try:
             yield container, streams[0]
         except av.FFmpegError as error:
