@@ -1,11 +1,10 @@
 """The job templates and `eventcap slurm`, and their jobs on a real Slurm."""
 
-import signal
 import sys
 from pathlib import Path
 
 import pytest
-from cluster_jobs import EVENTCAP, require, wait_until
+from cluster_jobs import EVENTCAP, alive, require, wait_until
 from cluster_runs import config_file, loss_gap, mlflow_runs, small, steps_logged
 from cluster_slurm import one_node_slurm
 from helpers import ROOT, run
@@ -14,6 +13,7 @@ import eventcap
 from eventcap.launch import cli
 from eventcap.launch.cli import main
 
+UNFINISHED = ("PENDING", "RUNNING", "COMPLETING")  # a job that requeues itself goes round these
 AWKWARD = 'it\'s a "run" $HOME `id` $(id); * \\ # 猫'
 
 
@@ -84,21 +84,35 @@ def slurm():
 
 
 def submit(slurm, folder, *command):
-    resources = ("--gpus", 0, "--ranks", 2, "--cpus", 1, "--partition", "trial", "--time", 60)
+    resources = (
+        "--gpus",
+        0,
+        "--ranks",
+        2,
+        "--cpus",
+        1,
+        "--partition",
+        "trial",
+        "--time",
+        60,
+        "--warning-seconds",
+        1800,
+    )
     return slurm.run(*EVENTCAP, "slurm", *resources, "--submit", "--", *command, cwd=folder).stdout.strip()
 
 
 def wait_for_steps(slurm, number, out):
+    before = steps_logged(out)
+
     def training():
-        assert slurm.job(number)["JobState"] in ("PENDING", "RUNNING"), log_of(out.parent)
-        return steps_logged(out)
+        assert slurm.job(number)["JobState"] in UNFINISHED, log_of(out.parent)
+        return steps_logged(out) > before
 
     wait_until(training, pause=0.2)
 
 
 def wait_for_end(slurm, number):
-    """A job that requeues itself goes from COMPLETING to PENDING."""
-    wait_until(lambda: slurm.job(number)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"), pause=0.5)
+    wait_until(lambda: slurm.job(number)["JobState"] not in UNFINISHED, pause=0.5)
     return slurm.job(number)
 
 
@@ -106,36 +120,35 @@ def log_of(folder):
     return "".join(log.read_text() for log in folder.glob("eventcap-*.out"))
 
 
-def is_pending(process, number):
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(status.partition("ShdPnd:")[2].split()[0], 16) >> (number - 1) & 1
+def warn_by_hand(slurm, number):
+    slurm.run("scancel", "--signal=USR1", number)
 
 
-@pytest.mark.parametrize("warning", ["scancel", pytest.param("time limit", marks=pytest.mark.slow)])
-def test_a_warned_job_requeues_itself_resumes_and_finishes(slurm, toy, tmp_path, warning):
-    config, out = small(toy, 40, micro_batch_size=4), tmp_path / AWKWARD.replace("\\", "")
-    number = submit(
-        slurm, tmp_path, "pretrain", "--config", config_file(config, tmp_path / "c"), "--out", out
-    )
-    wait_for_steps(slurm, number, out)
-
-    # Slurm looks at time limits twice a minute, so the ranks are held until its warning is there.
+def warn_by_time_limit(slurm, number):
+    """Slurm looks at limits twice a minute, so the ranks are held until its warning wakes them."""
     ranks = slurm.ranks()
     assert len(ranks) == 2
     for rank in ranks:
         rank.suspend()
-    if warning == "scancel":
-        slurm.run("scancel", "--signal=USR1", number)
-    else:
-        slurm.run("scontrol", "update", f"JobId={number}", "TimeLimit=5")
-    wait_until(lambda: all(is_pending(rank, signal.SIGUSR1) for rank in ranks), pause=0.2)
+    slurm.run("scontrol", "update", f"JobId={number}", "TimeLimit=30")
+    wait_until(lambda: not any(map(alive, ranks)), pause=0.2)
     slurm.run("scontrol", "update", f"JobId={number}", "TimeLimit=60")
-    for rank in ranks:
-        rank.resume()
+
+
+@pytest.mark.parametrize(
+    ("warn", "times"), [(warn_by_hand, 1), pytest.param(warn_by_time_limit, 2, marks=pytest.mark.slow)]
+)
+def test_a_warned_job_requeues_itself_resumes_and_finishes(slurm, toy, tmp_path, warn, times):
+    config, out = small(toy, 60, micro_batch_size=4), tmp_path / AWKWARD.replace("\\", "")
+    file = config_file(config, tmp_path / "config.yaml")
+    number = submit(slurm, tmp_path, "pretrain", "--config", file, "--out", out)
+    for _ in range(times):
+        wait_for_steps(slurm, number, out)
+        warn(slurm, number)
 
     job, log = wait_for_end(slurm, number), log_of(tmp_path)
-    assert (job["JobState"], job["Restarts"]) == ("COMPLETED", "1"), log
-    assert log.count("Stopped by SIGUSR1") == log.count("Resuming") == 1
+    assert (job["JobState"], job["Restarts"]) == ("COMPLETED", str(times)), log
+    assert log.count("Stopped by SIGUSR1") == log.count("Resuming") == times
     eventcap.run_pretraining(config, tmp_path / "alone")
     gap = loss_gap(out, tmp_path / "alone")
     print(f"{log}\nThe losses differ from one process's by at most {gap:.1e}")
