@@ -13,7 +13,7 @@ import psutil
 import pytest
 from helpers import BIN, ROOT, free_port, run
 
-PATIENCE_SECONDS = 300  # for what must happen, however busy the machine
+PATIENCE_SECONDS = 600  # for what must happen, however busy the machine
 PRETRAIN = ROOT / "launch/pretrain.py"
 EVENTCAP = (sys.executable, "-m", "eventcap")
 

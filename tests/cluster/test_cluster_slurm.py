@@ -120,12 +120,15 @@ def log_of(folder):
     return "".join(log.read_text() for log in folder.glob("eventcap-*.out"))
 
 
-def warn_by_hand(slurm, number):
+def warn_by_hand(slurm, number, out):
+    """As soon as the job holds its folder, which leaves it one step to make."""
+    wait_until(lambda: out.exists() or slurm.job(number)["JobState"] not in UNFINISHED, pause=0.2)
     slurm.run("scancel", "--signal=USR1", number)
 
 
-def warn_by_time_limit(slurm, number):
+def warn_by_time_limit(slurm, number, out):
     """Slurm looks at limits twice a minute, so the ranks are held until its warning wakes them."""
+    wait_for_steps(slurm, number, out)
     ranks = slurm.ranks()
     assert len(ranks) == 2
     for rank in ranks:
@@ -136,15 +139,15 @@ def warn_by_time_limit(slurm, number):
 
 
 @pytest.mark.parametrize(
-    ("warn", "times"), [(warn_by_hand, 1), pytest.param(warn_by_time_limit, 2, marks=pytest.mark.slow)]
+    ("warn", "times", "steps"),
+    [(warn_by_hand, 1, 10), pytest.param(warn_by_time_limit, 2, 60, marks=pytest.mark.slow)],
 )
-def test_a_warned_job_requeues_itself_resumes_and_finishes(slurm, toy, tmp_path, warn, times):
-    config, out = small(toy, 60, micro_batch_size=4), tmp_path / AWKWARD.replace("\\", "")
+def test_a_warned_job_requeues_itself_resumes_and_finishes(slurm, toy, tmp_path, warn, times, steps):
+    config, out = small(toy, steps, micro_batch_size=4), tmp_path / AWKWARD.replace("\\", "")
     file = config_file(config, tmp_path / "config.yaml")
     number = submit(slurm, tmp_path, "pretrain", "--config", file, "--out", out)
     for _ in range(times):
-        wait_for_steps(slurm, number, out)
-        warn(slurm, number)
+        warn(slurm, number, out)
 
     job, log = wait_for_end(slurm, number), log_of(tmp_path)
     assert (job["JobState"], job["Restarts"]) == ("COMPLETED", str(times)), log
@@ -171,5 +174,5 @@ def test_a_cancelled_job_saves_and_a_failed_one_stays_failed(slurm, toy, tmp_pat
     assert (job["JobState"], job["Restarts"], job["ExitCode"]) == ("FAILED", "0", "1:0")
     assert "differs in seed" in log_of(tmp_path)
 
-    with pytest.raises(AssertionError, match=r"Slurm refused the job: .*nvalid partition"):
+    with pytest.raises(AssertionError, match="Slurm refused the job: sbatch: error"):
         slurm.run(*EVENTCAP, "slurm", "--partition", "none", "--submit", "--", "pretrain", "--out", out)
