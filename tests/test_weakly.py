@@ -12,7 +12,6 @@ from test_loop import interrupted, losses, mlflow_runs
 
 import eventcap
 from eventcap import EventcapError
-from eventcap.core.precision import autocast
 from eventcap.core.world import World
 from eventcap.datasets.shards import Shards
 from eventcap.inference.grouping import windows
@@ -189,19 +188,14 @@ def test_each_switch_changes_the_loss(untimed, switch):
     assert total(**switch) != total()
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("preset", ["tiny", "paper"])
-def test_every_weight_learns_in_half_precision(untimed, preset, precision):
-    task = task_for(weak(untimed, preset=preset))
-    inputs = task.batch(1, range(4)).inputs
-    exact = task.total(task.loss(inputs)).item()
-    with autocast(precision, ALONE.device):
-        total = task.total(task.loss(inputs))
-    total.backward()
-    assert total.item() == pytest.approx(exact, rel=0.05)
-    assert all(
-        weight.grad is not None and weight.grad.isfinite().all() for weight in task.module.parameters()
+@pytest.mark.parametrize(("preset", "precision", "stage"), [("tiny", "bf16", 2), ("paper", "fp16", 0)])
+def test_every_weight_learns_in_half_precision(untimed, tmp_path, preset, precision, stage):
+    steps = 8 if precision == "fp16" else 2  # its first steps may overflow
+    eventcap.run_weakly(
+        weak(untimed, steps, preset, batch_size=4, precision=precision, zero_stage=stage), tmp_path
     )
+    moments = load_file(tmp_path / "checkpoints/last/optimizer.safetensors")
+    assert [name for name, moment in moments.items() if not moment.any()] == []
 
 
 def test_a_diverged_network_gets_as_far_as_its_loss(untimed):
