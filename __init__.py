@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING
 
 # These names are the public API. The modules behind them are not, and may change.
 __all__ = [
+    "Captioner",
     "Config",
     "EventcapError",
     "Prediction",
+    "RunStopped",
     "align",
     "evaluate",
+    "extract",
     "inspect",
     "load_config",
     "predict",
@@ -23,11 +26,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from eventcap.core.errors import EventcapError
+    from eventcap.core.errors import EventcapError, RunStopped
     from eventcap.core.types import Prediction
     from eventcap.datasets.prepare import prepare
     from eventcap.evaluation.evaluate import evaluate
     from eventcap.inference.align import align
+    from eventcap.inference.captioner import Captioner
+    from eventcap.inference.extract import extract
     from eventcap.inference.predict import predict
     from eventcap.launch.config import Config, load_config
     from eventcap.launch.demo import run_demo
@@ -36,11 +41,14 @@ if TYPE_CHECKING:
     from eventcap.launch.stages import run_concepts, run_finetuning, run_pretraining, run_weakly
 else:
     _HOMES = {
+        "Captioner": "inference.captioner",
         "Config": "launch.config",
         "EventcapError": "core.errors",
         "Prediction": "core.types",
+        "RunStopped": "core.errors",
         "align": "inference.align",
         "evaluate": "evaluation.evaluate",
+        "extract": "inference.extract",
         "inspect": "launch.inspection",
         "load_config": "launch.config",
         "predict": "inference.predict",

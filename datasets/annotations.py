@@ -32,7 +32,8 @@ MOST_EVENTS = 1_000  # a video
 MOST_CAPTIONS = 10_000  # a video
 LONGEST_CAPTION = 10_000  # characters
 
-_JSON = re.compile(r'\s*(\{\s*(["\'}]|$)|\[\s*([\[\]{"]|$))')
+# A line may stand above it, so that JSON under a comment is refused as JSON and not as a table.
+_JSON = re.compile(r'\s*+(.*\n\s*+)?(\{\s*(["\'}]|$)|\[\s*([\[\]{"]|$))')
 _JSON_LINES = re.compile(r"\s*\{.*\}[^\S\n]*\n\s*\{")
 
 
@@ -60,7 +61,7 @@ def read_accounts(
     for flag, value, kind in (("--format", format, Format), ("--language", language, Language)):
         if value not in (None, *get_args(kind)):
             raise EventcapError(f"{flag} should be one of {', '.join(get_args(kind))}, not {value!r}.")
-    return take_split(_read_file(path, format, language), path, split, split_flag, _read_file)
+    return take_split(_read_file(path, format, language), path, split, split_flag, read=_read_file)
 
 
 def _read_file(path: Path, format: Format | None = None, language: Language | None = None) -> list[Account]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.datasets.delimited import first_lines
 
@@ -23,7 +24,7 @@ _ABOUT_TIME = re.compile(
 
 
 class Header(NamedTuple):
-    line: str
+    start: int  # in the text
     delimiter: str
     known: int  # how many columns were recognised
 
@@ -31,8 +32,8 @@ class Header(NamedTuple):
 def find_header(text: str) -> Header | None:
     """The first line that names the most columns. A title may stand above it."""
     candidates = (
-        Header(line, delimiter, len(_recognise(line.split(delimiter))))
-        for line in first_lines(text)
+        Header(start, delimiter, len(_recognise(line.split(delimiter))))
+        for start, line in first_lines(text).items()
         for delimiter in ",\t;|"
     )
     best = max(candidates, key=lambda header: header.known, default=None)
@@ -55,12 +56,14 @@ def find_columns(names: Sequence[str]) -> dict[str, int]:
     if "start" not in places and (timely := [name for name in unused if _ABOUT_TIME.search(_plain(name))]):
         raise EventcapError(
             f"it has {name_some(timely)}, but no 'start' and 'end'. "
-            "Give times in two columns of those names, in seconds or as clock times"
+            "Give times in two columns of those names, in seconds or as clock times, or delete the column"
         )
     if "caption" not in places and unused:
         raise EventcapError(
             f"it has no column 'caption'. Give that name to one of {name_some(unused)}, or delete them"
         )
+    if unused:
+        say(f"These columns are not used: {name_some(unused, 10)}.")
     return places
 
 

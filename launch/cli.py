@@ -19,6 +19,7 @@ from eventcap.launch.training_flags import (
     TrainingFlags,
     WeaklyFlags,
 )
+from eventcap.launch.video_commands import caption, extract
 
 _FLAT = tyro.conf.arg(name="")
 
@@ -107,6 +108,7 @@ def predict(
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo,
+    "extract": extract,
     "prepare": prepare,
     "inspect": inspect,
     "concepts": concepts,
@@ -115,6 +117,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "weakly": weakly,
     "predict": predict,
+    "caption": caption,
     "align": align,
     "evaluate": evaluate_command,
     "slurm": slurm,
