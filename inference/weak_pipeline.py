@@ -17,9 +17,8 @@ from eventcap.inference.sequences import Description, Request, Words
 from eventcap.inference.settings import DecodingSettings
 from eventcap.inference.video_input import VideoInput
 from eventcap.models.ecsl import ECSL, Sentences, Videos
-from eventcap.models.event_captioner import log_mask
+from eventcap.models.event_captioner import Memory, log_mask
 from eventcap.models.localiser import Match
-from eventcap.models.lstm import Memory
 from eventcap.models.model import WeakModel
 
 _WINDOWS = (3, 2, 1)  # thirds, halves and the whole

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from eventcap.models.lstm import LSTM
 from eventcap.models.settings import ConceptNetworkSettings
 
 BOUNDARIES = ("start", "middle", "end")
@@ -66,7 +65,7 @@ class _BiLSTM(nn.Module):
         super().__init__()
         widths = [feature_width] + [settings.width] * (settings.layers - 1)
         self.forwards, self.backwards = (
-            nn.ModuleList(LSTM(width, settings.width // 2, batch_first=True) for width in widths)
+            nn.ModuleList(nn.LSTM(width, settings.width // 2, batch_first=True) for width in widths)
             for _ in range(2)
         )
         self.dropout = nn.Dropout(settings.dropout)

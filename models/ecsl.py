@@ -12,7 +12,6 @@ from eventcap.models.ecsl_settings import EcslSettings
 from eventcap.models.event_captioner import EventCaptioner, confidence, log_mask
 from eventcap.models.induced_set import AttentionBlock, Gate, InducedSetAttention, top_frames
 from eventcap.models.localiser import ConceptLearner, Match, Matcher
-from eventcap.models.lstm import LSTM
 from eventcap.models.rows import Tensors
 
 
@@ -49,7 +48,7 @@ class ECSL(nn.Module):
         self.concept_learner = ConceptLearner(width, concepts)
         self.matcher = Matcher(settings, words if settings.word_features == "logits" else width)
         self.self_attention = AttentionBlock(settings)
-        self.encoder = LSTM(width, width // 2, batch_first=True, bidirectional=True)
+        self.encoder = nn.LSTM(width, width // 2, batch_first=True, bidirectional=True)
         self.captioner = EventCaptioner(settings, words)
         self.dropout = nn.Dropout(settings.dropout)
         # These come last, so that all rows of an ablation start with the same weights in the rest.

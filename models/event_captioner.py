@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from eventcap.datasets.vocabulary import PAD, START
 from eventcap.models.ecsl_settings import PAPER_FRAMES, EcslSettings
-from eventcap.models.lstm import LSTM, Memory
+
+Memory = tuple[Tensor, Tensor]  # an LSTM's hidden state and cell
 
 # Adam moves a weight by about the learning rate, so small weights that are scaled up learn faster.
 _EMBEDDING_GAIN = 10.0
@@ -37,7 +38,7 @@ class EventCaptioner(nn.Module):
         self.watcher = nn.LSTMCell(width, width)
         self.embedding = nn.Embedding(words, width)
         nn.init.normal_(self.embedding.weight, std=1 / _EMBEDDING_GAIN)
-        self.speaker = LSTM(2 * width, width, batch_first=True)
+        self.speaker = nn.LSTM(2 * width, width, batch_first=True)
         self.output = nn.Linear(width, words)
 
     def embed(self, words: Tensor) -> Tensor:
