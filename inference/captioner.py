@@ -54,6 +54,19 @@ class Captioner:
             clip: The video is trimmed, and is described as one event.
         """
         self._model.check_request(span, clip)
+        return self._model.events(*self._read(video, duration), span, clip)
+
+    def find(
+        self, video: AnyPath | NDArray[Any], sentence: str, *, duration: float | None = None
+    ) -> Prediction:
+        """Where the video best shows the sentence. It needs a model from `eventcap weakly`.
+
+        There is always an answer, so judge it by its confidence. `video` and `duration` are as in a call.
+        """
+        self._model.check_sentence(sentence)
+        return self._model.find(*self._read(video, duration), sentence)
+
+    def _read(self, video: AnyPath | NDArray[Any], duration: float | None) -> tuple[Features, float]:
         if isinstance(video, str | PathLike):
             if duration is not None:
                 raise EventcapError("A video file has its own duration. Give one only with an array.")
@@ -64,7 +77,7 @@ class Captioner:
             features = self._embed(array, duration)
         else:
             features = self._checked(array)
-        return self._model.events(features, duration, span, clip)
+        return features, duration
 
     def _embed(self, frames: NDArray[np.uint8], duration: float) -> Features:
         """Take the frames that would be taken from a file."""

@@ -9,11 +9,13 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.types import AnyPath, Prediction
 from eventcap.core.world import default_device
 from eventcap.datasets.frames import Features, Span, to_seconds
+from eventcap.inference.align import require_localiser
 from eventcap.inference.backbone import Extractor, space_name
 from eventcap.inference.pipeline import VideoInput, predict_batch
 from eventcap.inference.settings import DecodingSettings
+from eventcap.inference.weak_pipeline import find_sentences
 from eventcap.inference.windows import Seconds, merge, plan_windows, window_around
-from eventcap.models.folder import load_model
+from eventcap.models.folder import load_any_model
 
 _ROUNDING = 0.5  # seconds by which a span may pass the end of its video
 
@@ -21,7 +23,7 @@ _ROUNDING = 0.5  # seconds by which a span may pass the end of its video
 class LoadedModel:
     def __init__(self, path: AnyPath, backbone: AnyPath | None, beam_size: int | None) -> None:
         self._settings = DecodingSettings.parse({"beam_size": beam_size}, "caption")
-        self._model = load_model(Path(path), default_device())
+        self._model = load_any_model(Path(path), default_device())
         self._backbone = None if backbone is None else str(backbone)
         self.name, self.feature_space = str(path), self._model.feature_space
         if self._model.captioner is None:
@@ -64,12 +66,27 @@ class LoadedModel:
             return self._predict([VideoInput(features, duration, clip=True)])[0]
         return self._detect(features, duration) if span is None else self._describe(features, duration, span)
 
-    def _detect(self, features: Features, duration: float) -> list[Prediction]:
+    def check_sentence(self, sentence: str) -> None:
+        if not require_localiser(self._model, self.name).knows_a_word(sentence):
+            raise EventcapError(f"{self.name} knows no word of {sentence!r:.60}. Use its captions' words.")
+
+    def find(self, features: Features, duration: float, sentence: str) -> Prediction:
+        """In a long video, the surest of the windows' answers."""
+        model, answers = require_localiser(self._model, self.name), []
+        for times, part in self._windows(features, duration):
+            [[answer]] = find_sentences(model, [part], [[sentence]])
+            answers.append(_placed(answer, times))
+        return max(answers, key=lambda answer: answer.confidence)
+
+    def _windows(self, features: Features, duration: float) -> list[tuple[Seconds, VideoInput]]:
         windows = plan_windows(len(features), duration, self._model.training_duration)
-        times, inputs = zip(*(_cut(features, duration, window) for window in windows), strict=True)
+        return [_cut(features, duration, window) for window in windows]
+
+    def _detect(self, features: Features, duration: float) -> list[Prediction]:
+        times, inputs = zip(*self._windows(features, duration), strict=True)
         found = [
-            [replace(each, start=start + each.start, end=min(start + each.end, end)) for each in events]
-            for (start, end), events in zip(times, self._predict(inputs), strict=True)
+            [_placed(each, window) for each in events]
+            for window, events in zip(times, self._predict(inputs), strict=True)
         ]
         return merge(times, found)
 
@@ -86,6 +103,12 @@ class LoadedModel:
         size = self._settings.batch_size
         batches = (inputs[first : first + size] for first in range(0, len(inputs), size))
         return [events for batch in batches for events in predict_batch(self._model, batch, self._settings)]
+
+
+def _placed(event: Prediction, window: Seconds) -> Prediction:
+    """From a window's times to its video's."""
+    start, end = window
+    return replace(event, start=start + event.start, end=min(start + event.end, end))
 
 
 def _cut(features: Features, duration: float, window: Span) -> tuple[Seconds, VideoInput]:

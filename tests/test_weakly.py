@@ -4,6 +4,7 @@ import json
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from helpers import entry, make_shards, records, tiny, two_ranks, write_json
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 from test_loop import interrupted, losses, mlflow_runs
 
 import eventcap
-from eventcap import EventcapError
+from eventcap import Captioner, EventcapError
 from eventcap.core.world import World
 from eventcap.datasets.shards import Shards
 from eventcap.inference.grouping import windows
@@ -88,6 +89,28 @@ def test_the_model_detects_and_describes_events_in_untimed_videos(toy, untimed, 
     report = eventcap.evaluate(tmp_path / "p.json", references=toy / "train.json", meteor=False)
     assert report.scores["cider"] > 2 * report.baseline["cider"]
     assert report.scores["f1"] > report.baseline["f1"]
+
+
+def test_a_captioner_describes_and_finds_as_the_commands_do(untimed, trained):
+    shards, captioner = Shards([untimed]), Captioner.load(trained)
+    name, features, duration = (
+        shards.entries[0].id,
+        shards.features(0),
+        shards.references(0)[0].video.duration,
+    )
+    described, aligned = eventcap.predict(trained, untimed)[name], eventcap.align(trained, untimed)[name][0]
+    assert [each.sentence for each in captioner(features, duration=duration)] == [
+        e.sentence for e in described
+    ]
+    assert vars(captioner.find(features, aligned.sentence, duration=duration)) == pytest.approx(
+        vars(aligned), abs=1e-4
+    )
+
+    late = np.concatenate([np.zeros((600, features.shape[1])), features])  # a row is a second
+    found = captioner.find(late, aligned.sentence, duration=len(late))
+    assert aligned.start < (found.start + found.end) / 2 - 600 < aligned.end
+    with pytest.raises(EventcapError, match="knows no word"):
+        captioner.find(features, "quokkas", duration=duration)
 
 
 def test_each_loss_and_the_proposals_are_logged(trained):
