@@ -11,6 +11,7 @@ __all__ = [
     "Prediction",
     "RunStopped",
     "align",
+    "caption",
     "evaluate",
     "extract",
     "inspect",
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from eventcap.datasets.prepare import prepare
     from eventcap.evaluation.evaluate import evaluate
     from eventcap.inference.align import align
+    from eventcap.inference.caption import caption
     from eventcap.inference.captioner import Captioner
     from eventcap.inference.extract import extract
     from eventcap.inference.predict import predict
@@ -47,6 +49,7 @@ else:
         "Prediction": "core.types",
         "RunStopped": "core.errors",
         "align": "inference.align",
+        "caption": "inference.caption",
         "evaluate": "evaluation.evaluate",
         "extract": "inference.extract",
         "inspect": "launch.inspection",

@@ -25,10 +25,10 @@ _FLAT = tyro.conf.arg(name="")
 
 
 def demo(*, out: Path = Path("eventcap-demo")) -> None:
-    """Make a small data set, train on it, and show what the model finds. It needs no download.
+    """Render small videos, train on them, and show what the model finds in a report. It needs no download.
 
     Args:
-        out: The folder for the data, the run and the predictions.
+        out: The folder for the videos, the runs and the report.
     """
     eventcap.run_demo(out)
 

@@ -4,6 +4,7 @@ import json
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from helpers import entry, make_shards, records, tiny, two_ranks, write_json
@@ -11,8 +12,7 @@ from safetensors.torch import load_file
 from test_loop import interrupted, losses, mlflow_runs
 
 import eventcap
-from eventcap import EventcapError
-from eventcap.core.precision import autocast
+from eventcap import Captioner, EventcapError
 from eventcap.core.world import World
 from eventcap.datasets.shards import Shards
 from eventcap.inference.grouping import windows
@@ -89,6 +89,28 @@ def test_the_model_detects_and_describes_events_in_untimed_videos(toy, untimed, 
     report = eventcap.evaluate(tmp_path / "p.json", references=toy / "train.json", meteor=False)
     assert report.scores["cider"] > 2 * report.baseline["cider"]
     assert report.scores["f1"] > report.baseline["f1"]
+
+
+def test_a_captioner_describes_and_finds_as_the_commands_do(untimed, trained):
+    shards, captioner = Shards([untimed]), Captioner.load(trained)
+    name, features, duration = (
+        shards.entries[0].id,
+        shards.features(0),
+        shards.references(0)[0].video.duration,
+    )
+    described, aligned = eventcap.predict(trained, untimed)[name], eventcap.align(trained, untimed)[name][0]
+    assert [each.sentence for each in captioner(features, duration=duration)] == [
+        e.sentence for e in described
+    ]
+    assert vars(captioner.find(features, aligned.sentence, duration=duration)) == pytest.approx(
+        vars(aligned), abs=1e-4
+    )
+
+    late = np.concatenate([np.zeros((600, features.shape[1])), features])  # a row is a second
+    found = captioner.find(late, aligned.sentence, duration=len(late))
+    assert aligned.start < (found.start + found.end) / 2 - 600 < aligned.end
+    with pytest.raises(EventcapError, match="knows no word"):
+        captioner.find(features, "quokkas", duration=duration)
 
 
 def test_each_loss_and_the_proposals_are_logged(trained):
@@ -189,19 +211,14 @@ def test_each_switch_changes_the_loss(untimed, switch):
     assert total(**switch) != total()
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("preset", ["tiny", "paper"])
-def test_every_weight_learns_in_half_precision(untimed, preset, precision):
-    task = task_for(weak(untimed, preset=preset))
-    inputs = task.batch(1, range(4)).inputs
-    exact = task.total(task.loss(inputs)).item()
-    with autocast(precision, ALONE.device):
-        total = task.total(task.loss(inputs))
-    total.backward()
-    assert total.item() == pytest.approx(exact, rel=0.05)
-    assert all(
-        weight.grad is not None and weight.grad.isfinite().all() for weight in task.module.parameters()
+@pytest.mark.parametrize(("preset", "precision", "stage"), [("tiny", "bf16", 2), ("paper", "fp16", 0)])
+def test_every_weight_learns_in_half_precision(untimed, tmp_path, preset, precision, stage):
+    steps = 8 if precision == "fp16" else 2  # its first steps may overflow
+    eventcap.run_weakly(
+        weak(untimed, steps, preset, batch_size=4, precision=precision, zero_stage=stage), tmp_path
     )
+    moments = load_file(tmp_path / "checkpoints/last/optimizer.safetensors")
+    assert [name for name, moment in moments.items() if not moment.any()] == []
 
 
 def test_a_diverged_network_gets_as_far_as_its_loss(untimed):
