@@ -15,7 +15,8 @@ from eventcap.inference.consensus import describe_by_consensus
 from eventcap.inference.detection import detect
 from eventcap.inference.sequences import Description, Request, UedvcSpeaker
 from eventcap.inference.settings import DecodingSettings
-from eventcap.inference.video_input import Seconds, VideoInput
+from eventcap.inference.video_input import VideoInput
+from eventcap.inference.windows import Seconds
 from eventcap.models.model import Model, Network, WeakModel
 from eventcap.models.rows import Row, Rows
 from eventcap.models.uedvc import UEDVC, EncodedVideo

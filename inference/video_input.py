@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eventcap.datasets.frames import Features
-
-Seconds = tuple[float, float]
+from eventcap.inference.windows import Seconds
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from eventcap import Captioner, EventcapError
 from eventcap.core.world import World
 from eventcap.datasets.shards import Shards
 from eventcap.inference.grouping import windows
+from eventcap.inference.windows import plan_windows
 from eventcap.launch.cli import run_command
 from eventcap.launch.stages import open_data
 from eventcap.weakly.task import WeakSupervision
@@ -106,9 +107,14 @@ def test_a_captioner_describes_and_finds_as_the_commands_do(untimed, trained):
         vars(aligned), abs=1e-4
     )
 
-    late = np.concatenate([np.zeros((600, features.shape[1])), features])  # a row is a second
-    found = captioner.find(late, aligned.sentence, duration=len(late))
-    assert aligned.start < (found.start + found.end) / 2 - 600 < aligned.end
+    long = np.concatenate([shards.features(video) for video in (1, 2, 3, 4, 0)])  # a row is a second
+    answers = {
+        first: captioner.find(long[first:last], aligned.sentence, duration=last - first)
+        for first, last in plan_windows(len(long), len(long), eventcap.inspect(trained)["training_duration"])
+    }
+    offset = max(answers, key=lambda first: answers[first].confidence)
+    found = captioner.find(long, aligned.sentence, duration=len(long))
+    assert len(answers) > 1 and found.start == pytest.approx(offset + answers[offset].start)
     with pytest.raises(EventcapError, match="knows no word"):
         captioner.find(features, "quokkas", duration=duration)
 
