@@ -13,11 +13,8 @@ from eventcap.inference.align import require_localiser
 from eventcap.inference.backbone import Extractor, space_name
 from eventcap.inference.pipeline import predict_batch
 from eventcap.inference.settings import DecodingSettings
-<<<<<<< HEAD
 from eventcap.inference.video_input import VideoInput
-=======
 from eventcap.inference.weak_pipeline import find_sentences
->>>>>>> weak
 from eventcap.inference.windows import Seconds, merge, plan_windows, window_around
 from eventcap.models.folder import load_any_model
 
