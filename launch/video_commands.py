@@ -59,9 +59,7 @@ def caption(
         beam_size: The width of the beam search. 1 is greedy.
         ignore_feature_space: Accept features of the right width whose feature space has another name.
     """
-    from eventcap.inference.caption import caption
-
-    caption(
+    eventcap.caption(
         model,
         videos,
         out=out,
