@@ -40,15 +40,18 @@ def _write_shard(
     path = folder / f"shard-{number:06d}.tar"
     starts: list[int] = []
     annotations = []
+    filled = 0  # by features alone, so that the order of training cannot depend on timestamps
     with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
         for references, features in samples:
             # Keys are numbers because WebDataset splits a key at its first dot. The id is in the JSON.
             key = f"{number:06d}-{len(starts):06d}"
             starts.append(writer.tarstream.offset)
             annotations.append(encode_references(references))
-            writer.write({"__key__": key, "npy": encode_features(features)})
+            stored = encode_features(features)
+            filled += len(stored)
+            writer.write({"__key__": key, "npy": stored})
             writer.write({"__key__": key, "json": json_bytes(annotations[-1])})
-            if len(starts) == most_videos or writer.tarstream.offset >= _SHARD_BYTES:
+            if len(starts) == most_videos or filled >= _SHARD_BYTES:
                 break
 
     # Checksums cover headers, padding and the end of the tar too, so that no byte of it goes unchecked.
