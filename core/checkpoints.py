@@ -126,8 +126,14 @@ def _verified(path: Path) -> _Stored | None:
     file = path / _STATE_FILE
     try:
         content = json.loads(file.read_bytes())
-        check_format_version(content, FORMAT_VERSION, file)
-        stored = _Stored.parse(content, file)
+        if isinstance(content, dict) and isinstance(content.get("format_version"), int):
+            check_format_version(content, FORMAT_VERSION, file)  # a newer one is not damaged
+        try:
+            stored = _Stored.parse(content, file)
+        except EventcapError:
+            return None
+        if stored.state.step != int(path.name.removeprefix("step-")):
+            return None
         return stored if all(_crc32(path / name) == crc for name, crc in stored.crc32.items()) else None
     except (FileNotFoundError, ValueError):
         return None

@@ -109,6 +109,7 @@ class World:
             watchdog = Watchdog(self.rank, seconds)
         with closing(watchdog), explaining_lost_contact():
             yield watchdog.feed
+        _limit_waiting(_PATIENCE)
 
 
 @contextmanager

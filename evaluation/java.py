@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from eventcap.core.errors import EventcapError
+from eventcap.core.stopping import shielding_children
 
 INSTALL_JAVA = "Install Java with `apt install default-jre-headless` or `conda install conda-forge::openjdk`."
 
@@ -35,10 +36,10 @@ class JavaProcess:
         self._name = name
         self._complaints = b""
         pipe = subprocess.PIPE
+        command = ["java", "-Xrs", *_FIXED_LOCALE, *_NO_FILES, *arguments]  # -Xrs leaves the signals blocked
         try:
-            self._process = subprocess.Popen(
-                ["java", *_FIXED_LOCALE, *_NO_FILES, *arguments], stdin=pipe, stdout=pipe, stderr=pipe
-            )
+            with shielding_children():  # a job that is asked to stop still has to finish its validation
+                self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
         except OSError as error:
             raise EventcapError(f"Cannot start Java for {name}: {error.strerror}. {INSTALL_JAVA}") from None
         assert self._process.stdin and self._process.stdout and self._process.stderr

@@ -24,7 +24,8 @@ class Validator:
         """`other_scores` are computed by the caller, and may pick the model too."""
         if job != "captioning" and not val.has_timed_events:
             raise EventcapError(
-                f"--val {val.label} has no timed events, so detection cannot be scored on it."
+                f"--val {val.label} has no timed events, so detection cannot be scored on it. "
+                "To score captions alone, pass --task captioning."
             )
         self._val, self._given_events = val, job == "captioning"
         self._evaluator = Evaluator(val.annotations(), meteor=meteor, captions=job != "detection")

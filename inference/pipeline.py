@@ -33,11 +33,12 @@ def predict_videos(
     videos: Sequence[int],
     settings: DecodingSettings,
     given_events: bool,
+    as_clips: bool = False,
 ) -> Iterator[tuple[str, list[Prediction]]]:
     """Each video's id and events."""
     for first in range(0, len(videos), settings.batch_size):
         batch = videos[first : first + settings.batch_size]
-        inputs = [_read(shards, video, given_events) for video in batch]
+        inputs = [_read(shards, video, given_events, as_clips) for video in batch]
         described = predict_batch(model, inputs, settings, shards.feature_space)
         yield from zip((shards.entries[video].id for video in batch), described, strict=True)
 
@@ -130,11 +131,11 @@ def _places_by_start(spans: Sequence[Seconds]) -> list[int]:
     return [by_start.index(place) for place in range(len(spans))]
 
 
-def _read(shards: Shards, index: int, given_events: bool) -> VideoInput:
+def _read(shards: Shards, index: int, given_events: bool, as_clip: bool) -> VideoInput:
     references = shards.references(index)
     video = references[0].video
     # A video with untimed captions is stored as a clip, but has events to find.
-    clip = video.clip and (given_events or not references[0].untimed)
+    clip = as_clip or (video.clip and (given_events or not references[0].untimed))
     plain = VideoInput(shards.features(index), video.duration, clip=clip)
     if clip or not given_events:
         return plain

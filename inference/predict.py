@@ -20,6 +20,7 @@ def predict(
     *,
     out: AnyPath | None = None,
     given_events: bool = False,
+    clip: bool = False,
     beam_size: int | None = None,
     samples: int | None = None,
     batch_size: int = 32,
@@ -27,8 +28,9 @@ def predict(
 ) -> Predictions:
     """Detect and describe the events of every video. Returns them by video id, and writes them to `out`.
 
-    With `given_events`, the annotated spans are described instead of detected ones. `beam_size` asks for
-    beam search, and `samples` for the consensus of so many sampled captions.
+    With `given_events`, the annotated spans are described instead of detected ones, and with `clip` each
+    video is described whole. `beam_size` asks for beam search, and `samples` for the consensus of so many
+    sampled captions.
 
     Under a launcher all ranks call this. They share out the videos, and each gets all predictions.
     """
@@ -40,10 +42,12 @@ def predict(
     world = join_world()
     loaded = load_any_model(Path(model), world.device)
     loaded.require_features(videos.feature_space, videos.label, str(model), ignore_feature_space)
-    _check_abilities(loaded, str(model), videos, given_events)
+    _check_abilities(loaded, str(model), videos, given_events, clip)
 
     share = share_of_videos(world, len(videos), settings.batch_size)
-    ours = dict(track(predict_videos(loaded, videos, share, settings, given_events), "predict", len(share)))
+    ours = dict(
+        track(predict_videos(loaded, videos, share, settings, given_events, clip), "predict", len(share))
+    )
     predictions = {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
     if empty := [video_id for video_id, events in predictions.items() if not events]:
         fault = "No event is annotated" if given_events else "The model found no event"
@@ -65,17 +69,23 @@ def share_of_videos(world: World, videos: int, batch_size: int) -> range:
     return range(videos)[batches.start * batch_size : batches.stop * batch_size]
 
 
-def _check_abilities(model: Model | WeakModel, name: str, shards: Shards, given_events: bool) -> None:
+def _check_abilities(
+    model: Model | WeakModel, name: str, shards: Shards, given_events: bool, clip: bool
+) -> None:
+    if given_events and clip:
+        raise EventcapError("A clip is described whole. Give either --given-events or --clip.")
     if model.detector is None and model.captioner is None:
         raise EventcapError(f"{name} is only pretrained. Fine-tune it first: eventcap finetune --init {name}")
     if given_events and not any(entry.events for entry in shards.entries):
-        raise EventcapError(f"{shards.label} has no annotated events. Leave out --given-events.")
-    if given_events or all(entry.clip and not entry.untimed for entry in shards.entries):
+        raise EventcapError(
+            f"{shards.label} has no annotated events. Leave out --given-events, or pass --clip."
+        )
+    if given_events or clip or all(entry.clip and not entry.untimed for entry in shards.entries):
         if model.captioner is None:
             raise EventcapError(f"{name} only detects events. Fine-tune it with --task captioning first.")
     elif model.detector is None:
         raise EventcapError(
-            f"{name} only captions. Pass --given-events, or fine-tune it with --task detection."
+            f"{name} only captions. Pass --given-events or --clip, or fine-tune it with --task detection."
         )
     elif model.captioner is None:
         warn(f"{name} only detects events, so every sentence is empty.")

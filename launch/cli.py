@@ -77,6 +77,7 @@ def predict(
     *,
     out: Path,
     given_events: bool = False,
+    clip: bool = False,
     beam_size: int | None = None,
     samples: int | None = None,
     batch_size: int = 32,
@@ -89,6 +90,7 @@ def predict(
         shards: The videos, by path or URL.
         out: The file to write.
         given_events: Describe the annotated spans instead of detecting events.
+        clip: The videos are trimmed: describe each as one event.
         beam_size: The width of the beam search. 1 is greedy, which is the default for events.
         samples: Draw so many captions, and keep the one most like the others. It is the default for clips.
         batch_size: Videos decoded together.
@@ -99,6 +101,7 @@ def predict(
         shards,
         out=out,
         given_events=given_events,
+        clip=clip,
         beam_size=beam_size,
         samples=samples,
         batch_size=batch_size,

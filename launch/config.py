@@ -54,7 +54,7 @@ class Config(Settings):
         if self.init and (self.concept_model or self.train_concepts):
             raise ValueError(
                 "the model in --init keeps the concept features that it has, or lacks. "
-                "Leave out --concepts and --concept-model"
+                "Leave out --concepts and --concept-model, or a config's train_concepts and concept_model"
             )
         return self
 

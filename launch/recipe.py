@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from eventcap.core.console import say
+from eventcap.core.console import say, warn
 from eventcap.core.engine import BatchPlan
 from eventcap.core.files import json_bytes, write_file
 from eventcap.core.run_folder import stored_identity
@@ -54,7 +54,7 @@ def run_recipe(config: Config, out: AnyPath) -> Path:
             config = config.model_copy(update={"concept_model": concepts, "train_concepts": False})
         models = [_train_for(each, config, target, out, f"-{each}" if len(jobs) > 1 else "") for each in jobs]
         world.on_leader(lambda: _join(models, run.model))
-        world.on_leader(lambda: _score(target, job, run.model, out))
+        _score(target, job, run.model, out, data)
     return run.model
 
 
@@ -82,6 +82,7 @@ def _for_target_sources(config: Config, data: Data) -> Config:
 
 def _train_for(job: Job, config: Config, target: Config, out: Path, suffix: str) -> Path:
     if job == "detection" and (share := config.pretrain.detector_lambda) is not None:
+        say(f"The detector is pretrained at pretrain.detector_lambda, {share:.3g}, not at --lambda.")
         config = config.model_copy(update={"pretrain": config.pretrain.model_copy(update={"lambda_": share})})
     pretrained = _run_stage(run_pretraining, config, out / f"pretrain{suffix}")
     finetune = target.finetune.model_copy(update={"task": job})
@@ -112,18 +113,28 @@ def _join(folders: list[Path], out: Path) -> None:
     save_model(replace(models[0], networks=networks), out)
 
 
-def _score(config: Config, job: Job, model: Path, out: Path) -> None:
-    if config.val is None:
+def _score(config: Config, job: Job, model: Path, out: Path, data: Data) -> None:
+    if (val := config.val) is None or data.val is None:
         say(f"The model is {model}. With --val, it would also be scored.")
         return
-    predictions = out / PREDICTIONS_FILE
     predict(
         model,
-        config.val,
-        out=predictions,
+        val,
+        out=out / PREDICTIONS_FILE,
         given_events=job == "captioning",
         ignore_feature_space=config.ignore_feature_space,
     )
-    report = evaluate(predictions, references=config.val, train=config.train, meteor=config.finetune.meteor)
+    join_world().on_leader(lambda: _evaluate(config, val, out))
+    if job == "captioning" and data.val.has_timed_events:
+        warn(
+            "These captions are of the annotated spans. So recall and precision say nothing, "
+            "and the blind baseline, which has to guess its spans, is no fair rival."
+        )
+
+
+def _evaluate(config: Config, val: str, out: Path) -> None:
+    report = evaluate(
+        out / PREDICTIONS_FILE, references=val, train=config.train, meteor=config.finetune.meteor
+    )
     write_file(out / SCORES_FILE, json_bytes(report.to_json(), indent=2))
     report.show()

@@ -6,7 +6,7 @@ from pathlib import Path
 from eventcap.core.engine import BatchPlan
 from eventcap.core.errors import EventcapError
 from eventcap.core.loop import fit
-from eventcap.core.run_folder import RunFolder
+from eventcap.core.run_folder import RunFolder, stored_identity
 from eventcap.core.settings import FREE_ON_RESUME
 from eventcap.core.types import AnyPath
 from eventcap.core.world import join_world
@@ -56,10 +56,13 @@ def run_finetuning(config: Config, out: AnyPath) -> Path:
     world, data = join_world(), open_data(config)
     job = choose_job(config.finetune.task, data.train)
     model = starting_model(config, data.train, ROLES[job])
-    with closing(Finetuning(model, job, data, config.finetune, config.seed)) as task:
+    # The default score depends on the machine's Java, so a resumed run keeps the one that it began with.
+    earlier = (stored_identity(Path(out)) or {}).get("finetune", {}).get("best_by") if data.val else None
+    settings = config.finetune.model_copy(update={"best_by": config.finetune.best_by or earlier})
+    with closing(Finetuning(model, job, data, settings, config.seed)) as task:
         config = config.model_copy(update={"finetune": config.finetune.model_copy(update={"task": job})})
         run = run_folder(config, data, Path(out), "finetune", ["finetune"])
-        run.identity["finetune"]["best_by"] = task.best_by  # the default depends on the machine's Java
+        run.identity["finetune"]["best_by"] = task.best_by
         fit(task, config.finetune, run, world, config.seed)
     return run.model
 

@@ -25,6 +25,7 @@ from eventcap.models.uedvc import UEDVC
 
 def starting_model(config: Config, train: Mixture, role: Role) -> Model:
     """A model whose network `role` is ready to train. It depends on the config and the data alone."""
+    duration = long_duration(train)
     if config.init is None:
         networks = {role: _new_network(config, train)}
     else:
@@ -33,14 +34,12 @@ def starting_model(config: Config, train: Mixture, role: Role) -> Model:
             start, networks={name: _renamed(each, config, train) for name, each in start.networks.items()}
         )
         networks = {role: _continued(_source(start, role, config), config, train)}
-        # Fine-tuning for one job keeps the network that does the other, so the model can still do both.
-        if role == "detector" and start.captioner:
-            networks["captioner"] = start.captioner
-        if role == "captioner" and start.detector:
-            networks["detector"] = start.detector
+        networks |= _for_the_other_job(start, role, train)
+        if role == "captioner" and "detector" in networks:  # long videos are cut to suit the detector
+            duration = start.training_duration
     if role != "detector" and len(networks[role].vocabulary) == len(SPECIAL_TOKENS) and any(train.captions()):
         raise EventcapError(f"The captions of {train.label} hold no words, only punctuation.")
-    return Model(config.preset, networks, long_duration(train))
+    return Model(config.preset, networks, duration)
 
 
 def checksum_of_model(folder: Path | None) -> str | None:
@@ -50,6 +49,18 @@ def checksum_of_model(folder: Path | None) -> str | None:
     for path in sorted(folder.glob("*.safetensors")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def _for_the_other_job(start: Model, role: Role, train: Mixture) -> dict[Role, Network]:
+    """Fine-tuning for one job keeps the network that does the other, so the model can still do both."""
+    other: Role = "captioner" if role == "detector" else "detector"
+    network = start.captioner if role == "detector" else start.detector
+    if role not in ("detector", "captioner") or network is None:
+        return {}
+    if not set(train.feature_spaces) <= set(network.feature_spaces):
+        say(f"The {other} in --init cannot read these features, so the new model has none.")
+        return {}
+    return {other: network}
 
 
 def _new_network(config: Config, train: Mixture) -> Network:
@@ -118,6 +129,11 @@ def _measure_features(network: Network, space: FeatureSpace, train: Mixture) -> 
 
 
 def _concept_model(config: Config, train: Mixture) -> ConceptModel | None:
+    if config.train_concepts:
+        raise EventcapError(
+            "Only `train` can train a concept model. Run `eventcap concepts` first, "
+            "and pass --concept-model RUN --set train_concepts=false."
+        )
     if config.concept_model is None:
         return None
     model = load_concept_model(config.concept_model)

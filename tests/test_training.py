@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import yaml
-from helpers import entry, make_shards, msrvtt, random_features, records, run, tiny, two_ranks
+from helpers import entry, make_shards, msrvtt, random_features, records, run, tiny, two_ranks, write_json
 
 import eventcap
 from eventcap import EventcapError
@@ -300,3 +300,29 @@ def test_a_lack_of_java_is_known_before_training(toy, tmp_path, monkeypatch, cap
     messages = capsys.readouterr().err
     assert messages.index("Without Java") < messages.index("pretrain 1/4")
     assert "cider" in json.loads((tmp_path / "run/scores.json").read_text())
+
+
+def test_a_run_that_began_without_java_resumes_with_it(toy, tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(tmp_path))
+        eventcap.run_finetuning(
+            tiny(toy / "train", 2, val=toy / "val", finetune__meteor=True), tmp_path / "run"
+        )
+    capsys.readouterr()
+    eventcap.run_finetuning(tiny(toy / "train", 2, val=toy / "val", finetune__meteor=True), tmp_path / "run")
+    assert "the best by validation cider" in capsys.readouterr().err
+
+
+def test_a_detector_is_kept_with_its_duration_unless_it_cannot_read_the_new_features(eight, tmp_path):
+    clips = write_json(tmp_path / "ids.json", {"c": {"duration": 4}})
+    for name, roles in (("ours", {"captioner", "detector"}), ("theirs", {"captioner"})):
+        shards = make_shards(tmp_path / name, {"c": entry(4, [(0, 4, "rain")])}, feature_space=name)
+        config = tiny(shards, 1, init=eight / "model", finetune__task="captioning", new_feature_space=True)
+        folder = eventcap.run_finetuning(config, tmp_path / name / "run")
+        model = load_model(folder)
+        assert (model.networks.keys(), model.training_duration) == (roles, 10 if name == "ours" else 4)
+    ids = eventcap.prepare(
+        clips, features=tmp_path / name / "features.h5", out=tmp_path / "ids", feature_space=name
+    )
+    [event] = eventcap.predict(folder, ids, clip=True)["c"]
+    assert (event.start, event.end) == (0, 4) and event.sentence

@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import signal
 import sys
 import time
 from contextlib import closing
 
+import psutil
 import pytest
 from evaluation_cases import annotations, predictions
 
@@ -91,3 +93,21 @@ def test_the_tokenizer_writes_nothing_beside_its_jar(java, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     assert tokenize(["A man."], "ptb") == {"A man.": "a man"}
     assert tmp_path.stat().st_mtime == 0  # even a file made and then removed would change it
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="needs Java")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_java_outlives_a_request_to_stop(number):
+    """A terminal and Slurm signal all of a job's processes, and the job needs Java to finish its step."""
+    tokenizer = [
+        "-cp",
+        jar("tokenizer", "stanford-corenlp-3.4.1.jar"),
+        "edu.stanford.nlp.process.PTBTokenizer",
+    ]
+    with closing(JavaProcess("a test", [*tokenizer, "-preserveLines"])) as java:
+        while psutil.Process(java._process.pid).num_threads() < 5:  # until it has set its signals up
+            time.sleep(0.05)
+        time.sleep(0.5)
+        java._process.send_signal(number)
+        time.sleep(0.2)
+        assert java.ask(["a dog"], last=True) == ["a dog"]
