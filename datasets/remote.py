@@ -185,7 +185,7 @@ class S3Folder(_RemoteFolder):
     def __init__(self, url: SplitResult, label: str) -> None:
         super().__init__(url, label)
         if not find_spec("s3fs"):
-            raise EventcapError(f"Reading {label} needs s3fs. Install it: pip install 'eventcap[s3]'")
+            raise EventcapError(f"Reading {label} needs s3fs. Install it: pip install s3fs")
         if "@" in url.netloc or url.query:
             raise EventcapError(
                 f"The URL of {label} holds credentials or a query, which S3 does not take. "

@@ -109,7 +109,7 @@ def predict(
     )
 
 
-_COMMANDS: dict[str, Callable[..., None]] = {
+COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo,
     "extract": extract,
     "prepare": prepare,
@@ -129,7 +129,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 
 def run_command(arguments: Sequence[str]) -> None:
     tyro.extras.subcommand_cli_from_dict(
-        _COMMANDS,
+        COMMANDS,
         prog="eventcap",
         description=eventcap.__doc__,
         # DeepSpeed's launcher adds --local_rank, which the environment says as well.

@@ -129,16 +129,16 @@ def _check_time(time: str, warning_seconds: int) -> None:
 
 def _check_command(command: list[str], submit: bool) -> None:
     """Find a mistake in the flags now, not after hours in the queue."""
-    from eventcap.launch.cli import _COMMANDS  # which imports this module
+    from eventcap.launch.cli import COMMANDS  # which imports this module
 
     name, *flags = command
-    if name not in _COMMANDS:
+    if name not in COMMANDS:
         fault = f"This release has no `eventcap {name}`"
         if submit:
             raise EventcapError(f"{fault}, so the job would fail. Nothing was submitted.")
         warn(f"{fault}, so this job needs a later one.")
         return
-    parse_only = wraps(_COMMANDS[name])(lambda *_, **__: None)
+    parse_only = wraps(COMMANDS[name])(lambda *_, **__: None)
     tyro.cli(parse_only, args=flags, prog=f"eventcap {name}")
 
 

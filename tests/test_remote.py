@@ -247,5 +247,5 @@ def test_s3(root, s3):
 
 def test_s3_without_s3fs_says_what_to_install(s3, monkeypatch):
     monkeypatch.setattr(remote, "find_spec", lambda name: None)
-    with pytest.raises(EventcapError, match=r"eventcap\[s3\]"):
+    with pytest.raises(EventcapError, match=r"pip install s3fs"):
         Shards(["s3://shards"])

@@ -70,7 +70,7 @@ def test_a_script_holds_the_resources_and_the_words_as_given(tmp_path, capsys, m
 )
 def test_a_mistake_is_found_before_the_queue(capsys, monkeypatch, tmp_path, words, cause):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delitem(cli._COMMANDS, "finetune")
+    monkeypatch.delitem(cli.COMMANDS, "finetune")
     with pytest.raises(SystemExit) as stop:
         main(["slurm", *words.split(" ")])
     printed = capsys.readouterr()
