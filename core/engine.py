@@ -64,7 +64,7 @@ class OptimizerState:
 
 def learning_rate(step: int, settings: LoopSettings) -> float:
     """Linear warm-up, then decay toward 0. Steps count from 0."""
-    warmup = round(settings.warmup * settings.steps)
+    warmup = max(round(settings.warmup * settings.steps), settings.least_warmup_steps)
     if step < warmup:
         return settings.learning_rate * (step + 1) / warmup
     done = (step - warmup) / (settings.steps - warmup)

@@ -34,6 +34,7 @@ class LoopSettings(Settings):
     micro_batch_size: PositiveInt | None = None  # rows a forward pass; None chooses
     learning_rate: PositiveFloat = 3e-4
     warmup: Probability = 0.05  # as a share of the steps
+    least_warmup_steps: NonNegativeInt = 0  # a wide network diverges without some, however short its run
     decay: Literal["cosine", "linear", "none"] = "cosine"
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: NonNegativeFloat = 1.0  # 0 switches clipping off

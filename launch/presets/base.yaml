@@ -6,9 +6,11 @@ concepts:
 pretrain:
   steps: 20000
   learning_rate: 3.0e-4
+  least_warmup_steps: 150
 finetune:
   steps: 5000
   learning_rate: 1.0e-4
+  least_warmup_steps: 50
   validate_every: 500
 weakly:
   steps: 10000
