@@ -28,12 +28,14 @@ _EC_SL: dict[str, dict[str, object]] = {
     "With the induced set": _NO_WEIGHTS | {"network.gating": False},
     "With the MIL loss": _NO_SET,
     "Base": _NO_SET | {"mil_weight": 0},
+    # A row stays a video with all its sentences, so that this run sees as many sentences as the others.
     "The paper's method": {
         "network.word_features": "hidden",
         "network.matching": "sum",
         "network.ranking": "sum",
         "network.shortcuts": False,
-        "network.proposals": 3,
+        "network.proposals": 9,
+        "network.standardize_features": False,
         "contrast": "hinge",
         "whole_video_warmup": 0,
         "fresh_proposals": False,
@@ -49,6 +51,9 @@ def main(data: Path, /, *, out: Path, steps: int = 900, val_videos: int = 1000, 
     steps: Of each run. With no validation data, a run's model is its last, so nothing is chosen on scores.
     val_videos: How many of val_1's videos to score, from its first.
     """
+    _require_same_arguments(
+        out, {"data": str(data.resolve()), "steps": steps, "val": val_videos, "seed": seed}
+    )
     train, val = (json.loads((data / f"{split}.json").read_text()) for split in ("train", "val_1"))
     untimed = {name: {"duration": v["duration"], "sentences": v["sentences"]} for name, v in train.items()}
     _prepare(out / "val", data, dict(islice(val.items(), val_videos)))
@@ -66,9 +71,19 @@ def main(data: Path, /, *, out: Path, steps: int = 900, val_videos: int = 1000, 
     _print_table(folders, data / "train.json", out / "val.json")
 
 
+def _require_same_arguments(out: Path, arguments: dict[str, object]) -> None:
+    """Finished runs are skipped, so they must have been made with these."""
+    out.mkdir(parents=True, exist_ok=True)
+    file = out / "arguments.json"
+    if file.exists() and json.loads(file.read_text()) != arguments:
+        raise SystemExit(
+            f"{out} holds runs with other arguments: {file.read_text()}. Give --out a new folder."
+        )
+    file.write_text(json.dumps(arguments))
+
+
 def _prepare(folder: Path, data: Path, annotations: dict[str, object]) -> None:
     if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
         folder.with_suffix(".json").write_text(json.dumps(annotations))
         eventcap.prepare(folder.with_suffix(".json"), features=data / "features.h5", out=folder)
 

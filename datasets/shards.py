@@ -61,6 +61,11 @@ class Shards:
     def has_timed_events(self) -> bool:
         return any(entry.events and not entry.clip for entry in self.entries)
 
+    @property
+    def unknown_durations(self) -> int:
+        """How many videos count their time from 0 to 1, for lack of a duration."""
+        return sum(manifest.repairs.get("durations_unknown", 0) for manifest in self.manifests)
+
     def features(self, index: int) -> Features:
         (folder, _, shard), extent = self._places[self.shard_of[index]], self.entries[index].features
         sample = folder.read(shard, extent.offset, extent.size)

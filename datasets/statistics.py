@@ -10,6 +10,7 @@ from eventcap.datasets.sources import Mixture
 from eventcap.datasets.stitching import FEWEST_CLIPS, MOST_CLIPS
 
 _VIDEOS = 256  # of each folder
+_ANY_DURATION = 1e9  # seconds; with no length to go by, no video is taken for a long one
 
 
 def sample_frames(folders: Sequence[Shards], max_frames: int) -> list[Features]:
@@ -28,6 +29,8 @@ def long_duration(train: Mixture) -> float:
     """The seconds that 95% of the videos stay under. Clips count only where there are no others."""
     untrimmed = [source.shards for source in train.sources if source.shards.has_timed_events]
     folders = untrimmed or [source.shards for source in train.sources]
+    if any(2 * shards.unknown_durations > len(shards) for shards in folders):
+        return _ANY_DURATION
     durations = [shards.references(index)[0].video.duration for shards, index in _sample(folders)]
     stitched = train.has_timed_events and not untrimmed
     return float(np.quantile(durations, 0.95)) * ((FEWEST_CLIPS + MOST_CLIPS) / 2 if stitched else 1)

@@ -37,6 +37,11 @@ def align(
     texts = [event.sentence for events in found.values() for event in events]
     if unknown := sum(not loaded.knows_a_word(text) for text in texts):
         warn(f"The model knows no word of {unknown:,} captions, so their times are guesses.")
+    if videos.unknown_durations:
+        warn(
+            f"{videos.unknown_durations:,} videos have no duration, so their times are shares of their "
+            "length, from 0 to 1. For seconds, prepare them from annotations that give durations."
+        )
     if out is not None:
         world.on_leader(lambda: _write(found, videos, Path(out)))
         say(f"Wrote {len(texts):,} timed captions of {len(found):,} videos to {out}.")

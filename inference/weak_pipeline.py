@@ -22,6 +22,7 @@ from eventcap.models.localiser import Match
 from eventcap.models.model import WeakModel
 
 _WINDOWS = (3, 2, 1)  # thirds, halves and the whole
+_SENTENCES_AT_ONCE = 512
 _SAME_EVENT = 0.7  # the tIoU above which the less confident of two events is dropped
 
 
@@ -65,15 +66,15 @@ def find_sentences(
     network, settings = model.module, model.module.settings
     found: list[list[Prediction]] = [[] for _ in inputs]
     asked = [(row, text) for row, each in enumerate(texts) for text in each]
-    if not asked:
-        return found
-    words = [model.vocabulary.encode(text)[: settings.max_words] for _, text in asked]
-    sentences = Sentences.stack([row for row, _ in asked], words).to(network.device)
-    match = network.match(_encode(network, inputs), sentences)
-    similarities = (match.video * match.sentence).sum(dim=1).clamp(0, 1).tolist()
-    for (row, text), [best], similarity in zip(asked, regroup(network, match, 1), similarities, strict=True):
-        start, end = to_seconds(best.span, inputs[row].duration, settings.frames)
-        found[row].append(Prediction(start, end, text, similarity * best.overlap))
+    videos = _encode(network, inputs)
+    for first in range(0, len(asked), _SENTENCES_AT_ONCE):
+        some = asked[first : first + _SENTENCES_AT_ONCE]
+        words = [model.vocabulary.encode(text)[: settings.max_words] for _, text in some]
+        match = network.match(videos, Sentences.stack([row for row, _ in some], words).to(network.device))
+        cosines = (match.video * match.sentence).sum(dim=1).clamp(0, 1).tolist()
+        for (row, text), [best], cosine in zip(some, regroup(network, match, 1), cosines, strict=True):
+            start, end = to_seconds(best.span, inputs[row].duration, settings.frames)
+            found[row].append(Prediction(start, end, text, cosine * best.overlap))
     return found
 
 

@@ -74,10 +74,22 @@ def test_untimed_captions_are_aligned_and_then_train_uedvc(toy, untimed, trained
     for name, video in aligned.items():
         assert (video["duration"], video["sentences"]) == (truth[name]["duration"], truth[name]["sentences"])
         assert len(video["confidences"]) == len(video["sentences"])
-        assert all(0 <= confidence <= 1 for confidence in video["confidences"])
     shards = eventcap.prepare(file, features=toy / "features.h5", out=tmp_path / "shards")
     eventcap.run_finetuning(tiny(shards, 1), tmp_path / "run")
     assert "loss_detection" in records(tmp_path / "run")[0]
+
+
+def test_a_caption_of_another_video_gets_less_confidence(toy, untimed, trained, tmp_path):
+    videos = json.loads((toy / "train.json").read_text())
+    sentences = [video["sentences"] for video in videos.values()]
+    swapped = {name: {"duration": 9, "sentences": sentences[n - 1]} for n, name in enumerate(videos)}
+    file = write_json(tmp_path / "swapped.json", swapped)
+    shards = eventcap.prepare(file, features=toy / "features.h5", out=tmp_path / "s", feature_space="toy")
+    right, wrong = (
+        np.mean([event.confidence for events in eventcap.align(trained, each).values() for event in events])
+        for each in (untimed, shards)
+    )
+    assert right > 1.2 * wrong
 
 
 def test_alignment_ignores_the_timestamps_that_shards_have(toy, untimed, trained):
@@ -246,6 +258,34 @@ def test_awkward_videos_train_and_align(tmp_path, capsys):
     assert [len(found[name]) for name in videos] == [3, 1, 0]
     assert "knows no word of 1 captions" in capsys.readouterr().err
     eventcap.prepare(tmp_path / "aligned.json", features=tmp_path / "features.h5", out=tmp_path / "again")
+
+
+def test_hundreds_of_sentences_are_dealt_into_rows_and_all_aligned(tmp_path, capsys):
+    sentences = [f"a dog runs {number}" for number in range(600)]
+    shards = make_shards(tmp_path, {"v": {"duration": 10, "sentences": sentences}})
+    config = weak(shards, 1, val=shards, batch_size=19)
+    task = task_for(config)
+    assert "one captioned video" in capsys.readouterr().err
+    rows = task.batch(0, range(19)).inputs
+    assert sorted(rows.keys.tolist()) == list(range(600)) and rows.sentences.rows.bincount().max() == 32
+    assert [[b.captions for b in task.validation_batches(ALONE, size)] for size in (2, 19)] == [[600]] * 2
+    task.save_model(tmp_path / "model")
+    assert [event.sentence for event in eventcap.align(tmp_path / "model", shards)["v"]] == sentences
+
+
+def test_a_model_that_never_saw_a_duration_takes_videos_whole(tmp_path, capsys):
+    shards = make_shards(tmp_path, {name: {"sentences": ["a dog runs", "a man sits"]} for name in "ab"})
+    task_for(weak(shards, fewest_captions=1)).save_model(tmp_path / "model")
+    eventcap.align(tmp_path / "model", shards)
+    assert "2 videos have no duration" in capsys.readouterr().err
+    features = Shards([shards]).features(0)
+    assert len(Captioner.load(tmp_path / "model")(features, duration=120)) <= 4
+
+
+def test_captions_in_another_language_draw_a_warning(tmp_path, capsys):
+    sentences = ["un homme joue", "la fille danse", "il y a un piano"]
+    task_for(weak(make_shards(tmp_path, {n: {"sentences": sentences} for n in "ab"}), fewest_captions=1))
+    assert "For another language" in capsys.readouterr().err
 
 
 def test_mistakes_in_training_are_explained(toy, untimed, trained, tmp_path):

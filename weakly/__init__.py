@@ -1,1 +1,1 @@
-"""The place for training without timestamps. It holds no code yet."""
+"""EC-SL's training: dense captioning from captions without timestamps."""

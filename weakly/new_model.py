@@ -16,6 +16,8 @@ from eventcap.models.ecsl import ECSL
 from eventcap.models.model import WeakModel
 from eventcap.weakly.settings import WeaklySettings
 
+_FEWEST_CONCEPTS_A_CAPTION = 0.5  # on average
+
 
 @torch.no_grad()
 def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) -> tuple[WeakModel, Tensor]:
@@ -47,6 +49,11 @@ def _concepts(train: Mixture, settings: WeaklySettings) -> dict[str, float]:
         raise EventcapError(
             f"No English noun or verb is in {settings.fewest_captions} or more captions of {train.label}. "
             "For a small English set, lower weakly.fewest_captions with --set."
+        )
+    if sum(shares.values()) < _FEWEST_CONCEPTS_A_CAPTION:
+        warn(
+            f"Most captions of {train.label} hold none of the concepts, which are common English nouns and "
+            "verbs. For another language, pass --set weakly.mil_weight=0 weakly.network.induced_set=false."
         )
     concepts, design = dict(islice(shares.items(), settings.max_concepts)), settings.network
     if design.induced_set and design.inducing_points == "top" and len(concepts) < design.induced_set_size:

@@ -59,8 +59,8 @@ class UntimedReader:
         self._first_keys = np.cumsum([first_key, *(entry.captions for entry in shards.entries)])
         self.keys = range(first_key, int(self._first_keys[-1]))
 
-    def row(self, video: int, only: int | None = None) -> UntimedRow:
-        """The video with all its sentences, or with `only` one."""
+    def row(self, video: int, part: int = 0, parts: int = 1) -> UntimedRow:
+        """The video with one of the `parts` that its sentences are dealt into."""
         settings = self._model.module.settings
         events = [event for reference in self.shards.references(video) for event in reference.video.events]
         # Shards keep events in order of time. Sorted by their text, sentences keep no trace of that.
@@ -75,6 +75,6 @@ class UntimedReader:
                     : settings.max_words
                 ]
                 for number, text in enumerate(texts)
-                if only in (None, number)
+                if number % parts == part
             },
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from eventcap.core.console import warn
 from eventcap.core.task import Batch, Task
 from eventcap.core.world import World
 from eventcap.datasets.feed import Feed, Kind
@@ -28,6 +29,8 @@ from eventcap.weakly.validation import make_weak_validator
 
 FIRST_WINDOWS = (4, 3, 2)  # quarters, thirds and halves
 _NEARLY_WHOLE = 0.9  # of a video
+_MOST_SENTENCES = 32  # of a row; a video with more takes several, so that memory has a bound
+_MOST_VALIDATION_ROWS = 32
 
 
 class WeakSupervision(Task[UntimedRows]):
@@ -42,6 +45,12 @@ class WeakSupervision(Task[UntimedRows]):
         }
         self._validator = make_weak_validator(data.val, settings)
         self.best_by = settings.best_by if data.val else None
+        for source in data.train.sources:
+            if settings.contrastive_weight and sum(bool(e.captions) for e in source.shards.entries) == 1:
+                warn(
+                    f"{source.shards.label} has one captioned video, so its sentences have no negatives, "
+                    "and the localiser cannot learn from them. Add more videos."
+                )
 
         self._train: list[UntimedReader] = []
         sentences = 0
@@ -62,7 +71,8 @@ class WeakSupervision(Task[UntimedRows]):
     def batch(self, step: int, rows: range) -> Batch[UntimedRows]:
         _, source, draws = self._feed.draw(step, rows)
         reader, settings = self._train[source], self._settings
-        drawn = [reader.row(draw.video, None if settings.shared_frames else draw.part) for draw in draws]
+        entries = reader.shards.entries
+        drawn = [reader.row(d.video, d.part, self._rows_for(entries[d.video].captions)) for d in draws]
         batch = self._batch(drawn, warming_up=step < round(settings.whole_video_warmup * settings.steps))
         return replace(batch, source=self._data.train.logged_name(source))
 
@@ -92,10 +102,12 @@ class WeakSupervision(Task[UntimedRows]):
     def validation_batches(self, world: World, size: int) -> Iterator[Batch[UntimedRows]]:
         assert self._data.val
         reader, entries = UntimedReader(self._data.val, self.model), self._data.val.entries
-        videos = [video for video, entry in enumerate(entries) if entry.captions]
-        # Ranks take whole batches, since a sentence's negatives are those of its batch.
-        for number in world.share(-(-len(videos) // size)):
-            rows = [reader.row(video) for video in videos[number * size : (number + 1) * size]]
+        counts = (-(-entry.captions // _MOST_SENTENCES) for entry in entries)
+        parts = [(video, part, count) for video, count in enumerate(counts) for part in range(count)]
+        # A sentence's negatives are those of its batch. So that losses compare, batches are always the same.
+        size = min(self._settings.batch_size, _MOST_VALIDATION_ROWS)
+        for number in world.share(-(-len(parts) // size)):
+            rows = [reader.row(*part) for part in parts[number * size : (number + 1) * size]]
             yield self._batch(rows, warming_up=False)
 
     def validation_scores(self, world: World) -> dict[str, float]:
@@ -109,8 +121,10 @@ class WeakSupervision(Task[UntimedRows]):
             self._validator.close()
 
     def _rows_a_video(self, source: Source) -> list[int]:
-        shared = self._settings.shared_frames
-        return [min(entry.captions, 1) if shared else entry.captions for entry in source.shards.entries]
+        return [self._rows_for(entry.captions) for entry in source.shards.entries]
+
+    def _rows_for(self, captions: int) -> int:
+        return -(-captions // _MOST_SENTENCES) if self._settings.shared_frames else captions
 
     def _batch(self, rows: Sequence[UntimedRow], warming_up: bool) -> Batch[UntimedRows]:
         inputs = replace(UntimedRows.stack(rows, len(self.model.concepts)), warming_up=warming_up)

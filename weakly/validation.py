@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from eventcap.core.console import say
+from eventcap.core.console import say, warn
 from eventcap.core.errors import EventcapError
 from eventcap.core.world import World
 from eventcap.datasets.shards import Shards
+from eventcap.evaluation.java import INSTALL_JAVA, java_available
 from eventcap.evaluation.localisation import LOCALISATION_THRESHOLDS, localisation_tallies
 from eventcap.evaluation.references import References
 from eventcap.evaluation.tally import scores_of
@@ -40,6 +41,8 @@ def make_weak_validator(val: Shards | None, settings: WeaklySettings) -> WeakVal
             )
         return None
     validator = WeakValidator(val, settings)
+    if settings.meteor and not java_available():
+        warn(f"Without Java, validation has no METEOR or SODA. {INSTALL_JAVA}")
     if settings.best_by != "loss":
         say(f"The model is picked by {settings.best_by}, which uses the timestamps of {val.label}.")
     return validator
