@@ -1,30 +1,22 @@
 """Logging to MLflow: one MLflow run for each run folder, however often it resumes."""
 
-import glob
-import logging
-import os
 import re
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
-
-from filelock import FileLock
 
 from eventcap.core.console import say, warn
 from eventcap.core.errors import EventcapError
-from eventcap.core.files import json_bytes, read_json, write_file
+from eventcap.core.files import json_bytes, write_file
 from eventcap.core.run_folder import RunFolder
 from eventcap.core.settings import flatten
+from eventcap.core.store import NOTE_FILE, Store, find_run, read_note
 
-_SQLITE = "sqlite:///"
 _SECONDS_BETWEEN_SENDS = 10  # a request costs about as much as a small step
 _METRICS_A_REQUEST = 1000  # MLflow's limit
 _ILLEGAL_IN_NAMES = re.compile(r"[^\w./ -]")
-_store_folder = ContextVar("store_folder", default=Path())
 
 
 class Tracker:
@@ -32,12 +24,7 @@ class Tracker:
 
     def __init__(self, run: RunFolder, records: list[dict[str, Any]]) -> None:
         """`records` are those of the steps already done, of which the store may have missed the last."""
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
-        # A silent server holds up all ranks, and MLflow's own limits would let it do so for many minutes.
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        self._store = Store.find(run.path)
         self._run_id: str | None = None
         self._waiting: list[dict[str, Any]] = []
         self._sent_at = time.monotonic()
@@ -62,26 +49,15 @@ class Tracker:
                 self._client.set_terminated(self._run_id, status)
 
     def _open(self, run: RunFolder) -> None:
-        import mlflow
-        from mlflow.entities import Param, RunTag
-
-        logging.getLogger("mlflow").setLevel(logging.WARNING)
-        note = run.path / "mlflow.json"
-        earlier = read_json(note) if note.exists() else {}
-        uri = os.environ.get("MLFLOW_TRACKING_URI") or earlier.get("default_uri") or _default_store()
-        # A server's address may hold a password, so only a local store's is written down.
-        local = uri if uri.startswith(_SQLITE) else None
+        note, earlier, local = run.path / NOTE_FILE, read_note(run.path), self._store.local_uri
         # The key goes first, so that a run is found again if the job dies before it has noted the run's id.
         key = earlier.get("key") or uuid.uuid4().hex
         noted = {"key": key, "default_uri": local}
         write_file(note, json_bytes(earlier | noted, indent=2))
-        with _sqlite_store(Path(uri.removeprefix(_SQLITE))) if local else nullcontext():
-            self._client = mlflow.MlflowClient(uri)
-            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "eventcap")
-            experiment = self._client.get_experiment_by_name(name)
-            experiment_id = experiment.experiment_id if experiment else self._client.create_experiment(name)
+        self._client, experiment_id = self._store.open_for_runs()
+        from mlflow.entities import Param, RunTag  # only now, with the environment set
 
-        found = self._find_run(earlier.get("run_id")) or self._keyed_run(run, experiment_id, key)
+        found = find_run(self._client, earlier.get("run_id")) or self._keyed_run(run, experiment_id, key)
         run_id = found.info.run_id
         write_file(note, json_bytes({"run_id": run_id} | noted, indent=2))
 
@@ -100,17 +76,6 @@ class Tracker:
         self._sent_step = max((m.step for m in self._client.get_metric_history(run_id, "loss")), default=0)
         self._run_id = run_id
         say(f"MLflow run {run_id}" + (f" in {local}" if local else ""))
-
-    def _find_run(self, run_id: str | None) -> Any:
-        from mlflow.exceptions import MlflowException
-
-        try:
-            found = self._client.get_run(run_id) if run_id else None
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return None
-        return found if found and found.info.lifecycle_stage == "active" else None
 
     def _keyed_run(self, run: RunFolder, experiment_id: str, key: str) -> Any:
         found = self._client.search_runs([experiment_id], f"tags.key = '{key}'")
@@ -142,39 +107,7 @@ class Tracker:
         except Exception as error:  # each kind of store raises its own
             self._run_id = None
             warn(
-                f"MLflow failed, so this run is logged to metrics.jsonl alone: {error!s:.200}\n"
+                "MLflow failed, so this run is logged to metrics.jsonl alone: "
+                f"{self._store.without_secrets(error):.200}\n"
                 "Run the same command again later to send it what it missed."
             )
-
-
-@contextmanager
-def default_store_in(folder: Path) -> Iterator[None]:
-    """Keep the default store in `folder` instead of the current one."""
-    token = _store_folder.set(folder)
-    try:
-        yield
-    finally:
-        _store_folder.reset(token)
-
-
-def _default_store() -> str:
-    """The file that `mlflow ui` opens when it is started in the same folder."""
-    return f"{_SQLITE}{_store_folder.get().resolve() / 'mlflow.db'}"
-
-
-@contextmanager
-def _sqlite_store(file: Path) -> Iterator[None]:
-    """Make the store if it is new, and lock it.
-
-    Processes that make one at the same time crash, and one that a kill leaves half made never opens again.
-    """
-    import mlflow
-
-    with FileLock(f"{file}.lock"):
-        if not file.exists():
-            for abandoned in file.parent.glob(f"{glob.escape(file.name)}.*.partial*"):
-                abandoned.unlink()
-            staging = file.with_name(f"{file.name}.{uuid.uuid4().hex[:8]}.partial")
-            mlflow.MlflowClient(f"{_SQLITE}{staging}").search_experiments()
-            staging.rename(file)
-        yield

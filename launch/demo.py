@@ -10,7 +10,7 @@ from rich.table import Table
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import write_file
-from eventcap.core.tracking import default_store_in
+from eventcap.core.store import default_store_in
 from eventcap.core.types import Annotations, AnyPath, Predictions
 from eventcap.datasets.annotations import read_annotations
 from eventcap.evaluation.predictions import read_predictions
