@@ -22,9 +22,10 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# All cluster trials, the slow ones too. They need root, and the Debian packages that .ci/run installs.
+# All cluster and registry trials, the slow ones too.
+# They need root, and the Debian packages that .ci/run installs.
 trials: $(INSTALLED)
-	$(BIN)/pytest tests/cluster -m 'slow or not slow' -raP --show-capture=stdout
+	$(BIN)/pytest tests/cluster tests/test_registry.py -m 'slow or not slow' -raP --show-capture=stdout
 
 # mypy goes by folder names, so it is shown the sources under one called eventcap.
 lint: $(INSTALLED)

@@ -18,6 +18,7 @@ __all__ = [
     "load_config",
     "predict",
     "prepare",
+    "register",
     "run_concepts",
     "run_demo",
     "run_finetuning",
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from eventcap.launch.demo import run_demo
     from eventcap.launch.inspection import inspect
     from eventcap.launch.recipe import run_recipe
+    from eventcap.launch.registry import register
     from eventcap.launch.stages import run_concepts, run_finetuning, run_pretraining, run_weakly
 else:
     _HOMES = {
@@ -56,6 +58,7 @@ else:
         "load_config": "launch.config",
         "predict": "inference.predict",
         "prepare": "datasets.prepare",
+        "register": "launch.registry",
         "run_concepts": "launch.stages",
         "run_demo": "launch.demo",
         "run_finetuning": "launch.stages",

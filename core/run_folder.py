@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -29,6 +29,7 @@ class RunFolder:
     stage: str  # "pretrain", say
     config: dict[str, Any]  # complete, and reusable with --config
     identity: dict[str, Any]  # what must not change when the run resumes
+    versions: dict[str, str] = field(default_factory=dict)  # what each alias of a model stood for
 
     @property
     def checkpoints(self) -> Path:
@@ -108,7 +109,10 @@ class RunFolder:
                 "Resume it with its own settings, or give --out a new folder."
             )
         self._clear_unfinished()
-        write_file(file, json_bytes({"format_version": FORMAT_VERSION, "identity": identity}, indent=2))
+        content = {"format_version": FORMAT_VERSION, "identity": identity}
+        if versions := stored_versions(self.path) | self.versions:
+            content["versions"] = versions
+        write_file(file, json_bytes(content, indent=2))
 
     def _clear_unfinished(self) -> None:
         """Delete what a killed job was in the middle of writing."""
@@ -131,6 +135,11 @@ def stored_identity(folder: Path) -> dict[str, Any] | None:
     stored = read_json(file)
     check_format_version(stored, FORMAT_VERSION, file)
     return stored["identity"]
+
+
+def stored_versions(folder: Path) -> dict[str, str]:
+    """The fixed address that each alias stood for when the run began."""
+    return read_json(folder / _RUN_FILE).get("versions", {}) if stored_identity(folder) else {}
 
 
 def _parsed(line: bytes) -> dict[str, Any] | None:

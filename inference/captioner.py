@@ -30,7 +30,7 @@ class Captioner:
 
     @classmethod
     def load(cls, model: AnyPath, *, backbone: AnyPath | None = None, beam_size: int | None = None) -> Self:
-        """Load a model folder or a run folder, onto the GPU if there is one.
+        """Load a model folder, a run folder or an address, onto the GPU if there is one.
 
         The model's own backbone is loaded for the first video. `backbone` names a copy of it elsewhere.
         """

@@ -35,34 +35,36 @@ def demo(*, out: Path = Path("eventcap-demo")) -> None:
 
 def concepts(flags: Annotated[TrainingFlags, _FLAT]) -> None:
     """Train the BiLSTM whose hidden states are concept features."""
-    eventcap.run_concepts(flags.to_config("concepts"), flags.out)
+    eventcap.run_concepts(flags.to_config("concepts"), flags.out, register=flags.register)
 
 
 def pretrain(flags: Annotated[PretrainFlags, _FLAT]) -> None:
     """Pretrain with MLM, MVFR and MEFM."""
-    eventcap.run_pretraining(flags.to_config("pretrain"), flags.out)
+    eventcap.run_pretraining(flags.to_config("pretrain"), flags.out, register=flags.register)
 
 
 def finetune(flags: Annotated[FinetuneFlags, _FLAT]) -> None:
     """Fine-tune for detection, captioning or both, from --init or from scratch."""
-    eventcap.run_finetuning(flags.to_config("finetune"), flags.out)
+    eventcap.run_finetuning(flags.to_config("finetune"), flags.out, register=flags.register)
 
 
 def train(flags: Annotated[RecipeFlags, _FLAT]) -> None:
     """Run the whole recipe: pretrain, fine-tune, predict and evaluate."""
-    eventcap.run_recipe(flags.to_config("concepts", "pretrain", "finetune"), flags.out)
+    eventcap.run_recipe(
+        flags.to_config("concepts", "pretrain", "finetune"), flags.out, register=flags.register
+    )
 
 
 def weakly(flags: Annotated[WeaklyFlags, _FLAT]) -> None:
     """Train EC-SL, from captions that need no timestamps."""
-    eventcap.run_weakly(flags.to_config("weakly"), flags.out)
+    eventcap.run_weakly(flags.to_config("weakly"), flags.out, register=flags.register)
 
 
 def align(model: Path, shards: str, /, *, out: Path, ignore_feature_space: bool = False) -> None:
     """Give captions their timestamps and a confidence, in an annotation file that `prepare` reads.
 
     Args:
-        model: A model from `eventcap weakly`, or its run folder.
+        model: A model from `eventcap weakly`: its folder, its run folder or its address.
         shards: The videos and their captions, by path or URL.
         out: The file to write.
         ignore_feature_space: Accept features of the right width whose feature space has another name.
@@ -86,7 +88,7 @@ def predict(
     """Detect and describe events, into the ActivityNet challenge's JSON.
 
     Args:
-        model: A fine-tuned model's folder, or its run folder.
+        model: A fine-tuned model's folder, its run folder, or an address such as models:/NAME@champion.
         shards: The videos, by path or URL.
         out: The file to write.
         given_events: Describe the annotated spans instead of detecting events.
@@ -109,6 +111,17 @@ def predict(
     )
 
 
+def register(model: Path, /, *, name: str, alias: str | None = None) -> None:
+    """Make a model a version in the MLflow model registry, and print its address.
+
+    Args:
+        model: A model folder, a run folder, or an address such as runs:/RUN_ID/model or models:/NAME/3.
+        name: The registered model. If these weights are a version of it already, none is added.
+        alias: A name for this version, such as champion. It moves here from any other version.
+    """
+    print(eventcap.register(model, name, alias=alias))
+
+
 COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo,
     "extract": extract,
@@ -123,6 +136,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "caption": caption,
     "align": align,
     "evaluate": evaluate_command,
+    "register": register,
     "slurm": slurm,
 }
 

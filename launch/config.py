@@ -1,25 +1,31 @@
 """A run's settings: a preset, then a config file, then single values, each overriding the one before."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import yaml
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, PrivateAttr, model_validator
 
+from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.run_folder import stored_versions
 from eventcap.core.settings import Settings
+from eventcap.core.store import default_store_of
 from eventcap.core.types import AnyPath, as_location
 from eventcap.finetune.settings import FinetuneSettings
+from eventcap.models.address import VersionAddress, is_address, parse_address
 from eventcap.models.folder import find_model, read_model_config
 from eventcap.models.settings import ModelSettings
+from eventcap.models.stored import look_up
 from eventcap.pretrain.settings import ConceptSettings, PretrainSettings
 from eventcap.weakly.settings import WeaklySettings
 
 FORMAT_VERSION = 1
 PRESETS = ("tiny", "small", "base", "paper")
+_MODELS = ("init", "concept_model")
 
 
 class Config(Settings):
@@ -31,7 +37,7 @@ class Config(Settings):
     weights: list[PositiveFloat] | None = None  # one for each of them; None weighs them by their sizes
     stitch: bool = False
     val: str | None = None
-    init: Path | None = None
+    init: Path | None = None  # a folder or an address, as is the next
     concept_model: Path | None = None
     train_concepts: bool = False  # whether `train` begins by training a concept model
     ignore_feature_space: bool = False
@@ -42,6 +48,24 @@ class Config(Settings):
     finetune: FinetuneSettings = FinetuneSettings()
     concepts: ConceptSettings = ConceptSettings()
     weakly: WeaklySettings = WeaklySettings()
+    _versions: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """The fixed address that `load_config` put in the place of each alias."""
+        return self._versions
+
+    def resumed_in(self, out: Path) -> Self:
+        """With the versions that the run in `out` began from, for aliases that have moved since."""
+        began = {alias: fixed for alias, fixed in stored_versions(out).items() if alias in self.versions}
+        moved = {self.versions[alias]: Path(fixed) for alias, fixed in began.items()}
+        models = {key: getattr(self, key) for key in _MODELS}
+        config = self.model_copy(update={key: moved.get(str(now), now) for key, now in models.items()})
+        config._versions = self.versions | began
+        for alias, fixed in began.items():
+            if Path(fixed) in (config.init, config.concept_model):
+                say(f"{out} began when {alias} was {fixed}, and keeps that version.")
+        return config
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -67,10 +91,12 @@ def load_config(
     preset: str | None = None,
     file: AnyPath | None = None,
     settings: Mapping[str, object] | None = None,
+    out: AnyPath | None = None,
 ) -> Config:
     """Put a config together. `settings` holds single values by dotted name, such as "pretrain.lambda".
 
-    With `init`, the preset and the network's settings default to that model's.
+    With `init`, the preset and the network's settings default to that model's. `out` is the run folder
+    that the config is for: if its run began from an alias, that stands for the version it did then.
     """
     given = _read_file(Path(file)) if file is not None else {}
     sources = [str(each) for each in ([train] if isinstance(train, str | PathLike) else train)]
@@ -85,21 +111,44 @@ def load_config(
     if isinstance(given["train"], str):
         given["train"] = [given["train"]]
 
-    start = read_model_config(Path(str(given["init"]))) if given.get("init") else None
+    run = None if out is None else Path(out)
+    asked = {key: str(given[key]) for key in _MODELS if given.get(key)}
+    with default_store_of(run):
+        versions = _fix_versions(asked.values(), run)
+        given |= {key: versions.get(_spelt(model), _spelt(model)) for key, model in asked.items()}
+        start = read_model_config(Path(given["init"])) if given.get("init") else None
     defaults = _read_preset(given.setdefault("preset", start.preset if start else "base"))
     if start and start.preset == given["preset"]:
         defaults["model"] = next(iter(start.networks.values())).settings.model_dump()
     config = Config.parse(_merged(defaults, given), f"{file} and the flags" if file else "Settings")
 
     # Absolute paths keep the run's config.yaml usable from any folder.
-    return config.model_copy(
+    config = config.model_copy(
         update={
             "train": [as_location(place) for place in config.train],
             "val": config.val and as_location(config.val),
-            "init": config.init and find_model(config.init).absolute(),
-            "concept_model": config.concept_model and find_model(config.concept_model).absolute(),
+            "init": config.init and _located(config.init),
+            "concept_model": config.concept_model and _located(config.concept_model),
         }
     )
+    config._versions = versions
+    return config
+
+
+def _fix_versions(models: Iterable[str], run: Path | None) -> dict[str, str]:
+    """The version behind each alias, or latest, among `models`."""
+    addresses = [parse_address(model) for model in models if is_address(model)]
+    moving = [str(each) for each in addresses if isinstance(each, VersionAddress) and not each.version]
+    began = stored_versions(run) if run and moving else {}
+    return {alias: began.get(alias) or str(look_up(alias).address) for alias in moving}
+
+
+def _spelt(model: str) -> str:
+    return str(parse_address(model)) if is_address(model) else model
+
+
+def _located(model: Path) -> Path:
+    return model if is_address(model) else find_model(model).absolute()
 
 
 def _read_preset(name: str) -> dict[str, Any]:

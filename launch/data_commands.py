@@ -53,7 +53,7 @@ def inspect(path: str, /, *, verify: bool = False, json: bool = False) -> None:
     """Describe shards or a model.
 
     Args:
-        path: A folder of shards or its URL, a model folder or a run folder.
+        path: A folder of shards or its URL, a model folder, a run folder or a model's address.
         verify: Read every byte of the shards, and name those that are truncated or altered.
         json: Print JSON.
     """

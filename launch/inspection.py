@@ -11,6 +11,7 @@ from eventcap.datasets.locations import is_url, open_folder
 from eventcap.datasets.manifest import MANIFEST_FILE, read_manifest
 from eventcap.datasets.shards import Shards
 from eventcap.datasets.storage import DamagedFile, Folder
+from eventcap.models.address import is_address
 
 
 def inspect(path: AnyPath, *, verify: bool = False) -> dict[str, Any]:
@@ -18,11 +19,11 @@ def inspect(path: AnyPath, *, verify: bool = False) -> dict[str, Any]:
 
     With `verify`, every byte of the shards is checked first.
     """
-    if is_url(path) or (Path(path) / MANIFEST_FILE).exists():
+    if not is_address(path) and (is_url(path) or (Path(path) / MANIFEST_FILE).exists()):
         if verify:
             _verify(open_folder(path))
         return _describe_shards(Shards([path]))  # opening them finds a missing or truncated shard
-    if not Path(path).exists():
+    if not is_address(path) and not Path(path).exists():
         raise EventcapError(f"{path} does not exist.")
     if verify:
         raise EventcapError(f"--verify is for shards, and {path} has no {MANIFEST_FILE}.")
@@ -69,7 +70,12 @@ def _describe_shards(shards: Shards) -> dict[str, Any]:
 def _describe_model(path: Path) -> dict[str, Any]:
     from eventcap.launch.model_inspection import describe_model  # torch is slow to import
     from eventcap.models.folder import find_model
+    from eventcap.models.stored import look_up
 
+    if is_address(path):
+        stored = look_up(path)
+        origin = {"address": str(stored.address), "run": stored.run_id, "tags": stored.public_tags}
+        return describe_model(stored.folder()) | origin
     try:
         folder = find_model(path)
     except EventcapError:

@@ -19,20 +19,32 @@ from eventcap.finetune.task import choose_job
 from eventcap.finetune.validation import make_validator
 from eventcap.inference.predict import predict
 from eventcap.launch.config import Config
-from eventcap.launch.stages import open_data, run_concepts, run_finetuning, run_folder, run_pretraining
+from eventcap.launch.provenance import SCORES_FILE
+from eventcap.launch.stages import (
+    open_data,
+    run_concepts,
+    run_finetuning,
+    run_folder,
+    run_pretraining,
+    training,
+)
 from eventcap.launch.starting_model import checksum_of_model
 from eventcap.models.folder import load_model, save_model
 
 PREDICTIONS_FILE = "predictions.json"
-SCORES_FILE = "scores.json"
 
 
-def run_recipe(config: Config, out: AnyPath) -> Path:
+def run_recipe(config: Config, out: AnyPath, *, register: str | None = None) -> Path:
     """Run the whole recipe in the folder `out`, or resume it there. Returns the model folder.
 
     With validation data, it also writes predictions.json and scores.json, and prints the scores.
     """
-    world, data, out = join_world(), open_data(config), Path(out)
+    with training(config, Path(out), register) as config:
+        return _run_stages(config, Path(out))
+
+
+def _run_stages(config: Config, out: Path) -> Path:
+    world, data = join_world(), open_data(config)
     target = _for_target_sources(config, data)
     job = choose_job(config.finetune.task, open_data(target).train)
     jobs: list[Job] = [job]

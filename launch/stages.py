@@ -1,6 +1,7 @@
 """The stages of training: from a config to a task, and the task through the loop."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from eventcap.core.engine import BatchPlan
@@ -8,6 +9,7 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.loop import fit
 from eventcap.core.run_folder import RunFolder, stored_identity
 from eventcap.core.settings import FREE_ON_RESUME
+from eventcap.core.store import default_store_of
 from eventcap.core.types import AnyPath
 from eventcap.core.world import join_world
 from eventcap.datasets.locations import without_secrets
@@ -16,6 +18,8 @@ from eventcap.datasets.sources import Data, Mixture
 from eventcap.datasets.spaces import match_space
 from eventcap.finetune.task import ROLES, Finetuning, choose_job
 from eventcap.launch.config import Config
+from eventcap.launch.registry import check_registration, keep_model
+from eventcap.launch.registry import register as register_model
 from eventcap.launch.starting_model import checksum_of_model, starting_model
 from eventcap.pretrain.concept_task import ConceptTagging
 from eventcap.pretrain.task import Pretraining
@@ -25,49 +29,57 @@ from eventcap.weakly.task import WeakSupervision
 _FREE_ON_RESUME = FREE_ON_RESUME | {"meteor"}
 
 
-def run_concepts(config: Config, out: AnyPath) -> Path:
+def run_concepts(config: Config, out: AnyPath, *, register: str | None = None) -> Path:
     """Train the tagger behind concept features in the run folder `out`, or resume there.
 
     Returns its model folder, which the other stages take as `concept_model`.
     """
     if config.init or config.concept_model:
         raise EventcapError("A concept model is trained from scratch. Leave out --init and --concept-model.")
-    world, data = join_world(), open_data(config)
-    task = ConceptTagging(data, config.concepts, config.model.max_frames, config.seed)
-    run = run_folder(config, data, Path(out), "concepts", ["concepts"])
-    fit(task, config.concepts, run, world, config.seed)
+    with training(config, Path(out), register) as config:
+        world, data = join_world(), open_data(config)
+        task = ConceptTagging(data, config.concepts, config.model.max_frames, config.seed)
+        run = run_folder(config, data, Path(out), "concepts", ["concepts"])
+        fit(task, config.concepts, run, world, config.seed)
     return run.model
 
 
-def run_pretraining(config: Config, out: AnyPath) -> Path:
-    """Pretrain in the run folder `out`, or resume there. Returns the model folder."""
-    world, data = join_world(), open_data(config)
-    task = Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, config.seed)
-    run = run_folder(config, data, Path(out), "pretrain", ["pretrain"])
-    fit(task, config.pretrain, run, world, config.seed)
+def run_pretraining(config: Config, out: AnyPath, *, register: str | None = None) -> Path:
+    """Pretrain in the run folder `out`, or resume there. Returns the model folder.
+
+    Here and in every trainer, `register` is the name under which the finished model goes to the registry.
+    """
+    with training(config, Path(out), register) as config:
+        world, data = join_world(), open_data(config)
+        task = Pretraining(
+            starting_model(config, data.train, "pretrained"), data, config.pretrain, config.seed
+        )
+        run = run_folder(config, data, Path(out), "pretrain", ["pretrain"])
+        fit(task, config.pretrain, run, world, config.seed)
     return run.model
 
 
-def run_finetuning(config: Config, out: AnyPath) -> Path:
+def run_finetuning(config: Config, out: AnyPath, *, register: str | None = None) -> Path:
     """Fine-tune `config.init`, or a new network, in the run folder `out`, or resume there.
 
     Returns the model folder.
     """
-    world, data = join_world(), open_data(config)
-    job = choose_job(config.finetune.task, data.train)
-    model = starting_model(config, data.train, ROLES[job])
-    # The default score depends on the machine's Java, so a resumed run keeps the one that it began with.
-    earlier = (stored_identity(Path(out)) or {}).get("finetune", {}).get("best_by") if data.val else None
-    settings = config.finetune.model_copy(update={"best_by": config.finetune.best_by or earlier})
-    with closing(Finetuning(model, job, data, settings, config.seed)) as task:
-        config = config.model_copy(update={"finetune": config.finetune.model_copy(update={"task": job})})
-        run = run_folder(config, data, Path(out), "finetune", ["finetune"])
-        run.identity["finetune"]["best_by"] = task.best_by
-        fit(task, config.finetune, run, world, config.seed)
+    with training(config, Path(out), register) as config:
+        world, data = join_world(), open_data(config)
+        job = choose_job(config.finetune.task, data.train)
+        model = starting_model(config, data.train, ROLES[job])
+        # The default score depends on the machine's Java, so a resumed run keeps the one that it began with.
+        earlier = (stored_identity(Path(out)) or {}).get("finetune", {}).get("best_by") if data.val else None
+        settings = config.finetune.model_copy(update={"best_by": config.finetune.best_by or earlier})
+        with closing(Finetuning(model, job, data, settings, config.seed)) as task:
+            config = config.model_copy(update={"finetune": config.finetune.model_copy(update={"task": job})})
+            run = run_folder(config, data, Path(out), "finetune", ["finetune"])
+            run.identity["finetune"]["best_by"] = task.best_by
+            fit(task, config.finetune, run, world, config.seed)
     return run.model
 
 
-def run_weakly(config: Config, out: AnyPath) -> Path:
+def run_weakly(config: Config, out: AnyPath, *, register: str | None = None) -> Path:
     """Train EC-SL, which needs no timestamps, in the run folder `out`, or resume there.
 
     Returns the model folder.
@@ -81,16 +93,35 @@ def run_weakly(config: Config, out: AnyPath) -> Path:
         raise EventcapError(
             "EC-SL is trained from scratch, on videos as they are. Leave out --init and --stitch."
         )
-    world, data, settings = join_world(), open_data(config), config.weakly
-    if settings.contrastive_weight and BatchPlan.make(settings, world).micro_batch_size == 1:
-        raise EventcapError(
-            "A sentence's negatives come from its micro-batch, so that needs 2 rows or more. "
-            "Raise --micro-batch-size or --batch-size."
-        )
-    with closing(WeakSupervision(data, settings, config.preset, config.seed)) as task:
-        run = run_folder(config, data, Path(out), "weakly", ["weakly"])
-        fit(task, settings, run, world, config.seed)
+    with training(config, Path(out), register) as config:
+        world, data, settings = join_world(), open_data(config), config.weakly
+        if settings.contrastive_weight and BatchPlan.make(settings, world).micro_batch_size == 1:
+            raise EventcapError(
+                "A sentence's negatives come from its micro-batch, so that needs 2 rows or more. "
+                "Raise --micro-batch-size or --batch-size."
+            )
+        with closing(WeakSupervision(data, settings, config.preset, config.seed)) as task:
+            run = run_folder(config, data, Path(out), "weakly", ["weakly"])
+            fit(task, settings, run, world, config.seed)
     return run.model
+
+
+@contextmanager
+def training(config: Config, out: Path, register: str | None) -> Iterator[Config]:
+    """What comes before and after every trainer. It gives the config to train by."""
+    world = join_world()
+    with default_store_of(out):
+        if register is not None:
+            world.on_leader(lambda: check_registration(register, out))
+        yield config.resumed_in(out)
+        world.on_leader(lambda: keep_model(out))
+        if register is not None:
+            try:
+                world.on_leader(lambda: register_model(out, register))
+            except EventcapError as error:
+                raise EventcapError(
+                    f"{error}\nThe model is trained. To try again: eventcap register {out} --name {register}"
+                ) from None
 
 
 def open_data(config: Config) -> Data:
@@ -133,4 +164,4 @@ def run_folder(config: Config, data: Data, out: Path, stage: str, sections: list
         identity[section] = {
             key: value for key, value in settings[section].items() if key not in _FREE_ON_RESUME
         }
-    return RunFolder(out, stage, settings, identity)
+    return RunFolder(out, stage, settings, identity, config.versions)

@@ -16,7 +16,7 @@ from eventcap.datasets.spaces import find_space, match_space
 from eventcap.datasets.statistics import long_duration, mean_and_spread, sample_frames
 from eventcap.datasets.vocabulary import SPECIAL_TOKENS, Vocabulary
 from eventcap.launch.config import Config
-from eventcap.models.folder import load_concept_model, load_model
+from eventcap.models.folder import find_model, load_concept_model, load_model
 from eventcap.models.model import ConceptModel, Model, Network, Role, input_widths
 from eventcap.models.rows import Row, Rows
 from eventcap.models.settings import ADJUSTABLE
@@ -42,11 +42,11 @@ def starting_model(config: Config, train: Mixture, role: Role) -> Model:
     return Model(config.preset, networks, duration)
 
 
-def checksum_of_model(folder: Path | None) -> str | None:
-    if folder is None:
+def checksum_of_model(model: Path | None) -> str | None:
+    if model is None:
         return None
     digest = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in sorted(find_model(model).glob("*.safetensors")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

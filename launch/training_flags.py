@@ -79,6 +79,8 @@ class TrainingFlags:
     """A DeepSpeed JSON of your own. A value that conflicts with these settings is an error."""
     ignore_feature_space: bool = False
     """Accept features of the right width whose feature space has another name."""
+    register: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
+    """Make the finished model a version of this name in the MLflow model registry."""
     set: Annotated[list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="NAME=VALUE...")] = (
         field(default_factory=list)
     )
@@ -100,6 +102,7 @@ class TrainingFlags:
             preset=self.preset,
             file=self.config,
             settings=settings,
+            out=self.out,
         )
 
     def _own(self) -> dict[str, object]:
@@ -110,7 +113,7 @@ class TrainingFlags:
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags(TrainingFlags):
     init: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
-    """A model to start from, instead of a new network."""
+    """A model to start from, by folder or address, instead of a new network."""
     new_feature_space: bool = False
     """Give the model in --init a new input projection for any features that it has not seen."""
     concept_model: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None

@@ -48,7 +48,7 @@ def caption(
     """Caption videos, into JSON, WebVTT and SRT subtitles, and a report for the browser.
 
     Args:
-        model: A fine-tuned model's folder, or its run folder.
+        model: A fine-tuned model's folder, its run folder, or an address such as models:/NAME@champion.
         videos: Video files, folders of them, or feature files (.h5, .hdf5 or .npy).
         out: The folder to write to.
         references: Annotation files, whose events the report shows beside the model's.

@@ -13,11 +13,13 @@ from eventcap.core.files import json_bytes, new_folder, read_json
 from eventcap.core.settings import Settings
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.vocabulary import SPECIAL_TOKENS, Vocabulary
+from eventcap.models.address import is_address
 from eventcap.models.concepts import ConceptNetwork
 from eventcap.models.ecsl import ECSL
 from eventcap.models.ecsl_settings import EcslSettings
 from eventcap.models.model import ConceptModel, Model, Network, Role, WeakModel, input_widths
 from eventcap.models.settings import ConceptNetworkSettings, ModelSettings
+from eventcap.models.stored import look_up
 from eventcap.models.uedvc import UEDVC
 
 CONFIG_FILE = "config.json"
@@ -79,32 +81,32 @@ def save_model(model: Model | WeakModel | ConceptModel, folder: Path) -> None:
 
 def load_any_model(path: Path, device: torch.device | str = "cpu") -> Model | WeakModel:
     """A model to predict with, by either method."""
-    config = read_any_config(path)
+    folder = find_model(path)  # once, since an alias may move between two look-ups
+    config = read_any_config(folder)
     if not isinstance(config, WeakConfig):
-        return load_model(path, device)
-    model = _read_weak(config, find_model(path) / "ecsl")
+        return _read_model(_for_uedvc(config, path), folder, device)
+    model = _read_weak(config, folder / "ecsl")
     model.module.to(device)
     return model
 
 
 def load_model(path: Path, device: torch.device | str = "cpu") -> Model:
     folder = find_model(path)
-    config = read_model_config(folder)
-    networks = {role: _read_network(stored, folder / role) for role, stored in config.networks.items()}
-    for network in networks.values():
-        network.module.to(device)
-    return Model(config.preset, networks, config.training_duration)
+    return _read_model(_for_uedvc(read_any_config(folder), path), folder, device)
 
 
 def load_concept_model(path: Path) -> ConceptModel:
-    config = read_any_config(path)
+    folder = find_model(path)
+    config = read_any_config(folder)
     if not isinstance(config, ConceptConfig):
         raise EventcapError(f"{path} is not a concept model. `eventcap concepts` trains one.")
-    return _read_concepts(config.concepts, find_model(path) / "concepts")
+    return _read_concepts(config.concepts, folder / "concepts")
 
 
 def find_model(path: Path) -> Path:
-    """A run folder stands for the model inside it."""
+    """A run folder stands for the model inside it, and an address for its copy on this machine."""
+    if is_address(path):
+        return look_up(path).folder()
     for folder in (path, path / "model"):
         if (folder / CONFIG_FILE).is_file():
             return folder
@@ -123,7 +125,10 @@ def read_any_config(path: Path) -> ModelConfig | WeakConfig | ConceptConfig:
 
 
 def read_model_config(path: Path) -> ModelConfig:
-    config = read_any_config(path)
+    return _for_uedvc(read_any_config(path), path)
+
+
+def _for_uedvc(config: ModelConfig | WeakConfig | ConceptConfig, path: Path) -> ModelConfig:
     if isinstance(config, ConceptConfig):
         raise EventcapError(f"{path} only gives concept features. Train with it as --concept-model {path}.")
     if isinstance(config, WeakConfig):
@@ -132,6 +137,13 @@ def read_model_config(path: Path) -> ModelConfig:
             "To train UEDVC with what it has learned, time your captions with `eventcap align`."
         )
     return config
+
+
+def _read_model(config: ModelConfig, folder: Path, device: torch.device | str) -> Model:
+    networks = {role: _read_network(stored, folder / role) for role, stored in config.networks.items()}
+    for network in networks.values():
+        network.module.to(device)
+    return Model(config.preset, networks, config.training_duration)
 
 
 def _write_network(network: Network, stem: Path) -> _Network:
