@@ -10,12 +10,14 @@ __all__ = [
     "EventcapError",
     "Prediction",
     "RunStopped",
+    "Sweep",
     "align",
     "caption",
     "evaluate",
     "extract",
     "inspect",
     "load_config",
+    "load_sweep",
     "predict",
     "prepare",
     "register",
@@ -24,6 +26,7 @@ __all__ = [
     "run_finetuning",
     "run_pretraining",
     "run_recipe",
+    "run_sweep",
     "run_weakly",
 ]
 
@@ -43,6 +46,8 @@ if TYPE_CHECKING:
     from eventcap.launch.recipe import run_recipe
     from eventcap.launch.registry import register
     from eventcap.launch.stages import run_concepts, run_finetuning, run_pretraining, run_weakly
+    from eventcap.launch.sweep import run_sweep
+    from eventcap.tune.space import Sweep, load_sweep
 else:
     _HOMES = {
         "Captioner": "inference.captioner",
@@ -50,12 +55,14 @@ else:
         "EventcapError": "core.errors",
         "Prediction": "core.types",
         "RunStopped": "core.errors",
+        "Sweep": "tune.space",
         "align": "inference.align",
         "caption": "inference.caption",
         "evaluate": "evaluation.evaluate",
         "extract": "inference.extract",
         "inspect": "launch.inspection",
         "load_config": "launch.config",
+        "load_sweep": "tune.space",
         "predict": "inference.predict",
         "prepare": "datasets.prepare",
         "register": "launch.registry",
@@ -64,6 +71,7 @@ else:
         "run_finetuning": "launch.stages",
         "run_pretraining": "launch.stages",
         "run_recipe": "launch.recipe",
+        "run_sweep": "launch.sweep",
         "run_weakly": "launch.stages",
     }
 

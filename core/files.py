@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock
 
 from eventcap.core.errors import EventcapError
@@ -53,6 +54,28 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> Any:
     return parse_json(read_text(path), path)
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise EventcapError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise EventcapError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict | None):
+        raise EventcapError(f"{path} should hold settings by name, as a run's config.yaml does.")
+    return content or {}
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """Those of a log with a JSON object a line, if it exists yet."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        # A kill can cut a line short, and the loss of a node can leave zeros in the last ones.
+        with suppress(ValueError):
+            records.append(json.loads(line))
+    return records
 
 
 def parse_json(text: str, source: object) -> Any:

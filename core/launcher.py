@@ -8,6 +8,8 @@ import psutil
 
 from eventcap.core.errors import EventcapError
 
+MEETING_FILE = "EVENTCAP_MEETING_FILE"  # the variable that names where the ranks of a sweep's trial meet
+
 _SLURM_PORTS = range(20_000, 30_000)  # below those that Linux gives to outgoing connections
 
 

@@ -1,6 +1,5 @@
 """A run's folder: its settings, its log of steps, and the check that a resumed run is the same run."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError, check_format_version, name_some
-from eventcap.core.files import json_bytes, read_json, write_file
+from eventcap.core.files import json_bytes, read_json, read_records, write_file
 from eventcap.core.settings import differences
 from eventcap.core.stopping import stop_requests
 from eventcap.core.world import World
@@ -70,8 +69,7 @@ class RunFolder:
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Drop the records after `step`, since those steps will run again, and return the rest."""
-        lines = self.metrics.read_bytes().splitlines() if self.metrics.exists() else []
-        records = [record for line in lines if (record := _parsed(line)) and record["step"] <= step]
+        records = [record for record in read_records(self.metrics) if record["step"] <= step]
         if len(records) < step:
             warn(f"{self.metrics} lacks {step - len(records):,} of the {step:,} steps done so far.")
         write_file(self.metrics, b"".join(map(json_bytes, records)))
@@ -140,11 +138,3 @@ def stored_identity(folder: Path) -> dict[str, Any] | None:
 def stored_versions(folder: Path) -> dict[str, str]:
     """The fixed address that each alias stood for when the run began."""
     return read_json(folder / _RUN_FILE).get("versions", {}) if stored_identity(folder) else {}
-
-
-def _parsed(line: bytes) -> dict[str, Any] | None:
-    """A kill can cut a line short, and the loss of a node can leave zeros in the last ones."""
-    try:
-        return json.loads(line)
-    except ValueError:
-        return None

@@ -10,6 +10,8 @@ from types import FrameType
 
 from eventcap.core.launcher import launcher_processes
 
+RESUME_ME = 75  # the exit status of a job that has stopped and saved: EX_TEMPFAIL in sysexits.h
+
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 

@@ -3,8 +3,10 @@
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 from eventcap.core.console import say, warn
@@ -17,12 +19,13 @@ from eventcap.core.store import NOTE_FILE, Store, find_run, read_note
 _SECONDS_BETWEEN_SENDS = 10  # a request costs about as much as a small step
 _METRICS_A_REQUEST = 1000  # MLflow's limit
 _ILLEGAL_IN_NAMES = re.compile(r"[^\w./ -]")
+_parent_run: ContextVar[str | None] = ContextVar("parent_run", default=None)
 
 
 class Tracker:
     """Rank 0 alone has one. metrics.jsonl is the full record, so a store that fails only draws a warning."""
 
-    def __init__(self, run: RunFolder, records: list[dict[str, Any]]) -> None:
+    def __init__(self, run: RunFolder, records: list[dict[str, Any]], quiet: bool = False) -> None:
         """`records` are those of the steps already done, of which the store may have missed the last."""
         self._store = Store.find(run.path)
         self._run_id: str | None = None
@@ -31,8 +34,16 @@ class Tracker:
         self._sent_step = 0
         with self._tolerated():
             self._open(run)
+            if not quiet:
+                local = self._store.local_uri
+                say(f"MLflow run {self._run_id}" + (f" in {local}" if local else ""))
             for record in records:
                 self.log(record)
+
+    @property
+    def run_id(self) -> str | None:
+        """None once the store has failed."""
+        return self._run_id
 
     def log(self, record: dict[str, Any]) -> None:
         # A resumed run repeats the steps since its checkpoint, and the store may have those already.
@@ -42,11 +53,27 @@ class Tracker:
                 with self._tolerated():
                     self._send()
 
+    def sum_up(
+        self, figures: Mapping[str, float], tags: Mapping[str, str], files: Sequence[Path] = ()
+    ) -> None:
+        """Record what holds for the whole run, and for no one step."""
+        if self._run_id is not None:
+            with self._tolerated():
+                from mlflow.entities import RunTag
+
+                self._waiting.append({**figures, "step": 0, "time": time.time()})
+                self._client.log_batch(self._run_id, tags=[RunTag(*tag) for tag in tags.items()])
+                for file in files:
+                    self._client.log_artifact(self._run_id, str(file))
+
     def close(self, status: str) -> None:
         if self._run_id is not None:
             with self._tolerated():
                 self._send()
-                self._client.set_terminated(self._run_id, status)
+                if status in ("SCHEDULED", "RUNNING"):
+                    self._client.update_run(self._run_id, status)
+                else:
+                    self._client.set_terminated(self._run_id, status)
 
     def _open(self, run: RunFolder) -> None:
         note, earlier, local = run.path / NOTE_FILE, read_note(run.path), self._store.local_uri
@@ -75,11 +102,12 @@ class Tracker:
         self._client.update_run(run_id, status="RUNNING")
         self._sent_step = max((m.step for m in self._client.get_metric_history(run_id, "loss")), default=0)
         self._run_id = run_id
-        say(f"MLflow run {run_id}" + (f" in {local}" if local else ""))
 
     def _keyed_run(self, run: RunFolder, experiment_id: str, key: str) -> Any:
         found = self._client.search_runs([experiment_id], f"tags.key = '{key}'")
         name, tags = "/".join(run.path.resolve().parts[-2:]), {"stage": run.stage, "key": key}
+        if parent := _parent_run.get():
+            tags["mlflow.parentRunId"] = parent
         return found[0] if found else self._client.create_run(experiment_id, run_name=name, tags=tags)
 
     def _send(self) -> None:
@@ -111,3 +139,13 @@ class Tracker:
                 f"{self._store.without_secrets(error):.200}\n"
                 "Run the same command again later to send it what it missed."
             )
+
+
+@contextmanager
+def under_run(run_id: str | None) -> Iterator[None]:
+    """MLflow runs that are made in this block are children of the given one."""
+    token = _parent_run.set(run_id)
+    try:
+        yield
+    finally:
+        _parent_run.reset(token)

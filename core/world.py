@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from eventcap.core.console import console
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.launcher import Place, find_place, meeting_point
+from eventcap.core.launcher import MEETING_FILE, Place, find_place, meeting_point
 from eventcap.core.settings import differences
 from eventcap.core.stopping import shielding_children
 from eventcap.core.watchdog import Watchdog
@@ -155,10 +155,18 @@ def start_process_group(world: World) -> None:
         "nccl" if world.device.type == "cuda" else "gloo",
         rank=world.rank,
         world_size=world.size,
-        store=dist.HashStore() if world.size == 1 else None,  # type: ignore[attr-defined]
+        store=_meeting_store(world),
         timeout=_PATIENCE,
     )
     atexit.register(dist.destroy_process_group)
+
+
+def _meeting_store(world: World) -> Any:
+    """None leaves it to torch, which listens on MASTER_PORT."""
+    if world.size == 1:
+        return dist.HashStore()  # type: ignore[attr-defined]
+    file = os.environ.get(MEETING_FILE)
+    return dist.FileStore(file, world.size) if file else None  # type: ignore[attr-defined]
 
 
 @cache
@@ -166,7 +174,11 @@ def _join(place: Place) -> World:
     console.quiet = place.rank > 0
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
-    world, (host, port) = World(place.rank, place.size, default_device()), meeting_point()
+    world = World(place.rank, place.size, default_device())
+    if MEETING_FILE in os.environ:
+        start_process_group(world)
+        return world
+    host, port = meeting_point()
     os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)
     try:
         start_process_group(world)

@@ -19,6 +19,7 @@ from eventcap.launch.training_flags import (
     TrainingFlags,
     WeaklyFlags,
 )
+from eventcap.launch.tune_command import tune
 from eventcap.launch.video_commands import caption, extract
 
 _FLAT = tyro.conf.arg(name="")
@@ -132,6 +133,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "finetune": finetune,
     "train": train,
     "weakly": weakly,
+    "tune": tune,
     "predict": predict,
     "caption": caption,
     "align": align,

@@ -11,6 +11,7 @@ from pydantic import Field, PositiveFloat, PrivateAttr, model_validator
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.files import read_settings_file
 from eventcap.core.run_folder import stored_versions
 from eventcap.core.settings import Settings
 from eventcap.core.store import default_store_of
@@ -102,10 +103,7 @@ def load_config(
     sources = [str(each) for each in ([train] if isinstance(train, str | PathLike) else train)]
     chosen = {"train": sources or None, "val": val and str(val), "init": init, "preset": preset}
     given |= {key: value for key, value in chosen.items() if value is not None}
-    for name, value in (settings or {}).items():
-        for key in reversed(name.split(".")):
-            value = {key: value}
-        given = _merged(given, value)
+    given = _overridden(given, settings or {})
     if not given.get("train"):
         raise EventcapError("There is nothing to train on. Pass --train SHARDS.")
     if isinstance(given["train"], str):
@@ -121,8 +119,17 @@ def load_config(
     if start and start.preset == given["preset"]:
         defaults["model"] = next(iter(start.networks.values())).settings.model_dump()
     config = Config.parse(_merged(defaults, given), f"{file} and the flags" if file else "Settings")
+    return _with_absolute_paths(config, versions)
 
-    # Absolute paths keep the run's config.yaml usable from any folder.
+
+def with_settings(config: Config, settings: Mapping[str, object], source: str) -> Config:
+    """The config with other values, by dotted name. An error names them as `source`."""
+    changed = Config.parse(_overridden(config.model_dump(mode="json"), settings), source)
+    return _with_absolute_paths(changed, config.versions)
+
+
+def _with_absolute_paths(config: Config, versions: dict[str, str]) -> Config:
+    """They keep the run's config.yaml usable from any folder."""
     config = config.model_copy(
         update={
             "train": [as_location(place) for place in config.train],
@@ -160,17 +167,17 @@ def _read_preset(name: str) -> dict[str, Any]:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise EventcapError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise EventcapError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict | None):
-        raise EventcapError(f"{path} should hold settings by name, as a run's config.yaml does.")
-    content = {"format_version": FORMAT_VERSION, **(content or {})}
+    content = {"format_version": FORMAT_VERSION, **read_settings_file(path)}
     check_format_version(content, FORMAT_VERSION, path)
     return content
+
+
+def _overridden(given: dict[str, Any], settings: Mapping[str, object]) -> dict[str, Any]:
+    for name, value in settings.items():
+        for key in reversed(name.split(".")):
+            value = {key: value}
+        given = _merged(given, value)
+    return given
 
 
 def _merged(under: Any, over: Any) -> Any:

@@ -9,14 +9,13 @@ from typing import NoReturn
 
 from eventcap.core.errors import EventcapError, RunStopped
 from eventcap.core.launcher import Place, find_place
-from eventcap.core.stopping import stop_requests
+from eventcap.core.stopping import RESUME_ME, stop_requests
 
 FAILED = 1
-RESUME_ME = 75  # EX_TEMPFAIL in sysexits.h
 INTERRUPTED = 130
 
 # These heed a request to stop from their start, and so don't die of a signal that comes while they load.
-_TRAINING_COMMANDS = ("concepts", "pretrain", "finetune", "train", "weakly")
+_TRAINING_COMMANDS = ("concepts", "pretrain", "finetune", "train", "weakly", "tune")
 
 
 @contextmanager

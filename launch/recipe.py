@@ -45,7 +45,7 @@ def run_recipe(config: Config, out: AnyPath, *, register: str | None = None) -> 
 
 def _run_stages(config: Config, out: Path) -> Path:
     world, data = join_world(), open_data(config)
-    target = _for_target_sources(config, data)
+    target = for_target_sources(config, data)
     job = choose_job(config.finetune.task, open_data(target).train)
     jobs: list[Job] = [job]
     if job == "both" and config.pretrain.detector_lambda is not None:
@@ -70,7 +70,7 @@ def _run_stages(config: Config, out: Path) -> Path:
     return run.model
 
 
-def _for_target_sources(config: Config, data: Data) -> Config:
+def for_target_sources(config: Config, data: Data) -> Config:
     """The config with only the sources to fine-tune on (section 4.4): those like the validation data.
 
     Without any, they are those like the first source with timed events.

@@ -74,7 +74,7 @@ def slurm(
     }
     options |= _further_options(sbatch, taken=options.keys() - {"job-name", "output"})
     _check_time(time, warning_seconds)
-    _check_command(command, submit)
+    _check_command(command)
     script = _filled(template, options, command)
     sys.stdout.write(_submitted(script) if submit else script)
 
@@ -127,17 +127,11 @@ def _check_time(time: str, warning_seconds: int) -> None:
         )
 
 
-def _check_command(command: list[str], submit: bool) -> None:
+def _check_command(command: list[str]) -> None:
     """Find a mistake in the flags now, not after hours in the queue."""
     from eventcap.launch.cli import COMMANDS  # which imports this module
 
     name, *flags = command
-    if name not in COMMANDS:
-        fault = f"This release has no `eventcap {name}`"
-        if submit:
-            raise EventcapError(f"{fault}, so the job would fail. Nothing was submitted.")
-        warn(f"{fault}, so this job needs a later one.")
-        return
     parse_only = wraps(COMMANDS[name])(lambda *_, **__: None)
     tyro.cli(parse_only, args=flags, prog=f"eventcap {name}")
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from eventcap.core.engine import BatchPlan
 from eventcap.core.errors import EventcapError
@@ -143,12 +144,7 @@ def run_folder(config: Config, data: Data, out: Path, stage: str, sections: list
             raise EventcapError(
                 f"--out {out} would overwrite the model that {flag} names. Choose a new folder."
             )
-    settings = config.model_dump(mode="json")
-    # These are written down and sent to MLflow, where a URL's password must not go.
-    settings |= {
-        "train": list(map(without_secrets, config.train)),
-        "val": config.val and without_secrets(config.val),
-    }
+    settings = stored_settings(config)
     identity = {
         "train": data.train.checksum,
         "val": data.val.checksum if data.val else None,
@@ -165,3 +161,11 @@ def run_folder(config: Config, data: Data, out: Path, stage: str, sections: list
             key: value for key, value in settings[section].items() if key not in _FREE_ON_RESUME
         }
     return RunFolder(out, stage, settings, identity, config.versions)
+
+
+def stored_settings(config: Config) -> dict[str, Any]:
+    """These are written down and sent to MLflow, where a URL's password must not go."""
+    return config.model_dump(mode="json") | {
+        "train": list(map(without_secrets, config.train)),
+        "val": config.val and without_secrets(config.val),
+    }

@@ -89,21 +89,24 @@ class TrainingFlags:
     def to_config(self, *stages: str) -> "Config":
         from eventcap.launch.config import load_config
 
-        flags = {f"{stage}.{name}": getattr(self, name) for stage in stages for name in _LOOP_FLAGS}
-        flags |= {"seed": self.seed, "weights": self.weights or None, "stitch": self.stitch or None}
-        flags |= {"ignore_feature_space": self.ignore_feature_space or None} | self._own()
-        from_json = _read_deepspeed_config(self.deepspeed_config) if self.deepspeed_config else {}
-        settings = {f"{stage}.{name}": value for stage in stages for name, value in from_json.items()}
-        settings |= dict(_parse_setting(text) for group in self.set for text in group)
-        settings |= {name: value for name, value in flags.items() if value is not None}
         return load_config(
             train=self.train,
             val=self.val,
             preset=self.preset,
             file=self.config,
-            settings=settings,
+            settings=self.settings(*stages),
             out=self.out,
         )
+
+    def settings(self, *stages: str) -> dict[str, object]:
+        """The single values that the flags give, by dotted name."""
+        flags = {f"{stage}.{name}": getattr(self, name) for stage in stages for name in _LOOP_FLAGS}
+        flags |= {"seed": self.seed, "weights": self.weights or None, "stitch": self.stitch or None}
+        flags |= {"ignore_feature_space": self.ignore_feature_space or None} | self._own()
+        from_json = _read_deepspeed_config(self.deepspeed_config) if self.deepspeed_config else {}
+        settings = {f"{stage}.{name}": value for stage in stages for name, value in from_json.items()}
+        settings |= dict(parse_setting(text) for group in self.set for text in group)
+        return settings | {name: value for name, value in flags.items() if value is not None}
 
     def _own(self) -> dict[str, object]:
         """The settings behind a subclass's flags."""
@@ -183,7 +186,7 @@ def _read_deepspeed_config(path: Path) -> dict[str, object]:
     return {"deepspeed": content} | implied_settings(content)
 
 
-def _parse_setting(text: str) -> tuple[str, object]:
+def parse_setting(text: str) -> tuple[str, object]:
     name, equals, value = text.partition("=")
     try:
         if name and equals:

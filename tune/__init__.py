@@ -1,1 +1,1 @@
-"""The place for hyper-parameter sweeps. It holds no code yet."""
+"""Sweeps on Ray Tune. A trial is a plain run, in a run folder of its own."""

@@ -10,7 +10,6 @@ from cluster_slurm import one_node_slurm
 from helpers import ROOT, run
 
 import eventcap
-from eventcap.launch import cli
 from eventcap.launch.cli import main
 
 UNFINISHED = ("PENDING", "RUNNING", "COMPLETING")  # a job that requeues itself goes round these
@@ -65,12 +64,11 @@ def test_a_script_holds_the_resources_and_the_words_as_given(tmp_path, capsys, m
         ("--partition a\nb -- pretrain --out x", "line break"),
         ("-- pretrain --out x --stpes 3", "--stpes"),
         ("--submit -- pretrain --out x", "Cannot run sbatch"),
-        ("--submit -- finetune --out x", "no `eventcap finetune`, so the job would fail"),
+        ("-- tune lambda --out x --seeds many", "--seeds"),
     ],
 )
 def test_a_mistake_is_found_before_the_queue(capsys, monkeypatch, tmp_path, words, cause):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delitem(cli.COMMANDS, "finetune")
     with pytest.raises(SystemExit) as stop:
         main(["slurm", *words.split(" ")])
     printed = capsys.readouterr()

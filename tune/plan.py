@@ -1,0 +1,45 @@
+"""All that Ray's driver is told: the trials to run, what each gets, and where."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
+
+from eventcap.core.settings import Settings
+from eventcap.tune.trial import Trial
+
+
+class Resources(Settings):
+    address: str | None = None  # of a Ray cluster; None starts Ray on this machine
+    ranks: PositiveInt = 1  # of a trial, all on one node
+    cpus: PositiveInt = 1  # of a rank
+    gpus: NonNegativeFloat | None = None  # of a rank; None is 1 where Ray has any
+    parallel: PositiveInt | None = None  # trials at once; None is as many as fit
+
+    @model_validator(mode="after")
+    def _check_gpus(self) -> Self:
+        if self.gpus and (self.gpus > 1 or (self.gpus < 1 and self.ranks > 1)):
+            raise ValueError("a rank takes one GPU, or in a trial of one rank a share of one. See --ranks")
+        return self
+
+
+class Plan(Settings):
+    folder: Path
+    trials: list[Trial]  # those that have ended too, since ASHA measures the others against them
+    resources: Resources
+    asha: bool
+    rank_module: str
+    env: dict[str, str]  # for the ranks
+    mlflow_runs: dict[str, str | None]  # by trial
+
+    @property
+    def stop_file(self) -> Path:
+        """While it exists, trials save and stop. Being a file, it reaches every node."""
+        return self.folder / ".stop"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "ray.log"
+
+    def waiting(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.outcome().state == "waiting"]

@@ -1,0 +1,76 @@
+"""A trial's ranks: processes of their own, on the node that Ray has given the trial."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from eventcap.core.launcher import MEETING_FILE
+from eventcap.core.lifeline import start_on_lifeline
+from eventcap.tune.trial import Trial
+
+_SECONDS_FOR_LAST_WORDS = 5
+_TAIL_BYTES = 20_000
+
+
+class Ranks:
+    def __init__(
+        self, trial: Trial, module: str, order: Mapping[str, object], count: int, env: Mapping[str, str]
+    ) -> None:
+        """Each rank runs `module`, and reads `order` from its standard input."""
+        self._log = trial.log
+        # The ranks meet in a file, so that concurrent trials have no port to fight over.
+        self._meeting = tempfile.TemporaryDirectory(prefix="eventcap-")
+        shared = {"WORLD_SIZE": str(count), "LOCAL_SIZE": str(count), MEETING_FILE: f"{self._meeting.name}/f"}
+        with self._log.open("ab") as log:
+            self._first_byte = log.tell()
+            self._processes = [
+                start_on_lifeline(
+                    [sys.executable, "-P", "-m", module],
+                    json.dumps(order),
+                    log,
+                    {**os.environ, **env, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                )
+                for rank in range(count)
+            ]
+
+    def status(self) -> int | None:
+        """None while they run. Otherwise 0, or the status of the first to fail, which ends the others."""
+        statuses = [process.poll() for process in self._processes]
+        if failure := next(filter(None, statuses), None):
+            self.close(_SECONDS_FOR_LAST_WORDS)
+            return failure
+        return None if None in statuses else 0
+
+    def ask_to_stop(self) -> None:
+        for process in self._processes:
+            process.terminate()
+
+    def close(self, seconds: float) -> None:
+        """Wait so long for them to end, and then kill them."""
+        deadline = time.monotonic() + seconds
+        for process in self._processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+            process.kill()
+            process.communicate()
+        self._processes = []
+        self._meeting.cleanup()
+
+    def complaint(self, status: int) -> str:
+        if status < 0:
+            return f"A rank was killed by {signal.Signals(-status).name}."
+        with self._log.open("rb") as log:
+            log.seek(max(self._first_byte, self._log.stat().st_size - _TAIL_BYTES))
+            return last_complaint(log.read().decode(errors="replace").splitlines(), status)
+
+
+def last_complaint(lines: Sequence[str], status: int) -> str:
+    """Our own error if there is one, and else the last words, such as those of a traceback."""
+    ours = [line.partition(": ")[2] for line in lines if line.startswith(("error: ", "error on rank "))]
+    return next(iter(ours or [line for line in reversed(lines) if line.strip()]), f"Exit status {status}.")

@@ -1,0 +1,161 @@
+"""What a sweep tries: the settings that it varies, their values, and the points that it picks among them."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Discriminator, Field, PositiveInt, Tag, field_validator, model_validator
+
+from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.files import read_settings_file
+from eventcap.core.settings import Settings
+from eventcap.core.types import AnyPath
+
+FORMAT_VERSION = 1
+MOST_TRIALS = 10_000
+
+Point = dict[str, Any]  # a value for each swept setting
+
+_PAPERS = {
+    # UEDVC's Figure 3
+    "lambda": {"command": "train", "space": {"pretrain.lambda": [0, 1 / 4, 1 / 3, 1 / 2, 3 / 4, 1]}},
+    # EC-SL's Table 4
+    "induced-set": {"command": "weakly", "space": {"weakly.network.induced_set_size": [8, 16, 32, 64]}},
+}
+
+
+class Range(Settings):
+    low: float
+    high: float
+    log: bool = False
+    integer: bool = False
+
+    @model_validator(mode="after")
+    def _check_ends(self) -> Self:
+        if self.low >= self.high or (self.log and self.low <= 0):
+            raise ValueError(
+                f"the range {self.low:g} to {self.high:g} should rise, and with log, start above 0"
+            )
+        if self.integer and not (self.low.is_integer() and self.high.is_integer()):
+            raise ValueError(f"the integer range {self.low:g} to {self.high:g} should have whole ends")
+        return self
+
+    def draw(self, rng: np.random.Generator) -> float:
+        low, high = self.low, self.high + self.integer
+        value = math.exp(rng.uniform(math.log(low), math.log(high))) if self.log else rng.uniform(low, high)
+        if self.integer:
+            return min(max(math.floor(value), int(self.low)), int(self.high))
+        return min(max(float(f"{value:.4g}"), low), high)  # short enough to read, and to type again
+
+
+_Values = Annotated[
+    Annotated[list[Any], Field(min_length=1), Tag("values")] | Annotated[Range, Tag("range")],
+    Discriminator(lambda given: "range" if isinstance(given, dict | Range) else "values"),
+]
+
+
+class Sweep(Settings):
+    """Which settings to vary, and how. Make one with `load_sweep`."""
+
+    format_version: int = FORMAT_VERSION
+    command: Literal["train", "finetune", "weakly"] = "train"  # what a trial runs
+    space: Annotated[dict[str, _Values], Field(min_length=1)]  # by dotted name
+    search: Literal["grid", "random"] = "grid"
+    trials: Annotated[int, Field(gt=0, le=MOST_TRIALS)] | None = None  # points; each runs once a seed
+    seeds: PositiveInt = 1
+    asha: bool = False
+    best_by: str | None = None
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _by_dotted_name(cls, space: object) -> object:
+        return _flat(space) if isinstance(space, dict) else space
+
+    @model_validator(mode="after")
+    def _check_search(self) -> Self:
+        ranges = [name for name, values in self.space.items() if isinstance(values, Range)]
+        if self.search == "grid" and ranges:
+            raise ValueError(f"a grid cannot cover the range of {ranges[0]}. List values, or search: random")
+        if self.search == "random" and self.trials is None:
+            raise ValueError("a random search needs a number of trials")
+        if (count := (self.trials or math.prod(map(len, self._lists()))) * self.seeds) > MOST_TRIALS:
+            raise ValueError(f"that makes {count:,} trials, and the limit is {MOST_TRIALS:,}")
+        return self
+
+    def points(self, seed: int) -> list[Point]:
+        """A random point depends on its number alone, so a sweep that is given more keeps those it has."""
+        if self.search == "random":
+            generators = (np.random.default_rng([seed, number]) for number in range(self.trials or 0))
+            return [{name: _draw(each, rng) for name, each in self.space.items()} for rng in generators]
+        lists = self._lists()
+        size = math.prod(map(len, lists))
+        if self.trials is None or self.trials >= size:
+            return [dict(zip(self.space, values, strict=True)) for values in product(*lists)]
+        if len(lists) == 1:  # spread over the list
+            chosen = [(2 * number + 1) * size // (2 * self.trials) for number in range(self.trials)]
+        else:  # even steps could fall on one value of a setting every time
+            chosen = sorted(np.random.default_rng(seed).choice(size, self.trials, replace=False))
+        places = (np.unravel_index(number, [len(values) for values in lists]) for number in chosen)
+        return [{n: each[i] for n, each, i in zip(self.space, lists, at, strict=True)} for at in places]
+
+    def _lists(self) -> list[list[Any]]:
+        return [values for values in self.space.values() if isinstance(values, list)]
+
+
+def load_sweep(
+    sweep: AnyPath | Mapping[str, object],
+    *,
+    values: Sequence[object] = (),
+    trials: int | None = None,
+    seeds: int | None = None,
+    asha: bool | None = None,
+    best_by: str | None = None,
+) -> Sweep:
+    """`sweep` is "lambda", "induced-set", a YAML file, or such a file's content. The rest overrides it.
+
+    `values` replaces those of a sweep over one setting.
+    """
+    source = "The sweep"
+    if isinstance(sweep, Mapping):
+        content = dict(sweep)
+    elif sweep in _PAPERS:
+        content = dict(_PAPERS[str(sweep)])
+    elif Path(sweep).exists():
+        content, source = read_settings_file(Path(sweep)), f"{sweep} and the flags"
+    else:
+        raise EventcapError(f"'{sweep}' is no sweep. Name lambda, induced-set, or a YAML file that exists.")
+    check_format_version({"format_version": FORMAT_VERSION} | content, FORMAT_VERSION, source)
+
+    if values:
+        space = content.get("space")
+        if not isinstance(space, dict) or len(names := _flat(space)) != 1:
+            raise EventcapError("--values suits a sweep over one setting. List the values in the file.")
+        content["space"] = dict.fromkeys(names, list(values))
+    given = {"trials": trials, "seeds": seeds, "asha": asha, "best_by": best_by}
+    return Sweep.parse(content | {key: value for key, value in given.items() if value is not None}, source)
+
+
+def _flat(space: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Settings may be nested, as in a config. Fractions such as 1/3 become numbers."""
+    flat: dict[str, Any] = {}
+    for name, values in space.items():
+        if isinstance(values, dict) and values and not values.keys() & Range.model_fields.keys():
+            flat |= _flat(values, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = (
+                list(map(_number, values)) if isinstance(values, list | tuple) else values
+            )
+    return flat
+
+
+def _number(value: object) -> object:
+    found = re.fullmatch(r"(\d+)/([1-9]\d*)", value) if isinstance(value, str) else None
+    return int(found[1]) / int(found[2]) if found else value
+
+
+def _draw(values: list[Any] | Range, rng: np.random.Generator) -> object:
+    return values.draw(rng) if isinstance(values, Range) else values[rng.integers(len(values))]

@@ -1,0 +1,65 @@
+"""A sweep in MLflow: a parent run, a child for each trial, and below a trial the runs of its stages."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from eventcap.core.errors import RunStopped
+from eventcap.core.run_folder import RunFolder
+from eventcap.core.store import Store, default_store_of
+from eventcap.core.tracking import Tracker, under_run
+from eventcap.tune.results import Result
+from eventcap.tune.trial import Trial
+
+_STATUS = {
+    "waiting": "SCHEDULED",
+    "running": "RUNNING",
+    "finished": "FINISHED",
+    "stopped": "KILLED",
+    "failed": "FAILED",
+}
+
+
+class SweepTracker:
+    def __init__(self, run: RunFolder, trials: Sequence[Trial]) -> None:
+        self._run, self._trials = run, trials
+        self._parent = Tracker(run, [])
+        self.trial_runs = {trial.name: self.update(trial) for trial in trials}
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What takes a rank on any node to the same store."""
+        store, ours = Store.find(self._run.path), os.environ.items()
+        return {name: value for name, value in ours if name.startswith("MLFLOW_")} | {
+            "MLFLOW_TRACKING_URI": store.tracking_uri,
+            "MLFLOW_REGISTRY_URI": store.registry_uri,
+        }
+
+    def update(self, trial: Trial) -> str | None:
+        """Bring the trial's run up to date, and return its id. A trial of one stage logs its steps there."""
+        if self._parent.run_id is None:
+            return None
+        result = Result.of(trial)
+        state, error = result.outcome.state, result.outcome.error
+        folder = RunFolder(trial.folder, trial.command, trial.public_config, {})
+        with default_store_of(self._run.path), under_run(self._parent.run_id):
+            child = Tracker(folder, trial.validations() if len(trial.stages) > 1 else [], quiet=True)
+        child.sum_up(_named(result), {"state": state, "error": error or ""})
+        child.close(_STATUS[state])
+        return child.run_id
+
+    def conclude(self, best: Result, files: Sequence[Path]) -> None:
+        self._parent.sum_up(_named(best), {"best_trial": best.trial.name}, files)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
+        stopped = isinstance(error, RunStopped | KeyboardInterrupt)
+        self._parent.close("FINISHED" if error is None else "KILLED" if stopped else "FAILED")
+
+
+def _named(result: Result) -> dict[str, float]:
+    return {f"best_{name}": value for name, value in result.scores.items()}

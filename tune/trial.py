@@ -1,0 +1,93 @@
+"""A trial: one run of a sweep, and what its folder says of it."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from eventcap.core.errors import check_format_version
+from eventcap.core.files import json_bytes, read_json, read_records, write_file
+from eventcap.core.settings import Settings
+from eventcap.tune.space import Point
+
+FORMAT_VERSION = 1
+_LONGEST_NAME = 100
+
+State = Literal["waiting", "running", "finished", "stopped", "failed"]  # only ASHA stops one for good
+Scores = dict[str, float]
+
+
+class Outcome(Settings):
+    format_version: int = FORMAT_VERSION
+    state: State = "waiting"
+    steps: dict[str, int] = {}  # that each stage was to take
+    error: str | None = None
+
+
+class Trial(Settings):
+    folder: Path
+    command: str
+    point: Point
+    config: dict[str, Any]  # complete
+    public_config: dict[str, Any]  # without the passwords in its URLs
+    stages: list[str]  # the last is judged
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log.txt"
+
+    @property
+    def judged(self) -> dict[str, Any]:
+        return self.config[self.stages[-1]]
+
+    @property
+    def metrics(self) -> Path:
+        return self.folder / (self.stages[-1] if len(self.stages) > 1 else "") / "metrics.jsonl"
+
+    @property
+    def planned_validations(self) -> int:
+        return -(-self.judged["steps"] // self.judged["validate_every"])
+
+    def validations(self) -> list[dict[str, Any]]:
+        """The records of the judged stage's validations. Pretraining's never count."""
+        return [record for record in read_records(self.metrics) if "val_loss" in record]
+
+    def merit(self, record: dict[str, Any]) -> float:
+        """The score that judges the trial, signed so that higher is better."""
+        best_by = self.judged["best_by"]
+        return record[f"val_{best_by}"] * (-1 if best_by == "loss" else 1)
+
+    def outcome(self) -> Outcome:
+        """A trial that has since been given other steps is waiting again."""
+        file = self.folder / "trial.json"
+        if not file.exists():
+            return Outcome()
+        content = read_json(file)
+        check_format_version(content, FORMAT_VERSION, file)
+        stored = Outcome.parse(content, file)
+        return stored if stored.steps == self._steps() else Outcome()
+
+    def note(self, state: State, error: str | None = None) -> None:
+        outcome = Outcome(state=state, steps=self._steps(), error=error)
+        write_file(self.folder / "trial.json", json_bytes(outcome.model_dump(), indent=2))
+
+    def _steps(self) -> dict[str, int]:
+        return {stage: self.config[stage]["steps"] for stage in self.stages}
+
+
+def shown(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def trial_name(point: Point, seed: int) -> str:
+    """It depends on the point and the seed alone, so a sweep that is given more of either finds its trials."""
+    words = ",".join(f"{name.rpartition('.')[2]}={shown(value)}" for name, value in point.items())
+    digest = hashlib.sha256(json.dumps(point, sort_keys=True).encode()).hexdigest()[:6]
+    return f"{re.sub(r'[^A-Za-z0-9=,.+-]+', '_', words)[:_LONGEST_NAME]},seed={seed}-{digest}"
