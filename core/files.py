@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock
 
 from eventcap.core.errors import EventcapError
@@ -54,18 +53,6 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> Any:
     return parse_json(read_text(path), path)
-
-
-def read_settings_file(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise EventcapError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise EventcapError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict | None):
-        raise EventcapError(f"{path} should hold settings by name, as a run's config.yaml does.")
-    return content or {}
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:

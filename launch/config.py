@@ -11,9 +11,9 @@ from pydantic import Field, PositiveFloat, PrivateAttr, model_validator
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, check_format_version
-from eventcap.core.files import read_settings_file
 from eventcap.core.run_folder import stored_versions
 from eventcap.core.settings import Settings
+from eventcap.core.settings_file import read_settings_file
 from eventcap.core.store import default_store_of
 from eventcap.core.types import AnyPath, as_location
 from eventcap.finetune.settings import FinetuneSettings

@@ -11,8 +11,8 @@ import numpy as np
 from pydantic import Discriminator, Field, PositiveInt, Tag, field_validator, model_validator
 
 from eventcap.core.errors import EventcapError, check_format_version
-from eventcap.core.files import read_settings_file
 from eventcap.core.settings import Settings
+from eventcap.core.settings_file import read_settings_file
 from eventcap.core.types import AnyPath
 
 FORMAT_VERSION = 1
@@ -134,7 +134,7 @@ def load_sweep(
         space = content.get("space")
         if not isinstance(space, dict) or len(names := _flat(space)) != 1:
             raise EventcapError("--values suits a sweep over one setting. List the values in the file.")
-        content["space"] = dict.fromkeys(names, list(values))
+        content["space"] = {name: list(values) for name in names}
     given = {"trials": trials, "seeds": seeds, "asha": asha, "best_by": best_by}
     return Sweep.parse(content | {key: value for key, value in given.items() if value is not None}, source)
 

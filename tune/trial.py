@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from eventcap.core.errors import check_format_version
 from eventcap.core.files import json_bytes, read_json, read_records, write_file
 from eventcap.core.settings import Settings
@@ -21,7 +23,7 @@ Scores = dict[str, float]
 class Outcome(Settings):
     format_version: int = FORMAT_VERSION
     state: State = "waiting"
-    steps: dict[str, int] = {}  # that each stage was to take
+    steps: dict[str, int] = Field(default_factory=dict)  # that each stage was to take
     error: str | None = None
 
 
@@ -87,7 +89,7 @@ def shown(value: object) -> str:
 
 
 def trial_name(point: Point, seed: int) -> str:
-    """It depends on the point and the seed alone, so a sweep that is given more of either finds its trials."""
+    """It depends on the point and the seed alone, so a sweep that is given more finds its trials."""
     words = ",".join(f"{name.rpartition('.')[2]}={shown(value)}" for name, value in point.items())
     digest = hashlib.sha256(json.dumps(point, sort_keys=True).encode()).hexdigest()[:6]
     return f"{re.sub(r'[^A-Za-z0-9=,.+-]+', '_', words)[:_LONGEST_NAME]},seed={seed}-{digest}"
