@@ -55,7 +55,10 @@ def deepspeed_config(settings: LoopSettings, micro_batch_size: int, micro_batche
                 f"The DeepSpeed config sets {name} to {value}, against {expected} from {origin}. "
                 'Make them agree, or set it to "auto".'
             )
-    return _nested(chosen | {name: value for name, (value, _) in ours.items()})
+    chosen |= {name: value for name, (value, _) in ours.items()}
+    # Its timer and its clipping both make the host wait for the device. Without ZeRO, Adam clips.
+    chosen["timers.throughput.enabled"] = False
+    return _nested(chosen if settings.zero_stage else chosen | {"gradient_clipping": 0.0})
 
 
 def implied_settings(config: dict[str, Any]) -> dict[str, Any]:

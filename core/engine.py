@@ -1,10 +1,10 @@
 """The DeepSpeed engine, and one optimiser step on it."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -130,32 +130,34 @@ class Engine:
 
     def step(self, step: int, batches: Sequence[Batch[Any]]) -> dict[str, float]:
         """Update the weights from this rank's micro-batches. Returns each loss of the global batch."""
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate(step, self._settings)
-        targets = self._world.sum(
-            {name: sum(b.targets[name] for b in batches) for name in batches[0].targets}
-        )
-        self._task.module.train()
-        means: Counter[str] = Counter()
-        suspects: list[str] = []
-        for number, batch in zip(self._plan.micro_batches, batches, strict=True):
-            self._seed_dropout(step, number)
-            shares = self._backward(batch, targets)
-            means.update(shares)
-            if not all(map(math.isfinite, shares.values())):
-                suspects += batch.video_ids
-            if number != self._plan.micro_batches[-1]:  # only the last call changes the weights
-                self._engine.step()
-
-        losses = self._world.sum(means)
+        shares, finite = self.queue_step(step, batches)
+        # Only here, with the whole step handed over, does the host wait for the device.
+        *values, applied = torch.cat([self._world.total(shares.sum(dim=0)), finite]).tolist()
+        losses = dict(zip(batches[0].targets, values, strict=True))
         if broken := [name for name, value in losses.items() if not math.isfinite(value)]:
+            suspects = compress(batches, (~shares.isfinite().all(dim=1)).tolist())
             raise self._not_finite(f"{broken[0]} loss", step, suspects)
-        self.skipped = not self._update()
+        self.skipped = not applied
         if self.skipped and (self.loss_scale is None or self.loss_scale.value <= SMALLEST_SCALE):
-            raise self._not_finite("gradient", step, [name for batch in batches for name in batch.video_ids])
+            raise self._not_finite("gradient", step, batches)
         self._updates += not self.skipped
         self.loss_scale = self.loss_scale and self.loss_scale.after(overflow=self.skipped)
         return losses
+
+    def queue_step(self, step: int, batches: Sequence[Batch[Any]]) -> tuple[Tensor, Tensor]:
+        """Gives each micro-batch's share of each loss, and whether the weights were changed."""
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate(step, self._settings)
+        counts = [sum(batch.targets[name] for batch in batches) for name in batches[0].targets]
+        targets = self._world.total(torch.tensor(counts)).clamp(min=1)
+        self._task.module.train()
+        shares = []
+        for number, batch in zip(self._plan.micro_batches, batches, strict=True):
+            self._seed_dropout(step, number)
+            shares.append(self._backward(batch, dict(zip(batches[0].targets, targets, strict=True))))
+            if number != self._plan.micro_batches[-1]:  # only the last call changes the weights
+                self._engine.step()
+        return torch.stack(shares), self._update()[None]
 
     def whole_weights(self) -> AbstractContextManager[None]:
         """Within the block, the task's module works as a plain one, and ranks need not keep in step."""
@@ -202,21 +204,24 @@ class Engine:
         if self._world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _backward(self, batch: Batch[Any], targets: dict[str, float]) -> dict[str, float]:
+    def _backward(self, batch: Batch[Any], targets: dict[str, Tensor]) -> Tensor:
         """Add a micro-batch's gradients. Returns its share of each loss."""
         shares: dict[str, Tensor] = {}
 
         def loss() -> Tensor | float:
             with computing_in(self._settings.precision, self._world.device):
                 sums = self._task.loss(batch.inputs.to(self._world.device))
-            shares.update({name: sums[name].float() / max(count, 1) for name, count in targets.items()})
+            shares.update({name: sums[name].float() / count for name, count in targets.items()})
             return self._task.total(shares)
 
         # DeepSpeed averages gradients over micro-batches and ranks, where these shares are to be added.
         undo_average = len(self._plan.micro_batches) * self._world.size
         total = self._engine(loss, reach_all=self._settings.zero_stage > 0)
-        self._engine.backward(total * (undo_average * self._scale))
-        return {name: share.item() for name, share in shares.items()}
+        # A lone rank has nothing to reduce, yet DeepSpeed would copy all gradients there and back.
+        alone = self._world.size == 1 and not self._settings.zero_stage
+        with self._engine.no_sync() if alone else nullcontext():
+            self._engine.backward(total * (undo_average * self._scale))
+        return torch.stack([share.detach() for share in shares.values()]).double()
 
     @property
     def _scale(self) -> float:
@@ -226,21 +231,24 @@ class Engine:
     def _unscaled(self, gradient: Tensor) -> Tensor:
         return gradient / self._scale
 
-    def _update(self) -> bool:
-        """Change the weights, unless a gradient is not finite. ZeRO 1 to 3 check that themselves."""
+    def _update(self) -> Tensor:
+        """Change the weights, unless a gradient is not finite. ZeRO 1 to 3 check and clip themselves."""
         if self._settings.zero_stage:
             self._engine.step()
-            return self._engine.was_step_applied()
-        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
-        if nn.utils.get_total_norm(gradients).isfinite():
-            self._engine.step()
-            return True
-        # DeepSpeed must count the step all the same, and Adam passes over weights without gradients.
-        with self._optimizer.register_step_pre_hook(lambda *_: self._optimizer.zero_grad()):
-            self._engine.step()
-        return False
+            return torch.full((), self._engine.was_step_applied(), device=self._world.device)
+        for weight in self._weights.values():
+            if weight.grad is None:  # as DeepSpeed's reduction leaves it
+                weight.grad = torch.zeros_like(weight)
+        norm = nn.utils.get_total_norm([w.grad for w in self._weights.values() if w.grad is not None])
+        finite, most = norm.isfinite(), self._settings.clip_norm
+        # Fused Adam divides the gradients by the first as it reads them, and does nothing if the second is 1.
+        divisor = ((norm + 1e-6) / most).clamp(min=1) if most else None
+        vars(self._optimizer).update(grad_scale=divisor, found_inf=(~finite).float())
+        self._engine.step()
+        return finite
 
-    def _not_finite(self, what: str, step: int, ours: list[str]) -> EventcapError:
+    def _not_finite(self, what: str, step: int, suspects: Iterable[Batch[Any]]) -> EventcapError:
+        ours = [video_id for batch in suspects for video_id in batch.video_ids]
         videos = dict.fromkeys(video_id for part in self._world.gather(ours) for video_id in part)
         remedy = " or --precision bf16" if self._settings.precision == "fp16" else ""
         return EventcapError(

@@ -3,11 +3,14 @@
 from collections.abc import Generator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.stopping import shielding_children
 from eventcap.core.task import Batch, Task
+
+_MOST_CHOSEN_WORKERS = 4
 
 
 class _Steps(Dataset[Any]):
@@ -22,11 +25,17 @@ class _Steps(Dataset[Any]):
 
 
 def load_steps(
-    task: Task[Any], steps: range, rows: list[range], workers: int
+    task: Task[Any], steps: range, rows: list[range], workers: int | None, device: torch.device
 ) -> Generator[list[Batch[Any]], None, None]:
-    """For each step, a micro-batch for each range of rows."""
+    """For each step, a micro-batch for each range of rows. Each worker keeps two steps ready."""
+    on_gpu = device.type == "cuda"
+    if workers is None:  # on a CPU they would only take cores from the network
+        workers = min(_MOST_CHOSEN_WORKERS, max(1, torch.get_num_threads() - 1)) if on_gpu else 0
+    loader = DataLoader(
+        _Steps(task, rows), batch_size=None, sampler=steps, num_workers=workers, pin_memory=on_gpu
+    )
     with shielding_children():
-        loaded = iter(DataLoader(_Steps(task, rows), batch_size=None, sampler=steps, num_workers=workers))
+        loaded = iter(loader)
     try:
         for batches in loaded:
             if isinstance(batches, EventcapError):

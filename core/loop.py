@@ -18,6 +18,7 @@ from eventcap.core.run_folder import RunFolder
 from eventcap.core.settings import LoopSettings
 from eventcap.core.stopping import stop_requests
 from eventcap.core.task import Batch, Task
+from eventcap.core.utilisation import matrix_rate
 from eventcap.core.world import World
 from eventcap.core.zero import start_deepspeed
 
@@ -73,7 +74,8 @@ class _Job:
         settings = self._settings
         steps = range(self.state.step, settings.steps)
         started = saved = time.perf_counter()
-        with closing(load_steps(self._task, steps, self._plan.rows(), settings.workers)) as loader:
+        loader = load_steps(self._task, steps, self._plan.rows(), settings.workers, self._world.device)
+        with closing(loader):
             for step, batches in zip(steps, loader, strict=True):
                 waited = time.perf_counter() - started
                 losses = self.engine.step(step, batches)
@@ -84,10 +86,10 @@ class _Job:
                 # Signals and clocks differ by rank, so what one rank wants, all do.
                 cause = stop_requests.cause(settings.stop_after_minutes)
                 overdue = time.perf_counter() - saved > 60 * settings.checkpoint_minutes
-                captions = sum(batch.captions for batch in batches)
-                totals = self._world.sum({"stop": bool(cause), "overdue": overdue, "captions": captions})
+                done = {name: sum(getattr(b, name) for b in batches) for name in ("captions", "operations")}
+                totals = self._world.sum({"stop": bool(cause), "overdue": overdue} | done)
                 seconds = time.perf_counter() - started
-                record = self._record(batches[0], losses, totals["captions"], seconds, waited) | figures
+                record = self._record(batches[0], losses, totals, seconds, waited) | figures
 
                 last = self.state.step == settings.steps
                 if self._task.best_by and (last or self.state.step % settings.validate_every == 0):
@@ -130,7 +132,12 @@ class _Job:
             )
 
     def _record(
-        self, batch: Batch[Any], losses: dict[str, float], captions: float, seconds: float, waited: float
+        self,
+        batch: Batch[Any],
+        losses: dict[str, float],
+        totals: dict[str, float],
+        seconds: float,
+        waited: float,
     ) -> Record:
         figures, scale = _loss_figures(self._task, losses), self.engine.loss_scale
         return {
@@ -141,10 +148,17 @@ class _Job:
             **({"fp16_scale": scale.value, "fp16_skipped": int(self.engine.skipped)} if scale else {}),
             "learning_rate": learning_rate(self.state.step - 1, self._settings),
             "rows_per_second": self._settings.batch_size / seconds,
-            "captions_per_second": captions / seconds,
+            "captions_per_second": totals["captions"] / seconds,
+            **self._utilisation(totals["operations"] / seconds),
             "seconds": seconds,
             "data_seconds": waited,
         }
+
+    def _utilisation(self, rate: float) -> Record:
+        if not rate:
+            return {}
+        possible = self._world.size * matrix_rate(self._world.device, self._settings.precision)
+        return {"gflop_per_second": rate / 1e9, "utilisation": rate / possible}
 
     def _validation(self, best_by: str) -> Record:
         with self.engine.whole_weights():

@@ -44,7 +44,7 @@ class LoopSettings(Settings):
     keep_checkpoints: PositiveInt = 2  # the newest; the best by validation is kept as well
     stop_after_minutes: PositiveFloat | None = None  # a job's time budget
     timeout_minutes: PositiveFloat = 30  # within which a stuck rank ends a job of several
-    workers: NonNegativeInt = 0  # loader processes a rank
+    workers: NonNegativeInt | None = None  # loader processes a rank; None chooses by the device
     precision: Precision = "float32"  # of the forward and backward passes; weights are always float32
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
     deepspeed: dict[str, Any] = {}  # the user's own DeepSpeed config

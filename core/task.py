@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, Protocol, Self, TypeVar
 
@@ -14,6 +14,8 @@ from eventcap.core.world import World
 
 class _Inputs(Protocol):
     def to(self, device: torch.device) -> Self: ...
+
+    def pin_memory(self) -> Self: ...
 
 
 Inputs = TypeVar("Inputs", bound=_Inputs)
@@ -29,6 +31,11 @@ class Batch(Generic[Inputs]):
     targets: dict[str, int]  # what each loss is a sum over
     inputs: Inputs
     source: str | None = None  # where data are mixed, the name under which its losses are logged too
+    operations: float = 0  # the useful ones of a training pass, where the task counts them
+
+    def pin_memory(self) -> Self:
+        """torch's loader calls this, on a thread of its own."""
+        return replace(self, inputs=self.inputs.pin_memory())
 
 
 class Task(ABC, Generic[Inputs]):

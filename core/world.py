@@ -21,6 +21,7 @@ from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.launcher import MEETING_FILE, Place, find_place, meeting_point
 from eventcap.core.settings import differences
 from eventcap.core.stopping import shielding_children
+from eventcap.core.tensors import send
 from eventcap.core.watchdog import Watchdog
 
 Value = TypeVar("Value")
@@ -49,10 +50,16 @@ class World:
         """Add up values over the ranks, which all give the same keys in the same order."""
         if self.size == 1:
             return dict(values)
-        totals = torch.tensor(list(values.values()), dtype=torch.float64, device=self.device)
-        with explaining_lost_contact():
-            dist.all_reduce(totals)
+        totals = self.total(torch.tensor(list(values.values()), dtype=torch.float64))
         return dict(zip(values, totals.tolist(), strict=True))
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks, left on the device, so that the host need not wait for it."""
+        values = send(values, self.device)
+        if self.size > 1:
+            with explaining_lost_contact():
+                dist.all_reduce(values)
+        return values
 
     def sum_any(self, values: Mapping[str, float]) -> dict[str, float]:
         """Add up values over ranks whose keys may differ. It is slower than `sum`."""

@@ -34,7 +34,7 @@ def detect(network: UEDVC, video: EncodedVideo, max_events: int) -> list[list[De
         rows = list(newest)
         mask = mask_beside(Slot(EventToken.SPAN, number + 1), EventToken.MASK)
         blocks = Blocks.stack(rows, [Block([left_to_right(slot), mask]) for slot in newest.values()])
-        outputs = network.read_events(video, blocks.to(network.device), cache)
+        outputs = network.read_events(video, blocks, cache)
 
         newest, unfinished = {}, []
         for place, (row, event) in enumerate(
@@ -47,7 +47,7 @@ def detect(network: UEDVC, video: EncodedVideo, max_events: int) -> list[list[De
                 unfinished.append(place)
         if not unfinished:
             break
-        cache = outputs.cache.carry_on(torch.tensor(unfinished, device=network.device))
+        cache = outputs.cache.carry_on(torch.tensor(unfinished))
     return found
 
 
@@ -67,7 +67,7 @@ def first_to_last(logits: Tensor) -> Tensor:
 
 def _read_events(outputs: EventOutputs, present: Tensor) -> list[Detection | None]:
     """Each row's next event, or None where the sequence ends."""
-    logits = outputs.frame_logits.float().masked_fill(~present, -1e4)
+    logits = outputs.frame_logits.float().masked_fill(~present.to(outputs.frame_logits.device), -1e4)
     if outputs.stop_logits is None:
         spans, goes_on = first_to_last(logits), logits.amax(dim=1).sigmoid()
     else:

@@ -75,11 +75,11 @@ class UedvcSpeaker:
         self, requests: Sequence[Request], said: Sequence[Words], memory: Cache | None
     ) -> tuple[Tensor, Cache | None]:
         blocks = Blocks.stack([request.row for request in requests], list(map(_next_block, requests, said)))
-        outputs = self.network.read_captions(self.video, blocks.to(self.network.device), memory)
+        outputs = self.network.read_captions(self.video, blocks, memory)
         return outputs.word_logits, outputs.cache
 
     def carry_on(self, memory: Cache, parents: Tensor) -> Cache:
-        return memory.carry_on(parents.to(self.network.device))
+        return memory.carry_on(parents)
 
 
 class Sequences:

@@ -27,7 +27,7 @@ from eventcap.pretrain.task import Pretraining
 from eventcap.weakly.task import WeakSupervision
 
 # A resumed run may change these: they decide how long it runs and how, not what a step learns from.
-_FREE_ON_RESUME = FREE_ON_RESUME | {"meteor"}
+_FREE_ON_RESUME = FREE_ON_RESUME | {"meteor", "compile"}
 
 
 def run_concepts(config: Config, out: AnyPath, *, register: str | None = None) -> Path:

@@ -70,7 +70,7 @@ class TrainingFlags:
     timeout_minutes: float | None = None
     """The time within which a stuck rank ends a job of several."""
     workers: int | None = None
-    """Data-loading processes for each rank."""
+    """Data-loading processes for each rank: by default none on a CPU, and up to 4 for a GPU."""
     precision: Literal["float32", "bf16", "fp16"] | None = None
     """Of the forward and backward passes. The weights are always float32."""
     zero_stage: Literal[0, 1, 2, 3] | None = None
@@ -121,6 +121,12 @@ class ModelFlags(TrainingFlags):
     """Give the model in --init a new input projection for any features that it has not seen."""
     concept_model: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
     """A model from `eventcap concepts`, whose concept features a new network gets too."""
+    compile: bool = False
+    """Run UEDVC's layers through torch.compile. It takes a minute at the start."""
+
+    def settings(self, *stages: str) -> dict[str, object]:
+        compiled = [stage for stage in stages if stage != "concepts"] if self.compile else []
+        return super().settings(*stages) | {f"{stage}.compile": True for stage in compiled}
 
     def _own(self) -> dict[str, object]:
         return {

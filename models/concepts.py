@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from eventcap.core.tensors import send
 from eventcap.models.settings import ConceptNetworkSettings
 
 BOUNDARIES = ("start", "middle", "end")
@@ -45,12 +46,16 @@ class ConceptNetwork(nn.Module):
         return self.folds[fold]((features - self.mean) / self.spread, present)
 
     def forward(self, features: Tensor, present: Tensor, folds: Tensor | None = None) -> Tensor:
-        """The features of training videos, each in its fold, or without `folds` those of new videos."""
+        """The features of training videos, each in its fold, or without `folds` those of new videos.
+
+        `folds` is on the host.
+        """
         if folds is None:
             return torch.stack([self.states(features, present, k) for k in range(len(self.folds))]).mean(0)
         states = features.new_zeros(*present.shape, self.settings.width)
         for fold in folds.unique().tolist():
-            states[folds == fold] = self.states(features[folds == fold], present[folds == fold], fold)
+            rows = send((folds == fold).nonzero()[:, 0], features.device)
+            states[rows] = self.states(features[rows], present[rows], fold)
         return states
 
     def tag(self, states: Tensor) -> Tags:

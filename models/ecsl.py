@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from eventcap.core.tensors import Tensors
 from eventcap.datasets.vocabulary import END, PAD
 from eventcap.models.ecsl_settings import EcslSettings
 from eventcap.models.event_captioner import EventCaptioner, confidence, log_mask
 from eventcap.models.induced_set import AttentionBlock, Gate, InducedSetAttention, top_frames
 from eventcap.models.localiser import ConceptLearner, Match, Matcher
-from eventcap.models.rows import Tensors
 
 
 class Videos(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from eventcap.core.tensors import send
 from eventcap.models.rows import EventToken, Rows, Slots, inside
 from eventcap.models.settings import ModelSettings
 
@@ -61,8 +62,12 @@ class VideoModality(nn.Module):
         features = reader.standardize(rows.features)
         if self.training and self.noise:  # noise drawn frame by frame would just be averaged away
             features = features + self.noise * torch.randn_like(features[:, :1])
-        states = reader.projection(features.masked_fill(rows.hidden[..., None], 0)) + self.modality
-        return states if self.positions is None else states + self.positions(rows.present)
+        if rows.hidden.any():
+            features = features * send(~rows.hidden[..., None], features.device)
+        states = reader.projection(features) + self.modality
+        return (
+            states if self.positions is None else states + self.positions(send(rows.present, states.device))
+        )
 
 
 class _FramePositions(nn.Module):
@@ -90,15 +95,18 @@ class EventModality(nn.Module):
         self.modality = _modality_embedding(settings.width)
         self.pointer = _Pointer(settings.width) if settings.event_pointer else None
 
-    def forward(self, slots: Slots, frames: Tensor) -> Tensor:
-        """`frames` holds the encoded video of each block, (blocks, frames, width)."""
+    def forward(self, slots: Slots, frames: Tensor, rows: Tensor) -> Tensor:
+        """`frames` holds the encoded videos, (rows, frames, width), and `rows` each block's."""
+        slots = slots.to(frames.device)
         vectors = inside(slots.span, self.projection.in_features).to(frames.dtype)
         states = self.projection(vectors) + self.modality
         states = states + sinusoids(slots.position, states.shape[-1])
         if self.pointer is None:
             return states
         weights = vectors[..., : frames.shape[1]] / vectors.sum(dim=-1, keepdim=True).clamp(min=1)
-        return states + weights @ frames + self.pointer.markers(slots.token.clamp(min=0))
+        return (
+            states + _weighted_frames(weights, frames, rows) + self.pointer.markers(slots.token.clamp(min=0))
+        )
 
     def frame_logits(self, states: Tensor, frames: Tensor | None, frame_count: int) -> Tensor:
         """The logits of x_i in Eq. 5, (blocks, slots, frames): whether each frame is in the slot's event."""
@@ -111,6 +119,16 @@ class EventModality(nn.Module):
     def stop_logits(self, states: Tensor) -> Tensor | None:
         """Whether the sequence ends here. The paper has no such head: it ends at an all-zeros vector."""
         return None if self.pointer is None else self.pointer.stop(states).squeeze(-1)
+
+
+def _weighted_frames(weights: Tensor, frames: Tensor, rows: Tensor) -> Tensor:
+    """`weights @ frames[rows]`. A row's blocks are stacked, so that no block needs a copy of the frames."""
+    before = (rows[:, None] == rows).tril(-1).sum(dim=1)  # blocks of the same row
+    most = int(before.max()) + 1
+    places = send(rows * most + before, frames.device)
+    stacked = weights.new_zeros(len(frames) * most, *weights.shape[1:]).index_copy_(0, places, weights)
+    sums = stacked.view(len(frames), -1, frames.shape[1]) @ frames
+    return sums.view(len(stacked), weights.shape[1], -1).index_select(0, places)
 
 
 class _Pointer(nn.Module):
@@ -133,9 +151,10 @@ class TextModality(nn.Module):
         self.modality = _modality_embedding(settings.width)
 
     def forward(self, slots: Slots) -> Tensor:
-        width = self.embedding.shape[1]
-        words = F.embedding(slots.token.clamp(min=0), self.embedding) * math.sqrt(width)
-        return words + sinusoids(slots.position, width) + self.modality
+        width, device = self.embedding.shape[1], self.embedding.device
+        words = F.embedding(send(slots.token.clamp(min=0), device), self.embedding)
+        waves = sinusoids(torch.arange(int(slots.position.max()) + 1, device=device), width)
+        return words * math.sqrt(width) + F.embedding(send(slots.position, device), waves) + self.modality
 
     def logits(self, states: Tensor) -> Tensor:
         """The logits of p(t_m | ...) in Eq. 1 and Eq. 7. The head is the word embedding."""

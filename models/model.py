@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from eventcap.core.tensors import send
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.spaces import match_space
 from eventcap.datasets.vocabulary import UNKNOWN, Vocabulary
@@ -36,7 +37,7 @@ class ConceptModel:
         """The rows with the concept features after their own."""
         module = self.module.to(rows.features.device).eval()
         with torch.autocast(rows.features.device.type, enabled=False):
-            states = module(rows.features.float(), rows.present, rows.folds)
+            states = module(rows.features.float(), send(rows.present, rows.features.device), rows.folds)
         return replace(rows, features=torch.cat([rows.features, states.to(rows.features.dtype)], dim=-1))
 
 

@@ -15,7 +15,7 @@ have rank 0, so every slot sees them. That one rule gives all the masks:
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple, Self
 
@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eventcap.core.tensors import Tensors, send
 from eventcap.datasets.frames import Features, Span
 
 UNSEEN = 2**30  # a rank that no horizon reaches
@@ -64,17 +65,6 @@ class Row:
     captions: Sequence[Block] = ()
     events: Block | None = None
     hidden_frames: Sequence[int] = ()
-
-
-class Tensors:
-    """A dataclass of tensors, or of more such dataclasses."""
-
-    def to(self, device: torch.device) -> Self:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
-        moved = {
-            name: value.to(device) for name, value in values.items() if isinstance(value, Tensor | Tensors)
-        }
-        return replace(self, **moved)  # type: ignore[type-var]
 
 
 @dataclass(frozen=True)
@@ -128,6 +118,8 @@ class Blocks(Tensors):
 
 @dataclass(frozen=True)
 class Rows(Tensors):
+    """Only the features go to the device. The layout stays on the host, which plans the work from it."""
+
     features: Tensor  # (rows, frames, width)
     present: Tensor  # (rows, frames): False for padding
     hidden: Tensor  # (rows, frames): the frames that MVFR masks
@@ -153,6 +145,9 @@ class Rows(Tensors):
         captions = stack_blocks([row.captions for row in rows])
         events = stack_blocks([[row.events] if row.events else [] for row in rows])
         return cls(torch.from_numpy(features), present, torch.from_numpy(hidden), captions, events, space)
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, features=send(self.features, device))
 
 
 def caption_event(number: int, span: Span) -> Slot:

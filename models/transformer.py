@@ -1,82 +1,26 @@
 """A pre-norm transformer encoder that skips padding, and can read keys and values computed earlier."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eventcap.models.rows import UNSEEN
+from eventcap.core.compiling import compiled
+from eventcap.core.tensors import pick, send
+from eventcap.models.attention import Attention, Memory, Sight, with_new_slots
 from eventcap.models.settings import ModelSettings
-
-_BLOCKED = -1e4  # a weight of exactly 0 after the softmax, and still finite in float16
-
-KeysValues = tuple[Tensor, Tensor]  # each (blocks, heads, slots, head width)
-
-
-@dataclass(frozen=True)
-class Sight:
-    """Who takes part and who sees whom, as rows.py describes. Each field is (blocks, slots)."""
-
-    present: Tensor
-    rank: Tensor
-    horizon: Tensor
-    sees_itself: Tensor
-
-    @classmethod
-    def of_frames(cls, present: Tensor) -> "Sight":
-        return cls(
-            present, torch.where(present, 0, UNSEEN), torch.zeros_like(present, dtype=torch.long), present
-        )
-
-    @classmethod
-    def join(cls, parts: list["Sight"]) -> "Sight":
-        columns = zip(*((p.present, p.rank, p.horizon, p.sees_itself) for p in parts), strict=True)
-        return cls(*(torch.cat(column, dim=1) for column in columns))
-
-
-@dataclass(frozen=True)
-class Memory:
-    """Each layer's keys and values for the slots read so far."""
-
-    layers: list[KeysValues]
-    rank: Tensor  # (blocks, slots)
-
-    def select(self, blocks: Tensor) -> "Memory":
-        layers = [
-            (keys.index_select(0, blocks), values.index_select(0, blocks)) for keys, values in self.layers
-        ]
-        return Memory(layers, self.rank[blocks])
-
-    def without_last(self) -> "Memory":
-        return Memory(
-            [(keys[:, :, :-1], values[:, :, :-1]) for keys, values in self.layers], self.rank[:, :-1]
-        )
-
-
-class _Packing:
-    """Between a padded grid, which attention needs, and its chosen slots alone, which the rest works on."""
-
-    def __init__(self, chosen: Tensor) -> None:
-        self.shape = chosen.shape
-        self.index = chosen.flatten().nonzero().squeeze(1)
-        self._everything = len(self.index) == chosen.numel()
-
-    def pack(self, grid: Tensor) -> Tensor:
-        flat = grid.flatten(0, 1)
-        return flat if self._everything else flat.index_select(0, self.index)
-
-    def pad(self, packed: Tensor) -> Tensor:
-        if not self._everything:
-            packed = packed.new_zeros(self.shape.numel(), packed.shape[1]).index_copy_(0, self.index, packed)
-        return packed.unflatten(0, self.shape)
 
 
 class _Layer(nn.Module):
+    """All states are packed: (slots, width)."""
+
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width = settings.width
-        self.heads = settings.heads
+        self.heads, self.dropout = settings.heads, settings.dropout
         self.attention_norm = nn.LayerNorm(width)
         self.query_key_value = nn.Linear(width, 3 * width)
         self.attention_out = nn.Linear(width, width)
@@ -86,33 +30,25 @@ class _Layer(nn.Module):
             nn.GELU(),
             nn.Linear(settings.feedforward, width),
         )
-        self.dropout = nn.Dropout(settings.dropout)
 
-    def forward(
-        self, states: Tensor, given: _Packing, wanted: _Packing, bias: Tensor, past: KeysValues | None
-    ) -> tuple[Tensor, KeysValues]:
-        """`states` are those of the given slots, (slots, width), and the result those of the wanted ones."""
-        projected = given.pad(self.query_key_value(self.attention_norm(states)))
-        queries, keys, values = (
-            part.transpose(1, 2) for part in projected.unflatten(2, (3, self.heads, -1)).unbind(2)
-        )
-        if past is not None:
-            keys, values = torch.cat([past[0], keys], dim=2), torch.cat([past[1], values], dim=2)
-        if wanted is not given:
-            states = states.index_select(0, torch.searchsorted(given.index, wanted.index))
-        if len(states):
-            attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
-            states = states + self.dropout(
-                self.attention_out(wanted.pack(attended.transpose(1, 2).flatten(2)))
-            )
-            states = states + self.dropout(self.feedforward(states))
-        return states, (keys, values)
+    def project(self, states: Tensor, asking: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The queries of the `asking` slots, or of all, and every slot's key and value."""
+        normed, sizes = self.attention_norm(states), [states.shape[1], 2 * states.shape[1]]
+        weights, biases = self.query_key_value.weight.split(sizes), self.query_key_value.bias.split(sizes)
+        askers = normed if asking is None else normed.index_select(0, asking)
+        return F.linear(askers, weights[0], biases[0]), F.linear(normed, weights[1], biases[1])
+
+    def finish(self, states: Tensor, attended: Tensor) -> Tensor:
+        rate = self.dropout if self.training else 0
+        states = add_with_dropout(states, self.attention_out(attended), rate)
+        return add_with_dropout(states, self.feedforward(states), rate)
 
 
 class Encoder(nn.Module):
     def __init__(self, settings: ModelSettings, layers: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(_Layer(settings) for _ in range(layers))
+        self.compiles = False
 
     def forward(
         self,
@@ -126,27 +62,42 @@ class Encoder(nn.Module):
         """Encode `grid`, (blocks, slots, width), whose slots also see those in `memory`.
 
         The last layer works only on the `wanted` slots, and the others come back as zeros.
-        `preference`, (blocks, heads, some keys), is added to the attention logits of the first keys.
+        `preference`, (blocks, heads, frames), is added to the attention logits of the first keys.
         """
-        rank = sight.rank if memory is None else torch.cat([memory.rank, sight.rank], dim=1)
-        bias = _attention_bias(sight, rank, preference).to(grid.dtype)
-        given = _Packing(sight.present)
-        at_end = given if wanted is None else _Packing(wanted)
-
-        states, remembered = given.pack(grid), []
+        keys = with_new_slots(memory, sight)
+        after = replace(memory, tables=[], own=keys) if memory else Memory([], keys)
+        finish: Callable[..., Tensor] = (
+            compiled(_Layer.finish) if self.compiles and self.training else _Layer.finish
+        )
+        states = grid.flatten(0, 1) if sight.present.all() else pick(grid, sight.present)
+        asking, attention = sight.present, None
         for depth, layer in enumerate(self.layers):
-            out = at_end if depth == len(self.layers) - 1 else given
-            states, keys_values = layer(states, given, out, bias, memory.layers[depth] if memory else None)
-            remembered.append(keys_values)
-        return at_end.pad(states), Memory(remembered, rank)
+            assert isinstance(layer, _Layer)
+            among = None
+            if depth == len(self.layers) - 1 and wanted is not None and not wanted.equal(asking):
+                among = send(wanted[asking].nonzero()[:, 0], grid.device)
+                asking, attention = wanted, None
+            queries, table = layer.project(states, among)
+            after.tables.append(torch.cat([memory.tables[depth], table]) if memory else table)
+            states = states if among is None else states.index_select(0, among)
+            if len(states):
+                attention = attention or Attention(sight, asking, after, preference, grid.device)
+                states = finish(layer, states, attention(queries, after.tables[-1], layer.heads))
+        return _padded(states, asking), after
 
 
-def _attention_bias(sight: Sight, key_rank: Tensor, preference: Tensor | None) -> Tensor:
-    """(blocks, 1 or heads, slots, keys), where the slots are the last of the keys."""
-    slots, keys = sight.rank.shape[1], key_rank.shape[1]
-    visible = key_rank[:, None, :] <= sight.horizon[:, :, None]
-    visible.diagonal(keys - slots, dim1=1, dim2=2).logical_or_(sight.sees_itself)
-    bias = torch.where(visible, 0.0, _BLOCKED)[:, None]
-    if preference is None:
-        return bias
-    return bias + F.pad(preference, (0, keys - preference.shape[2]))[:, :, None]
+def add_with_dropout(states: Tensor, branch: Tensor, rate: float) -> Tensor:
+    """On a CPU, torch draws a number for each element, slowly. Here one fast draw decides four."""
+    if not (rate and branch.is_cpu) or torch.compiler.is_compiling():
+        return states + F.dropout(branch, rate)
+    generator = np.random.SFC64(int(torch.randint(2**62, ())))
+    draws = generator.random_raw(branch.numel() // 4).view(np.uint16)  # the width is a multiple of 4
+    kept = torch.from_numpy(draws >= int(rate * 2**16)).view(branch.shape)
+    return torch.addcmul(states, branch, kept.view(torch.uint8), value=1 / (1 - rate))
+
+
+def _padded(states: Tensor, chosen: Tensor) -> Tensor:
+    if len(states) < chosen.numel():
+        places = send(chosen.flatten().nonzero()[:, 0], states.device)
+        states = states.new_zeros(chosen.numel(), states.shape[1]).index_copy_(0, places, states)
+    return states.unflatten(0, chosen.shape)

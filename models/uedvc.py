@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from eventcap.core.tensors import pick, send
+from eventcap.models.attention import Memory, Sight
 from eventcap.models.modalities import EventModality, TextModality, VideoModality
 from eventcap.models.rows import Blocks, Rows, Slots, inside
 from eventcap.models.settings import ModelSettings
-from eventcap.models.transformer import Encoder, Memory, Sight
+from eventcap.models.transformer import Encoder
 
 # Under `event_focus`, half the heads weigh a frame outside the event e^-6 times as much as one inside.
 _OUTSIDE_EVENT = -6.0
@@ -19,7 +21,7 @@ _OUTSIDE_EVENT = -6.0
 @dataclass(frozen=True)
 class EncodedVideo:
     states: Tensor  # (rows, frames, width), from the video encoder
-    present: Tensor  # (rows, frames)
+    present: Tensor  # (rows, frames), on the host
     space: int
     # Shared frames go through the cross encoder once, whatever number of blocks reads them.
     memory: Memory | None = None
@@ -38,10 +40,10 @@ class Cache:
     def carry_on(self, blocks: Tensor) -> "Cache":
         """Keep the given blocks, and forget their last slot: the [MASK] that has now been filled."""
         return Cache(
-            self.own.without_last().select(blocks),
-            self.cross.without_last().select(blocks),
-            None if self.preference is None else self.preference[blocks],
-            None if self.final_frames is None else self.final_frames[blocks],
+            self.own.carry_on(blocks),
+            self.cross.carry_on(blocks),
+            None if self.preference is None else _lines(self.preference, blocks),
+            None if self.final_frames is None else _lines(self.final_frames, blocks),
         )
 
 
@@ -86,6 +88,11 @@ class UEDVC(nn.Module):
     def device(self) -> torch.device:
         return self.final_norm.weight.device
 
+    def compile_layers(self) -> None:
+        """From now on, training runs what follows attention in each layer through `torch.compile`."""
+        for encoder in (self.video_encoder, self.event_encoder, self.text_encoder, self.cross_encoder):
+            encoder.compiles = True
+
     def encode_video(self, rows: Rows, for_events: bool) -> EncodedVideo:
         """Do all the work on the frames that doesn't depend on a block."""
         sight = Sight.of_frames(rows.present)
@@ -114,8 +121,8 @@ class UEDVC(nn.Module):
 
         (*_, word_states, query_states), cross = self._cross(video, blocks, parts, cache, preference)
         return CaptionOutputs(
-            self.text.logits(self.final_norm(word_states[words.wanted])),
-            self.video.input(video.space).regress(self.final_norm(query_states[queries.wanted])),
+            self.text.logits(self.final_norm(pick(word_states, words.wanted))),
+            self.video.input(video.space).regress(self.final_norm(pick(query_states, queries.wanted))),
             Cache(own, cross, preference=preference),
         )
 
@@ -127,14 +134,14 @@ class UEDVC(nn.Module):
         if cache is not None or not pointing:
             frames = cache.final_frames if cache else None
         elif video.final is not None:
-            frames = video.final.index_select(0, blocks.row)
+            frames = _lines(video.final, blocks.row)
         else:
             frames = self.final_norm(states[0])
 
         final = self.final_norm(states[-1])
         return EventOutputs(
-            self.event.frame_logits(final, frames, video.present.shape[1])[events.wanted],
-            self.event.stop_logits(final[events.wanted]),
+            pick(self.event.frame_logits(final, frames, video.present.shape[1]), events.wanted),
+            self.event.stop_logits(pick(final, events.wanted)),
             Cache(own, cross, final_frames=frames),
         )
 
@@ -142,7 +149,7 @@ class UEDVC(nn.Module):
         self, video: EncodedVideo, blocks: Blocks, past: Memory | None
     ) -> tuple[_Part, Memory]:
         sight = _sight(blocks.events)
-        embedded = self.event(blocks.events, video.states.index_select(0, blocks.row))
+        embedded = self.event(blocks.events, video.states, blocks.row)
         states, memory = self.event_encoder(embedded, sight, past)
         return _Part(states, sight, blocks.events.asked), memory
 
@@ -152,7 +159,7 @@ class UEDVC(nn.Module):
         That is the frames, itself among them, and the caption. So MVFR works with shared frames too.
         """
         frame = blocks.row[:, None] * video.states.shape[1] + blocks.queries.position
-        states = video.states.flatten(0, 1).index_select(0, frame.flatten()).unflatten(0, frame.shape)
+        states = _lines(video.states.flatten(0, 1), frame.flatten()).unflatten(0, frame.shape)
         return _Part(states, _sight(blocks.queries, sees_itself=False), blocks.queries.asked)
 
     def _cross(
@@ -168,10 +175,10 @@ class UEDVC(nn.Module):
         if cache is not None:
             memory = cache.cross
         elif video.memory is not None:
-            memory = video.memory.select(blocks.row)
+            memory = video.memory.shared_by(blocks.row)
         else:  # The paper's layout: frames see the block too, so each block gets its own copy of them.
             memory, present = None, video.present[blocks.row]
-            frames = video.states.index_select(0, blocks.row)
+            frames = _lines(video.states, blocks.row)
             parts = [_Part(frames, Sight.of_frames(present), present & want_frames), *parts]
 
         states, memory = self.cross_encoder(
@@ -185,9 +192,13 @@ class UEDVC(nn.Module):
 
     def _focus(self, video: EncodedVideo, blocks: Blocks) -> Tensor:
         """(blocks, heads, frames): draws half the heads to the frames of the caption's event."""
-        outside = ~inside(blocks.events.span[:, 0], video.present.shape[1])
-        focused = torch.arange(self.settings.heads, device=outside.device) < self.settings.heads / 2
-        return _OUTSIDE_EVENT * (outside[:, None, :] & focused[None, :, None])
+        outside = ~inside(blocks.events.span[:, 0], video.present.shape[1]) & video.present[blocks.row]
+        focused = torch.arange(self.settings.heads) < self.settings.heads / 2
+        return _OUTSIDE_EVENT * send(outside[:, None, :] & focused[None, :, None], self.device)
+
+
+def _lines(tensor: Tensor, numbers: Tensor) -> Tensor:
+    return tensor.index_select(0, send(numbers, tensor.device))
 
 
 def _sight(slots: Slots, sees_itself: bool = True) -> Sight:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.task import Batch, Task
+from eventcap.core.tensors import Tensors, send
 from eventcap.core.world import World
 from eventcap.datasets.concepts import concept_of, concept_shares
 from eventcap.datasets.examples import Example, Examples
@@ -21,7 +22,7 @@ from eventcap.datasets.vocabulary import Vocabulary
 from eventcap.models.concepts import BOUNDARIES, ConceptNetwork
 from eventcap.models.folder import save_model
 from eventcap.models.model import ConceptModel
-from eventcap.models.rows import Row, Rows, Tensors
+from eventcap.models.rows import Row, Rows
 from eventcap.pretrain.settings import ConceptSettings
 
 _ALL = 10**9  # of the words, and of an event's captions
@@ -63,13 +64,14 @@ class ConceptTagging(Task[Labelled]):
 
     def loss(self, inputs: Labelled) -> dict[str, Tensor]:
         rows, network = inputs.rows, self._model.module
+        present = send(rows.present, rows.features.device)
         if rows.folds is None or network.settings.folds == 1:
-            return self._losses(network(rows.features, rows.present), inputs, rows.present)
+            return self._losses(network(rows.features, present), inputs, present)
         parts = [
             self._losses(
-                network.states(rows.features, rows.present, fold),
+                network.states(rows.features, present, fold),
                 inputs,
-                rows.present & (rows.folds != fold)[:, None],
+                send(rows.present & (rows.folds != fold)[:, None], present.device),
             )
             for fold in range(network.settings.folds)
         ]

@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from eventcap.core.tensors import send
 from eventcap.models.rows import Blocks, EventToken, Rows, Slots, inside
 from eventcap.models.settings import ModelSettings
 from eventcap.models.uedvc import UEDVC
@@ -10,14 +11,18 @@ from eventcap.models.uedvc import UEDVC
 
 def row_losses(network: UEDVC, rows: Rows, label_smoothing: float) -> dict[str, Tensor]:
     """The sums over the words, frames, events and stop decisions that the rows ask for."""
+    device = network.device
     video = network.encode_video(rows, for_events=rows.events is not None)
     losses = dict.fromkeys(("words", "frames", "events", "stops"), rows.features.new_zeros(()))
 
     if (blocks := rows.captions) is not None:
         captions = network.read_captions(video, blocks)
         words, queries = blocks.words, blocks.queries
-        losses["words"] = word_loss(captions.word_logits, words.target[words.asked], label_smoothing)
-        originals = rows.features[_row_of_targets(blocks, queries), queries.position[queries.asked]]
+        losses["words"] = word_loss(
+            captions.word_logits, send(words.target[words.asked], device), label_smoothing
+        )
+        hidden = _row_of_targets(blocks, queries), queries.position[queries.asked]
+        originals = rows.features[send(hidden[0], device), send(hidden[1], device)]
         losses["frames"] = frame_loss(
             captions.features, network.video.input(rows.space).standardize(originals)
         )
@@ -29,9 +34,10 @@ def row_losses(network: UEDVC, rows: Rows, label_smoothing: float) -> dict[str, 
             ends = slots.target[slots.asked] == EventToken.END
             counted = counted & ~ends[:, None]
             losses["stops"] = F.binary_cross_entropy_with_logits(
-                events.stop_logits, ends.float(), reduction="sum"
+                events.stop_logits, send(ends.float(), device), reduction="sum"
             )
-        losses["events"] = event_loss(events.frame_logits, slots.target_span[slots.asked], counted)
+        spans = send(slots.target_span[slots.asked], device)
+        losses["events"] = event_loss(events.frame_logits, spans, send(counted, device))
     return losses
 
 
@@ -66,7 +72,7 @@ def event_loss(logits: Tensor, spans: Tensor, counted: Tensor) -> Tensor:
     The paper prints Eq. 5 without its minus sign.
     """
     labels = inside(spans, logits.shape[1]).to(logits.dtype)
-    return F.binary_cross_entropy_with_logits(logits, labels, reduction="none")[counted].sum()
+    return F.binary_cross_entropy_with_logits(logits, labels, reduction="none").where(counted, 0).sum()
 
 
 def _row_of_targets(blocks: Blocks, slots: Slots) -> Tensor:

@@ -20,6 +20,7 @@ from eventcap.datasets.sources import Data, Source
 from eventcap.datasets.stitching import is_trimmed
 from eventcap.models.folder import save_model
 from eventcap.models.model import Model, Role
+from eventcap.models.operations import useful_operations
 from eventcap.models.rows import Row, Rows
 from eventcap.pretrain.losses import row_losses, row_targets
 from eventcap.pretrain.settings import MaskedLoopSettings
@@ -54,6 +55,8 @@ class MaskedTask(Task[Rows]):
         """Train `model`'s network `role`. `loss_names` says which of `row_losses` count, and as what."""
         self._model, self._network, self._settings = model, model.networks[role], settings
         self.module = self._network.module
+        if settings.compile:
+            self._network.module.compile_layers()
         self.loss_weights = {}
         self.best_by = "loss" if data.val else None
         self._layouts = {layout.name: layout for layout in layouts if layout.probability > 0}
@@ -87,7 +90,8 @@ class MaskedTask(Task[Rows]):
         )
         if concepts := self._network.concepts:
             batch = replace(batch, inputs=replace(batch.inputs, folds=concepts.folds(batch.video_ids)))
-        return replace(batch, source=self._mixture.logged_name(source))
+        operations = useful_operations(self._network.module, batch.inputs)
+        return replace(batch, source=self._mixture.logged_name(source), operations=operations)
 
     def loss(self, inputs: Rows) -> dict[str, Tensor]:
         rows = self._network.with_concepts(inputs)

@@ -11,6 +11,7 @@ class MaskedLoopSettings(LoopSettings):
 
     mask_rate: Probability = 0.15
     label_smoothing: Probability = 0.1
+    compile: bool = False  # whether training runs the layers through torch.compile
 
 
 class PretrainSettings(MaskedLoopSettings):

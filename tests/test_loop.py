@@ -104,7 +104,7 @@ def test_two_ranks_log_what_one_does(toy, tmp_path, stage):
     )
 
     for one, two in zip(records(tmp_path / "one"), records(tmp_path / "two"), strict=True):
-        untimed = [key for key in one if "second" not in key]
+        untimed = [key for key in one if "second" not in key and key != "utilisation"]
         assert {key: two[key] for key in untimed} == pytest.approx(
             {key: one[key] for key in untimed}, abs=1e-4
         )

@@ -186,7 +186,7 @@ def test_the_network_equals_stock_transformer_layers_over_one_sequence(design):
         return states
 
     video = stock(model.video_encoder, model.video(batch))
-    event = stock(model.event_encoder, model.event(blocks.events, video))
+    event = stock(model.event_encoder, model.event(blocks.events, video, blocks.row))
     sequence = torch.cat([video, event, stock(model.text_encoder, model.text(blocks.words))], dim=1)
     blocked = torch.zeros(sequence.shape[1], sequence.shape[1], dtype=torch.bool)
     blocked[:frames, frames:] = model.settings.shared_frames

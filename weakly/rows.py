@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eventcap.core.tensors import Tensors
 from eventcap.datasets.concepts import concept_of
 from eventcap.datasets.frames import Features, resample
 from eventcap.datasets.shards import Shards
 from eventcap.datasets.vocabulary import tokenize
 from eventcap.models.ecsl import Sentences
 from eventcap.models.model import WeakModel
-from eventcap.models.rows import Tensors
 
 
 class UntimedRow(NamedTuple):

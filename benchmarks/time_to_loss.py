@@ -1,0 +1,134 @@
+"""Training time to one validation loss: `small` against the paper's recipe at the same size.
+
+    python benchmarks/time_to_loss.py TRAIN_SHARDS VAL_SHARDS --out FOLDER
+
+Both learn captioning from scratch, on eventcap's engine, and each run has a whole schedule of its own.
+The paper's loss at its best learning rate is the target. `small` gets more steps until it is there.
+Times are CPU seconds of training steps. The same command, run again, skips the runs that are done.
+"""
+
+import json
+import time
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import tyro
+
+import eventcap
+from eventcap.core.console import say
+from eventcap.core.engine import BatchPlan, Engine, OptimizerState
+from eventcap.core.loader import load_steps
+from eventcap.core.world import join_world
+from eventcap.datasets.examples import Examples
+from eventcap.finetune.rows import CausalRows
+from eventcap.finetune.task import Finetuning
+from eventcap.launch.config import Config
+from eventcap.launch.stages import open_data
+from eventcap.launch.starting_model import starting_model
+from eventcap.models.model import Network
+from eventcap.models.rows import Rows
+from eventcap.pretrain.losses import row_losses, row_targets
+
+_SIZES = ("width", "heads", "feedforward", "cross_layers", "max_frames", "max_words", "max_vocabulary")
+
+
+class Run(NamedTuple):
+    loss: float
+    seconds: float
+    preset: str
+    steps: int
+    learning_rate: float
+
+
+def main(
+    train: str,
+    val: str,
+    /,
+    *,
+    out: Path,
+    paper_steps: int = 3000,
+    first_steps: int = 40,
+    batch_size: int = 32,
+    learning_rate: float = 4e-3,
+) -> None:
+    """Args:
+    batch_size: Rows a step, for both.
+    learning_rate: Where the search starts. It halves or doubles for as long as the loss falls.
+    """
+    out.mkdir(parents=True, exist_ok=True)
+    sizes = eventcap.load_config(train=train, preset="small").model.model_dump(include=set(_SIZES))
+    runs: list[Run] = []
+
+    def run(preset: str, steps: int, rate: float) -> Run:
+        loop = {"steps": steps, "learning_rate": rate, "batch_size": batch_size}
+        config = eventcap.load_config(
+            train=train, val=val, preset=preset, settings={"model": sizes, "finetune": loop}
+        )
+        file = out / f"{preset}-{steps}-{batch_size}-{rate:g}.json"
+        if not file.exists():
+            file.write_text(json.dumps([*_train(config), preset, steps, rate]))
+        runs.append(Run(*json.loads(file.read_text())))
+        say(str(runs[-1]))
+        return runs[-1]
+
+    def at_best_rate(preset: str, steps: int, rate: float) -> Run:
+        best = first = run(preset, steps, rate)
+        for factor in (0.5, 2):
+            while (other := run(preset, steps, best.learning_rate * factor)).loss < best.loss:
+                best = other
+            if best is not first:
+                break
+        return best
+
+    target = at_best_rate("paper", paper_steps, learning_rate)
+    for growth in count():
+        ours = at_best_rate("small", round(first_steps * 1.5**growth), learning_rate)
+        learning_rate = ours.learning_rate
+        if ours.loss <= target.loss or ours.seconds > target.seconds:
+            break
+
+    print("| Preset | Steps | Learning rate | CPU seconds | Validation loss |\n" + "|---" * 5 + "|")
+    for each in runs:
+        print("| {2} | {3} | {4:g} | {1:.0f} | {0:.3f} |".format(*each))
+    outcome = f"does in {ours.seconds:.0f} s: {target.seconds / ours.seconds:.1f} times as fast"
+    print(
+        f"\nThe paper's recipe reaches {target.loss:.3f} in {target.seconds:.0f} s. "
+        f"small {outcome if ours.loss <= target.loss else 'does not'}."
+    )
+
+
+def _train(config: Config) -> tuple[float, float]:
+    world, data, settings = join_world(), open_data(config), config.finetune
+    model = starting_model(config, data.train, "captioner")
+    task = Finetuning(model, "captioning", replace(data, val=None), settings, config.seed)
+    plan = BatchPlan.make(settings, world)
+    engine = Engine(task, settings, plan, world, config.seed, OptimizerState())
+    started = time.process_time()
+    for step, batches in enumerate(load_steps(task, range(settings.steps), plan.rows(), 0, world.device)):
+        engine.step(step, batches)
+    seconds = time.process_time() - started
+    engine.release()
+
+    network = model.networks["captioner"]
+    assert data.val
+    examples = Examples(data.val, network.vocabulary, config.model.max_frames, config.model.max_words)
+    return _loss_a_word(network, examples), seconds
+
+
+@torch.no_grad()
+def _loss_a_word(network: Network, examples: Examples) -> float:
+    """Of every word and end marker, without smoothing, whatever share of them training masked."""
+    module, layout, total, words = network.module.eval(), CausalRows(True, 1).captioning, 0.0, 0
+    videos = range(len(examples.shards))
+    for first in videos[::16]:
+        rows = Rows.stack([layout(examples.whole(video), None) for video in videos[first : first + 16]])
+        total += row_losses(module, rows.to(module.device), label_smoothing=0)["words"].item()
+        words += row_targets(rows, module.settings)["words"]
+    return total / words
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

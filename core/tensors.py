@@ -1,0 +1,43 @@
+"""Getting a batch from the host to the device, without making the host wait for the device."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any, Self
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def send(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    """A copy from memory that is not pinned would first wait for all the work that the GPU has been given."""
+    tensor = torch.as_tensor(values)
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def pick(grid: Tensor, chosen: Tensor) -> Tensor:
+    """`grid[chosen]`, for a mask of two dimensions on the host, which so knows the result's size."""
+    return grid.flatten(0, 1).index_select(0, send(chosen.flatten().nonzero()[:, 0], grid.device))
+
+
+class Tensors:
+    """A dataclass of tensors, or of more such dataclasses."""
+
+    def to(self, device: torch.device) -> Self:
+        return self._with_each(
+            lambda part: send(part, device) if isinstance(part, Tensor) else part.to(device)
+        )
+
+    def pin_memory(self) -> Self:
+        return self._with_each(
+            lambda part: (part.contiguous() if isinstance(part, Tensor) else part).pin_memory()
+        )
+
+    def _with_each(self, change: Callable[[Any], Any]) -> Self:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+        changed = {
+            name: change(value) for name, value in values.items() if isinstance(value, Tensor | Tensors)
+        }
+        return replace(self, **changed)  # type: ignore[type-var]
