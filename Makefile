@@ -22,7 +22,7 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# All cluster and registry trials, the slow ones too.
+# All cluster, sweep and registry trials, the slow ones too.
 # They need root, and the Debian packages that .ci/run installs.
 trials: $(INSTALLED)
 	$(BIN)/pytest tests/cluster tests/test_registry.py -m 'slow or not slow' -raP --show-capture=stdout

@@ -44,7 +44,7 @@ def deepspeed_config(settings: LoopSettings, micro_batch_size: int, micro_batche
         "zero_force_ds_cpu_optimizer": (False, "eventcap's optimiser"),
     }
     fixed = ours | _half_precision(settings)
-    chosen = {"zero_optimization.reduce_bucket_size": _BUCKET_SIZE}
+    chosen: dict[str, Any] = {"zero_optimization.reduce_bucket_size": _BUCKET_SIZE}
     for name, value in _given(settings.deepspeed).items():
         if name not in fixed:
             _require_tunable(name, value)

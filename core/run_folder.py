@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -128,11 +129,20 @@ class RunFolder:
 def stored_identity(folder: Path) -> dict[str, Any] | None:
     """None for a run that ended before its first checkpoint too: it has nothing to resume or protect."""
     file = folder / _RUN_FILE
-    if not file.exists() or not any(folder.glob("**/checkpoints/step-*")):
+    work = chain(
+        folder.glob("**/checkpoints/step-*"), folder.glob("trials/*/model")
+    )  # the second, of a sweep
+    if not file.exists() or not any(work):
         return None
     stored = read_json(file)
     check_format_version(stored, FORMAT_VERSION, file)
     return stored["identity"]
+
+
+def set_aside(folder: Path) -> Path:
+    """Make way for a run that has to start again, and lose nothing."""
+    names = (folder.with_name(f"{folder.name}.earlier-{number}") for number in count(1))
+    return folder.rename(next(name for name in names if not name.exists()))
 
 
 def stored_versions(folder: Path) -> dict[str, str]:

@@ -53,11 +53,11 @@ class Store:
     @property
     def local_uri(self) -> str | None:
         """A server's address may hold a password, so only a local store's is written down."""
-        return self.tracking_uri if _file(self.tracking_uri) else None
+        return self.tracking_uri if sqlite_file(self.tracking_uri) else None
 
     def open(self) -> Any:
         """A client, for reading. MLflow would make a store that is missing, and then find nothing in it."""
-        for file in filter(None, map(_file, (self.tracking_uri, self.registry_uri))):
+        for file in filter(None, map(sqlite_file, (self.tracking_uri, self.registry_uri))):
             if not file.is_file():
                 raise EventcapError(
                     f"There is no MLflow store at {file}. "
@@ -67,7 +67,7 @@ class Store:
 
     def open_for_runs(self) -> tuple[Any, str]:
         """A client and the id of the experiment to log to. Both are made if they are new."""
-        file = _file(self.tracking_uri)
+        file = sqlite_file(self.tracking_uri)
         with _sqlite_store(file) if file else nullcontext():
             client = _mlflow().MlflowClient(self.tracking_uri, self.registry_uri)
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "eventcap")
@@ -79,7 +79,7 @@ class Store:
     def open_for_models(self) -> tuple[Any, str]:
         """As `open_for_runs`, and the registry, which may be a store of its own, is made too."""
         client, experiment_id = self.open_for_runs()
-        file = _file(self.registry_uri)
+        file = sqlite_file(self.registry_uri)
         with _sqlite_store(file) if file else nullcontext():
             client.search_registered_models(max_results=1)
         return client, experiment_id
@@ -172,21 +172,21 @@ def _noted_file(run: Path) -> Path | None:
     """`train` has no MLflow run of its own. Its stages have."""
     stages = sorted(run.glob(f"*/{NOTE_FILE}")) if (run / "run.json").exists() else []
     uris = (read_note(folder).get("default_uri") for folder in (run, *(note.parent for note in stages)))
-    return next((_file(uri) for uri in uris if uri), None)
+    return next((sqlite_file(uri) for uri in uris if uri), None)
 
 
-def _file(uri: str) -> Path | None:
+def sqlite_file(uri: str) -> Path | None:
     return Path(uri.removeprefix(_SQLITE).partition("?")[0]) if uri.startswith(_SQLITE) else None
 
 
 def _absolute(uri: str) -> str:
-    file, (_, mark, options) = _file(uri), uri.partition("?")
+    file, (_, mark, options) = sqlite_file(uri), uri.partition("?")
     return f"{_SQLITE}{file.absolute()}{mark}{options}" if file else uri
 
 
 def _shown(uri: str) -> str:
     """Without a user, a password and a query."""
-    return str(_file(uri) or re.sub(r"(?<=://).*@|^[^/]*@", "", uri).partition("?")[0])
+    return str(sqlite_file(uri) or re.sub(r"(?<=://).*@|^[^/]*@", "", uri).partition("?")[0])
 
 
 @contextmanager

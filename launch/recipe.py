@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 from eventcap.core.console import say, warn
 from eventcap.core.engine import BatchPlan
 from eventcap.core.files import json_bytes, write_file
-from eventcap.core.run_folder import stored_identity
+from eventcap.core.run_folder import set_aside, stored_identity
 from eventcap.core.types import AnyPath
 from eventcap.core.world import join_world
 from eventcap.datasets.sources import Data
@@ -114,8 +113,7 @@ def _set_aside_if_stale(run: Path, config: Config) -> None:
     identity = stored_identity(run)
     models = {"init": config.init, "concept_model": config.concept_model}
     if identity and any(identity[key] != checksum_of_model(model) for key, model in models.items()):
-        names = (run.with_name(f"{run.name}.earlier-{number}") for number in count(1))
-        aside = run.rename(next(name for name in names if not name.exists()))
+        aside = set_aside(run)
         say(f"The model that {run} starts from has changed, so it starts again. The earlier run is {aside}.")
 
 

@@ -144,8 +144,8 @@ def _trial(shared: Config, command: str, point: Point, seed: int, out: Path, ran
     config = with_settings(shared, point | {"seed": seed}, source)
     stages = [stage for stage in STAGES[command] if stage != "concepts" or config.train_concepts]
     try:
-        for stage in stages:
-            BatchPlan.make(getattr(config, stage), World(0, ranks, torch.device("cpu")))
+        world = World(0, ranks, torch.device("cpu"))
+        plans = {stage: BatchPlan.make(getattr(config, stage), world) for stage in stages}
     except EventcapError as error:
         raise EventcapError(f"{source}: {error}") from None
     if (
@@ -157,6 +157,9 @@ def _trial(shared: Config, command: str, point: Point, seed: int, out: Path, ran
             "With pretrain.detector_lambda, `train` makes two networks, and a trial is judged by one. "
             "Pass --task detection or --task captioning, or --set pretrain.detector_lambda=null."
         )
+    if ranks > 1:  # so that one process, given the trial's config, draws the same dropout and negatives
+        sizes = {f"{stage}.micro_batch_size": plan.micro_batch_size for stage, plan in plans.items()}
+        config = with_settings(config, sizes, source)
     # The values as they were understood, so that 1e-3 and 0.001 are one trial.
     settings = stored_settings(config)
     point = {name: _look_up(settings, name) for name in point}

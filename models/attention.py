@@ -123,11 +123,10 @@ class Attention:
         answers = []
         for group, some_queries, some_table in zip(self._groups, asked, read, strict=True):
             keys, values = some_table.view(*group.keys.shape, 2, heads, -1).unbind(2)
-            parts = (some_queries.view(*group.queries.shape, heads, -1), keys, values)
+            lanes = some_queries.view(*group.queries.shape, heads, -1)
+            q, k, v = (part.transpose(1, 2) for part in (lanes, keys, values))
             bias = None if group.bias is None else group.bias.to(queries.dtype)
-            attended = F.scaled_dot_product_attention(
-                *(part.transpose(1, 2) for part in parts), attn_mask=bias
-            )
+            attended = F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
             answers.append(attended.transpose(1, 2).reshape(some_queries.shape))
         return self._fetch_answers(torch.cat(answers) if len(answers) > 1 else answers[0])
 

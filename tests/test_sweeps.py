@@ -39,7 +39,8 @@ def test_part_of_a_grid_is_so_many_different_points_of_it(sizes, trials, seed):
     whole = load_sweep({"space": space}).points(seed)
     part = load_sweep({"space": space}, trials=trials).points(seed)
     assert len({json.dumps(point) for point in part}) == len(part) == min(trials, len(whole))
-    assert all(point in whole for point in part)
+    more = load_sweep({"space": space}, trials=trials + 1).points(seed)
+    assert all(point in whole and point in more for point in part)
 
 
 @given(st.integers(1, 50), st.integers(1, 1000), st.booleans(), st.booleans(), st.integers(0, 9))
@@ -115,7 +116,7 @@ def test_a_mistake_is_found_before_any_trial(
 
 
 def ended(folder, value, seed, state, scores, best_by="cider"):
-    """A trial with a validation for each score. Pretraining's loss is lowest where the scores are worst."""
+    """A trial with a validation for each score. Pretraining's figures say the opposite."""
     config = {"seed": seed, "pretrain": {"steps": 1}, "finetune": {"steps": 2, "best_by": best_by}}
     point = {"pretrain.lambda": value}
     trial = Trial(
@@ -127,9 +128,10 @@ def ended(folder, value, seed, state, scores, best_by="cider"):
         stages=["pretrain", "finetune"],
     )
     trial.note(state, "It broke." if state == "failed" else None)
-    for stage in trial.stages:
+    for stage, sign in (("pretrain", -1), ("finetune", 1)):
         lines = [
-            {"step": n, "val_loss": score, "val_cider": score} for n, score in enumerate(scores, start=1)
+            {"step": n, "val_loss": sign * score, "val_cider": sign * score}
+            for n, score in enumerate(scores, start=1)
         ]
         (trial.folder / stage).mkdir()
         (trial.folder / stage / "metrics.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in lines))
@@ -160,6 +162,27 @@ def test_points_are_ranked_by_their_mean_and_unfinished_ones_come_last(tmp_path)
 def test_by_loss_the_lowest_wins(tmp_path):
     trials = [ended(tmp_path, value, 0, "finished", [value + 3, value + 2], "loss") for value in (1, 0)]
     assert [standing.score("loss") for standing in rank(trials)] == [[2], [3]]
+
+
+def test_more_pretraining_voids_a_trials_scores_and_less_is_refused(tmp_path):
+    trial = ended(tmp_path, 0, 0, "finished", [1, 2])
+    shorter, longer = (
+        trial.model_copy(update={"config": trial.config | {"pretrain": {"steps": n}}}) for n in (0, 5)
+    )
+    with pytest.raises(EventcapError, match="cannot go back to 0"):
+        shorter.require_enough_steps()
+    longer.require_enough_steps()
+    assert (trial.outcome().state, longer.outcome().state) == ("finished", "waiting")
+    longer.queue()
+    assert longer.validations() == [] and (trial.folder / "finetune.earlier-1/metrics.jsonl").exists()
+
+
+def test_finished_trials_keep_other_settings_out_of_their_folder(toy, tmp_path, planned):
+    """Even once their checkpoints have been deleted."""
+    eventcap.run_sweep(tiny(toy / "train", val=toy / "val"), load_sweep("lambda"), tmp_path)
+    (planned[0].folder / "model").mkdir(parents=True)
+    with pytest.raises(EventcapError, match="differs in train"):
+        eventcap.run_sweep(tiny(toy / "val", val=toy / "val"), load_sweep("lambda"), tmp_path)
 
 
 def test_a_newer_trial_record_is_refused(tmp_path):

@@ -30,6 +30,7 @@ class Plan(Settings):
     asha: bool
     rank_module: str
     env: dict[str, str]  # for the ranks
+    home: Path  # the user's, with any credentials. Ray may have been started with another.
     mlflow_runs: dict[str, str | None]  # by trial
 
     @property

@@ -39,7 +39,8 @@ def main() -> None:
         print(f"error: {error}", flush=True)
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
-        print(f"error: Ray failed: {' '.join(str(error).split()):.300} See {plan.log}.", flush=True)
+        last_words = (str(error).strip() or repr(error)).splitlines()[-1]  # it may hold a whole traceback
+        print(f"error: Ray failed: {last_words:.300} See {plan.log}.", flush=True)
     finally:
         _leave_nothing(scratch)
         os._exit(status)

@@ -13,17 +13,22 @@ from ray.tune.schedulers import ASHAScheduler
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.stopping import RESUME_ME
+from eventcap.core.store import sqlite_file
 from eventcap.tune.plan import Plan, Resources
 from eventcap.tune.ranks import Ranks
 from eventcap.tune.trial import Trial
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_TO_SAVE = 300
+_RETRIES = 2  # of a trial that Ray has lost, with its node for instance. One that fails by itself gets none.
 
 
 def run_trials(plan: Plan) -> None:
     os.environ.update(
-        TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", TUNE_DISABLE_SIGINT_HANDLER="1", RAY_CHDIR_TO_TRIAL_DIR="0"
+        TUNE_DISABLE_STRICT_METRIC_CHECKING="1",  # a trial's last report has no score for ASHA
+        TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1",
+        TUNE_DISABLE_SIGINT_HANDLER="1",
+        RAY_CHDIR_TO_TRIAL_DIR="0",
     )
     needs, trials = _needs(plan.resources), {trial.name: trial for trial in plan.trials}
     trainable = tune.with_parameters(_Trainable, plan=plan, here=str(Path.cwd()), has_gpu=needs["GPU"] > 0)
@@ -43,6 +48,7 @@ def run_trials(plan: Plan) -> None:
             storage_path=str(storage),
             stop=_WhenAllHaveSaved(plan),
             callbacks=[_Notes(trials)],
+            failure_config=tune.FailureConfig(max_failures=_RETRIES),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             verbose=0,
         ),
@@ -54,6 +60,11 @@ def _needs(resources: Resources) -> dict[str, float]:
     have = ray.cluster_resources()
     gpus = min(have.get("GPU", 0), 1) if resources.gpus is None else resources.gpus
     needs = {"CPU": resources.ranks * resources.cpus, "GPU": resources.ranks * gpus}
+    if resources.address and resources.gpus is None and not gpus:
+        print(
+            "warning: The cluster has no GPU now, so trials use CPUs. To wait for GPUs, pass --gpus 1.",
+            flush=True,
+        )
     for kind, need in needs.items():
         most = max(node["Resources"].get(kind, 0) for node in ray.nodes())
         if need > most:
@@ -73,8 +84,13 @@ class _Trainable(tune.Trainable):
         env = plan.env | {"OMP_NUM_THREADS": str(plan.resources.cpus)}
         if not has_gpu:
             env["CUDA_VISIBLE_DEVICES"] = ""
+        if plan.home.is_dir():
+            env["HOME"] = str(plan.home)
         if not self._trial.folder.is_dir():
             raise EventcapError(f"This node cannot see {self._trial.folder}. Give --out a shared folder.")
+        store = sqlite_file(env["MLFLOW_TRACKING_URI"])
+        if store and plan.mlflow_runs[self._trial.name] and not store.exists():
+            raise EventcapError(f"This node cannot see {store}. Set MLFLOW_TRACKING_URI to a shared store.")
         order = {
             "trial": self._trial.model_dump(mode="json"),
             "mlflow_run": plan.mlflow_runs[self._trial.name],

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from itertools import product
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -82,12 +82,12 @@ class Sweep(Settings):
             raise ValueError(f"a grid cannot cover the range of {ranges[0]}. List values, or search: random")
         if self.search == "random" and self.trials is None:
             raise ValueError("a random search needs a number of trials")
-        if (count := (self.trials or math.prod(map(len, self._lists()))) * self.seeds) > MOST_TRIALS:
-            raise ValueError(f"that makes {count:,} trials, and the limit is {MOST_TRIALS:,}")
+        if (total := (self.trials or math.prod(map(len, self._lists()))) * self.seeds) > MOST_TRIALS:
+            raise ValueError(f"that makes {total:,} trials, and the limit is {MOST_TRIALS:,}")
         return self
 
     def points(self, seed: int) -> list[Point]:
-        """A random point depends on its number alone, so a sweep that is given more keeps those it has."""
+        """A sweep that is given more trials keeps the points that it has."""
         if self.search == "random":
             generators = (np.random.default_rng([seed, number]) for number in range(self.trials or 0))
             return [{name: _draw(each, rng) for name, each in self.space.items()} for rng in generators]
@@ -95,10 +95,9 @@ class Sweep(Settings):
         size = math.prod(map(len, lists))
         if self.trials is None or self.trials >= size:
             return [dict(zip(self.space, values, strict=True)) for values in product(*lists)]
-        if len(lists) == 1:  # spread over the list
-            chosen = [(2 * number + 1) * size // (2 * self.trials) for number in range(self.trials)]
-        else:  # even steps could fall on one value of a setting every time
-            chosen = sorted(np.random.default_rng(seed).choice(size, self.trials, replace=False))
+        chosen = sorted(
+            _first_different(_spread(size) if len(lists) == 1 else _drawn(size, seed), self.trials)
+        )
         places = (np.unravel_index(number, [len(values) for values in lists]) for number in chosen)
         return [{n: each[i] for n, each, i in zip(self.space, lists, at, strict=True)} for at in places]
 
@@ -155,6 +154,24 @@ def _flat(space: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
 def _number(value: object) -> object:
     found = re.fullmatch(r"(\d+)/([1-9]\d*)", value) if isinstance(value, str) else None
     return int(found[1]) / int(found[2]) if found else value
+
+
+def _spread(size: int) -> Iterator[int]:
+    """The middle of a list, then its quarters, its eighths and so on."""
+    return (odd * size // 2**level for level in count(1) for odd in range(1, 2**level, 2))
+
+
+def _drawn(size: int, seed: int) -> Iterator[int]:
+    """For a grid of several settings, where even steps could fall on one value of a setting every time."""
+    rng = np.random.default_rng(seed)
+    return (int(rng.integers(size)) for _ in count())
+
+
+def _first_different(numbers: Iterator[int], how_many: int) -> set[int]:
+    found: set[int] = set()
+    while len(found) < how_many:
+        found.add(next(numbers))
+    return found
 
 
 def _draw(values: list[Any] | Range, rng: np.random.Generator) -> object:

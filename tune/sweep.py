@@ -7,9 +7,10 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from eventcap.core.console import say, warn
-from eventcap.core.errors import EventcapError, RunStopped
+from eventcap.core.errors import EventcapError, RunStopped, name_some
 from eventcap.core.files import json_bytes, new_folder, write_file
 from eventcap.core.lifeline import start_on_lifeline
 from eventcap.core.run_folder import RunFolder
@@ -24,7 +25,6 @@ from eventcap.tune.trial import Trial
 RESULTS_FILE = "results.csv"
 PLOT_FILE = "results.png"
 
-_ENDED = ("finished", "stopped")
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_BETWEEN_LINES = 60
 
@@ -39,9 +39,7 @@ def conduct(
     minutes: float | None,
 ) -> None:
     """Run the trials that have not ended, failed ones too, and make `run` the run folder of the best."""
-    for trial in trials:
-        if trial.outcome().state not in _ENDED:
-            trial.note("waiting")
+    _queue(run, trials, asha)
     with SweepTracker(run, trials) as tracker:
         plan = Plan(
             folder=run.path,
@@ -50,6 +48,7 @@ def conduct(
             asha=asha,
             rank_module=rank_module,
             env=tracker.environment,
+            home=Path.home(),
             mlflow_runs=tracker.trial_runs,
         )
         if waiting := plan.waiting():
@@ -61,7 +60,21 @@ def conduct(
         tracker.conclude(best, [run.path / RESULTS_FILE, run.path / PLOT_FILE])
 
 
-def _drive(plan: Plan, minutes: float | None, on_change: Callable[[Trial], None]) -> None:
+def _queue(run: RunFolder, trials: list[Trial], asha: bool) -> None:
+    for trial in trials:
+        trial.require_enough_steps()
+    for trial in trials:
+        if trial.outcome().state not in ("finished", *(["stopped"] if asha else [])):
+            trial.queue()
+    earlier = {model.parent.name for model in run.path.glob("trials/*/model")}
+    if left_out := sorted(earlier - {trial.name for trial in trials}):
+        warn(
+            f"The results leave out trials that this sweep no longer has: {name_some(left_out)}. "
+            "Their folders stay, and they count again once their values and seeds are back."
+        )
+
+
+def _drive(plan: Plan, minutes: float | None, on_change: Callable[[Trial], object]) -> None:
     plan.stop_file.unlink(missing_ok=True)
     watcher, cause = _Watcher(plan, on_change), None
     with plan.log.open("wb") as log:
@@ -82,8 +95,7 @@ def _drive(plan: Plan, minutes: float | None, on_change: Callable[[Trial], None]
 
     left = sum(trial.outcome().state in ("waiting", "running") for trial in plan.trials)
     if left and driver.returncode and not cause:
-        lines = plan.log.read_text(errors="replace").splitlines()
-        raise EventcapError(last_complaint(lines, driver.returncode))
+        raise EventcapError(last_complaint(_lines(plan.log), driver.returncode))
     if left:
         stop_requests.forget()
         raise RunStopped(
@@ -93,7 +105,7 @@ def _drive(plan: Plan, minutes: float | None, on_change: Callable[[Trial], None]
 
 
 class _Watcher:
-    def __init__(self, plan: Plan, on_change: Callable[[Trial], None]) -> None:
+    def __init__(self, plan: Plan, on_change: Callable[[Trial], object]) -> None:
         self._plan, self._on_change = plan, on_change
         self._open = plan.waiting()
         self._running: set[str] = set()
@@ -107,23 +119,28 @@ class _Watcher:
                 self._running.add(trial.name)
                 say(f"{trial.name}: started")
                 self._on_change(trial)
-            elif state not in ("running", "waiting"):
+            elif state != "running" and (state != "waiting" or trial.name in self._running):
                 self._open.remove(trial)
+                self._pass_on_warnings(trial.log, f"{trial.name}: ")
                 _announce(Result.of(trial))
                 self._on_change(trial)
-        if not self._running:
-            self._pass_on_warnings()
+        self._pass_on_warnings(self._plan.log)
         if time.monotonic() - self._said_at > _SECONDS_BETWEEN_LINES:
             self._said_at = time.monotonic()
             for trial in self._open:
-                if trial.name in self._running and (lines := trial.log.read_bytes().splitlines()):
-                    say(f"{trial.name}: {lines[-1].decode(errors='replace'):.200}")
+                if trial.name in self._running and (lines := _lines(trial.log)):
+                    say(f"{trial.name}: {lines[-1]:.200}")
 
-    def _pass_on_warnings(self) -> None:
-        for line in self._plan.log.read_text(errors="replace").splitlines():
+    def _pass_on_warnings(self, log: Path, source: str = "") -> None:
+        """Each is said once, for the first trial that has it."""
+        for line in _lines(log):
             if line.startswith("warning: ") and line not in self._warnings:
                 self._warnings.add(line)
-                warn(line.removeprefix("warning: "))
+                warn(source + line.removeprefix("warning: "))
+
+
+def _lines(log: Path) -> list[str]:
+    return log.read_text(errors="replace").splitlines() if log.exists() else []
 
 
 def _announce(result: Result) -> None:

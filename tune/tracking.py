@@ -45,7 +45,7 @@ class SweepTracker:
         state, error = result.outcome.state, result.outcome.error
         folder = RunFolder(trial.folder, trial.command, trial.public_config, {})
         with default_store_of(self._run.path), under_run(self._parent.run_id):
-            child = Tracker(folder, trial.validations() if len(trial.stages) > 1 else [], quiet=True)
+            child = Tracker(folder, [], quiet=True)
         child.sum_up(_named(result), {"state": state, "error": error or ""})
         child.close(_STATUS[state])
         return child.run_id

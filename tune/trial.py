@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from eventcap.core.errors import check_format_version
+from eventcap.core.errors import EventcapError, check_format_version
 from eventcap.core.files import json_bytes, read_json, read_records, write_file
+from eventcap.core.run_folder import set_aside
 from eventcap.core.settings import Settings
 from eventcap.tune.space import Point
 
@@ -66,17 +67,36 @@ class Trial(Settings):
 
     def outcome(self) -> Outcome:
         """A trial that has since been given other steps is waiting again."""
+        stored = self._stored()
+        return stored if stored.steps == self._steps() else Outcome()
+
+    def require_enough_steps(self) -> None:
+        stored, steps = self._stored(), self._steps()
+        for stage, done in stored.steps.items() if stored.state in ("finished", "stopped") else ():
+            if steps[stage] < done:
+                raise EventcapError(
+                    f"The trial {self.name} has had {done} steps of {stage}, and cannot go back to "
+                    f"{steps[stage]}. Raise --steps, or give --out a new folder."
+                )
+
+    def queue(self) -> None:
+        """If an earlier stage has more steps now, the judged one starts again, and its scores are void."""
+        before, now, judged = self._stored().steps, self._steps(), self.metrics.parent
+        if any(before.get(stage, now[stage]) != now[stage] for stage in self.stages[:-1]) and judged.exists():
+            set_aside(judged)
+        self.note("waiting")
+
+    def note(self, state: State, error: str | None = None) -> None:
+        outcome = Outcome(state=state, steps=self._steps(), error=error)
+        write_file(self.folder / "trial.json", json_bytes(outcome.model_dump(), indent=2))
+
+    def _stored(self) -> Outcome:
         file = self.folder / "trial.json"
         if not file.exists():
             return Outcome()
         content = read_json(file)
         check_format_version(content, FORMAT_VERSION, file)
-        stored = Outcome.parse(content, file)
-        return stored if stored.steps == self._steps() else Outcome()
-
-    def note(self, state: State, error: str | None = None) -> None:
-        outcome = Outcome(state=state, steps=self._steps(), error=error)
-        write_file(self.folder / "trial.json", json_bytes(outcome.model_dump(), indent=2))
+        return Outcome.parse(content, file)
 
     def _steps(self) -> dict[str, int]:
         return {stage: self.config[stage]["steps"] for stage in self.stages}

@@ -74,7 +74,7 @@ def test_two_trials_give_every_output_and_keep_to_loopback(namespace, toy, tmp_p
         "--best-by",
         "f1",
         "--register",
-        "swept",
+        "best",
     )
     finish(namespace, tmp_path, *words, before=strace)
 
@@ -82,7 +82,7 @@ def test_two_trials_give_every_output_and_keep_to_loopback(namespace, toy, tmp_p
     assert {name.removeprefix("::ffff:") for name in named} - {"::1"} == {"127.0.0.1"}
 
     best, other = results(tmp_path)
-    assert {best["pretrain.lambda"], other["pretrain.lambda"]} == {"0.25", "0.75"}
+    assert {best["pretrain.lambda"], other["pretrain.lambda"]} == {"0.25", "0.5"}
     assert float(best["f1"]) == records(out / "trials" / best["trial"] / "finetune")[-1]["val_f1"]
     assert float(best["f1"]) >= float(other["f1"]) and Image.open(out / "results.png").format == "PNG"
     again = eventcap.run_recipe(eventcap.load_config(file=out / "config.yaml"), tmp_path / "again")
@@ -90,11 +90,11 @@ def test_two_trials_give_every_output_and_keep_to_loopback(namespace, toy, tmp_p
 
     parent = json.loads((out / "mlflow.json").read_text())["run_id"]
     trials = children(parent)
-    assert {trial.data.params["pretrain.lambda"] for trial in trials} == {"0.25", "0.75"}
+    assert {trial.data.params["pretrain.lambda"] for trial in trials} == {"0.25", "0.5"}
     assert [(trial.info.status, len(children(trial.info.run_id))) for trial in trials] == [
         ("FINISHED", 2)
     ] * 2
-    assert mlflow.MlflowClient().get_model_version("swept", 1).tags["parent_run"] == parent
+    assert mlflow.MlflowClient().get_model_version("best", 1).tags["parent_run"] == parent
 
 
 @pytest.mark.slow
@@ -130,19 +130,42 @@ def test_a_killed_sweep_leaves_no_process_and_resumes_from_checkpoints(namespace
 
 
 @pytest.mark.slow
-def test_asha_stops_a_poor_trial_early(namespace, toy, tmp_path):
-    space = {"finetune.learning_rate": [1e-2, 1e-7]}
-    words = flags(tmp_path, small(toy, 200, validate_every=20), command="finetune", space=space, asha=True)
-    finish(namespace, tmp_path, *words, "--parallel", 1, "--best-by", "loss")
+def test_asha_stops_a_poor_trial_in_its_fine_tuning_and_across_a_resume(namespace, toy, tmp_path):
+    words = flags(tmp_path, small(toy, 80, validate_every=10), space={"finetune.learning_rate": [1e-2]})
+    finish(namespace, tmp_path, *words, "--best-by", "loss", "--asha")
+    finish(namespace, tmp_path, *words, "--best-by", "loss", "--asha", "--values", 1e-2, 1e-7)
     good, poor = results(tmp_path)
     assert (good["state"], poor["state"], poor["finetune.learning_rate"]) == ("finished", "stopped", "1e-07")
-    assert steps_logged(tmp_path / "sweep/trials" / poor["trial"]) < 100
+    folder = tmp_path / "sweep/trials" / poor["trial"]
+    assert steps_logged(folder / "finetune") < steps_logged(folder / "pretrain") == 80
+
+
+@pytest.mark.slow
+def test_a_trial_that_ray_loses_goes_on_from_its_checkpoint(namespace, toy, tmp_path):
+    config = small(toy, 150, checkpoint_every=10)
+    words = flags(tmp_path, config, command="finetune", space={"finetune.learning_rate": [1e-3]})
+    with start(namespace, tmp_path, *words) as job:
+        job.wait_until(lambda: any(steps_logged(trial) > 25 for trial in tmp_path.glob("sweep/trials/*")))
+        job.rank(0).parent().kill()
+        assert job.status() == 0, job.output
+    assert "Resuming" in next(tmp_path.glob("sweep/trials/*/log.txt")).read_text()
+
+
+@pytest.mark.slow
+def test_trials_of_two_ranks_run_side_by_side(namespace, toy, tmp_path):
+    words = flags(
+        tmp_path, small(toy, 30), command="finetune", space={"finetune.learning_rate": [1e-3, 2e-3]}
+    )
+    four_cores = ("env", "RAY_OVERRIDE_RESOURCES=" + json.dumps({"CPU": 4}))
+    output = finish(namespace, tmp_path, *words, "--ranks", 2, before=four_cores)
+    assert output.rindex(": started") < output.index(": finished")
+    assert [row["state"] for row in results(tmp_path)] == ["finished"] * 2
 
 
 @pytest.mark.slow
 def test_a_trial_of_two_ranks_equals_one_process(namespace, toy, tmp_path):
-    config = weak(toy / "train", 4, val=toy / "val", micro_batch_size=4)
-    words = ("induced-set", *flags(tmp_path, config), "--values", 2, 3, "--ranks", 2)
+    config = weak(toy / "train", 4, val=toy / "val")
+    words = ("induced-set", *flags(tmp_path, config), "--values", 2, 900, "--ranks", 2)
     with start(namespace, tmp_path, *words) as job:
 
         def has_second_rank():
@@ -150,7 +173,7 @@ def test_a_trial_of_two_ranks_equals_one_process(namespace, toy, tmp_path):
                 return job.rank(1)
 
         job.wait_until(has_second_rank, pause=0.2)
-        assert job.status() == 0, job.output
+        assert job.status() == 0 and "The induced set has" in job.output, job.output
     for trial in (tmp_path / "sweep/trials" / row["trial"] for row in results(tmp_path)):
         alone = eventcap.run_weakly(eventcap.load_config(file=trial / "config.yaml"), tmp_path / trial.name)
         assert loss_gap(trial, alone.parent) < 1e-4
