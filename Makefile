@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 SOURCES := __init__.py __main__.py core datasets models evaluation inference pretrain finetune weakly tune launch
 
-.PHONY: install demo test trials lint format
+.PHONY: install demo test trials gpu-test lint format
 
 install: $(INSTALLED)
 
@@ -26,6 +26,9 @@ test: $(INSTALLED)
 # They need root, and the Debian packages that .ci/run installs.
 trials: $(INSTALLED)
 	$(BIN)/pytest tests/cluster tests/test_registry.py -m 'slow or not slow' -raP --show-capture=stdout
+
+gpu-test: $(INSTALLED)
+	EVENTCAP_TEST_GPU=1 $(BIN)/pytest tests/test_speed.py -k on_a_gpu
 
 # mypy goes by folder names, so it is shown the sources under one called eventcap.
 lint: $(INSTALLED)

@@ -31,6 +31,7 @@ from eventcap.core.utilisation import matrix_rate
 from eventcap.core.world import default_device
 
 BASELINE = "baseline"
+_STEPS_TO_EMPTY_A_LOADER = 12
 Starters = Mapping[str, Callable[[], Workload]]
 
 
@@ -51,25 +52,28 @@ def contests(bench: Bench) -> dict[str, dict[str, Callable[[], Workload]]]:
             "base": partial(bench.ours, "base", "finetune"),
         },
         # Without a cache, a whole batch would take the baseline minutes on a CPU.
-        "Detect and describe, videos a second": {
+        "Detect and describe in float32, videos a second": {
             BASELINE: partial(bench.plain_decoding, 2 if default_device().type == "cpu" else 32),
             "base": partial(bench.our_decoding, 32),
         },
     }
 
 
-def race(starters: Starters, repeats: int, warm_up: int) -> dict[str, list[Timed]]:
-    """The runners take a step each in turn, so that all feel a change in the machine's speed."""
+def race(starters: Starters, repeats: int) -> dict[str, list[Timed]]:
+    """The runners take turns, so that all feel a change in the machine's speed. The first is not counted."""
     workloads = {name: start() for name, start in starters.items()}
     times: dict[str, list[Timed]] = {name: [] for name in workloads}
-    for _ in range(warm_up + repeats):
+    for _ in range(1 + repeats):
         for name, workload in workloads.items():
+            if torch.cuda.is_available():  # use up what its workers have loaded during the others' turns
+                list(islice(workload, _STEPS_TO_EMPTY_A_LOADER))
+                torch.cuda.synchronize()
             started = time.perf_counter()
             done = next(workload)
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             times[name].append(Timed(done, time.perf_counter() - started))
-    return {name: each[warm_up:] for name, each in times.items()}
+    return {name: each[1:] for name, each in times.items()}
 
 
 def figures(times: dict[str, list[Timed]], best_rate: float) -> dict[str, dict[str, Any]]:
@@ -91,6 +95,7 @@ def peak_bytes(start: Callable[[], Workload]) -> int:
 
 
 def _own_peak(start: Callable[[], Workload]) -> int:
+    multiprocessing.set_start_method("fork", force=True)  # a loader's workers, as in any other process
     list(islice(start(), 3))
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
@@ -118,7 +123,7 @@ def measure(bench: Bench, entries: Mapping[str, Starters], repeats: int) -> dict
     rates, times = [yardstick()], {}
     for title, starters in entries.items():
         say(f"{title}...")
-        times[title] = race(starters, repeats, warm_up=1 if default_device().type == "cpu" else 10)
+        times[title] = race(starters, repeats)
         rates.append(yardstick())
     say("Peak memory...")
     return {
@@ -166,7 +171,7 @@ def main() -> None:
         "annotations", type=Path, nargs="?", default=data and f"{data}/activitynet/train.json"
     )
     parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help="alone, it prints JSON instead")
-    parser.add_argument("--repeats", type=int, default=30 if on_gpu else 5, help="timed steps of each runner")
+    parser.add_argument("--repeats", type=int, default=5, help="timed steps of each runner")
     parser.add_argument("--captions", type=int, default=1024 if on_gpu else 64, help="a step, in one pass")
     parser.add_argument("--precision", choices=("float32", "bf16"), default="bf16" if on_gpu else "float32")
     parser.add_argument("--compile", action="store_true", help="our training, as the trainers' flag does")

@@ -4,7 +4,8 @@
 
 Both learn captioning from scratch, on eventcap's engine, and each run has a whole schedule of its own.
 The paper's loss at its best learning rate is the target. `small` gets more steps until it is there.
-Times are CPU seconds of training steps. The same command, run again, skips the runs that are done.
+Times are of the training steps alone, in CPU seconds where there is no GPU. The same command, run again,
+skips the runs that are done.
 """
 
 import json
@@ -23,6 +24,7 @@ from eventcap.core.engine import BatchPlan, Engine, OptimizerState
 from eventcap.core.loader import load_steps
 from eventcap.core.world import join_world
 from eventcap.datasets.examples import Examples
+from eventcap.datasets.shards import Shards
 from eventcap.finetune.rows import CausalRows
 from eventcap.finetune.task import Finetuning
 from eventcap.launch.config import Config
@@ -49,7 +51,7 @@ def main(
     /,
     *,
     out: Path,
-    paper_steps: int = 3000,
+    paper_steps: int = 2000,
     first_steps: int = 40,
     batch_size: int = 32,
     learning_rate: float = 4e-3,
@@ -60,6 +62,7 @@ def main(
     """
     out.mkdir(parents=True, exist_ok=True)
     sizes = eventcap.load_config(train=train, preset="small").model.model_dump(include=set(_SIZES))
+    data = "-".join(Shards([each]).checksum[:8] for each in (train, val))
     runs: list[Run] = []
 
     def run(preset: str, steps: int, rate: float) -> Run:
@@ -67,7 +70,7 @@ def main(
         config = eventcap.load_config(
             train=train, val=val, preset=preset, settings={"model": sizes, "finetune": loop}
         )
-        file = out / f"{preset}-{steps}-{batch_size}-{rate:g}.json"
+        file = out / f"{preset}-{steps}-{batch_size}-{rate:g}-{data}.json"
         if not file.exists():
             file.write_text(json.dumps([*_train(config), preset, steps, rate]))
         runs.append(Run(*json.loads(file.read_text())))
@@ -84,13 +87,16 @@ def main(
         return best
 
     target = at_best_rate("paper", paper_steps, learning_rate)
+    # A target that it reaches long before its end would flatter us.
+    while (sooner := run("paper", target.steps // 2, target.learning_rate)).loss <= target.loss:
+        target = sooner
     for growth in count():
         ours = at_best_rate("small", round(first_steps * 1.5**growth), learning_rate)
         learning_rate = ours.learning_rate
         if ours.loss <= target.loss or ours.seconds > target.seconds:
             break
 
-    print("| Preset | Steps | Learning rate | CPU seconds | Validation loss |\n" + "|---" * 5 + "|")
+    print("| Preset | Steps | Learning rate | Seconds | Validation loss |\n" + "|---" * 5 + "|")
     for each in runs:
         print("| {2} | {3} | {4:g} | {1:.0f} | {0:.3f} |".format(*each))
     outcome = f"does in {ours.seconds:.0f} s: {target.seconds / ours.seconds:.1f} times as fast"
@@ -106,10 +112,11 @@ def _train(config: Config) -> tuple[float, float]:
     task = Finetuning(model, "captioning", replace(data, val=None), settings, config.seed)
     plan = BatchPlan.make(settings, world)
     engine = Engine(task, settings, plan, world, config.seed, OptimizerState())
-    started = time.process_time()
+    clock = time.process_time if world.device.type == "cpu" else time.perf_counter
+    started = clock()
     for step, batches in enumerate(load_steps(task, range(settings.steps), plan.rows(), 0, world.device)):
         engine.step(step, batches)
-    seconds = time.process_time() - started
+    seconds = clock() - started
     engine.release()
 
     network = model.networks["captioner"]

@@ -253,5 +253,5 @@ class Engine:
         remedy = " or --precision bf16" if self._settings.precision == "fp16" else ""
         return EventcapError(
             f"The {what} is not finite at step {step + 1}, on the videos {name_some(videos, most=32)}. "
-            f"Training stopped before the update. Try a lower --learning-rate{remedy}."
+            f"Training stopped, and this step was not saved. Try a lower --learning-rate{remedy}."
         )

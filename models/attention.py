@@ -5,6 +5,7 @@ like length form a *group*, and a group is one call of fused attention. The host
 layout alone, once for all layers, so it never waits for the device.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -13,8 +14,10 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from eventcap.core.tensors import send
+from eventcap.models.rows import UNSEEN
 
 Array = NDArray[Any]
 
@@ -22,7 +25,13 @@ _BLOCKED = -1e4  # a weight of exactly 0 after the softmax, and still finite in 
 _LANE_SLOTS = 64  # longer lanes fetch frames less often, but hold more slots that cannot see each other
 _SHORTER = 0.7  # a lane of this share of a group's length may start the next group,
 _SLOTS_WORTH_A_CALL = 128  # if that saves so much padding. On a GPU a call costs more than any padding.
-_NOWHERE = -1
+_NOWHERE, _PADDING, _EVERYONE = (
+    -1,
+    -2,
+    -3,
+)  # no place; a place that is no slot's own; the block of shared frames
+# Not cuDNN's kernel, which makes a plan for each new shape.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,10 @@ class Keys(NamedTuple):
 
 @dataclass(frozen=True)
 class Memory:
-    """The keys and values of the slots read so far. Blocks point into the tables, so none is copied."""
+    """The keys and values of the slots read so far. Blocks point into the tables, so choosing is free.
+
+    Decoding appends to the tables in place, so it may go on from a step's memory only once.
+    """
 
     tables: list[Tensor]  # for each layer, (slots, 2 × width)
     own: Keys
@@ -71,6 +83,18 @@ class Memory:
         kept = blocks.numpy()
         own = Keys(self.own.place[kept, :-1], self.own.rank[kept, :-1])
         return Memory(self.tables, own, self.frames, None if self.row is None else self.row[kept])
+
+
+def appended(table: Tensor, new: Tensor) -> Tensor:
+    """Without gradients, a table gets room to grow, or decoding would copy all of it for every word."""
+    if torch.is_grad_enabled():
+        return torch.cat([table, new])
+    old, (lines, width) = len(table), (len(table) + len(new), table.shape[1])
+    if table.untyped_storage().nbytes() < table.nbytes + new.nbytes:
+        table = table.new_empty(2 * lines, width)[:old].copy_(table)
+    table = table.as_strided((lines, width), (width, 1))
+    table[old:] = new
+    return table
 
 
 def with_new_slots(memory: Memory | None, sight: Sight) -> Keys:
@@ -126,27 +150,33 @@ class Attention:
             lanes = some_queries.view(*group.queries.shape, heads, -1)
             q, k, v = (part.transpose(1, 2) for part in (lanes, keys, values))
             bias = None if group.bias is None else group.bias.to(queries.dtype)
-            attended = F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
+            with sdpa_kernel(_KERNELS) if q.is_cuda else nullcontext():
+                attended = F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
             answers.append(attended.transpose(1, 2).reshape(some_queries.shape))
         return self._fetch_answers(torch.cat(answers) if len(answers) > 1 else answers[0])
 
     def _group(self, first_blocks: Array, queries: Array, own: Array, real: Array) -> _Group:
-        block, horizon, itself = self._queries[:, queries, None]
-        owner, rank, place = self._keys[:, own]
-        sees = (owner[:, None] == block) & (rank[:, None] <= horizon) | (place[:, None] == itself)
-        sees &= real[:, None]
+        askers, (owner, rank, place) = self._queries[:, queries], self._keys[:, own]
+        keys = np.stack([owner, np.where(real, rank, UNSEEN), np.where(real, place, _PADDING)])
         if (frames := self._memory.frames) is not None and self._memory.row is not None:
             shared = frames.place[self._memory.row[first_blocks]]
-            sees = np.concatenate([(shared != _NOWHERE)[:, None].repeat(sees.shape[1], axis=1), sees], axis=2)
+            ranks = np.where(shared == _NOWHERE, UNSEEN, 0)
+            keys = np.dstack([np.stack(np.broadcast_arrays(_EVERYONE, ranks, _PADDING)), keys])
             place = np.hstack([shared.clip(min=0), place])
-        if sees.all() and self._preference is None:
+        one_block_a_lane = (askers[0] == askers[0, :, :1]).all()
+        if one_block_a_lane and keys[1].max() <= askers[1].min() and self._preference is None:
             return _Group(queries, place, None)
+        return _Group(queries, place, self._bias(send(askers, self._device), send(keys, self._device)))
 
-        bias = torch.where(send(sees, self._device), 0.0, _BLOCKED)[:, None]
-        if self._preference is not None:
-            preference = F.pad(self._preference, (0, place.shape[1] - self._preference.shape[2]))
-            bias = preference[send(block[..., 0], self._device)].transpose(1, 2).add_(bias)
-        return _Group(queries, place, bias)
+    def _bias(self, askers: Tensor, keys: Tensor) -> Tensor:
+        """It is large, and so is made on the device."""
+        (block, horizon, itself), (owner, rank, place) = askers[..., None], keys[:, :, None]
+        sees = ((owner == block) | (owner == _EVERYONE)) & (rank <= horizon) | (place == itself)
+        bias = torch.where(sees, 0.0, _BLOCKED)[:, None]
+        if self._preference is None:
+            return bias
+        preference = F.pad(self._preference, (0, keys.shape[2] - self._preference.shape[2]))
+        return preference[block[..., 0]].transpose(1, 2).add_(bias)
 
 
 class _Fetch:

@@ -35,7 +35,9 @@ class ConceptModel:
     @torch.no_grad()
     def joined(self, rows: Rows) -> Rows:
         """The rows with the concept features after their own."""
-        module = self.module.to(rows.features.device).eval()
+        module = self.module.eval()
+        if module.mean.device != rows.features.device:  # on a GPU, every move lays the LSTMs out anew
+            module.to(rows.features.device)
         with torch.autocast(rows.features.device.type, enabled=False):
             states = module(rows.features.float(), send(rows.present, rows.features.device), rows.folds)
         return replace(rows, features=torch.cat([rows.features, states.to(rows.features.dtype)], dim=-1))

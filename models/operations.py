@@ -10,7 +10,7 @@ from eventcap.models.rows import Rows
 from eventcap.models.uedvc import UEDVC
 
 
-def useful_operations(network: UEDVC, rows: Rows) -> float:
+def useful_operations(network: UEDVC, rows: Rows, vocabulary_size: int) -> float:
     settings, frames = network.settings, rows.present.sum(dim=1)
     width, feature_width = settings.width, network.video.input(rows.space).projection.in_features
 
@@ -33,7 +33,7 @@ def useful_operations(network: UEDVC, rows: Rows) -> float:
         targets, queries = blocks.words.asked.sum(dim=1), blocks.queries.asked.sum(dim=1)
         total += encoder(settings.event_layers, events, events) + encoder(settings.text_layers, words, words)
         total += crossing(blocks.row, events + words + queries, targets + queries, want_frames=False)
-        total += width * int(targets.sum() * len(network.text.embedding) + queries.sum() * feature_width)
+        total += width * int(targets.sum() * vocabulary_size + queries.sum() * feature_width)
     if (blocks := rows.events) is not None:
         events = blocks.events.present.sum(dim=1)
         total += encoder(settings.event_layers, events, events)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from eventcap.core.compiling import compiled
 from eventcap.core.tensors import pick, send
-from eventcap.models.attention import Attention, Memory, Sight, with_new_slots
+from eventcap.models.attention import Attention, Memory, Sight, appended, with_new_slots
 from eventcap.models.settings import ModelSettings
 
 
@@ -78,7 +78,7 @@ class Encoder(nn.Module):
                 among = send(wanted[asking].nonzero()[:, 0], grid.device)
                 asking, attention = wanted, None
             queries, table = layer.project(states, among)
-            after.tables.append(torch.cat([memory.tables[depth], table]) if memory else table)
+            after.tables.append(appended(memory.tables[depth], table) if memory else table)
             states = states if among is None else states.index_select(0, among)
             if len(states):
                 attention = attention or Attention(sight, asking, after, preference, grid.device)

@@ -90,7 +90,7 @@ class MaskedTask(Task[Rows]):
         )
         if concepts := self._network.concepts:
             batch = replace(batch, inputs=replace(batch.inputs, folds=concepts.folds(batch.video_ids)))
-        operations = useful_operations(self._network.module, batch.inputs)
+        operations = useful_operations(self._network.module, batch.inputs, len(self._network.vocabulary))
         return replace(batch, source=self._mixture.logged_name(source), operations=operations)
 
     def loss(self, inputs: Rows) -> dict[str, Tensor]:

@@ -126,7 +126,7 @@ def test_the_useful_operations_are_most_of_those_that_torch_counts(design, layou
     model, rows = network(design, width=128, feedforward=512), rows_for(layout)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # it misses the fused one
         sum(row_losses(model, rows, 0).values()).backward()
-    assert 0.93 < useful_operations(model, rows) / counter.get_total_flops() <= 1
+    assert 0.93 < useful_operations(model, rows, WORDS) / counter.get_total_flops() <= 1
 
 
 def test_compiled_training_follows_eager_training_on_one_graph(toy, tmp_path):
@@ -139,7 +139,7 @@ def test_compiled_training_follows_eager_training_on_one_graph(toy, tmp_path):
     assert compiled == pytest.approx(eager, rel=1e-4) and stats["unique_graphs"] == before + 1
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU, and `make gpu-test`")
 @pytest.mark.parametrize("compile_", [False, True])
 def test_on_a_gpu_bf16_follows_float32_and_no_step_waits(toy, tmp_path, monkeypatch, compile_):
     eventcap.run_finetuning(tiny(toy / "train", 6), tmp_path / "float32")
