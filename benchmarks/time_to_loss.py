@@ -11,7 +11,6 @@ skips the runs that are done.
 import json
 import time
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,20 +51,23 @@ def main(
     *,
     out: Path,
     paper_steps: int = 2000,
-    first_steps: int = 40,
-    batch_size: int = 32,
+    first_steps: int = 400,
+    captions: int = 32,
     learning_rate: float = 4e-3,
 ) -> None:
     """Args:
-    batch_size: Rows a step, for both.
+    first_steps: Of `small`, whose learning rate is chosen at this length.
+    captions: A step, for both. A row of `small` holds all of a video's.
     learning_rate: Where the search starts. It halves or doubles for as long as the loss falls.
     """
     out.mkdir(parents=True, exist_ok=True)
     sizes = eventcap.load_config(train=train, preset="small").model.model_dump(include=set(_SIZES))
     data = "-".join(Shards([each]).checksum[:8] for each in (train, val))
+    counts = Shards([train]).manifests[0]
     runs: list[Run] = []
 
     def run(preset: str, steps: int, rate: float) -> Run:
+        batch_size = captions if preset == "paper" else round(captions * counts.videos / counts.captions)
         loop = {"steps": steps, "learning_rate": rate, "batch_size": batch_size}
         config = eventcap.load_config(
             train=train, val=val, preset=preset, settings={"model": sizes, "finetune": loop}
@@ -90,11 +92,9 @@ def main(
     # A target that it reaches long before its end would flatter us.
     while (sooner := run("paper", target.steps // 2, target.learning_rate)).loss <= target.loss:
         target = sooner
-    for growth in count():
-        ours = at_best_rate("small", round(first_steps * 1.5**growth), learning_rate)
-        learning_rate = ours.learning_rate
-        if ours.loss <= target.loss or ours.seconds > target.seconds:
-            break
+    ours = at_best_rate("small", first_steps, learning_rate)
+    while ours.loss > target.loss and ours.seconds < target.seconds:
+        ours = run("small", round(1.25 * ours.steps), ours.learning_rate)
 
     print("| Preset | Steps | Learning rate | Seconds | Validation loss |\n" + "|---" * 5 + "|")
     for each in runs:

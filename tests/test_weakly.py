@@ -182,7 +182,11 @@ def test_two_ranks_at_zero_3_match_one(toy, untimed, tmp_path):
     for one, two in zip(records(tmp_path / "one"), records(tmp_path / "two"), strict=True):
         keys = [key for key in one if "second" not in key]
         assert {key: two[key] for key in keys} == pytest.approx({key: one[key] for key in keys}, abs=1e-3)
-    assert torch.equal(*(last_checkpoint(tmp_path / run)["proposals.spans"] for run in ("one", "two")))
+    one, two = (last_checkpoint(tmp_path / run) for run in ("one", "two"))
+    assert torch.equal(one["proposals.spans"], two["proposals.spans"])
+    # Adam turns the rounding of a gradient that should be 0 into a whole step, so a few weights may differ.
+    gaps = torch.cat([(one[name] - two[name]).float().abs().flatten() for name in one])
+    assert (gaps < 1e-4).float().mean() > 0.99
 
 
 def test_the_paper_starts_from_windows_and_renews_them_after_the_step(untimed):
