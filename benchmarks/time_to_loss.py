@@ -3,7 +3,7 @@
     python benchmarks/time_to_loss.py TRAIN_SHARDS VAL_SHARDS --out FOLDER
 
 Both learn captioning from scratch, on eventcap's engine, and each run has a whole schedule of its own.
-The paper's loss at its best learning rate is the target. `small` gets more steps until it is there.
+The paper's loss at its best learning rate is the target. `small` gets the fewest steps that reach it.
 Times are of the training steps alone, in CPU seconds where there is no GPU. The same command, run again,
 skips the runs that are done.
 """
@@ -94,7 +94,9 @@ def main(
         target = sooner
     ours = at_best_rate("small", first_steps, learning_rate)
     while ours.loss > target.loss and ours.seconds < target.seconds:
-        ours = run("small", round(1.25 * ours.steps), ours.learning_rate)
+        ours = run("small", round(1.1 * ours.steps), ours.learning_rate)
+    while (sooner := run("small", round(ours.steps / 1.1), ours.learning_rate)).loss <= target.loss:
+        ours = sooner
 
     print("| Preset | Steps | Learning rate | Seconds | Validation loss |\n" + "|---" * 5 + "|")
     for each in runs:
