@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from fractions import Fraction
 from statistics import mean
 from typing import Any
 
@@ -53,7 +54,9 @@ def _lay_out_axis(panel: Axes, values: list[Any]) -> list[float]:
     """Where each value goes. Values that are no numbers are spaced evenly."""
     labels = [shown(value).replace("$", r"\$") for value in values]
     if all(type(value) in (int, float) for value in values):
-        places = values
+        places, fractions = values, [Fraction(value).limit_denominator(10) for value in values]
+        if all(float(fraction) == value for fraction, value in zip(fractions, values, strict=True)):
+            labels = list(map(str, fractions)) if max(map(len, labels)) > 4 else labels  # 1/3, not 0.3333
         if 0 < _LOG_SPAN * min(values) <= max(values):
             panel.set_xscale("log")
     else:
