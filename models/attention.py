@@ -25,11 +25,9 @@ _BLOCKED = -1e4  # a weight of exactly 0 after the softmax, and still finite in 
 _LANE_SLOTS = 64  # longer lanes fetch frames less often, but hold more slots that cannot see each other
 _SHORTER = 0.7  # a lane of this share of a group's length may start the next group,
 _SLOTS_WORTH_A_CALL = 128  # if that saves so much padding. On a GPU a call costs more than any padding.
-_NOWHERE, _PADDING, _EVERYONE = (
-    -1,
-    -2,
-    -3,
-)  # no place; a place that is no slot's own; the block of shared frames
+_NOWHERE = -1  # the place of a slot that is absent
+_PADDING = -2  # the place of a key that is no slot's own
+_EVERYONE = -3  # the block of shared frames
 # Not cuDNN's kernel, which makes a plan for each new shape.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
