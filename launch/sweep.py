@@ -47,11 +47,13 @@ def run_sweep(
     gpus: float | None = None,
     parallel: int | None = None,
     register: str | None = None,
+    overwrite: bool = False,
 ) -> Path:
     """Run a sweep around `config` in the folder `out`, or resume it there. Returns the best model's folder.
 
     Ray is started on this machine, unless `address` names a cluster. A trial has `ranks`, each with `cpus`
-    and `gpus`, and at most `parallel` trials run at once.
+    and `gpus`, and at most `parallel` trials run at once. `overwrite` lets the sweep replace files in `out`
+    that it did not write.
     """
     if find_place().size > 1:
         raise EventcapError("A sweep starts its own ranks. Run it without a launcher, and pass --ranks.")
@@ -66,7 +68,7 @@ def run_sweep(
         config = _for_sweeping(config, sweep, data)
         trials = _trials(config, sweep, out, ranks)
         run = run_folder(config, data, out, f"tune {sweep.command}", list(STAGES[sweep.command]))
-        run = replace(run, config=run.config | {"sweep": sweep.model_dump(mode="json")})
+        run = replace(run, config=run.config | {"sweep": sweep.model_dump(mode="json")}, overwrite=overwrite)
         with run.claimed(World(0, 1, torch.device("cpu"))):
             conduct(
                 run, trials, resources, asha=sweep.asha, rank_module="eventcap.launch.trial", minutes=minutes

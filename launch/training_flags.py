@@ -43,6 +43,8 @@ class TrainingFlags:
     """The shards to validate on, which pick the best model."""
     out: Annotated[Path, tyro.conf.arg(metavar="RUN")]
     """The run folder. The same command, run again, resumes there."""
+    overwrite: bool = False
+    """Replace files in --out that this run did not write."""
     preset: Literal["tiny", "small", "base", "paper"] | None = None
     """The settings to start from: base, unless --init or --config names another."""
     config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None

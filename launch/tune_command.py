@@ -71,4 +71,5 @@ def tune(flags: Annotated[TuneFlags, tyro.conf.arg(name="")]) -> None:
         gpus=flags.gpus,
         parallel=flags.parallel,
         register=flags.register,
+        overwrite=flags.overwrite,
     )
