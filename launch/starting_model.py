@@ -4,7 +4,6 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from eventcap.core.console import say
@@ -13,7 +12,7 @@ from eventcap.core.settings import differences
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.sources import Mixture
 from eventcap.datasets.spaces import find_space, match_space
-from eventcap.datasets.statistics import long_duration, mean_and_spread, sample_frames
+from eventcap.datasets.statistics import long_duration, mean_and_std, sample_frames
 from eventcap.datasets.vocabulary import SPECIAL_TOKENS, Vocabulary
 from eventcap.launch.config import Config
 from eventcap.models.folder import find_model, load_concept_model, load_model
@@ -115,17 +114,13 @@ def _measure_features(network: Network, space: FeatureSpace, train: Mixture) -> 
     settings, number = network.module.settings, network.input_for(space)
     if not settings.standardize_features:
         return
-    frames = np.concatenate(
-        [
-            network.with_concepts(Rows.stack([Row(features)], number)).features[0].numpy()
-            for features in sample_frames(train.shards_in(space), settings.max_frames)
-        ]
+    videos = (
+        network.with_concepts(Rows.stack([Row(features)], number)).features[0].numpy()
+        for features in sample_frames(train.shards_in(space), settings.max_frames)
     )
-    # Concept features have a scale of their own, so they are measured apart.
-    parts = [mean_and_spread(part) for part in np.split(frames, [space.width], axis=1) if part.size]
-    mean, spread = (torch.from_numpy(np.concatenate(column)) for column in zip(*parts, strict=True))
-    network.module.video.input(number).mean.copy_(mean)
-    network.module.video.input(number).spread.copy_(spread)
+    mean, std = mean_and_std(videos, split_at=[space.width])  # any concept features follow the video's own
+    network.module.video.input(number).mean.copy_(torch.from_numpy(mean))
+    network.module.video.input(number).spread.copy_(torch.from_numpy(std))
 
 
 def _concept_model(config: Config, train: Mixture) -> ConceptModel | None:

@@ -17,7 +17,7 @@ from eventcap.datasets.concepts import concept_of, concept_shares
 from eventcap.datasets.examples import Example, Examples
 from eventcap.datasets.feed import Feed, Kind
 from eventcap.datasets.sources import Data, Mixture, Source
-from eventcap.datasets.statistics import mean_and_spread, sample_frames
+from eventcap.datasets.statistics import mean_and_std, sample_frames
 from eventcap.datasets.vocabulary import Vocabulary
 from eventcap.models.concepts import BOUNDARIES, ConceptNetwork
 from eventcap.models.folder import save_model
@@ -143,9 +143,9 @@ def _new_model(train: Mixture, settings: ConceptSettings, max_frames: int) -> Co
             "For a small English set, lower concepts.fewest_captions with --set."
         )
     module = ConceptNetwork(settings.network, space.width, len(shares))
-    mean, spread = mean_and_spread(np.concatenate(sample_frames(train.shards_in(space), max_frames)))
+    mean, std = mean_and_std(sample_frames(train.shards_in(space), max_frames))
     module.mean.copy_(torch.from_numpy(mean))
-    module.spread.copy_(torch.from_numpy(spread))
+    module.spread.copy_(torch.from_numpy(std))
     # Nearly all labels are 0. Starting at their rates, the first steps go to the features instead.
     module.concept_head.bias.copy_(torch.tensor(list(shares.values())).logit(eps=1e-4))
     return ConceptModel(module, tuple(shares), space, max_frames)

@@ -2,7 +2,6 @@
 
 from itertools import islice
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +9,7 @@ from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError
 from eventcap.datasets.concepts import concept_shares
 from eventcap.datasets.sources import Mixture
-from eventcap.datasets.statistics import long_duration, mean_and_spread, sample_frames
+from eventcap.datasets.statistics import long_duration, mean_and_std, sample_frames
 from eventcap.datasets.vocabulary import Vocabulary
 from eventcap.models.ecsl import ECSL
 from eventcap.models.model import WeakModel
@@ -34,9 +33,9 @@ def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) 
     torch.manual_seed(seed)
     module = ECSL(design, space.width, len(vocabulary), len(concepts))
     if design.standardize_features:
-        mean, spread = mean_and_spread(np.concatenate(sample_frames(train.shards_in(space), design.frames)))
+        mean, std = mean_and_std(sample_frames(train.shards_in(space), design.frames))
         module.mean.copy_(torch.from_numpy(mean))
-        module.spread.copy_(torch.from_numpy(spread))
+        module.spread.copy_(torch.from_numpy(std))
     shares = torch.tensor(list(concepts.values()))
     # Nearly all labels are 0. Starting near their rates, the first steps go to the features instead.
     module.concept_learner.classifier.bias.copy_(shares.logit(eps=1e-4))
