@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from huggingface_hub import snapshot_download
@@ -18,8 +19,11 @@ from eventcap.core.files import read_json
 from eventcap.core.world import default_device
 from eventcap.datasets.frames import Features
 
-_PROCESSOR_FILE = "preprocessor_config.json"
-_FILES = ["config.json", _PROCESSOR_FILE, "model.safetensors*", "model-*.safetensors"]
+_IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
+_JOINT_PROCESSOR_FILE = "processor_config.json"  # of a model of images and text, as transformers 5 saves it
+_FILES = ["config.json", _IMAGE_PROCESSOR_FILE, "model.safetensors*", "model-*.safetensors"]
+_TRIAL_SEEDS = range(3)
+_ROUNDING = 1e-4  # the share of their length by which two computations of the same features may differ
 
 
 class PretrainedBackbone:
@@ -29,10 +33,11 @@ class PretrainedBackbone:
         self.source = str(Path(source).absolute()) if local else source
         folder = Path(source) if local else _download(source, revision)
         self._load(folder)
+        self._refuse_random_features()
         self.preprocessing: dict[str, Any] = {
             "model_type": self._model.config.model_type,
             "sha256": _checksum(folder),
-            "image_processor": read_json(folder / _PROCESSOR_FILE),
+            "image_processor": _image_settings(folder),
         }
         if not local:
             self.preprocessing["revision"] = folder.name
@@ -63,10 +68,11 @@ class PretrainedBackbone:
         return states.mean(dim=1) if states.ndim == 3 else states.flatten(2).mean(dim=2)
 
     def _load(self, folder: Path) -> None:
-        for pattern in ("config.json", _PROCESSOR_FILE, "model*.safetensors"):
-            if not any(folder.glob(pattern)):
+        processor_files = (_IMAGE_PROCESSOR_FILE, _JOINT_PROCESSOR_FILE)
+        for patterns in (("config.json",), processor_files, ("model*.safetensors",)):
+            if not any(path for pattern in patterns for path in folder.glob(pattern)):
                 raise EventcapError(
-                    f"The backbone {self.source} has no {pattern}. "
+                    f"The backbone {self.source} has no {' or '.join(patterns)}. "
                     "Choose a transformers image model with safetensors weights."
                 )
         options = {"trust_remote_code": False, "local_files_only": True}
@@ -90,12 +96,38 @@ class PretrainedBackbone:
         except Exception as error:  # each architecture raises its own
             raise EventcapError(f"Cannot use {self.source} as a backbone: {_first_line(error)}.") from None
 
+    def _refuse_random_features(self) -> None:
+        """ViT-MAE, for one, hides most of a picture's patches at random, even in evaluation mode."""
+        noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8))
+        answers = []
+        with torch.random.fork_rng(devices=[]):  # the caller's random numbers go on undisturbed
+            for seed in _TRIAL_SEEDS:
+                torch.default_generator.manual_seed(seed)
+                answers.append(next(self.embed([noise])))
+        first, *others = answers
+        if any(np.linalg.norm(other - first) > _ROUNDING * np.linalg.norm(first) for other in others):
+            raise EventcapError(
+                f"Cannot use {self.source} as a backbone: its output is random, so the same picture gives "
+                "different features each time. Choose another, such as SigLIP or DINOv2."
+            )
+
+
+def _image_settings(folder: Path) -> Any:
+    """The image processor's settings, as the folder states them. They are part of a feature space's name."""
+    if (folder / _IMAGE_PROCESSOR_FILE).exists():
+        return read_json(folder / _IMAGE_PROCESSOR_FILE)
+    return read_json(folder / _JOINT_PROCESSOR_FILE)["image_processor"]
+
 
 def _download(name: str, revision: str | None) -> Path:
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name).exists():
         raise EventcapError(f"The backbone {name} is not a folder. Name its folder with --backbone.")
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES))
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=_FILES))
+        # Given both files, transformers would obey the joint one, while the other names the feature space.
+        if not (folder / _IMAGE_PROCESSOR_FILE).exists():
+            snapshot_download(name, revision=folder.name, allow_patterns=[_JOINT_PROCESSOR_FILE])
+        return folder
     except Exception as error:  # the hub's, the network's and the disk's share no base
         raise EventcapError(
             f"The backbone {name} is not a folder, and cannot be downloaded: {_first_line(error)}. "
