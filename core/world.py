@@ -31,6 +31,10 @@ _PATIENCE = timedelta(minutes=30)  # for another rank, until training sets its o
 _WAITING_SHARE = 0.75
 _acting_alone = ContextVar("acting_alone", default=False)
 
+# NCCL's wordings, which differ between its versions.
+_SHARED_GPU = re.compile("Duplicate GPU detected|Multiple Ranks are using the same GPU")
+_REMOTE_FAULT = re.compile("ncclRemoteError|remote process exited|closed by remote peer|reset by peer")
+
 
 @dataclass(frozen=True)
 class World:
@@ -121,15 +125,25 @@ class World:
 
 @contextmanager
 def explaining_lost_contact() -> Iterator[None]:
+    """Turn an error of gloo or NCCL into a short one that says whose fault it is, and what to do."""
     try:
         yield
     except RuntimeError as error:  # gloo's errors have no class of their own
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
-        fault = "did not answer in time" if "timed out" in str(error).lower() else "has failed or is cut off"
-        raise EventcapError(
-            f"Another rank {fault}: see its messages. Run the same command to resume. ({_gist(error)})"
-        ) from None
+        raise EventcapError(f"{_diagnosis(str(error))} ({_gist(error)})") from None
+
+
+def _diagnosis(message: str) -> str:
+    if _SHARED_GPU.search(message):
+        return "Two ranks share one GPU, which NCCL refuses. Start one rank for each GPU of a node."
+    if "NCCL error" in message and not _REMOTE_FAULT.search(message):
+        return (
+            "NCCL has failed on this rank. Set NCCL_DEBUG=INFO for its details, and if the cause is the "
+            "network, name the right one in NCCL_SOCKET_IFNAME."
+        )
+    fault = "did not answer in time" if "timed out" in message.lower() else "has failed or is cut off"
+    return f"Another rank {fault}: see its messages. Run the same command to resume."
 
 
 def default_device() -> torch.device:
@@ -198,11 +212,20 @@ def _join(place: Place) -> World:
 
 
 def _gist(error: Exception) -> str:
-    """Its first sentence, without the place in torch's source."""
-    return re.sub(r"^\[.*?] ", "", " ".join(str(error).split())).partition(". ")[0]
+    """The part of an error that gives its cause.
+
+    NCCL's is its "Last error" line, or where that is empty, the line that names the kind of error.
+    Any other's is the first sentence, without the place in torch's source.
+    """
+    message = str(error)
+    if line := re.search(r"Last error:\n?(.+)", message) or re.search(r"\n(nccl\w+: .+)", message):
+        return line[1].strip()
+    return re.sub(r"^\[.*?] ", "", " ".join(message.split())).partition(". ")[0]
 
 
 def _limit_waiting(limit: timedelta) -> None:
-    """No public function changes a time-out, nor reaches the groups that DeepSpeed makes for gradients."""
+    """Set the time-out of every group. Only a private map lists those that DeepSpeed makes for gradients."""
+    # Older versions of torch have only the private function, and newer ones warn of it.
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     for group in dist.distributed_c10d._world.pg_map:
-        dist.distributed_c10d._set_pg_timeout(limit, group)
+        set_timeout(limit, group)
