@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 SOURCES := __init__.py __main__.py core datasets models evaluation inference pretrain finetune weakly tune launch
 
-.PHONY: install demo test trials gpu-test lint format
+.PHONY: install demo test trials versions gpu-test lint format
 
 install: $(INSTALLED)
 
@@ -26,6 +26,10 @@ test: $(INSTALLED)
 # They need root, and the Debian packages that .ci/run installs.
 trials: $(INSTALLED)
 	$(BIN)/pytest tests/cluster tests/test_registry.py -m 'slow or not slow' -raP --show-capture=stdout
+
+# Builds one environment of the oldest supported versions and one of the newest, and tries eventcap in each.
+versions: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/test_versions.py -m slow -k environment -raP
 
 gpu-test: $(INSTALLED)
 	EVENTCAP_TEST_GPU=1 $(BIN)/pytest tests/test_speed.py -k on_a_gpu

@@ -1,5 +1,6 @@
 """Feeding a rank its micro-batches, from worker processes if it has any."""
 
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -11,6 +12,9 @@ from eventcap.core.stopping import shielding_children
 from eventcap.core.task import Batch, Task
 
 _MOST_CHOSEN_WORKERS = 4
+# A forked worker inherits the task. Python 3.14's default, forkserver, would pickle it with its network,
+# which fails at ZeRO 2 and 3. Other systems keep their default, since forking is unsafe there.
+_START_METHOD = "fork" if sys.platform == "linux" else None
 
 
 class _Steps(Dataset[Any]):
@@ -32,7 +36,12 @@ def load_steps(
     if workers is None:  # on a CPU they would only take cores from the network
         workers = min(_MOST_CHOSEN_WORKERS, max(1, torch.get_num_threads() - 1)) if on_gpu else 0
     loader = DataLoader(
-        _Steps(task, rows), batch_size=None, sampler=steps, num_workers=workers, pin_memory=on_gpu
+        _Steps(task, rows),
+        batch_size=None,
+        sampler=steps,
+        num_workers=workers,
+        multiprocessing_context=_START_METHOD if workers else None,
+        pin_memory=on_gpu,
     )
     with shielding_children():
         loaded = iter(loader)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import repeat
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -21,6 +22,9 @@ _FORMATS = "mov,matroska,avi,gif"
 _MAY_BE_MISSING = 1.0  # seconds, of the length that a file's header states
 _LARGE = 360  # lines of a video that is worth decoding on every core
 _BROWSER_CODECS = ("h264", "vp8", "vp9", "av1")
+# PyAV 18 must be told to open a file whose title or other tags are not UTF-8. PyAV 19 opens it anyway, and
+# no longer has the argument.
+_TOLERATE_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 
 def samples_before(seconds: float, frame_rate: float) -> int:
@@ -123,12 +127,13 @@ def encode_mp4(pictures: Iterable[Image.Image], frame_rate: int, max_height: int
     content, reformatter = io.BytesIO(), VideoReformatter()
     with av.open(content, "w", format="mp4") as container:
         stream = container.add_stream("h264", frame_rate, {"preset": "superfast", "threads": "1"})
+        codec = stream.codec_context
         for number, picture in enumerate(pictures):
             if number == 0:  # H.264 needs even sides
                 scale = min(max_height / picture.height, 1)
-                stream.width, stream.height = (2 * math.ceil(side * scale / 2) for side in picture.size)
+                codec.width, codec.height = (2 * math.ceil(side * scale / 2) for side in picture.size)
             frame = av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")
-            frame = reformatter.reformat(frame, stream.width, stream.height, "yuv420p", threads=1)
+            frame = reformatter.reformat(frame, codec.width, codec.height, "yuv420p", threads=1)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return content.getvalue()
@@ -139,7 +144,7 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     options = {"format_whitelist": _FORMATS}
     try:
         # An absolute path cannot be mistaken for a protocol, as "take:1.mp4" would be.
-        container = av.open(str(path.absolute()), container_options=options, metadata_errors="replace")
+        container = av.open(str(path.absolute()), container_options=options, **_TOLERATE_TAGS)
     except OSError as error:
         raise UnreadableVideo(path, str(error.strerror)) from None
     except av.FFmpegError:
@@ -152,8 +157,9 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         if not streams or streams[0].codec_context is None:
             raise UnreadableVideo(path, "it has no video stream that FFmpeg can decode")
         # On a busy machine, handing a small frame to a thread takes far longer than decoding it.
-        streams[0].thread_type = "AUTO"
-        streams[0].thread_count = 0 if streams[0].height >= _LARGE else 1
+        codec = streams[0].codec_context
+        codec.thread_type = "AUTO"
+        codec.thread_count = 0 if codec.height >= _LARGE else 1
         try:
             yield container, streams[0]
         except av.FFmpegError as error:

@@ -1,5 +1,6 @@
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given
@@ -60,6 +61,21 @@ def test_a_rotation_tag_is_obeyed(tmp_path, degrees, mirrored):
     [picture] = SampledVideo(write_video(tmp_path / "a.mp4", [stored] * 5, tag=(degrees, mirrored)), 2)
     upright = np.rot90(stored, degrees // 90)  # the tag turns anticlockwise, and then mirrors
     assert np.array_equal(np.asarray(picture) > 128, (upright[:, ::-1] if mirrored else upright) > 128)
+
+
+@pytest.mark.parametrize("extension", ["mp4", "mkv", "avi"])
+def test_tags_that_are_not_utf_8_do_no_harm(tmp_path, extension):
+    path = tmp_path / f"a.{extension}"
+    with av.open(write_video(tmp_path / f"plain.{extension}", ramp())) as plain, av.open(path, "w") as tagged:
+        stream = tagged.add_stream_from_template(plain.streams.video[0])
+        tagged.metadata["title"] = stream.metadata["title"] = "caf?"
+        for packet in plain.demux():
+            if packet.size:
+                packet.stream = stream
+                tagged.mux(packet)
+    assert b"caf?" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"caf?", "café".encode("latin-1")))
+    assert sampled(path) == ([2, 7, 12, 17], pytest.approx(2))
 
 
 def test_wide_pixels_become_square(tmp_path):
