@@ -6,8 +6,10 @@ autocast clips fp16 gradients before it unscales them.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.settings import Precision, Settings
@@ -31,9 +33,25 @@ class LossScale(Settings):
         return LossScale(value=self.value, steady_steps=self.steady_steps + 1)
 
 
+class LSTM(nn.LSTM):
+    """torch's LSTM, which stays in float32 where a GPU computes in bf16. Every network uses this one.
+
+    Autocast runs cuDNN's LSTM in fp16 even when asked for bf16. Nothing scales the loss then, so nearly all
+    of the LSTM's gradients would underflow.
+    """
+
+    def forward(self, inputs: Tensor, memory: tuple[Tensor, Tensor] | None = None) -> Any:  # type: ignore[override]
+        in_bf16 = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16
+        if not (inputs.is_cuda and in_bf16):
+            return super().forward(inputs, memory)
+        with torch.autocast("cuda", enabled=False):
+            return super().forward(inputs.float(), memory and (memory[0].float(), memory[1].float()))
+
+
 @contextmanager
 def computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
-    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+    on_gpu = device.type == "cuda"
+    if precision == "bf16" and on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise EventcapError("This GPU has no bf16. Pass --precision fp16.")
     with ExitStack() as modes:
         if precision != "float32":

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from eventcap.core.precision import LSTM
 from eventcap.core.tensors import send
 from eventcap.models.settings import ConceptNetworkSettings
 
@@ -70,7 +71,7 @@ class _BiLSTM(nn.Module):
         super().__init__()
         widths = [feature_width] + [settings.width] * (settings.layers - 1)
         self.forwards, self.backwards = (
-            nn.ModuleList(nn.LSTM(width, settings.width // 2, batch_first=True) for width in widths)
+            nn.ModuleList(LSTM(width, settings.width // 2, batch_first=True) for width in widths)
             for _ in range(2)
         )
         self.dropout = nn.Dropout(settings.dropout)

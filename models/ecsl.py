@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from eventcap.core.precision import LSTM
 from eventcap.core.tensors import Tensors
 from eventcap.datasets.vocabulary import END, PAD
 from eventcap.models.ecsl_settings import EcslSettings
@@ -48,7 +49,7 @@ class ECSL(nn.Module):
         self.concept_learner = ConceptLearner(width, concepts)
         self.matcher = Matcher(settings, words if settings.word_features == "logits" else width)
         self.self_attention = AttentionBlock(settings)
-        self.encoder = nn.LSTM(width, width // 2, batch_first=True, bidirectional=True)
+        self.encoder = LSTM(width, width // 2, batch_first=True, bidirectional=True)
         self.captioner = EventCaptioner(settings, words)
         self.dropout = nn.Dropout(settings.dropout)
         # These come last, so that all rows of an ablation start with the same weights in the rest.

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from eventcap.core.precision import LSTM
 from eventcap.datasets.vocabulary import PAD, START
 from eventcap.models.ecsl_settings import PAPER_FRAMES, EcslSettings
 
@@ -38,7 +39,7 @@ class EventCaptioner(nn.Module):
         self.watcher = nn.LSTMCell(width, width)
         self.embedding = nn.Embedding(words, width)
         nn.init.normal_(self.embedding.weight, std=1 / _EMBEDDING_GAIN)
-        self.speaker = nn.LSTM(2 * width, width, batch_first=True)
+        self.speaker = LSTM(2 * width, width, batch_first=True)
         self.output = nn.Linear(width, words)
 
     def embed(self, words: Tensor) -> Tensor:

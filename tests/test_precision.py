@@ -1,0 +1,44 @@
+"""What half precision does on a GPU, as far as fake CUDA tensors show it."""
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+from eventcap import EventcapError
+from eventcap.core.precision import LSTM, computing_in
+from eventcap.models.concepts import ConceptNetwork
+from eventcap.models.ecsl import ECSL
+from eventcap.models.ecsl_settings import EcslSettings
+from eventcap.models.settings import ConceptNetworkSettings
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [(torch.bfloat16, (False, {torch.float32})), (torch.float16, (True, {torch.float16}))],
+)
+def test_on_a_gpu_an_lstm_leaves_autocast_under_bf16_but_not_under_fp16(monkeypatch, dtype, expected):
+    def what_torch_gets(_, inputs, memory):
+        return torch.is_autocast_enabled("cuda"), {tensor.dtype for tensor in (inputs, *memory)}
+
+    lstm = LSTM(3, 3)
+    with FakeTensorMode():
+        states = torch.empty(1, 2, 3, dtype=dtype, device="cuda")
+    monkeypatch.setattr(nn.LSTM, "forward", what_torch_gets)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    with torch.autocast("cuda", dtype):
+        assert lstm(states, (states, states)) == expected
+        assert torch.is_autocast_enabled("cuda")
+
+
+def test_no_network_has_one_of_torchs_own_lstms():
+    networks = ECSL(EcslSettings(width=8), 4, 9, 3), ConceptNetwork(ConceptNetworkSettings(width=8), 4, 3)
+    for network in networks:
+        assert {type(module) for module in network.modules() if isinstance(module, nn.RNNBase)} == {LSTM}
+
+
+def test_a_gpu_that_only_emulates_bf16_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    with pytest.raises(EventcapError, match="has no bf16"), computing_in("bf16", torch.device("cuda")):
+        pass
