@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -16,7 +17,7 @@ from eventcap.core.deepspeed_config import deepspeed_config
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.precision import SMALLEST_SCALE, LossScale, computing_in
 from eventcap.core.settings import LoopSettings
-from eventcap.core.task import Batch, Task
+from eventcap.core.task import Batch, Result, Task
 from eventcap.core.world import World
 
 _LARGEST_CHOSEN_MICRO_BATCH = 32
@@ -151,6 +152,7 @@ class Engine:
         counts = [sum(batch.targets[name] for batch in batches) for name in batches[0].targets]
         targets = self._world.total(torch.tensor(counts)).clamp(min=1)
         self._task.module.train()
+        self._task.begin_step(self._world, partial(self._rehearse, step, batches))
         shares = []
         for number, batch in zip(self._plan.micro_batches, batches, strict=True):
             self._seed_dropout(step, number)
@@ -203,6 +205,19 @@ class Engine:
         torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a millisecond over absent devices
         if self._world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+
+    def _rehearse(
+        self, step: int, batches: Sequence[Batch[Any]], function: Callable[[Any], Result]
+    ) -> list[Result]:
+        """The `Rehearsal` that a task is offered before each step."""
+        if len(batches) == 1:  # ZeRO 3 would gather the weights for nothing
+            return []
+        results, device = [], self._world.device
+        with self.whole_weights(), torch.no_grad(), computing_in(self._settings.precision, device):
+            for number, batch in zip(self._plan.micro_batches[1:], batches[1:], strict=True):
+                self._seed_dropout(step, number)
+                results.append(function(batch.inputs.to(device)))
+        return results
 
     def _backward(self, batch: Batch[Any], targets: dict[str, Tensor]) -> Tensor:
         """Add a micro-batch's gradients. Returns its share of each loss."""

@@ -110,8 +110,7 @@ class _Job:
         if before != now and step < self._settings.steps:
             warn(
                 f"Micro-batches had {before} rows and now have {now}, so dropout and noise draw other "
-                "numbers than they would have, and in `weakly` a sentence has other negatives. "
-                "The data and their order stay the same."
+                "numbers than they would have. The data and their order stay the same."
             )
         self._world.on_leader(self._restore_model)
         self._checkpoints.load_weights(step, self._task.module)

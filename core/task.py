@@ -1,7 +1,7 @@
 """What the training loop asks of a task. Pretraining, fine-tuning and weak supervision are tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, Protocol, Self, TypeVar
@@ -19,6 +19,16 @@ class _Inputs(Protocol):
 
 
 Inputs = TypeVar("Inputs", bound=_Inputs)
+Result = TypeVar("Result")
+_Given = TypeVar("_Given", covariant=True)
+
+
+class Rehearsal(Protocol[_Given]):
+    def __call__(self, function: Callable[[_Given], Result], /) -> list[Result]:
+        """Apply `function`, without gradients, to each of this rank's micro-batches after the first.
+
+        It runs in the precision and with the dropout that `Task.loss` will have on that micro-batch.
+        """
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,12 @@ class Task(ABC, Generic[Inputs]):
     @abstractmethod
     def batch(self, step: int, rows: range) -> Batch[Inputs]:
         """The given rows of a step's global batch: a pure function of its arguments. Steps count from 0."""
+
+    def begin_step(self, world: World, rehearse: Rehearsal[Inputs]) -> None:
+        """All ranks call this before a training step, and then `loss` on each micro-batch in order.
+
+        A loss that compares rows across micro-batches can `rehearse` here, to see those still to come.
+        """
 
     @abstractmethod
     def loss(self, inputs: Inputs) -> dict[str, Tensor]:

@@ -17,9 +17,9 @@ from eventcap.models.ecsl import ECSL, Sentences
 from eventcap.models.ecsl_settings import EcslSettings
 from eventcap.models.event_captioner import log_mask
 from eventcap.models.induced_set import top_frames
-from eventcap.models.localiser import Match
 from eventcap.models.model import WeakModel
 from eventcap.weakly import losses
+from eventcap.weakly.negatives import Pairs, contrastive_loss
 from eventcap.weakly.objective import losses as all_losses
 from eventcap.weakly.rows import UntimedRow, UntimedRows
 from eventcap.weakly.settings import WeaklySettings
@@ -99,9 +99,10 @@ def test_eq_7_takes_no_negative_from_the_same_video():
         for rivals in (videos[i] @ sentences[others].T, videos[others] @ sentences[i]):
             hinge += sum(max(0, 0.3 - own + rival) for rival in rivals.tolist()) / len(others)
             softmax += math.log(1 + sum(math.exp(10 * (rival - own)) for rival in rivals.tolist()))
-    match = Match(None, None, videos, sentences)
-    assert losses.hinge_loss(match, rows.negatives, 0.3).item() == pytest.approx(hinge, rel=1e-5)
-    assert losses.softmax_loss(match, rows.negatives).item() == pytest.approx(softmax, rel=1e-5)
+    pairs = Pairs(rows.video_ids, videos, sentences)
+    for contrast, expected in (("hinge", hinge), ("softmax", softmax)):
+        loss = contrastive_loss(pairs, [], WeaklySettings(contrast=contrast))
+        assert loss.item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_eq_8_and_9_in_the_papers_frames():
@@ -208,9 +209,7 @@ def test_only_embeddings_hide_the_proposal_from_the_localiser(word_features, ech
 @pytest.mark.parametrize("design", [{}, PAPER])
 def test_scoring_together_gives_the_plain_loops_losses_and_gradients(design):
     network, found = ecsl(**design), []
-    rows = UntimedRows(
-        FEATURES, torch.eye(2, CONCEPTS).bool(), SENTENCES, None, SENTENCES.rows[:, None] != SENTENCES.rows
-    )
+    rows = UntimedRows(FEATURES, torch.eye(2, CONCEPTS).bool(), SENTENCES, None, SENTENCES.rows.tolist())
     for way in runpy.run_path(ROOT / "benchmarks/proposals.py")["WAYS"].values():
         videos, choice = way(network, rows, SPANS)
         terms, _ = all_losses(network, videos, rows, choice, torch.ones(CONCEPTS), WeaklySettings())

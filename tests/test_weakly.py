@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from eventcap.inference.grouping import windows
 from eventcap.inference.windows import plan_windows
 from eventcap.launch.cli import run_command
 from eventcap.launch.stages import open_data
+from eventcap.weakly.negatives import GlobalBatch
 from eventcap.weakly.task import WeakSupervision
 
 SMALL_PAPER = {"width": 16, "heads": 2, "frames": 12, "max_words": 8, "induced_set_size": 4}
@@ -172,21 +174,48 @@ def test_a_resume_across_an_epochs_end_is_exact(untimed, tmp_path, monkeypatch, 
     assert not torch.equal(resumed["proposals.spans"], midway)
 
 
-def test_two_ranks_at_zero_3_match_one(toy, untimed, tmp_path):
-    """Step 4 straddles an epoch's end, and the validation batches do not divide between the ranks."""
-    config = weak(untimed, 6, val=toy / "val", batch_size=12, micro_batch_size=3, network__dropout=0.1)
-    eventcap.run_weakly(config, tmp_path / "one")
-    flags = ("--config", tmp_path / "one/config.yaml", "--workers", 1, "--zero-stage", 3)
-    two_ranks("weakly.py", *flags, "--out", tmp_path / "two")
-
-    for one, two in zip(records(tmp_path / "one"), records(tmp_path / "two"), strict=True):
+def assert_same_training(first, second):
+    for one, two in zip(records(first), records(second), strict=True):
         keys = [key for key in one if "second" not in key]
         assert {key: two[key] for key in keys} == pytest.approx({key: one[key] for key in keys}, abs=1e-3)
-    one, two = (last_checkpoint(tmp_path / run) for run in ("one", "two"))
+    one, two = last_checkpoint(first), last_checkpoint(second)
     assert torch.equal(one["proposals.spans"], two["proposals.spans"])
     # Adam turns the rounding of a gradient that should be 0 into a whole step, so a few weights may differ.
     gaps = torch.cat([(one[name] - two[name]).float().abs().flatten() for name in one])
     assert (gaps < 1e-4).float().mean() > 0.99
+
+
+def test_two_ranks_at_zero_3_match_one(toy, untimed, tmp_path):
+    """One rank takes the batch in one pass, and two ranks take it in four.
+
+    Step 4 straddles an epoch's end, and the validation batches do not divide between the ranks.
+    """
+    eventcap.run_weakly(weak(untimed, 6, val=toy / "val", batch_size=12), tmp_path / "one")
+    flags = ("--config", tmp_path / "one/config.yaml", "--workers", 1, "--zero-stage", 3)
+    two_ranks("weakly.py", *flags, "--micro-batch-size", 3, "--out", tmp_path / "two")
+    assert_same_training(tmp_path / "one", tmp_path / "two")
+
+
+@pytest.mark.parametrize(("preset", "size", "stage"), [("tiny", 1, 0), ("paper", 2, 2)])
+def test_the_micro_batch_size_does_not_change_what_is_learned(untimed, tmp_path, preset, size, stage):
+    config = partial(weak, untimed, 3, preset, batch_size=4, network__dropout=0)
+    eventcap.run_weakly(config(), tmp_path / "whole")
+    eventcap.run_weakly(config(micro_batch_size=size, zero_stage=stage), tmp_path / "cut")
+    assert_same_training(tmp_path / "whole", tmp_path / "cut")
+
+
+@pytest.mark.parametrize("preset", ["tiny", "paper"])
+def test_micro_batches_agree_on_each_others_embeddings_under_dropout(untimed, tmp_path, monkeypatch, preset):
+    real_others, seen = GlobalBatch.others, []
+
+    def watched(self, own):
+        seen.append((own, real_others(self, own)))
+        return seen[-1][1]
+
+    monkeypatch.setattr(GlobalBatch, "others", watched)
+    eventcap.run_weakly(weak(untimed, 1, preset, micro_batch_size=4, network__dropout=0.5), tmp_path)
+    (first, [rehearsed_second]), (second, [kept_first]) = seen
+    torch.testing.assert_close((rehearsed_second[1:], kept_first[1:]), (second[1:], first[1:]))
 
 
 def test_the_paper_starts_from_windows_and_renews_them_after_the_step(untimed):
@@ -297,7 +326,7 @@ def test_mistakes_in_training_are_explained(toy, untimed, trained, tmp_path):
     mistakes = {
         "learned from timestamps": weak(untimed).model_copy(update={"concept_model": tmp_path}),
         "Leave out --init and --stitch": weak(untimed).model_copy(update={"stitch": True}),
-        "needs 2 rows or more": weak(untimed, micro_batch_size=1),
+        "needs 2 rows or more": weak(untimed, batch_size=1),
         "needs validation data with timestamps": weak(untimed, val=untimed, best_by="cider"),
         "not among this run's validation scores": weak(untimed, val=toy / "val", best_by="luck"),
         "one kind of features": weak([untimed, other]),

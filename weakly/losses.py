@@ -1,4 +1,4 @@
-"""EC-SL's four losses. Each is in float32, and is a sum over videos or sentences."""
+"""EC-SL's four losses. Each is in float32, and all but Eq. 7 come summed over videos or sentences."""
 
 import math
 
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from eventcap.datasets.vocabulary import PAD
 from eventcap.models.event_captioner import log_mask
-from eventcap.models.localiser import Match
 
 _WEIGHT_RANGE = 10  # how far a concept's weight may lie above the commonest one's
 _CERTAINTY = 1e-6  # how near a probability may come to 0 or 1
@@ -27,19 +26,21 @@ def mil_loss(probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     return -(weights * likelihoods.log()).mean(dim=1).sum()
 
 
-def hinge_loss(match: Match, negatives: Tensor, margin: float) -> Tensor:
-    """Eq. 7, as its mean over all the negatives of each pair. `negatives` is (sentences, sentences)."""
-    similarities = _similarities(match)
+def hinge_loss(similarities: Tensor, negatives: Tensor, margin: float) -> Tensor:
+    """Eq. 7 for each pair of a video and a sentence, as its mean over all the pair's negatives.
+
+    `similarities` holds the cosine of each V̄ with each S̄. It and `negatives` are (sentences, sentences).
+    """
     room = margin - similarities.diagonal()[:, None]
     hinges = F.relu(room + similarities) + F.relu(room + similarities.T)
-    return ((hinges * negatives).sum(dim=1) / negatives.sum(dim=1).clamp(min=1)).sum()
+    return (hinges * negatives).sum(dim=1) / negatives.sum(dim=1).clamp(min=1)
 
 
-def softmax_loss(match: Match, negatives: Tensor) -> Tensor:
+def softmax_loss(similarities: Tensor, negatives: Tensor) -> Tensor:
     """In place of Eq. 7: a video picks its sentence from among the negatives, and a sentence its video."""
     rivals = negatives | torch.eye(len(negatives), dtype=torch.bool, device=negatives.device)
-    logits = (_similarities(match) / _TEMPERATURE).masked_fill(~rivals, -math.inf)
-    return -(logits.log_softmax(dim=0).diagonal() + logits.log_softmax(dim=1).diagonal()).sum()
+    logits = (similarities / _TEMPERATURE).masked_fill(~rivals, -math.inf)
+    return -(logits.log_softmax(dim=0).diagonal() + logits.log_softmax(dim=1).diagonal())
 
 
 def localisation_loss(frame_logits: Tensor, spans: Tensor) -> Tensor:
@@ -56,8 +57,3 @@ def caption_loss(log_probabilities: Tensor, words: Tensor, word_weights: Tensor,
     """Eq. 18, from (sentences, words). Wˢ is detached, or it would move to the easiest words."""
     weighted = (1 + gamma * word_weights.detach()) * log_probabilities
     return -(weighted.sum(dim=1) / (words != PAD).sum(dim=1)).sum()
-
-
-def _similarities(match: Match) -> Tensor:
-    """The cosine of each V̄ with each S̄."""
-    return (match.video @ match.sentence.T).float()

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from eventcap.models.ecsl import ECSL, Sentences, Videos
 from eventcap.models.localiser import Match
-from eventcap.weakly.losses import caption_loss, hinge_loss, localisation_loss, mil_loss, softmax_loss
+from eventcap.weakly.losses import caption_loss, localisation_loss, mil_loss
+from eventcap.weakly.negatives import GlobalBatch, Pairs, contrastive_loss
 from eventcap.weakly.rows import UntimedRows
 from eventcap.weakly.settings import WeaklySettings
 
@@ -33,17 +34,20 @@ def losses(
     choice: Choice,
     concept_weights: Tensor,
     settings: WeaklySettings,
+    global_batch: GlobalBatch | None = None,
 ) -> tuple[dict[str, Tensor], Match]:
-    """The terms of Eq. 19, and the match that they came from."""
+    """The terms of Eq. 19, and the match that they came from.
+
+    Negatives come from the `global_batch` that the rows are part of, or without one from the rows alone.
+    """
     words = rows.sentences.words
     log_probabilities = network.captioner.log_probabilities(network.dropout(choice.states), words)[:, 0]
     match = network.match(videos, rows.sentences, choice.states)
+    pairs = Pairs(rows.video_ids, match.video, match.sentence)
     terms = {
         "captioning": caption_loss(log_probabilities, words, match.word_weights, settings.word_weight),
         "localisation": localisation_loss(match.frame_logits, choice.spans),
-        "contrastive": hinge_loss(match, rows.negatives, settings.margin)
-        if settings.contrast == "hinge"
-        else softmax_loss(match, rows.negatives),
+        "contrastive": contrastive_loss(pairs, global_batch.others(pairs) if global_batch else [], settings),
         "mil": mil_loss(videos.concepts, rows.concepts, concept_weights.to(words.device)),
     }
     return terms, match

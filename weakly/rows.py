@@ -30,7 +30,7 @@ class UntimedRows(Tensors):
     concepts: Tensor  # (rows, concepts)
     sentences: Sentences
     keys: Tensor  # (sentences,)
-    negatives: Tensor  # (sentences, sentences): whether two are of different videos
+    video_ids: Sequence[str]  # of each sentence; one video may be in several rows
     warming_up: bool = False
 
     @classmethod
@@ -39,14 +39,12 @@ class UntimedRows(Tensors):
         for number, row in enumerate(rows):
             labels[number, row.concepts] = True
         owners = [number for number, row in enumerate(rows) for _ in row.sentences]
-        ids = [row.id for row in rows]
-        videos = torch.tensor([ids.index(ids[owner]) for owner in owners])  # one may be in several rows
         return cls(
             torch.from_numpy(np.stack([row.features for row in rows])),
             torch.from_numpy(labels),
             Sentences.stack(owners, [words for row in rows for words in row.sentences.values()]),
             torch.tensor([key for row in rows for key in row.sentences]),
-            videos[:, None] != videos,
+            [rows[owner].id for owner in owners],
         )
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from eventcap.core.console import warn
-from eventcap.core.task import Batch, Task
+from eventcap.core.errors import EventcapError
+from eventcap.core.task import Batch, Rehearsal, Task
 from eventcap.core.world import World
 from eventcap.datasets.feed import Feed, Kind
 from eventcap.datasets.frames import Span
@@ -20,6 +21,7 @@ from eventcap.models.ecsl import Videos
 from eventcap.models.folder import save_model
 from eventcap.models.localiser import Match
 from eventcap.weakly.losses import concept_weights
+from eventcap.weakly.negatives import GlobalBatch, Pairs
 from eventcap.weakly.new_model import new_model
 from eventcap.weakly.objective import choose, losses
 from eventcap.weakly.proposals import ProposalTable, stack_spans
@@ -35,6 +37,11 @@ _MOST_VALIDATION_ROWS = 32
 
 class WeakSupervision(Task[UntimedRows]):
     def __init__(self, data: Data, settings: WeaklySettings, preset: str, seed: int) -> None:
+        if settings.contrastive_weight and settings.batch_size == 1:
+            raise EventcapError(
+                "A sentence's negatives come from its batch, so that needs 2 rows or more. "
+                "Raise --batch-size."
+            )
         self.model, shares = new_model(data.train, settings, preset, seed)
         self._network, self._data, self._settings = self.model.module, data, settings
         self.concept_weights = concept_weights(shares)
@@ -64,6 +71,7 @@ class WeakSupervision(Task[UntimedRows]):
         first = windows(settings.network.frames, [1] if settings.fresh_proposals else FIRST_WINDOWS)
         self.proposals = ProposalTable(sentences, first, settings.network.proposals)
         self.module = nn.ModuleDict({"network": self._network, "proposals": self.proposals})
+        self._global_batch: GlobalBatch | None = None  # only while a training step is under way
         # What this rank's micro-batches have found in the step under way.
         self._renewed: dict[int, list[Span]] = {}
         self._figures: Counter[str] = Counter()
@@ -76,12 +84,17 @@ class WeakSupervision(Task[UntimedRows]):
         batch = self._batch(drawn, warming_up=step < round(settings.whole_video_warmup * settings.steps))
         return replace(batch, source=self._data.train.logged_name(source))
 
+    def begin_step(self, world: World, rehearse: Rehearsal[UntimedRows]) -> None:
+        self._global_batch = GlobalBatch(world, rehearse(self._pairs))
+
     def loss(self, inputs: UntimedRows) -> dict[str, Tensor]:
         network = self._network
         videos = network.encode(inputs.features)
         fresh = self._fresh_proposals(inputs, videos)
         choice = choose(network, videos, inputs.sentences, self._candidates(inputs, fresh))
-        terms, match = losses(network, videos, inputs, choice, self.concept_weights, self._settings)
+        terms, match = losses(
+            network, videos, inputs, choice, self.concept_weights, self._settings, self._global_batch
+        )
         if inputs.warming_up:  # or the localiser would learn that every sentence is everywhere
             terms["localisation"] = 0 * terms["localisation"]
         if network.training:
@@ -95,7 +108,7 @@ class WeakSupervision(Task[UntimedRows]):
         for renewed, figures in world.gather((self._renewed, self._figures)):
             self.proposals.renew(renewed)
             totals.update(figures)
-        self._renewed, self._figures = {}, Counter()
+        self._global_batch, self._renewed, self._figures = None, {}, Counter()
         sentences = totals.pop("sentences")
         return {name: total / sentences for name, total in totals.items()}
 
@@ -108,7 +121,9 @@ class WeakSupervision(Task[UntimedRows]):
         size = min(self._settings.batch_size, _MOST_VALIDATION_ROWS)
         for number in world.share(-(-len(parts) // size)):
             rows = [reader.row(*part) for part in parts[number * size : (number + 1) * size]]
-            yield self._batch(rows, warming_up=False)
+            batch = self._batch(rows, warming_up=False)
+            has_negatives = len(set(batch.video_ids)) > 1
+            yield batch if has_negatives else replace(batch, targets=batch.targets | {"contrastive": 0})
 
     def validation_scores(self, world: World) -> dict[str, float]:
         return self._validator.scores(self.model, world) if self._validator else {}
@@ -132,7 +147,7 @@ class WeakSupervision(Task[UntimedRows]):
         targets = {
             "captioning": sentences,
             "localisation": sentences,
-            "contrastive": int(inputs.negatives.any(dim=1).sum()),
+            "contrastive": sentences,
             "mil": len(rows),
         }
         return Batch(
@@ -142,6 +157,16 @@ class WeakSupervision(Task[UntimedRows]):
             targets,
             inputs,
         )
+
+    def _pairs(self, inputs: UntimedRows) -> Pairs:
+        """The embeddings that `loss` will compute. It draws the same dropout, so they are the same."""
+        network, states = self._network, None
+        videos = network.encode(inputs.features)
+        if network.settings.word_features != "embedding":  # the others depend on the chosen proposal
+            candidates = self._candidates(inputs, self._fresh_proposals(inputs, videos))
+            states = choose(network, videos, inputs.sentences, candidates).states
+        match = network.match(videos, inputs.sentences, states)
+        return Pairs(inputs.video_ids, match.video, match.sentence)
 
     @torch.no_grad()
     def _fresh_proposals(self, inputs: UntimedRows, videos: Videos) -> list[list[Span]] | None:
