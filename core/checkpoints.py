@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from eventcap.core.console import warn
 from eventcap.core.engine import OptimizerState
 from eventcap.core.errors import EventcapError, check_format_version
-from eventcap.core.files import json_bytes, new_folder, read_json
+from eventcap.core.files import json_bytes, read_json
+from eventcap.core.outputs import new_folder
 from eventcap.core.precision import LossScale
 from eventcap.core.settings import Settings
 

@@ -1,24 +1,17 @@
-"""Reading text and JSON with clear errors, and writing so that a result is either whole or absent."""
+"""Reading text and JSON, with clear errors."""
 
-import glob
 import json
 import os
-import shutil
-import uuid
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from eventcap.core.errors import EventcapError
 
 MOST_BYTES = 10**9  # of a file that is read whole
 MOST_NESTING = 32
 
-_WRITER_LOCK = ".writing"
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
     b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
@@ -103,63 +96,3 @@ def _nested_too_deeply(content: Any) -> bool:
 def json_bytes(value: object, indent: int | None = None) -> bytes:
     # backslashreplace turns half a surrogate pair back into the JSON escape that it came from.
     return json.dumps(value, ensure_ascii=False, indent=indent).encode(errors="backslashreplace") + b"\n"
-
-
-def write_file(path: Path, content: bytes) -> None:
-    with _staged(path) as staging:
-        staging.write_bytes(content)
-        _flush(staging)
-        staging.replace(path)
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Give an empty folder to fill. It takes the place of `path` only if the block finishes."""
-    path = path.resolve()
-    with _staged(path) as staging:
-        _clear_abandoned(path)
-        staging.mkdir()
-        with FileLock(staging / _WRITER_LOCK):
-            yield staging
-        (staging / _WRITER_LOCK).unlink(missing_ok=True)
-        publish_folder(staging, path)
-
-
-def publish_folder(staging: Path, path: Path) -> None:
-    """Rename a finished folder to `path`. An earlier one is deleted only once the new one is in place."""
-    for file in staging.rglob("*"):
-        if file.is_file():
-            _flush(file)
-    earlier = staging.with_suffix(".replaced")
-    if path.exists():
-        path.rename(earlier)
-    staging.rename(path)
-    shutil.rmtree(earlier, ignore_errors=True)
-
-
-@contextmanager
-def _staged(path: Path) -> Iterator[Path]:
-    """Give an unused name beside `path`, and clear away whatever is left under it."""
-    staging = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield staging
-    except OSError as error:
-        raise EventcapError(f"Cannot write {path}: {error.strerror or error}.") from None
-    finally:
-        if staging.is_dir():
-            shutil.rmtree(staging)
-        elif staging.exists():
-            staging.unlink()
-
-
-def _clear_abandoned(path: Path) -> None:
-    """Delete what a killed writer of `path` left. A live one holds its lock."""
-    for lock in list(path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial/{_WRITER_LOCK}")):
-        with suppress(OSError), FileLock(lock, blocking=False):
-            shutil.rmtree(lock.parent)
-
-
-def _flush(file: Path) -> None:
-    with file.open("rb+") as stream:
-        os.fsync(stream.fileno())

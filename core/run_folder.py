@@ -1,8 +1,7 @@
 """A run's folder: its settings, its log of steps, and the check that a resumed run is the same run."""
 
 import os
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, count
@@ -14,13 +13,15 @@ from filelock import FileLock, Timeout
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError, check_format_version, name_some
-from eventcap.core.files import json_bytes, read_json, read_records, write_file
+from eventcap.core.files import json_bytes, read_json, read_records
+from eventcap.core.outputs import check_folder, delete, not_ours, refuse_inputs, write_file
 from eventcap.core.settings import differences
 from eventcap.core.stopping import stop_requests
 from eventcap.core.world import World
 
 FORMAT_VERSION = 1
 _RUN_FILE = "run.json"
+_OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "config.yaml", "mlflow.json", _RUN_FILE)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class RunFolder:
     config: dict[str, Any]  # complete, and reusable with --config
     identity: dict[str, Any]  # what must not change when the run resumes
     versions: dict[str, str] = field(default_factory=dict)  # what each alias of a model stood for
+    inputs: Sequence[Path] = ()  # the data and the models that the run reads
+    more_outputs: Sequence[str] = ()  # the names that this kind of run writes, beyond those of every run
+    overwrite: bool = False  # whether to delete another run, or a user's files, that are in the way
 
     @property
     def checkpoints(self) -> Path:
@@ -85,58 +89,87 @@ class RunFolder:
             raise EventcapError(f"Cannot write {self.metrics}: {error.strerror}.") from None
 
     def _claim(self, held: ExitStack) -> None:
-        file = self.path / _RUN_FILE
-        if self.path.exists() and not file.exists() and not self._holds_nothing_of_ours():
-            raise EventcapError(
-                f"{self.path} holds files that a run would overwrite. Give --out a new folder."
-            )
+        check_folder(self.path)
+        outputs = [self.path / name for name in (*self.more_outputs, *_OUTPUTS)]
+        refuse_inputs(outputs, self.inputs)
+        identity = {"stage": self.stage, **self.identity}
+        if not (self.path / ".lock").exists():  # a refusal then leaves no lock file among a user's own
+            self._must_start_afresh(identity, outputs)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(self.path / ".lock", blocking=False))
+            if self._must_start_afresh(identity, outputs):
+                for path in outputs:
+                    delete(path)
+            self._clear_unfinished()
         except Timeout:
             raise EventcapError(
                 f"Another job is writing to {self.path}. Wait, or choose another --out."
             ) from None
         except OSError as error:
             raise EventcapError(f"Cannot write {self.path}: {error.strerror}.") from None
-
-        identity = {"stage": self.stage, **self.identity}
-        stored = stored_identity(self.path)
-        if stored and (changes := differences(stored, identity)):
-            raise EventcapError(
-                f"{self.path} holds a run that differs in {name_some(changes, most=4)}. "
-                "Resume it with its own settings, or give --out a new folder."
-            )
-        self._clear_unfinished()
         content = {"format_version": FORMAT_VERSION, "identity": identity}
         if versions := stored_versions(self.path) | self.versions:
             content["versions"] = versions
-        write_file(file, json_bytes(content, indent=2))
+        write_file(self.path / _RUN_FILE, json_bytes(content, indent=2))
+
+    def _must_start_afresh(self, identity: dict[str, Any], outputs: list[Path]) -> bool:
+        """Whether something is in this run's way. Without `overwrite`, that is an error."""
+        try:
+            self._check_resumable(identity, outputs)
+        except EventcapError:
+            if self.overwrite:
+                return True
+            raise
+        return False
+
+    def _check_resumable(self, identity: dict[str, Any], outputs: list[Path]) -> None:
+        if _read_run_file(self.path) is None:
+            # A sweep notes its trial's MLflow run in the folder before the trial begins.
+            if in_the_way := [
+                path for path in outputs if os.path.lexists(path) and path.name != "mlflow.json"
+            ]:
+                raise not_ours(in_the_way)
+        elif (stored := stored_identity(self.path)) is None:
+            if self.model.exists():
+                raise EventcapError(
+                    f"{self.path} holds a trained model, but no checkpoint to resume from. "
+                    "Give --out a new folder, or pass --overwrite to train again."
+                )
+        elif changes := differences(stored, identity):
+            raise EventcapError(
+                f"{self.path} holds a run that differs in {name_some(changes, most=4)}. "
+                "Resume it with its own settings, give --out a new folder, or pass --overwrite to delete it."
+            )
 
     def _clear_unfinished(self) -> None:
         """Delete what a killed job was in the middle of writing."""
-        for folder in (self.path, self.checkpoints):
-            for path in folder.glob(".*." + "[0-9a-f]" * 8 + ".*"):
-                if path.suffix in (".partial", ".replaced"):
-                    delete = shutil.rmtree if path.is_dir() else os.unlink
-                    delete(path)
-
-    def _holds_nothing_of_ours(self) -> bool:
-        ours = (self.checkpoints, self.model, self.metrics, self.path / "config.yaml")
-        return self.path.is_dir() and not any(path.exists() for path in ours)
+        staged = ".*." + "[0-9a-f]" * 8
+        for path in [*self.path.glob(f"{staged}.partial"), *self.checkpoints.glob(f"{staged}.*")]:
+            delete(path)
 
 
 def stored_identity(folder: Path) -> dict[str, Any] | None:
-    """None for a run that ended before its first checkpoint too: it has nothing to resume or protect."""
+    """The identity of the run that can be resumed in `folder`: None if it has no checkpoint yet."""
+    # A sweep resumes from its finished trials, whether or not they still have checkpoints.
+    work = chain(folder.glob("**/checkpoints/step-*"), folder.glob("trials/*/model"))
+    stored = _read_run_file(folder)
+    return stored["identity"] if stored and any(work) else None
+
+
+def _read_run_file(folder: Path) -> dict[str, Any] | None:
+    """None if there is no run.json, or it is another program's."""
     file = folder / _RUN_FILE
-    work = chain(
-        folder.glob("**/checkpoints/step-*"), folder.glob("trials/*/model")
-    )  # the second, of a sweep
-    if not file.exists() or not any(work):
+    try:
+        content = read_json(file)
+    except EventcapError:
+        if file.exists() and any(folder.glob("checkpoints/step-*/state.json")):  # it is ours, and damaged
+            raise
         return None
-    stored = read_json(file)
-    check_format_version(stored, FORMAT_VERSION, file)
-    return stored["identity"]
+    if not (isinstance(content, dict) and "format_version" in content and "identity" in content):
+        return None
+    check_format_version(content, FORMAT_VERSION, file)
+    return content
 
 
 def set_aside(folder: Path) -> Path:

@@ -11,7 +11,8 @@ from typing import Any
 
 from eventcap.core.console import say, warn
 from eventcap.core.errors import EventcapError
-from eventcap.core.files import json_bytes, write_file
+from eventcap.core.files import json_bytes
+from eventcap.core.outputs import write_file
 from eventcap.core.run_folder import RunFolder
 from eventcap.core.settings import flatten
 from eventcap.core.store import NOTE_FILE, Store, find_run, read_note

@@ -3,18 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from eventcap.core.console import say, track, warn
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.files import json_bytes, new_folder
+from eventcap.core.files import json_bytes
+from eventcap.core.outputs import check_folder, new_folder, refuse_inputs, user_files
 from eventcap.core.types import AnyPath, as_paths
 from eventcap.datasets.accounts import Account
 from eventcap.datasets.annotations import Format, read_accounts
 from eventcap.datasets.clip_formats import Language
 from eventcap.datasets.features import FeatureReader
-from eventcap.datasets.manifest import MANIFEST_FILE, Manifest, read_manifest
+from eventcap.datasets.manifest import INDEX_FILE, MANIFEST_FILE, Manifest, read_manifest
 from eventcap.datasets.repair import REPAIRS, repair
 from eventcap.datasets.samples import Reference
 from eventcap.datasets.shard_writer import write_shards
@@ -34,6 +34,7 @@ def prepare(
     feature_space: str | None = None,
     skip_missing: bool = False,
     videos_per_shard: int = 1000,
+    overwrite: bool = False,
 ) -> Path:
     """Write shards to the folder `out`, and return it. Earlier shards there are replaced at the end.
 
@@ -47,7 +48,7 @@ def prepare(
         raise EventcapError(f"--videos-per-shard must be at least 1, not {videos_per_shard}.")
     if any(re.match(r"(https?|s3):/", path.as_posix()) for path in (*files, *feature_paths, out)):
         raise EventcapError("`prepare` reads and writes local files, not URLs. Upload the shards afterwards.")
-    _check_replaceable(out)
+    _check_out(out, [*files, *feature_paths], overwrite)
     accounts = _by_video([read_accounts(path, split, format, language) for path in files], files)
     repairs: Counter[str] = Counter()
 
@@ -64,7 +65,7 @@ def prepare(
         samples = (
             (videos[name], reader.read(name, repairs)) for name in track(videos, "prepare", len(videos))
         )
-        with new_folder(out) as folder:
+        with new_folder(out, shard_files) as folder:
             index, shards = write_shards(samples, folder, videos_per_shard)
             manifest = Manifest(
                 feature_space=reader.feature_space(feature_space),
@@ -93,18 +94,23 @@ def prepare(
     return out
 
 
-def _check_replaceable(out: Path) -> None:
-    if not out.exists():
-        return
-    if out.is_dir():
-        others = {file.name for file in out.iterdir()}
-        with suppress(EventcapError):
-            others -= {MANIFEST_FILE, *(file.name for file in read_manifest(LocalFolder(out)).files)}
-        if not others:
-            return
-    raise EventcapError(
-        f"{out} exists and holds more than readable shards. Give --out a new or empty folder."
-    )
+def shard_files(folder: Path) -> list[Path]:
+    """The files that `prepare` wrote in a folder: none, unless it has a readable manifest."""
+    try:
+        manifest = read_manifest(LocalFolder(folder))
+    except EventcapError:
+        return []
+    return [folder / name for name in (MANIFEST_FILE, *(file.name for file in manifest.files))]
+
+
+def _check_out(out: Path, inputs: list[Path], overwrite: bool) -> None:
+    check_folder(out)
+    refuse_inputs([out / MANIFEST_FILE, out / INDEX_FILE, *out.glob("shard-*.tar")], inputs)
+    if not overwrite and (others := sorted(file.name for file in user_files(out) - {*shard_files(out)})):
+        raise EventcapError(
+            f"{out} holds more than readable shards: {name_some(others, 3)}. "
+            "Give --out a new or empty folder, or pass --overwrite to write the shards there all the same."
+        )
 
 
 def _by_video(accounts_by_file: list[list[Account]], files: list[Path]) -> dict[str, _Accounts]:

@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from eventcap.core.errors import EventcapError
-from eventcap.core.files import json_bytes, read_json, write_file
+from eventcap.core.files import json_bytes, read_json
+from eventcap.core.outputs import write_file
 from eventcap.core.types import AnyPath, Prediction, Predictions
 from eventcap.datasets.times import read_number
 
 _LAYOUT = '{"results": {id: [{"sentence": text, "timestamp": [start, end]}, ...]}}'
+_FIELDS = ("sentence", "timestamp", "confidence")  # of an event, as eventcap writes it
 _HEADER = ("version", "external_data")
 # The challenge's name for each field, then other tools'.
 _ID = ("video_id", "image_id")
@@ -18,7 +20,20 @@ _TIMESTAMP = ("timestamp", "segment")
 _CONFIDENCE = ("confidence", "proposal_score", "score")
 
 
-def write_predictions(predictions: Predictions, path: AnyPath) -> None:
+def is_own_predictions(path: Path) -> bool:
+    """Whether eventcap wrote the file. Other tools share its layout, but not its fields and spacing."""
+    try:
+        content = read_json(path)
+        fields = {tuple(event) for events in content["results"].values() for event in events}
+        ours = list(content) == ["version", "results", "external_data"] and fields <= {_FIELDS}
+        return ours and path.read_bytes() == json_bytes(content, indent=1)
+    except (OSError, EventcapError, LookupError, TypeError, AttributeError):
+        return False
+
+
+def write_predictions(
+    predictions: Predictions, path: AnyPath, external_data: dict[str, Any] | None = None
+) -> None:
     """Write a file that the challenge's own evaluator accepts."""
     results = {
         video_id: [
@@ -31,7 +46,8 @@ def write_predictions(predictions: Predictions, path: AnyPath) -> None:
         ]
         for video_id, events in predictions.items()
     }
-    content = {"version": "VERSION 1.0", "results": results, "external_data": {"used": False, "details": ""}}
+    declared = external_data or {"used": False, "details": ""}
+    content = {"version": "VERSION 1.0", "results": results, "external_data": declared}
     write_file(Path(path), json_bytes(content, indent=1))
 
 

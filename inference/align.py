@@ -5,13 +5,15 @@ from pathlib import Path
 
 from eventcap.core.console import say, track, warn
 from eventcap.core.errors import EventcapError
-from eventcap.core.files import json_bytes, write_file
+from eventcap.core.files import json_bytes, read_json
+from eventcap.core.outputs import check_file, write_file
 from eventcap.core.types import AnyPath, Prediction, Predictions
 from eventcap.core.world import World, join_world
 from eventcap.datasets.shards import Shards
-from eventcap.inference.predict import check_out_file, share_of_videos
+from eventcap.inference.predict import files_read, share_of_videos
+from eventcap.inference.predictor import Predictor
+from eventcap.inference.settings import DecodingSettings
 from eventcap.inference.video_input import VideoInput
-from eventcap.inference.weak_pipeline import find_sentences
 from eventcap.models.folder import load_any_model
 from eventcap.models.model import Model, WeakModel
 
@@ -19,21 +21,29 @@ _BATCH = 32  # videos
 
 
 def align(
-    model: AnyPath, shards: AnyPath, *, out: AnyPath | None = None, ignore_feature_space: bool = False
+    model: AnyPath,
+    shards: AnyPath,
+    *,
+    out: AnyPath | None = None,
+    windows: bool | None = None,
+    ignore_feature_space: bool = False,
+    overwrite: bool = False,
 ) -> Predictions:
     """Find every caption of the shards in its video. Any timestamps that they have are ignored.
 
     Returns the timed captions by video id, and writes them to `out`, in ActivityNet's layout.
     Under a launcher all ranks call this, and share out the videos.
     """
-    check_out_file(out, "annotations.json")
     videos, world = Shards([shards]), join_world()
     loaded = require_localiser(load_any_model(Path(model), world.device), str(model))
+    if out is not None:
+        inputs = files_read(model, shards)
+        world.on_leader(lambda: check_file(Path(out), _is_own_alignment, inputs=inputs, overwrite=overwrite))
     loaded.require_features(videos.feature_space, videos.label, str(model), ignore_feature_space)
     if not any(entry.captions for entry in videos.entries):
         raise EventcapError(f"{videos.label} has no captions to align. Prepare it from annotated videos.")
 
-    found = find_captions(loaded, videos, world, "align")
+    found = find_captions(loaded, videos, world, "align", windows)
     texts = [event.sentence for events in found.values() for event in events]
     if unknown := sum(not loaded.knows_a_word(text) for text in texts):
         warn(f"The model knows no word of {unknown:,} captions, so their times are guesses.")
@@ -56,15 +66,19 @@ def require_localiser(model: Model | WeakModel, name: str) -> WeakModel:
     return model
 
 
-def find_captions(model: WeakModel, shards: Shards, world: World, shown_as: str | None = None) -> Predictions:
+def find_captions(
+    model: WeakModel, shards: Shards, world: World, shown_as: str | None = None, windows: bool | None = None
+) -> Predictions:
     """All ranks call this, and each gets every video's captions, in their files' order."""
     share = share_of_videos(world, len(shards), _BATCH)
-    each_video = _find(model, shards, share)
+    each_video = _find(Predictor(model, DecodingSettings(windows=windows)), shards, share)
     ours = dict(track(each_video, shown_as, len(share)) if shown_as else each_video)
     return {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
 
 
-def _find(model: WeakModel, shards: Shards, videos: Sequence[int]) -> Iterator[tuple[str, list[Prediction]]]:
+def _find(
+    predictor: Predictor, shards: Shards, videos: Sequence[int]
+) -> Iterator[tuple[str, list[Prediction]]]:
     for first in range(0, len(videos), _BATCH):
         batch = videos[first : first + _BATCH]
         inputs, texts = [], []
@@ -74,8 +88,16 @@ def _find(model: WeakModel, shards: Shards, videos: Sequence[int]) -> Iterator[t
             events = [event for reference in references for event in reference.original.events]
             texts.append([text for event in events for text in event.captions if text.strip()])
         yield from zip(
-            (shards.entries[video].id for video in batch), find_sentences(model, inputs, texts), strict=True
+            (shards.entries[video].id for video in batch), predictor.localise(inputs, texts), strict=True
         )
+
+
+def _is_own_alignment(path: Path) -> bool:
+    """People's annotations share the layout, but have no confidences."""
+    content = read_json(path)
+    fields = {tuple(video) for video in content.values()}
+    ours = fields == {("duration", "timestamps", "sentences", "confidences")}
+    return ours and path.read_bytes() == json_bytes(content, indent=1)
 
 
 def _write(found: Predictions, shards: Shards, path: Path) -> None:

@@ -16,7 +16,7 @@ from eventcap.datasets.frames import Features
 from eventcap.inference import stored_features
 from eventcap.inference.backbone import space_name
 from eventcap.inference.loaded_model import LoadedModel
-from eventcap.inference.outputs import write_outputs
+from eventcap.inference.outputs import CaptionFolder
 from eventcap.inference.report import Section
 from eventcap.inference.stored_features import StoredFeatures
 from eventcap.inference.video_files import each_readable, find_videos
@@ -28,21 +28,23 @@ def caption(
     *,
     out: AnyPath,
     references: AnyPath | Sequence[AnyPath] = (),
+    split: str | None = None,
     span: tuple[float, float] | None = None,
     clip: bool = False,
     duration: float | None = None,
     backbone: AnyPath | None = None,
     beam_size: int | None = None,
+    windows: bool | None = None,
     ignore_feature_space: bool = False,
+    overwrite: bool = False,
 ) -> Predictions:
     """Caption video files, folders of them, or feature files. Returns the events by video id.
 
     The folder `out` gets captions.json, <id>.vtt and <id>.srt for each video, and report.html, which
-    shows the events of the annotation files `references` too. `duration` is for features that have none.
+    shows the events of the annotation files `references` too. Videos that earlier calls captioned there
+    are kept. `duration` is for features that have none.
     """
     out, paths = Path(out), as_paths(videos)
-    if out.exists() and not out.is_dir():
-        raise EventcapError(f"--out {out} is a file. Name a folder.")
     stored = [StoredFeatures(path) for path in paths if path.suffix in stored_features.EXTENSIONS]
     others = [path for path in paths if path.suffix not in stored_features.EXTENSIONS]
     files = find_videos(others) if others or not stored else {}
@@ -51,10 +53,11 @@ def caption(
     ids = [*files, *(video_id for each in stored for video_id in each.ids)]
     if repeated := [video_id for video_id, count in Counter(ids).items() if count > 1]:
         raise EventcapError(f"Several inputs hold {name_some(repeated)}. Give each video once.")
-    truth = _read_references(as_paths(references), ids)
+    folder = CaptionFolder(out, ids, as_paths(references), overwrite)
+    truth = _read_references(as_paths(references), split, ids)
     durations = {name: duration or truth[name][0].duration for name in ids if duration or truth[name]}
 
-    loaded = LoadedModel(model, backbone, beam_size)
+    loaded = LoadedModel(model, backbone, beam_size, windows)
     loaded.check_request(span, clip)
     sources = [_read_stored(each, durations, loaded, ignore_feature_space) for each in stored]
     sections = []
@@ -65,14 +68,14 @@ def caption(
             raise EventcapError(f"{video_id}: {error}") from None
         annotated = [_events_of(video, seconds) for video in truth[video_id]]
         sections.append(Section(video_id, seconds, events, annotated))
-    return write_outputs(sections, files, loaded.name, out)
+    return folder.add(sections, files, loaded.name, loaded.external_data)
 
 
-def _read_references(paths: list[Path], ids: list[str]) -> dict[str, list[Video]]:
+def _read_references(paths: list[Path], split: str | None, ids: list[str]) -> dict[str, list[Video]]:
     """Each video as the files that list it describe it."""
     truth: dict[str, list[Video]] = {video_id: [] for video_id in ids}
     for path in paths:
-        annotations = read_annotations(path)
+        annotations = read_annotations(path, split)
         if not (matches := match_ids(ids, annotations)):
             raise EventcapError(
                 f"No video of {path} ({name_some(annotations, 3)}) is among those to caption "

@@ -29,12 +29,20 @@ class Captioner:
         self._model = model
 
     @classmethod
-    def load(cls, model: AnyPath, *, backbone: AnyPath | None = None, beam_size: int | None = None) -> Self:
+    def load(
+        cls,
+        model: AnyPath,
+        *,
+        backbone: AnyPath | None = None,
+        beam_size: int | None = None,
+        windows: bool | None = None,
+    ) -> Self:
         """Load a model folder, a run folder or an address, onto the GPU if there is one.
 
         The model's own backbone is loaded for the first video. `backbone` names a copy of it elsewhere.
+        `windows` says whether a long video goes through overlapping windows.
         """
-        return cls(LoadedModel(model, backbone, beam_size))
+        return cls(LoadedModel(model, backbone, beam_size, windows))
 
     def __call__(
         self,

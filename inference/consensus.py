@@ -6,14 +6,16 @@ what several people would write (minimum Bayes risk decoding).
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from eventcap.datasets.vocabulary import END, SPECIAL_TOKENS
+from eventcap.datasets.vocabulary import END
 from eventcap.inference.sequences import Choice, Description, Request, Sequences, Speaker, Words
 from eventcap.inference.settings import DecodingSettings
+
+Rarity = Callable[[int], float]  # of a token
 
 _TEMPERATURE = 0.7
 _LONGEST_PHRASE = 4
@@ -21,11 +23,11 @@ _MOST_SEQUENCES = 512  # at a time, since each has its own cache
 
 
 def describe_by_consensus(
-    speaker: Speaker, requests: Sequence[Request], samples: int, settings: DecodingSettings
+    speaker: Speaker, requests: Sequence[Request], samples: int, settings: DecodingSettings, rarity: Rarity
 ) -> list[Description]:
     group = max(1, _MOST_SEQUENCES // samples)
     return [
-        most_central(drawn)
+        most_central(drawn, rarity)
         for first in range(0, len(requests), group)
         for drawn in sample(speaker, requests[first : first + group], samples, settings)
     ]
@@ -65,9 +67,9 @@ def sample(
     ]
 
 
-def most_central(drawn: Counter[Description]) -> Description:
+def most_central(drawn: Counter[Description], rarity: Rarity) -> Description:
     """The caption whose phrases overlap most with those of the other samples."""
-    vectors = {each: _phrase_vector(each.words) for each in drawn}
+    vectors = {each: _phrase_vector(each.words, rarity) for each in drawn}
     total: dict[Words, float] = defaultdict(float)
     for each, vector in vectors.items():
         for phrase, weight in vector.items():
@@ -80,13 +82,14 @@ def most_central(drawn: Counter[Description]) -> Description:
     return max(drawn, key=agreement)
 
 
-def _phrase_vector(words: Words) -> dict[Words, float]:
+def _phrase_vector(words: Words, rarity: Rarity) -> dict[Words, float]:
     """A unit vector for each length of phrase, in which rare words weigh more."""
-    # Ids go from the commonest word down, so by Zipf's law this is a word's inverse frequency.
-    rarity = [math.log(word - len(SPECIAL_TOKENS) + 2) for word in words]
+    rarities = list(map(rarity, words))
     vector: dict[Words, float] = {}
     for size in range(1, _LONGEST_PHRASE + 1):
-        weights = {words[at : at + size]: max(rarity[at : at + size]) for at in range(len(words) - size + 1)}
+        weights = {
+            words[at : at + size]: max(rarities[at : at + size]) for at in range(len(words) - size + 1)
+        }
         norm = math.hypot(*weights.values())
         vector |= {phrase: weight / norm for phrase, weight in weights.items()}
     return vector

@@ -5,9 +5,10 @@ from pathlib import Path, PurePosixPath
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError
+from eventcap.core.outputs import check_file
 from eventcap.core.types import AnyPath, as_paths
 from eventcap.inference.backbone import Extractor, space_name
-from eventcap.inference.feature_file import adding_to
+from eventcap.inference.feature_file import adding_to, is_extracted
 from eventcap.inference.video_files import OnProgress, each_readable, find_videos, fingerprint
 
 _MAX_FRAME_RATE = 120
@@ -20,6 +21,7 @@ def extract(
     backbone: AnyPath = "google/siglip-base-patch16-224",
     frame_rate: float = 2.0,
     batch_size: int = 32,
+    overwrite: bool = False,
 ) -> Path:
     """Add the features of video files, or of all those in folders, to the HDF5 file `out`, and return it.
 
@@ -31,12 +33,11 @@ def extract(
         raise EventcapError(f"--frame-rate must be above 0 and at most {_MAX_FRAME_RATE}, not {frame_rate}.")
     if batch_size < 1:
         raise EventcapError(f"--batch-size must be at least 1, not {batch_size}.")
-    if out.is_dir():
-        raise EventcapError(f"--out {out} is a folder. Name a file, such as features.h5.")
     files = find_videos(as_paths(videos))
+    check_file(out, is_extracted, inputs=files.values(), overwrite=overwrite)
     extractor = Extractor(str(backbone), frame_rate, batch_size)
 
-    with adding_to(out, extractor.extraction) as writer:
+    with adding_to(out, extractor.extraction, overwrite) as writer:
         _check_nesting({*files, *writer.fingerprints})
 
         def add_if_new(video_id: str, on_progress: OnProgress) -> bool:

@@ -14,13 +14,14 @@ import h5py
 from filelock import FileLock, Timeout
 
 from eventcap.core.errors import EventcapError, check_format_version
-from eventcap.core.files import write_file
+from eventcap.core.outputs import not_ours, write_file
 from eventcap.core.types import Extraction
 from eventcap.datasets.feature_files import FORMAT_VERSION, Origin
 from eventcap.datasets.frames import Features
 from eventcap.inference.backbone import space_name
 
 _HEADER = "eventcap"
+_PART_FILES = "[0-9a-f]" * 32 + ".h5"
 
 
 @dataclass(frozen=True)
@@ -50,19 +51,29 @@ def read_contents(path: Path) -> Contents:
         raise EventcapError(f"Cannot read {path} as HDF5 features: {error}") from None
 
 
+def is_extracted(path: Path) -> bool:
+    """Whether `extract` wrote the file."""
+    with suppress(OSError), h5py.File(path, "r") as file:
+        return _HEADER in file.attrs
+    return False
+
+
 class FeatureWriter:
     """HDF5 does not survive a kill in mid-write, so no file is ever written twice.
 
     Each video goes to a file of its own in a folder beside `out`, and `finish` joins them into a new `out`.
     """
 
-    def __init__(self, out: Path, parts: Path, extraction: Extraction) -> None:
+    def __init__(self, out: Path, parts: Path, extraction: Extraction, overwrite: bool) -> None:
         self._out, self._parts, self._extraction = out, parts, extraction
         self._homes: dict[str, Path] = {}  # the file that holds each video's newest features
         self.fingerprints: dict[str, str | None] = {}  # of the video files that are done
-        for path in [out] * out.exists() + sorted(parts.glob("*.h5")):
+        for path in [out] * is_extracted(out) + sorted(parts.glob(_PART_FILES)):
             contents = read_contents(path)
-            self._check_same(contents.extraction, out if path == out else parts)
+            if contents.extraction is None or space_name(contents.extraction) != space_name(extraction):
+                if overwrite:
+                    continue
+                raise self._other_features(contents.extraction, out if path == out else parts)
             for video_id, attributes in contents.videos.items():
                 self._homes[video_id], self.fingerprints[video_id] = path, attributes.get("fingerprint")
 
@@ -87,7 +98,7 @@ class FeatureWriter:
                 stream.flush()
                 os.fsync(stream.fileno())
             joined.replace(self._out)
-        for leftover in [*self._parts.glob("*.h5"), *self._parts.glob("*.partial")]:
+        for leftover in [*self._parts.glob(_PART_FILES), *self._parts.glob("*.partial")]:
             leftover.unlink()
 
     def _create(self, stream: object) -> h5py.File:
@@ -97,18 +108,17 @@ class FeatureWriter:
         file.attrs[_HEADER] = origin.model_dump_json()
         return file
 
-    def _check_same(self, earlier: Extraction | None, place: Path) -> None:
+    def _other_features(self, earlier: Extraction | None, place: Path) -> EventcapError:
         if earlier is None:
-            raise EventcapError(f"{place} was not written by eventcap extract. Give --out a new file.")
-        if space_name(earlier) != space_name(self._extraction):
-            raise EventcapError(
-                f"{place} holds features from {_describe(earlier)}, not {_describe(self._extraction)}. "
-                "Give the same --backbone and --frame-rate as before, or a new --out."
-            )
+            return not_ours([place])
+        return EventcapError(
+            f"{place} holds features from {_describe(earlier)}, not {_describe(self._extraction)}. "
+            "Give the same --backbone and --frame-rate as before, a new --out, or --overwrite."
+        )
 
 
 @contextmanager
-def adding_to(out: Path, extraction: Extraction) -> Iterator[FeatureWriter]:
+def adding_to(out: Path, extraction: Extraction, overwrite: bool) -> Iterator[FeatureWriter]:
     """Keeps other jobs out. `out` changes only if the block finishes."""
     out = out.resolve() if out.is_symlink() else out
     parts = out.with_name(f"{out.name}.parts")
@@ -116,7 +126,7 @@ def adding_to(out: Path, extraction: Extraction) -> Iterator[FeatureWriter]:
         parts.mkdir(parents=True, exist_ok=True)
         with FileLock(parts / "lock", blocking=False):
             try:
-                writer = FeatureWriter(out, parts, extraction)
+                writer = FeatureWriter(out, parts, extraction, overwrite)
                 yield writer
                 writer.finish()
             finally:

@@ -1,6 +1,6 @@
 """Detect, then describe: from videos' features to predictions, a batch at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +8,6 @@ import torch
 
 from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import to_frames, to_seconds, to_span
-from eventcap.datasets.shards import Shards
 from eventcap.inference import weak_pipeline
 from eventcap.inference.captioning import describe
 from eventcap.inference.consensus import describe_by_consensus
@@ -16,31 +15,14 @@ from eventcap.inference.detection import detect
 from eventcap.inference.sequences import Description, Request, UedvcSpeaker
 from eventcap.inference.settings import DecodingSettings
 from eventcap.inference.video_input import VideoInput
-from eventcap.inference.windows import Seconds
 from eventcap.models.model import Model, Network, WeakModel
 from eventcap.models.rows import Row, Rows
-from eventcap.models.uedvc import UEDVC, EncodedVideo
+from eventcap.models.uedvc import EncodedVideo
 
 
 class _Event(NamedTuple):
     number: int  # its place in its video's sequence, which the captioner is told
     prediction: Prediction
-
-
-def predict_videos(
-    model: Model | WeakModel,
-    shards: Shards,
-    videos: Sequence[int],
-    settings: DecodingSettings,
-    given_events: bool,
-    as_clips: bool = False,
-) -> Iterator[tuple[str, list[Prediction]]]:
-    """Each video's id and events."""
-    for first in range(0, len(videos), settings.batch_size):
-        batch = videos[first : first + settings.batch_size]
-        inputs = [_read(shards, video, given_events, as_clips) for video in batch]
-        described = predict_batch(model, inputs, settings, shards.feature_space)
-        yield from zip((shards.entries[video].id for video in batch), described, strict=True)
 
 
 @torch.no_grad()
@@ -80,7 +62,7 @@ def predict_batch(
         for number, event in each
     ]
     clips = [video.clip for video in inputs]
-    descriptions = iter(_describe(captioner.module, encoded, requests, clips, settings))
+    descriptions = iter(_describe(captioner, encoded, requests, clips, settings))
 
     def captioned(event: Prediction) -> Prediction:
         description = next(descriptions)
@@ -91,19 +73,19 @@ def predict_batch(
 
 
 def _describe(
-    network: UEDVC,
+    network: Network,
     video: EncodedVideo,
     requests: list[Request],
     clips: list[bool],
     settings: DecodingSettings,
 ) -> list[Description]:
     """By consensus where the settings ask for it, or leave it to a model that does so for clips."""
-    samples = settings.samples or (0 if settings.beam_size else network.settings.clip_samples)
+    samples = settings.samples or (0 if settings.beam_size else network.module.settings.clip_samples)
     sampled = [request for request in requests if samples and (settings.samples or clips[request.row])]
     found: dict[Request, Description] = {}
-    speaker = UedvcSpeaker(network, video)
+    speaker = UedvcSpeaker(network.module, video)
     if sampled:
-        agreed = describe_by_consensus(speaker, sampled, samples, settings)
+        agreed = describe_by_consensus(speaker, sampled, samples, settings, network.vocabulary.rarity)
         found |= dict(zip(sampled, agreed, strict=True))
     searched = [request for request in requests if request not in found]
     found |= dict(zip(searched, describe(speaker, searched, settings), strict=True))
@@ -122,31 +104,6 @@ def _encode(
 def _given_events(video: VideoInput) -> list[_Event] | None:
     if (spans := video.given_spans) is None:
         return None
-    numbers = video.numbers or _places_by_start(spans)
-    return [_Event(number, Prediction(*span, "")) for number, span in zip(numbers, spans, strict=True)]
-
-
-def _places_by_start(spans: Sequence[Seconds]) -> list[int]:
-    by_start = sorted(range(len(spans)), key=lambda place: spans[place][0])
-    return [by_start.index(place) for place in range(len(spans))]
-
-
-def _read(shards: Shards, index: int, given_events: bool, as_clip: bool) -> VideoInput:
-    references = shards.references(index)
-    video = references[0].video
-    # A video with untimed captions is stored as a clip, but has events to find.
-    clip = as_clip or (video.clip and (given_events or not references[0].untimed))
-    plain = VideoInput(shards.features(index), video.duration, clip=clip)
-    if clip or not given_events:
-        return plain
-
-    # The spans go exactly as written. A later reference adds only those that are new.
-    spans: list[Seconds] = []
-    numbers: list[int] = []
-    for reference in references:
-        written = [(event.start, event.end) for event in reference.original.events]
-        new = [place for place, span in enumerate(written) if span not in spans]
-        places = _places_by_start(written)
-        spans += [written[place] for place in new]
-        numbers += [places[place] for place in new]
-    return replace(plain, spans=spans, numbers=numbers)
+    return [
+        _Event(number, Prediction(*span, "")) for number, span in zip(video.span_numbers, spans, strict=True)
+    ]

@@ -1,16 +1,25 @@
 """`predict`: from a model folder and shards to a file in the ActivityNet challenge's layout."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from eventcap.core.console import say, track, warn
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.types import AnyPath, Predictions
+from eventcap.core.outputs import check_file
+from eventcap.core.types import AnyPath, Prediction, Predictions
 from eventcap.core.world import World, join_world
+from eventcap.datasets.prepare import shard_files
 from eventcap.datasets.shards import Shards
-from eventcap.evaluation.predictions import write_predictions
-from eventcap.inference.pipeline import predict_videos
+from eventcap.evaluation.predictions import is_own_predictions, write_predictions
+from eventcap.inference.predictor import Predictor
 from eventcap.inference.settings import DecodingSettings
-from eventcap.models.folder import load_any_model
+from eventcap.inference.video_input import VideoInput, places_by_start
+from eventcap.inference.windows import Seconds
+from eventcap.models.address import is_address
+from eventcap.models.contents import model_files
+from eventcap.models.folder import find_model, load_any_model
+from eventcap.models.history import external_data
 from eventcap.models.model import Model, WeakModel
 
 
@@ -24,23 +33,27 @@ def predict(
     beam_size: int | None = None,
     samples: int | None = None,
     batch_size: int = 32,
+    windows: bool | None = None,
     ignore_feature_space: bool = False,
+    overwrite: bool = False,
 ) -> Predictions:
     """Detect and describe the events of every video. Returns them by video id, and writes them to `out`.
 
     With `given_events`, the annotated spans are described instead of detected ones, and with `clip` each
     video is described whole. `beam_size` asks for beam search, and `samples` for the consensus of so many
-    sampled captions.
+    sampled captions. `windows` says whether a long video goes through overlapping windows.
 
     Under a launcher all ranks call this. They share out the videos, and each gets all predictions.
     """
     settings = DecodingSettings.parse(
-        {"beam_size": beam_size, "samples": samples, "batch_size": batch_size}, "predict"
+        {"beam_size": beam_size, "samples": samples, "batch_size": batch_size, "windows": windows}, "predict"
     )
-    check_out_file(out, "predictions.json")
     videos = Shards([shards])
     world = join_world()
     loaded = load_any_model(Path(model), world.device)
+    if out is not None:
+        inputs = files_read(model, shards)
+        world.on_leader(lambda: check_file(Path(out), is_own_predictions, inputs=inputs, overwrite=overwrite))
     loaded.require_features(videos.feature_space, videos.label, str(model), ignore_feature_space)
     _check_abilities(loaded, str(model), videos, given_events, clip)
 
@@ -53,14 +66,31 @@ def predict(
         fault = "No event is annotated" if given_events else "The model found no event"
         warn(f"{fault} in {len(empty):,} of {len(predictions):,} videos: {name_some(empty)}.")
     if out is not None:
-        world.on_leader(lambda: write_predictions(predictions, Path(out)))
+        world.on_leader(lambda: write_predictions(predictions, out, external_data(loaded.trained_on)))
         say(f"Wrote {sum(map(len, predictions.values())):,} events of {len(predictions):,} videos to {out}.")
     return predictions
 
 
-def check_out_file(out: AnyPath | None, example: str) -> None:
-    if out is not None and Path(out).is_dir():
-        raise EventcapError(f"--out {out} is a folder. Name a file, such as {example}.")
+def predict_videos(
+    model: Model | WeakModel,
+    shards: Shards,
+    videos: Sequence[int],
+    settings: DecodingSettings,
+    given_events: bool,
+    as_clips: bool = False,
+) -> Iterator[tuple[str, list[Prediction]]]:
+    """The id and the events of each of the numbered videos."""
+    for first in range(0, len(videos), settings.batch_size):
+        batch = videos[first : first + settings.batch_size]
+        inputs = [_read(shards, video, given_events, as_clips) for video in batch]
+        described = Predictor(model, settings).predict(inputs, shards.feature_space)
+        yield from zip((shards.entries[video].id for video in batch), described, strict=True)
+
+
+def files_read(model: AnyPath, shards: AnyPath) -> list[Path]:
+    """The model's and the shards' files on this machine, which no output may replace."""
+    weights = [] if is_address(model) else model_files(find_model(Path(model)))
+    return [*weights, *shard_files(Path(shards))]
 
 
 def share_of_videos(world: World, videos: int, batch_size: int) -> range:
@@ -89,3 +119,24 @@ def _check_abilities(
         )
     elif model.captioner is None:
         warn(f"{name} only detects events, so every sentence is empty.")
+
+
+def _read(shards: Shards, index: int, given_events: bool, as_clip: bool) -> VideoInput:
+    references = shards.references(index)
+    video = references[0].video
+    # A video with untimed captions is stored as a clip, but has events to find.
+    clip = as_clip or (video.clip and (given_events or not references[0].untimed))
+    plain = VideoInput(shards.features(index), video.duration, clip=clip)
+    if clip or not given_events:
+        return plain
+
+    # The spans go exactly as written. A later reference adds only those that are new.
+    spans: list[Seconds] = []
+    numbers: list[int] = []
+    for reference in references:
+        written = [(event.start, event.end) for event in reference.original.events]
+        new = [place for place, span in enumerate(written) if span not in spans]
+        places = places_by_start(written)
+        spans += [written[place] for place in new]
+        numbers += [places[place] for place in new]
+    return replace(plain, spans=spans, numbers=numbers)

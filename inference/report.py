@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
+from pathlib import Path
 
 import jinja2
 
+from eventcap.core.files import read_text
 from eventcap.core.types import Event, Prediction
 
 
@@ -27,6 +29,11 @@ def render_report(model: str, sections: Sequence[Section], addresses: Mapping[st
     environment.filters |= {"clock": _clock, "in_lanes": _in_lanes}
     template = (resources.files("eventcap.inference") / "report.html").read_text("utf-8")
     return environment.from_string(template).render(model=model, sections=sections, addresses=addresses)
+
+
+def is_own_report(path: Path) -> bool:
+    head = read_text(path)[:1000]
+    return head.lstrip().startswith("<!doctype html>") and "<title>Captions by " in head
 
 
 def _clock(seconds: float) -> str:

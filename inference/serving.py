@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.types import FeatureSpace
+from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.core.world import default_device
 from eventcap.datasets.frames import Features
-from eventcap.inference.pipeline import predict_batch
+from eventcap.inference.predictor import Predictor
 from eventcap.inference.settings import DecodingSettings
 from eventcap.inference.video_input import VideoInput
 from eventcap.inference.windows import Seconds
@@ -27,6 +27,7 @@ class Video(BaseModel):
     duration: Annotated[float, Field(gt=0)]
     clip: bool | None = None  # describe it whole, as `predict --clip`
     spans: list[list[float]] | None = None  # describe these, as `predict --given-events`
+    windows: bool | None = None  # whether a long video goes through windows, as `predict --windows`
     feature_space: str | None = None  # for a model that reads several; by default its main one
 
     @field_validator("features", "spans", mode="before")
@@ -48,8 +49,6 @@ class Captions(BaseModel):
 
 
 class ServedModel:
-    """Like `predict`, and unlike `Captioner`, it takes a video whole, however long that is."""
-
     def __init__(self, folder: Path) -> None:
         concepts = isinstance(read_any_config(folder), ConceptConfig)
         self._model = load_concept_model(folder) if concepts else load_any_model(folder, default_device())
@@ -72,31 +71,24 @@ class ServedModel:
     def __call__(self, videos: list[Video]) -> list[Captions]:
         if refusal := self.refusal:
             raise EventcapError(refusal)
-        model, settings = self._model, DecodingSettings()
+        model = self._model
         assert not isinstance(model, ConceptModel)
-        by_space: dict[FeatureSpace, list[tuple[int, VideoInput]]] = {}
+        alike: dict[tuple[FeatureSpace, bool | None], dict[int, VideoInput]] = {}
         for number, video in enumerate(videos):
             try:
                 space = _space(model, video.feature_space)
-                by_space.setdefault(space, []).append((number, _checked(model, video, space)))
+                alike.setdefault((space, video.windows), {})[number] = _checked(model, video, space)
             except EventcapError as error:
                 raise EventcapError(f"Video {number} of the request: {error}") from None
+        found: dict[int, list[Prediction]] = {}
+        for (space, windows), inputs in alike.items():
+            predictor = Predictor(model, DecodingSettings(windows=windows))
+            found |= dict(zip(inputs, predictor.predict(list(inputs.values()), space), strict=True))
+        return [Captions(events=list(map(_event, found[number]))) for number in range(len(videos))]
 
-        answers: dict[int, Captions] = {}
-        for space, asked in by_space.items():
-            for first in range(0, len(asked), settings.batch_size):
-                numbers, inputs = zip(*asked[first : first + settings.batch_size], strict=True)
-                for number, found in zip(numbers, predict_batch(model, inputs, settings, space), strict=True):
-                    events = [
-                        Event(
-                            sentence=each.sentence,
-                            timestamp=[each.start, each.end],
-                            confidence=each.confidence,
-                        )
-                        for each in found
-                    ]
-                    answers[number] = Captions(events=events)
-        return [answers[number] for number in range(len(videos))]
+
+def _event(found: Prediction) -> Event:
+    return Event(sentence=found.sentence, timestamp=[found.start, found.end], confidence=found.confidence)
 
 
 def _space(model: Model | WeakModel, name: str | None) -> FeatureSpace:

@@ -14,6 +14,9 @@ class DecodingSettings(Settings):
     length_penalty: float = 1.0  # finished beams compete by log-probability / length ** this
     no_repeat: NonNegativeInt = 3  # no run of this many words comes twice in a caption; 0 allows it
     max_events: PositiveInt = 100  # a guard against a model that never stops
+    windows: bool | None = (
+        None  # whether a long video goes through windows; None is yes, except under `paper`
+    )
     batch_size: PositiveInt = 32  # videos
 
     @model_validator(mode="after")

@@ -18,3 +18,13 @@ class VideoInput:
     @property
     def given_spans(self) -> Sequence[Seconds] | None:
         return [(0.0, self.duration)] if self.clip and self.spans is None else self.spans
+
+    @property
+    def span_numbers(self) -> Sequence[int]:
+        return self.numbers or places_by_start(self.given_spans or ())
+
+
+def places_by_start(spans: Sequence[Seconds]) -> list[int]:
+    """The place that each span has when they are sorted by their starts."""
+    by_start = sorted(range(len(spans)), key=lambda place: spans[place][0])
+    return [by_start.index(place) for place in range(len(spans))]

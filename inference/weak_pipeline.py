@@ -41,7 +41,7 @@ def predict_events(
         for row, video in enumerate(inputs)
     ]
     requests = [Request(row, 0, span) for row, each in enumerate(spans) for span in dict.fromkeys(each)]
-    described = dict(zip(requests, _describe(network, videos, requests, settings), strict=True))
+    described = dict(zip(requests, _describe(model, videos, requests, settings), strict=True))
 
     def events(row: int, video: VideoInput) -> list[Prediction]:
         captions = {span: described[Request(row, 0, span)] for span in spans[row]}
@@ -95,7 +95,7 @@ def _propose(network: ECSL, videos: Videos, rows: Sequence[int]) -> dict[int, li
     requests = [Request(row, 0, span) for row in rows for span in windows(network.settings.frames, _WINDOWS)]
     if not requests:
         return {}
-    captions = _describe(network, videos, requests, DecodingSettings())
+    captions = describe(_Speaker(network, videos), requests, DecodingSettings())
     sentences = Sentences.stack([each.row for each in requests], [each.words for each in captions])
     sentences = sentences.to(network.device)
     spans = torch.tensor([[each.span] for each in requests], device=network.device)
@@ -107,11 +107,11 @@ def _propose(network: ECSL, videos: Videos, rows: Sequence[int]) -> dict[int, li
 
 
 def _describe(
-    network: ECSL, videos: Videos, requests: Sequence[Request], settings: DecodingSettings
+    model: WeakModel, videos: Videos, requests: Sequence[Request], settings: DecodingSettings
 ) -> list[Description]:
-    speaker = _Speaker(network, videos)
+    speaker = _Speaker(model.module, videos)
     if settings.samples:
-        return describe_by_consensus(speaker, requests, settings.samples, settings)
+        return describe_by_consensus(speaker, requests, settings.samples, settings, model.vocabulary.rarity)
     return describe(speaker, requests, settings)
 
 

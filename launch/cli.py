@@ -20,57 +20,87 @@ from eventcap.launch.training_flags import (
     WeaklyFlags,
 )
 from eventcap.launch.tune_command import tune
-from eventcap.launch.video_commands import caption, extract
+from eventcap.launch.video_commands import Switch, caption, extract, switched
 
 _FLAT = tyro.conf.arg(name="")
 
 
-def demo(*, out: Path = Path("eventcap-demo")) -> None:
+def demo(*, out: Path = Path("eventcap-demo"), overwrite: bool = False) -> None:
     """Render small videos, train on them, and show what the model finds in a report. It needs no download.
 
     Args:
         out: The folder for the videos, the runs and the report.
+        overwrite: Use a folder that holds other files, and replace those that are in the way.
     """
-    eventcap.run_demo(out)
+    eventcap.run_demo(out, overwrite=overwrite)
 
 
 def concepts(flags: Annotated[TrainingFlags, _FLAT]) -> None:
     """Train the BiLSTM whose hidden states are concept features."""
-    eventcap.run_concepts(flags.to_config("concepts"), flags.out, register=flags.register)
+    eventcap.run_concepts(
+        flags.to_config("concepts"), flags.out, register=flags.register, overwrite=flags.overwrite
+    )
 
 
 def pretrain(flags: Annotated[PretrainFlags, _FLAT]) -> None:
     """Pretrain with MLM, MVFR and MEFM."""
-    eventcap.run_pretraining(flags.to_config("pretrain"), flags.out, register=flags.register)
+    eventcap.run_pretraining(
+        flags.to_config("pretrain"), flags.out, register=flags.register, overwrite=flags.overwrite
+    )
 
 
 def finetune(flags: Annotated[FinetuneFlags, _FLAT]) -> None:
     """Fine-tune for detection, captioning or both, from --init or from scratch."""
-    eventcap.run_finetuning(flags.to_config("finetune"), flags.out, register=flags.register)
+    eventcap.run_finetuning(
+        flags.to_config("finetune"), flags.out, register=flags.register, overwrite=flags.overwrite
+    )
 
 
 def train(flags: Annotated[RecipeFlags, _FLAT]) -> None:
     """Run the whole recipe: pretrain, fine-tune, predict and evaluate."""
     eventcap.run_recipe(
-        flags.to_config("concepts", "pretrain", "finetune"), flags.out, register=flags.register
+        flags.to_config("concepts", "pretrain", "finetune"),
+        flags.out,
+        register=flags.register,
+        overwrite=flags.overwrite,
     )
 
 
 def weakly(flags: Annotated[WeaklyFlags, _FLAT]) -> None:
     """Train EC-SL, from captions that need no timestamps."""
-    eventcap.run_weakly(flags.to_config("weakly"), flags.out, register=flags.register)
+    eventcap.run_weakly(
+        flags.to_config("weakly"), flags.out, register=flags.register, overwrite=flags.overwrite
+    )
 
 
-def align(model: Path, shards: str, /, *, out: Path, ignore_feature_space: bool = False) -> None:
+def align(
+    model: Path,
+    shards: str,
+    /,
+    *,
+    out: Path,
+    windows: Switch | None = None,
+    ignore_feature_space: bool = False,
+    overwrite: bool = False,
+) -> None:
     """Give captions their timestamps and a confidence, in an annotation file that `prepare` reads.
 
     Args:
         model: A model from `eventcap weakly`: its folder, its run folder or its address.
         shards: The videos and their captions, by path or URL.
         out: The file to write.
+        windows: Whether a long video goes through overlapping windows. They are on, except under `paper`.
         ignore_feature_space: Accept features of the right width whose feature space has another name.
+        overwrite: Replace a file at --out that this command did not write.
     """
-    eventcap.align(model, shards, out=out, ignore_feature_space=ignore_feature_space)
+    eventcap.align(
+        model,
+        shards,
+        out=out,
+        windows=switched(windows),
+        ignore_feature_space=ignore_feature_space,
+        overwrite=overwrite,
+    )
 
 
 def predict(
@@ -84,7 +114,9 @@ def predict(
     beam_size: int | None = None,
     samples: int | None = None,
     batch_size: int = 32,
+    windows: Switch | None = None,
     ignore_feature_space: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """Detect and describe events, into the ActivityNet challenge's JSON.
 
@@ -97,7 +129,9 @@ def predict(
         beam_size: The width of the beam search. 1 is greedy, which is the default for events.
         samples: Draw so many captions, and keep the one most like the others. It is the default for clips.
         batch_size: Videos decoded together.
+        windows: Whether a long video goes through overlapping windows. They are on, except under `paper`.
         ignore_feature_space: Accept features of the right width whose feature space has another name.
+        overwrite: Replace a file at --out that this command did not write.
     """
     eventcap.predict(
         model,
@@ -108,7 +142,9 @@ def predict(
         beam_size=beam_size,
         samples=samples,
         batch_size=batch_size,
+        windows=switched(windows),
         ignore_feature_space=ignore_feature_space,
+        overwrite=overwrite,
     )
 
 

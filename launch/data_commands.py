@@ -22,6 +22,7 @@ def prepare(
     feature_space: str | None = None,
     skip_missing: bool = False,
     videos_per_shard: int = 1000,
+    overwrite: bool = False,
 ) -> None:
     """Turn annotations and features into WebDataset shards.
 
@@ -35,6 +36,7 @@ def prepare(
         feature_space: A name for the features' extractor. A model refuses features of another name.
         skip_missing: Leave out the videos that have no features, and record them.
         videos_per_shard: The most videos in one shard.
+        overwrite: Use a folder that holds other files. Those that share a name with a shard are replaced.
     """
     eventcap.prepare(
         annotations,
@@ -46,6 +48,7 @@ def prepare(
         feature_space=feature_space,
         skip_missing=skip_missing,
         videos_per_shard=videos_per_shard,
+        overwrite=overwrite,
     )
 
 

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError
-from eventcap.core.files import write_file
+from eventcap.core.outputs import check_folder, user_files, write_file
 from eventcap.core.store import default_store_in
 from eventcap.core.types import Annotations, AnyPath, Predictions
 from eventcap.datasets.annotations import read_annotations
@@ -23,29 +23,36 @@ _VIDEOS_SHOWN = 5
 _MARKER = ".eventcap-demo"
 
 
-def run_demo(out: AnyPath = "eventcap-demo") -> None:
+def run_demo(out: AnyPath = "eventcap-demo", *, overwrite: bool = False) -> None:
     """Render videos in the folder `out`, train on them, print the scores, and write a report."""
     out = Path(out)
-    if out.exists() and not (out / _MARKER).exists() and (out.is_file() or any(out.iterdir())):
-        raise EventcapError(f"{out} holds other files than a demo's. Give --out a new or empty folder.")
+    check_folder(out)
+    if not overwrite and not (out / _MARKER).exists() and user_files(out):
+        raise EventcapError(
+            f"{out} holds other files than a demo's. Give --out a new or empty folder, or pass --overwrite."
+        )
     write_file(out / _MARKER, b"")
     data, features, shards = out / "data", out / "features.h5", out / "shards"
     model, predictions = out / "finetune/model", out / "predictions.json"
+
+    def run(*words: str | Path) -> None:
+        _run(*words, *["--overwrite"] * overwrite)
+
     say(f"Rendering {sum(_VIDEOS.values())} videos to {data / 'videos'}.")
     render_videos(data, _VIDEOS)
 
-    _run("extract", data / "videos", "--backbone", "builtin", "--out", features)
+    run("extract", data / "videos", "--backbone", "builtin", "--out", features)
     for split in _VIDEOS:
-        _run("prepare", data / f"{split}.json", "--features", features, "--out", shards / split)
+        run("prepare", data / f"{split}.json", "--features", features, "--out", shards / split)
     training = ("--train", shards / "train", "--val", shards / "val", "--preset", "tiny")
     with default_store_in(out):
-        _run("pretrain", *training, "--out", out / "pretrain")
-        _run("finetune", *training, "--init", out / "pretrain/model", "--out", out / "finetune")
-    _run("predict", model, shards / "test", "--out", predictions)
+        run("pretrain", *training, "--out", out / "pretrain")
+        run("finetune", *training, "--init", out / "pretrain/model", "--out", out / "finetune")
+    run("predict", model, shards / "test", "--out", predictions)
     _run("evaluate", predictions, "--references", data / "test.json", "--train", data / "train.json")
 
     shown = sorted((data / "videos").glob("test_*"))[:_VIDEOS_SHOWN]
-    _run("caption", model, *shown, "--references", data / "test.json", "--out", out / "report")
+    run("caption", model, *shown, "--references", data / "test.json", "--out", out / "report")
     _show_events(read_annotations(data / "test.json"), read_predictions(out / "report" / CAPTIONS_FILE))
     say("\nThese videos are made up and easy. The scores show that the system works, and no more.")
     say(f"Watch them with their captions: {(out / 'report' / REPORT_FILE).resolve().as_uri()}")

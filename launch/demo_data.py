@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from eventcap.core.console import track
-from eventcap.core.files import json_bytes, write_file
+from eventcap.core.files import json_bytes
+from eventcap.core.outputs import write_file
 from eventcap.inference.video_io import encode_mp4
 
 _FRAME_RATE = 6

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from eventcap.core.console import say, warn
+from eventcap.core.console import say
 from eventcap.core.engine import BatchPlan
-from eventcap.core.files import json_bytes, write_file
+from eventcap.core.files import json_bytes, read_json
+from eventcap.core.outputs import check_file, write_file
 from eventcap.core.run_folder import set_aside, stored_identity
 from eventcap.core.types import AnyPath
 from eventcap.core.world import join_world
 from eventcap.datasets.sources import Data
 from eventcap.datasets.spaces import find_space
 from eventcap.evaluation.evaluate import evaluate
+from eventcap.evaluation.predictions import is_own_predictions
 from eventcap.finetune.settings import Job
 from eventcap.finetune.task import choose_job
 from eventcap.finetune.validation import make_validator
@@ -31,18 +33,22 @@ from eventcap.launch.starting_model import checksum_of_model
 from eventcap.models.folder import load_model, save_model
 
 PREDICTIONS_FILE = "predictions.json"
+_STAGE_FOLDERS = [
+    "concepts",
+    *(stage + job for stage in ("pretrain", "finetune") for job in ("", "-detection", "-captioning")),
+]
 
 
-def run_recipe(config: Config, out: AnyPath, *, register: str | None = None) -> Path:
+def run_recipe(config: Config, out: AnyPath, *, register: str | None = None, overwrite: bool = False) -> Path:
     """Run the whole recipe in the folder `out`, or resume it there. Returns the model folder.
 
     With validation data, it also writes predictions.json and scores.json, and prints the scores.
     """
-    with training(config, Path(out), register) as config:
-        return _run_stages(config, Path(out))
+    with training(config, Path(out), register, overwrite) as config:
+        return _run_stages(config, Path(out), overwrite)
 
 
-def _run_stages(config: Config, out: Path) -> Path:
+def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
     world, data = join_world(), open_data(config)
     target = for_target_sources(config, data)
     job = choose_job(config.finetune.task, open_data(target).train)
@@ -57,16 +63,25 @@ def _run_stages(config: Config, out: Path) -> Path:
         make_validator(data.val, each, config.finetune)
 
     stages = ["concepts"] * config.train_concepts + ["pretrain", "finetune"]
-    run = run_folder(config, data, out, "train", stages)
+    run = run_folder(config, data, out, "train", stages, overwrite)
+    run = replace(run, more_outputs=[PREDICTIONS_FILE, SCORES_FILE, *_STAGE_FOLDERS])
     with run.claimed(world):
+        if data.val:
+            world.on_leader(lambda: _check_result_files(out, overwrite))
         world.on_leader(run.write_config)
         if config.train_concepts:
             concepts = run_concepts(target, out / "concepts").absolute()
             config = config.model_copy(update={"concept_model": concepts, "train_concepts": False})
         models = [_train_for(each, config, target, out, f"-{each}" if len(jobs) > 1 else "") for each in jobs]
         world.on_leader(lambda: _join(models, run.model))
-        _score(target, job, run.model, out, data)
+        _score(target, job, run.model, out)
     return run.model
+
+
+def _check_result_files(out: Path, overwrite: bool) -> None:
+    """A user may have put files of these names into a run folder since it was made."""
+    check_file(out / PREDICTIONS_FILE, is_own_predictions, overwrite=overwrite)
+    check_file(out / SCORES_FILE, lambda file: "baseline_fits" in read_json(file), overwrite=overwrite)
 
 
 def for_target_sources(config: Config, data: Data) -> Config:
@@ -123,8 +138,8 @@ def _join(folders: list[Path], out: Path) -> None:
     save_model(replace(models[0], networks=networks), out)
 
 
-def _score(config: Config, job: Job, model: Path, out: Path, data: Data) -> None:
-    if (val := config.val) is None or data.val is None:
+def _score(config: Config, job: Job, model: Path, out: Path) -> None:
+    if (val := config.val) is None:
         say(f"The model is {model}. With --val, it would also be scored.")
         return
     predict(
@@ -133,18 +148,18 @@ def _score(config: Config, job: Job, model: Path, out: Path, data: Data) -> None
         out=out / PREDICTIONS_FILE,
         given_events=job == "captioning",
         ignore_feature_space=config.ignore_feature_space,
+        overwrite=True,  # it was checked before the training
     )
-    join_world().on_leader(lambda: _evaluate(config, val, out))
-    if job == "captioning" and data.val.has_timed_events:
-        warn(
-            "These captions are of the annotated spans. So recall and precision say nothing, "
-            "and the blind baseline, which has to guess its spans, is no fair rival."
-        )
+    join_world().on_leader(lambda: _evaluate(config, val, out, given_events=job == "captioning"))
 
 
-def _evaluate(config: Config, val: str, out: Path) -> None:
+def _evaluate(config: Config, val: str, out: Path, given_events: bool) -> None:
     report = evaluate(
-        out / PREDICTIONS_FILE, references=val, train=config.train, meteor=config.finetune.meteor
+        out / PREDICTIONS_FILE,
+        references=val,
+        train=config.train,
+        meteor=config.finetune.meteor,
+        given_events=given_events,
     )
     write_file(out / SCORES_FILE, json_bytes(report.to_json(), indent=2))
     report.show()

@@ -5,9 +5,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from eventcap.core.engine import BatchPlan
 from eventcap.core.errors import EventcapError
 from eventcap.core.loop import fit
+from eventcap.core.outputs import check_folder
 from eventcap.core.run_folder import RunFolder, stored_identity
 from eventcap.core.settings import FREE_ON_RESUME
 from eventcap.core.store import default_store_of
@@ -30,42 +30,49 @@ from eventcap.weakly.task import WeakSupervision
 _FREE_ON_RESUME = FREE_ON_RESUME | {"meteor", "compile"}
 
 
-def run_concepts(config: Config, out: AnyPath, *, register: str | None = None) -> Path:
+def run_concepts(
+    config: Config, out: AnyPath, *, register: str | None = None, overwrite: bool = False
+) -> Path:
     """Train the tagger behind concept features in the run folder `out`, or resume there.
 
     Returns its model folder, which the other stages take as `concept_model`.
     """
     if config.init or config.concept_model:
         raise EventcapError("A concept model is trained from scratch. Leave out --init and --concept-model.")
-    with training(config, Path(out), register) as config:
+    with training(config, Path(out), register, overwrite) as config:
         world, data = join_world(), open_data(config)
         task = ConceptTagging(data, config.concepts, config.model.max_frames, config.seed)
-        run = run_folder(config, data, Path(out), "concepts", ["concepts"])
+        run = run_folder(config, data, Path(out), "concepts", ["concepts"], overwrite)
         fit(task, config.concepts, run, world, config.seed)
     return run.model
 
 
-def run_pretraining(config: Config, out: AnyPath, *, register: str | None = None) -> Path:
+def run_pretraining(
+    config: Config, out: AnyPath, *, register: str | None = None, overwrite: bool = False
+) -> Path:
     """Pretrain in the run folder `out`, or resume there. Returns the model folder.
 
-    Here and in every trainer, `register` is the name under which the finished model goes to the registry.
+    Here and in every trainer, `register` is the name under which the finished model goes to the registry,
+    and `overwrite` deletes another run, or other files, that are in this one's way.
     """
-    with training(config, Path(out), register) as config:
+    with training(config, Path(out), register, overwrite) as config:
         world, data = join_world(), open_data(config)
         task = Pretraining(
             starting_model(config, data.train, "pretrained"), data, config.pretrain, config.seed
         )
-        run = run_folder(config, data, Path(out), "pretrain", ["pretrain"])
+        run = run_folder(config, data, Path(out), "pretrain", ["pretrain"], overwrite)
         fit(task, config.pretrain, run, world, config.seed)
     return run.model
 
 
-def run_finetuning(config: Config, out: AnyPath, *, register: str | None = None) -> Path:
+def run_finetuning(
+    config: Config, out: AnyPath, *, register: str | None = None, overwrite: bool = False
+) -> Path:
     """Fine-tune `config.init`, or a new network, in the run folder `out`, or resume there.
 
     Returns the model folder.
     """
-    with training(config, Path(out), register) as config:
+    with training(config, Path(out), register, overwrite) as config:
         world, data = join_world(), open_data(config)
         job = choose_job(config.finetune.task, data.train)
         model = starting_model(config, data.train, ROLES[job])
@@ -74,13 +81,13 @@ def run_finetuning(config: Config, out: AnyPath, *, register: str | None = None)
         settings = config.finetune.model_copy(update={"best_by": config.finetune.best_by or earlier})
         with closing(Finetuning(model, job, data, settings, config.seed)) as task:
             config = config.model_copy(update={"finetune": config.finetune.model_copy(update={"task": job})})
-            run = run_folder(config, data, Path(out), "finetune", ["finetune"])
+            run = run_folder(config, data, Path(out), "finetune", ["finetune"], overwrite)
             run.identity["finetune"]["best_by"] = task.best_by
             fit(task, config.finetune, run, world, config.seed)
     return run.model
 
 
-def run_weakly(config: Config, out: AnyPath, *, register: str | None = None) -> Path:
+def run_weakly(config: Config, out: AnyPath, *, register: str | None = None, overwrite: bool = False) -> Path:
     """Train EC-SL, which needs no timestamps, in the run folder `out`, or resume there.
 
     Returns the model folder.
@@ -94,27 +101,23 @@ def run_weakly(config: Config, out: AnyPath, *, register: str | None = None) -> 
         raise EventcapError(
             "EC-SL is trained from scratch, on videos as they are. Leave out --init and --stitch."
         )
-    with training(config, Path(out), register) as config:
+    with training(config, Path(out), register, overwrite) as config:
         world, data, settings = join_world(), open_data(config), config.weakly
-        if settings.contrastive_weight and BatchPlan.make(settings, world).micro_batch_size == 1:
-            raise EventcapError(
-                "A sentence's negatives come from its micro-batch, so that needs 2 rows or more. "
-                "Raise --micro-batch-size or --batch-size."
-            )
         with closing(WeakSupervision(data, settings, config.preset, config.seed)) as task:
-            run = run_folder(config, data, Path(out), "weakly", ["weakly"])
+            run = run_folder(config, data, Path(out), "weakly", ["weakly"], overwrite)
             fit(task, settings, run, world, config.seed)
     return run.model
 
 
 @contextmanager
-def training(config: Config, out: Path, register: str | None) -> Iterator[Config]:
+def training(config: Config, out: Path, register: str | None, overwrite: bool = False) -> Iterator[Config]:
     """What comes before and after every trainer. It gives the config to train by."""
     world = join_world()
+    world.on_leader(lambda: check_folder(out))
     with default_store_of(out):
         if register is not None:
             world.on_leader(lambda: check_registration(register, out))
-        yield config.resumed_in(out)
+        yield config if overwrite else config.resumed_in(out)
         world.on_leader(lambda: keep_model(out))
         if register is not None:
             try:
@@ -137,13 +140,10 @@ def open_data(config: Config) -> Data:
     return Data(train, val)
 
 
-def run_folder(config: Config, data: Data, out: Path, stage: str, sections: list[str]) -> RunFolder:
+def run_folder(
+    config: Config, data: Data, out: Path, stage: str, sections: list[str], overwrite: bool = False
+) -> RunFolder:
     """Data and the first model count by their checksums, so a run survives their being moved."""
-    for flag, model in (("--init", config.init), ("--concept-model", config.concept_model)):
-        if model and model.resolve() == (out / "model").resolve():
-            raise EventcapError(
-                f"--out {out} would overwrite the model that {flag} names. Choose a new folder."
-            )
     settings = stored_settings(config)
     identity = {
         "train": data.train.checksum,
@@ -160,7 +160,10 @@ def run_folder(config: Config, data: Data, out: Path, stage: str, sections: list
         identity[section] = {
             key: value for key, value in settings[section].items() if key not in _FREE_ON_RESUME
         }
-    return RunFolder(out, stage, settings, identity, config.versions)
+    inputs = [
+        Path(place) for place in (*config.train, config.val, config.init, config.concept_model) if place
+    ]
+    return RunFolder(out, stage, settings, identity, config.versions, inputs, overwrite=overwrite)
 
 
 def stored_settings(config: Config) -> dict[str, Any]:

@@ -15,7 +15,9 @@ from eventcap.datasets.spaces import find_space, match_space
 from eventcap.datasets.statistics import long_duration, mean_and_std, sample_frames
 from eventcap.datasets.vocabulary import SPECIAL_TOKENS, Vocabulary
 from eventcap.launch.config import Config
+from eventcap.models.contents import model_files
 from eventcap.models.folder import find_model, load_concept_model, load_model
+from eventcap.models.history import TrainingSet, distinct
 from eventcap.models.model import ConceptModel, Model, Network, Role, input_widths
 from eventcap.models.rows import Row, Rows
 from eventcap.models.settings import ADJUSTABLE
@@ -27,8 +29,10 @@ def starting_model(config: Config, train: Mixture, role: Role) -> Model:
     duration = long_duration(train)
     if config.init is None:
         networks = {role: _new_network(config, train)}
+        earlier = concepts.trained_on if (concepts := networks[role].concepts) else ()
     else:
         start = load_model(config.init)
+        earlier = start.trained_on
         start = replace(
             start, networks={name: _renamed(each, config, train) for name, each in start.networks.items()}
         )
@@ -38,15 +42,16 @@ def starting_model(config: Config, train: Mixture, role: Role) -> Model:
             duration = start.training_duration
     if role != "detector" and len(networks[role].vocabulary) == len(SPECIAL_TOKENS) and any(train.captions()):
         raise EventcapError(f"The captions of {train.label} hold no words, only punctuation.")
-    return Model(config.preset, networks, duration)
+    return Model(config.preset, networks, duration, distinct(earlier, TrainingSet.all_of(train)))
 
 
 def checksum_of_model(model: Path | None) -> str | None:
     if model is None:
         return None
     digest = hashlib.sha256()
-    for path in sorted(find_model(model).glob("*.safetensors")):
-        digest.update(path.read_bytes())
+    for path in model_files(find_model(model)):
+        if path.suffix == ".safetensors":
+            digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 

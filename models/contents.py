@@ -1,28 +1,38 @@
-"""The files that make up a model folder, and their checksum, by which a store and the cache know a model."""
+"""The files that make up a model folder, and their checksums."""
 
 import hashlib
 import shutil
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from eventcap.core.errors import EventcapError
+from eventcap.core.files import read_json
 
-_PATTERNS = ("config.json", "*.safetensors", "*.vocabulary.json")
+CONFIG_FILE = "config.json"
+_UNLISTED = ("*.safetensors", "*.vocabulary.json")  # the files of format 1, whose config lists none
 
 
 def model_files(folder: Path) -> list[Path]:
     """Whatever else a user keeps in the folder is no part of the model."""
-    return sorted(file for pattern in _PATTERNS for file in folder.glob(pattern))
+    names: Iterable[str] = [file.name for pattern in _UNLISTED for file in folder.glob(pattern)]
+    with suppress(EventcapError, LookupError, TypeError):
+        names = set(read_json(folder / CONFIG_FILE)["sha256"])
+    return sorted(file for file in folder.glob("*") if file.name in {CONFIG_FILE, *names})
+
+
+def file_checksum(file: Path) -> str:
+    try:
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise EventcapError(f"Cannot read {file}: {error.strerror}.") from None
 
 
 def content_checksum(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for file in model_files(folder):
-        try:
-            with file.open("rb") as stream:
-                digest.update(f"{file.name} {hashlib.file_digest(stream, 'sha256').hexdigest()}\n".encode())
-        except OSError as error:
-            raise EventcapError(f"Cannot read {file}: {error.strerror}.") from None
-    return digest.hexdigest()
+    """The checksum by which an MLflow store and the cache know a model."""
+    lines = (f"{file.name} {file_checksum(file)}\n" for file in model_files(folder))
+    return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 
 def copy_model(folder: Path, copy: Path) -> Path:

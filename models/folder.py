@@ -1,29 +1,37 @@
 """The model folder: all that passes between stages. It loads without pickle, DeepSpeed or MLflow."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-import safetensors.torch
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
-from torch import nn
 
 from eventcap.core.errors import EventcapError, check_format_version
-from eventcap.core.files import json_bytes, new_folder, read_json
+from eventcap.core.files import json_bytes, read_json
+from eventcap.core.outputs import new_folder
 from eventcap.core.settings import Settings
 from eventcap.core.types import FeatureSpace
-from eventcap.datasets.vocabulary import SPECIAL_TOKENS, Vocabulary
 from eventcap.models.address import is_address
 from eventcap.models.concepts import ConceptNetwork
+from eventcap.models.contents import CONFIG_FILE, file_checksum, model_files
 from eventcap.models.ecsl import ECSL
 from eventcap.models.ecsl_settings import EcslSettings
+from eventcap.models.files import ModelFiles
+from eventcap.models.history import TrainingSet
 from eventcap.models.model import ConceptModel, Model, Network, Role, WeakModel, input_widths
 from eventcap.models.settings import ConceptNetworkSettings, ModelSettings
 from eventcap.models.stored import look_up
 from eventcap.models.uedvc import UEDVC
 
-CONFIG_FILE = "config.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+class _Config(Settings):
+    format_version: int = FORMAT_VERSION
+    # Format 1 has neither of these.
+    trained_on: tuple[TrainingSet, ...] = ()
+    sha256: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], str] = {}  # noqa: RUF012 - of each other file
 
 
 class _Concepts(Settings):
@@ -38,22 +46,19 @@ class _Network(Settings):
     concepts: _Concepts | None = None
 
 
-class ModelConfig(Settings):
-    format_version: int = FORMAT_VERSION
+class ModelConfig(_Config):
     method: Literal["uedvc"] = "uedvc"
     preset: str
     training_duration: PositiveFloat
     networks: Annotated[dict[Role, _Network], Field(min_length=1)]
 
 
-class ConceptConfig(Settings):
-    format_version: int = FORMAT_VERSION
+class ConceptConfig(_Config):
     method: Literal["concepts"] = "concepts"
     concepts: _Concepts
 
 
-class WeakConfig(Settings):
-    format_version: int = FORMAT_VERSION
+class WeakConfig(_Config):
     method: Literal["ecsl"] = "ecsl"
     preset: str
     training_duration: PositiveFloat
@@ -63,19 +68,22 @@ class WeakConfig(Settings):
 
 def save_model(model: Model | WeakModel | ConceptModel, folder: Path) -> None:
     config: Settings
-    with new_folder(folder) as staging:
+    with new_folder(folder, model_files) as staging:
         if isinstance(model, ConceptModel):
-            config = ConceptConfig(concepts=_write_concepts(model, staging / "concepts"))
+            config = ConceptConfig(concepts=_write_concepts(model, ModelFiles(staging, "concepts")))
         elif isinstance(model, WeakModel):
-            config = _write_weak(model, staging / "ecsl")
+            config = _write_weak(model, ModelFiles(staging, "ecsl"))
         else:
             config = ModelConfig(
                 preset=model.preset,
                 training_duration=model.training_duration,
                 networks={
-                    role: _write_network(each, staging / role) for role, each in model.networks.items()
+                    role: _write_network(each, ModelFiles(staging, role))
+                    for role, each in model.networks.items()
                 },
             )
+        sha256 = {file.name: file_checksum(file) for file in sorted(staging.glob("[!.]*"))}
+        config = config.model_copy(update={"trained_on": model.trained_on, "sha256": sha256})
         (staging / CONFIG_FILE).write_bytes(json_bytes(config.model_dump(mode="json"), indent=2))
 
 
@@ -85,7 +93,8 @@ def load_any_model(path: Path, device: torch.device | str = "cpu") -> Model | We
     config = read_any_config(folder)
     if not isinstance(config, WeakConfig):
         return _read_model(_for_uedvc(config, path), folder, device)
-    model = _read_weak(config, folder / "ecsl")
+    _verify(config, folder)
+    model = _read_weak(config, ModelFiles(folder, "ecsl"))
     model.module.to(device)
     return model
 
@@ -100,7 +109,10 @@ def load_concept_model(path: Path) -> ConceptModel:
     config = read_any_config(folder)
     if not isinstance(config, ConceptConfig):
         raise EventcapError(f"{path} is not a concept model. `eventcap concepts` trains one.")
-    return _read_concepts(config.concepts, folder / "concepts")
+    _verify(config, folder)
+    return replace(
+        _read_concepts(config.concepts, ModelFiles(folder, "concepts")), trained_on=config.trained_on
+    )
 
 
 def find_model(path: Path) -> Path:
@@ -140,32 +152,45 @@ def _for_uedvc(config: ModelConfig | WeakConfig | ConceptConfig, path: Path) -> 
 
 
 def _read_model(config: ModelConfig, folder: Path, device: torch.device | str) -> Model:
-    networks = {role: _read_network(stored, folder / role) for role, stored in config.networks.items()}
+    _verify(config, folder)
+    networks = {
+        role: _read_network(stored, ModelFiles(folder, role)) for role, stored in config.networks.items()
+    }
     for network in networks.values():
         network.module.to(device)
-    return Model(config.preset, networks, config.training_duration)
+    return Model(config.preset, networks, config.training_duration, config.trained_on)
 
 
-def _write_network(network: Network, stem: Path) -> _Network:
-    _write(network.module, network.vocabulary.tokens, stem)
+def _verify(config: _Config, folder: Path) -> None:
+    for name, checksum in config.sha256.items():
+        if file_checksum(folder / name) != checksum:
+            raise EventcapError(
+                f"{folder / name} is altered or damaged: its checksum is not the one in {CONFIG_FILE}. "
+                "Copy the model again."
+            )
+
+
+def _write_network(network: Network, files: ModelFiles) -> _Network:
+    files.write_weights(network.module)
+    files.write_vocabulary(network.vocabulary)
     return _Network(
         feature_spaces=list(network.feature_spaces),
         settings=network.module.settings,
-        concepts=_write_concepts(network.concepts, Path(f"{stem}.concepts")) if network.concepts else None,
+        concepts=_write_concepts(network.concepts, files.part("concepts")) if network.concepts else None,
     )
 
 
-def _read_network(stored: _Network, stem: Path) -> Network:
-    concepts = _read_concepts(stored.concepts, Path(f"{stem}.concepts")) if stored.concepts else None
-    tokens = _read_words(stem, first=SPECIAL_TOKENS)
-    module = UEDVC(stored.settings, input_widths(stored.feature_spaces, concepts), len(tokens))
-    _read_weights(module, stem)
-    return Network(module, Vocabulary(tokens), tuple(stored.feature_spaces), concepts)
+def _read_network(stored: _Network, files: ModelFiles) -> Network:
+    concepts = _read_concepts(stored.concepts, files.part("concepts")) if stored.concepts else None
+    vocabulary, widths = files.read_vocabulary(), input_widths(stored.feature_spaces, concepts)
+    module = files.read_weights(lambda: UEDVC(stored.settings, widths, len(vocabulary)))
+    return Network(module, vocabulary, tuple(stored.feature_spaces), concepts)
 
 
-def _write_weak(model: WeakModel, stem: Path) -> WeakConfig:
-    _write(model.module, model.vocabulary.tokens, stem)
-    _write_words(model.concepts, Path(f"{stem}.concepts"))
+def _write_weak(model: WeakModel, files: ModelFiles) -> WeakConfig:
+    files.write_weights(model.module)
+    files.write_vocabulary(model.vocabulary)
+    files.part("concepts").write_words(model.concepts)
     return WeakConfig(
         preset=model.preset,
         training_duration=model.training_duration,
@@ -174,56 +199,27 @@ def _write_weak(model: WeakModel, stem: Path) -> WeakConfig:
     )
 
 
-def _read_weak(stored: WeakConfig, stem: Path) -> WeakModel:
-    tokens, concepts = _read_words(stem, first=SPECIAL_TOKENS), _read_words(Path(f"{stem}.concepts"))
-    space = stored.feature_space
-    module = ECSL(stored.settings, space.width, len(tokens), len(concepts))
-    _read_weights(module, stem)
-    return WeakModel(stored.preset, module, Vocabulary(tokens), concepts, space, stored.training_duration)
+def _read_weak(stored: WeakConfig, files: ModelFiles) -> WeakModel:
+    vocabulary, concepts, space = (
+        files.read_vocabulary(),
+        files.part("concepts").read_words(),
+        stored.feature_space,
+    )
+    module = files.read_weights(lambda: ECSL(stored.settings, space.width, len(vocabulary), len(concepts)))
+    return WeakModel(
+        stored.preset, module, vocabulary, concepts, space, stored.training_duration, stored.trained_on
+    )
 
 
-def _write_concepts(model: ConceptModel, stem: Path) -> _Concepts:
-    _write(model.module, model.concepts, stem)
+def _write_concepts(model: ConceptModel, files: ModelFiles) -> _Concepts:
+    files.write_weights(model.module)
+    files.write_words(model.concepts)
     return _Concepts(
         feature_space=model.feature_space, max_frames=model.max_frames, settings=model.module.settings
     )
 
 
-def _read_concepts(stored: _Concepts, stem: Path) -> ConceptModel:
-    concepts = _read_words(stem)
-    module = ConceptNetwork(stored.settings, stored.feature_space.width, len(concepts))
-    _read_weights(module, stem)
+def _read_concepts(stored: _Concepts, files: ModelFiles) -> ConceptModel:
+    concepts, width = files.read_words(), stored.feature_space.width
+    module = files.read_weights(lambda: ConceptNetwork(stored.settings, width, len(concepts)))
     return ConceptModel(module, concepts, stored.feature_space, stored.max_frames)
-
-
-def _write(module: nn.Module, words: tuple[str, ...], stem: Path) -> None:
-    # Copies, since a GPU keeps an LSTM's weights in one buffer, which safetensors refuses.
-    weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
-    Path(f"{stem}.safetensors").write_bytes(safetensors.torch.save(weights))
-    _write_words(words, stem)
-
-
-def _write_words(words: tuple[str, ...], stem: Path) -> None:
-    Path(f"{stem}.vocabulary.json").write_bytes(json_bytes(words, indent=0))
-
-
-def _read_words(stem: Path, first: tuple[str, ...] = ()) -> tuple[str, ...]:
-    file = Path(f"{stem}.vocabulary.json")
-    words = read_json(file)
-    if not isinstance(words, list) or tuple(words[: len(first)]) != first:
-        raise EventcapError(f"{file} is not a vocabulary. Copy the model again.")
-    return tuple(words)
-
-
-def _read_weights(module: nn.Module, stem: Path) -> None:
-    file = Path(f"{stem}.safetensors")
-    try:
-        weights = safetensors.torch.load(file.read_bytes())
-    except (OSError, safetensors.SafetensorError) as error:
-        raise EventcapError(f"Cannot read the weights {file}: {error}. Copy the model again.") from None
-    try:
-        module.eval().load_state_dict(weights)
-    except RuntimeError:
-        raise EventcapError(
-            f"{file} does not fit the config and vocabulary beside it. Copy the model again."
-        ) from None

@@ -13,6 +13,7 @@ from eventcap.datasets.spaces import match_space
 from eventcap.datasets.vocabulary import UNKNOWN, Vocabulary
 from eventcap.models.concepts import ConceptNetwork
 from eventcap.models.ecsl import ECSL
+from eventcap.models.history import TrainingSet
 from eventcap.models.rows import Rows
 from eventcap.models.uedvc import UEDVC
 
@@ -26,6 +27,7 @@ class ConceptModel:
     concepts: tuple[str, ...]
     feature_space: FeatureSpace
     max_frames: int
+    trained_on: tuple[TrainingSet, ...] = ()
 
     def folds(self, video_ids: Sequence[str]) -> torch.Tensor:
         """A video's fold depends on its id alone, so it is the same in any shards."""
@@ -66,6 +68,7 @@ class Model:
     preset: str
     networks: dict[Role, Network]
     training_duration: float  # the seconds that 95% of the training videos stay under
+    trained_on: tuple[TrainingSet, ...] = ()
 
     @property
     def feature_space(self) -> FeatureSpace:
@@ -94,6 +97,7 @@ class WeakModel:
     concepts: tuple[str, ...]
     feature_space: FeatureSpace
     training_duration: float
+    trained_on: tuple[TrainingSet, ...] = ()
 
     @property
     def detector(self) -> ECSL:

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.files import new_folder
+from eventcap.core.outputs import new_folder
 from eventcap.core.store import Store, find_run, if_exists
 from eventcap.core.types import AnyPath
 from eventcap.datasets.cache import cache_folder

@@ -21,6 +21,7 @@ from eventcap.datasets.statistics import mean_and_std, sample_frames
 from eventcap.datasets.vocabulary import Vocabulary
 from eventcap.models.concepts import BOUNDARIES, ConceptNetwork
 from eventcap.models.folder import save_model
+from eventcap.models.history import TrainingSet
 from eventcap.models.model import ConceptModel
 from eventcap.models.rows import Row, Rows
 from eventcap.pretrain.settings import ConceptSettings
@@ -148,4 +149,4 @@ def _new_model(train: Mixture, settings: ConceptSettings, max_frames: int) -> Co
     module.spread.copy_(torch.from_numpy(std))
     # Nearly all labels are 0. Starting at their rates, the first steps go to the features instead.
     module.concept_head.bias.copy_(torch.tensor(list(shares.values())).logit(eps=1e-4))
-    return ConceptModel(module, tuple(shares), space, max_frames)
+    return ConceptModel(module, tuple(shares), space, max_frames, TrainingSet.all_of(train))

@@ -6,17 +6,18 @@ import sys
 import h5py
 import numpy as np
 import pytest
-import safetensors.torch
-from helpers import entry, run, tiny, write_hdf5, write_json
+from helpers import entry, make_shards, run, tiny, write_hdf5, write_json
 from video_cases import ramp, save_backbone, write_video
 
 import eventcap
 from eventcap import Captioner, EventcapError
 from eventcap.evaluation.predictions import read_predictions
-from eventcap.inference import loaded_model
+from eventcap.inference import predictor
+from eventcap.inference.serving import ServedModel, Video
 from eventcap.inference.video_io import SampledVideo
 from eventcap.launch.cli import main
 from eventcap.launch.demo_data import render_videos
+from eventcap.models.folder import load_model, save_model
 
 
 def caption(*words, out):
@@ -107,11 +108,11 @@ def test_python_takes_a_file_its_frames_or_its_features(shapes, captioner):
 
 
 def test_a_long_video_reaches_the_model_in_windows(shapes, captioner, monkeypatch):
-    seen, original = [], loaded_model.predict_batch
+    seen, original = [], predictor.predict_batch
     monkeypatch.setattr(
-        loaded_model,
+        predictor,
         "predict_batch",
-        lambda model, inputs, settings: seen.extend(inputs) or original(model, inputs, settings),
+        lambda model, inputs, *rest: seen.extend(inputs) or original(model, inputs, *rest),
     )
     _, features, _ = first_video(shapes)
     long = np.tile(features, (40, 1))
@@ -126,11 +127,35 @@ def test_a_long_video_reaches_the_model_in_windows(shapes, captioner, monkeypatc
     assert np.array_equal(seen[-1].features[round(2 * start) : round(2 * end)], long[400:406])
 
 
+def test_predict_serving_and_caption_treat_a_long_video_alike(shapes, tmp_path):
+    long = np.tile(first_video(shapes)[1], (8, 1))
+    duration, spans = len(long) / 2, [(1.0, 4.0), (40.0, 43.0)]
+    annotation = entry(duration, [(*span, "a shape") for span in spans])
+    shards = make_shards(tmp_path, {"long": annotation}, {"long": long})
+    paper = shutil.copytree(shapes / "run/model", tmp_path / "paper")
+    write_json(paper / "config.json", json.loads((paper / "config.json").read_text()) | {"preset": "paper"})
+
+    def predicted(model=shapes / "run", **options):
+        return eventcap.predict(model, shards, ignore_feature_space=True, **options)["long"]
+
+    def served(**request):
+        [answer] = ServedModel(shapes / "run/model")([Video(features=long, duration=duration, **request)])
+        return [
+            eventcap.Prediction(*event.timestamp, event.sentence, event.confidence) for event in answer.events
+        ]
+
+    for windows in (None, False):
+        captioned = Captioner.load(shapes / "run", windows=windows)(long, duration=duration)
+        assert predicted(windows=windows) == served(windows=windows) == captioned
+    assert len(predicted()) > 2 * len(predicted(windows=False))
+    assert predicted(paper) == predicted(windows=False) and predicted(paper, windows=True) == predicted()
+    assert predicted(given_events=True) == served(spans=spans) != served(spans=spans, windows=False)
+
+
 def test_finding_no_event_is_said_and_can_be_scored(shapes, tmp_path, capsys):
-    model = shutil.copytree(shapes / "run/model", tmp_path / "model")
-    weights = safetensors.torch.load((model / "joint.safetensors").read_bytes())
-    [stop] = [name for name in weights if "stop" in name and name.endswith("bias")]
-    safetensors.torch.save_file(weights | {stop: weights[stop] + 100}, model / "joint.safetensors")
+    model, silent = tmp_path / "model", load_model(shapes / "run")
+    silent.detector.module.event.pointer.stop.bias.data += 100
+    save_model(silent, model)
 
     out = tmp_path / "out"
     assert not any(caption(model, shapes / "videos", out=out).values())

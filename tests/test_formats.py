@@ -41,9 +41,9 @@ def test_a_run_and_its_data_can_be_moved(finished, tmp_path):
 def test_a_newer_format_is_refused(finished, tmp_path, name):
     folder = shutil.copytree(finished, tmp_path / "copy")
     content = yaml.safe_load((folder / name).read_text())
-    assert content["format_version"] == 1
-    (folder / name).write_text(json.dumps(content | {"format_version": 2, "novelty": True}))
-    with pytest.raises(EventcapError, match=f"{name} has format version 2.*Upgrade"):
+    newer = content["format_version"] + 1
+    (folder / name).write_text(json.dumps(content | {"format_version": newer, "novelty": True}))
+    with pytest.raises(EventcapError, match=f"{name} has format version {newer}.*Upgrade"):
         use_everything(folder)
 
 
@@ -53,3 +53,34 @@ def test_a_truncated_model_file_is_named(finished, tmp_path, name):
     (model / name).write_bytes((model / name).read_bytes()[:-40])
     with pytest.raises(EventcapError, match=name):
         eventcap.predict(model, finished / "shards")
+
+
+def test_altered_weights_are_refused(finished, tmp_path):
+    model = shutil.copytree(finished / "run/model", tmp_path / "model")
+    weights = bytearray((model / "joint.safetensors").read_bytes())
+    weights[-2] ^= 1
+    (model / "joint.safetensors").write_bytes(weights)
+    for use in (eventcap.inspect, eventcap.Captioner.load):
+        with pytest.raises(EventcapError, match=r"joint\.safetensors is altered"):
+            use(model)
+
+
+@pytest.mark.parametrize("size", ["width", "feedforward", "max_frames", "cross_layers"])
+def test_sizes_that_the_weights_do_not_have_are_refused_before_they_are_allocated(finished, tmp_path, size):
+    model = shutil.copytree(finished / "run/model", tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config["networks"]["joint"]["settings"][size] = 10**10
+    (model / "config.json").write_text(json.dumps(config))
+    with pytest.raises(EventcapError, match="does not fit the sizes"):
+        eventcap.inspect(model)
+
+
+def test_predictions_declare_other_data_that_the_model_was_trained_on(finished, toy, tmp_path):
+    def declared(model):
+        eventcap.predict(model, toy / "val", out=tmp_path / "predictions.json")
+        return json.loads((tmp_path / "predictions.json").read_text())["external_data"]
+
+    same = eventcap.run_finetuning(tiny(toy / "train", 1, init=finished / "run"), tmp_path / "same")
+    assert declared(same) == {"used": False, "details": ""}
+    other = eventcap.run_finetuning(tiny(toy / "val", 1, init=finished / "run"), tmp_path / "other")
+    assert declared(other) == {"used": True, "details": "Trained on shards (40 videos), val (9 videos)."}

@@ -1,7 +1,6 @@
 """Seeing a sweep through: Ray's driver runs the trials, and this process watches, logs and sums up."""
 
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -11,10 +10,12 @@ from pathlib import Path
 
 from eventcap.core.console import say, warn
 from eventcap.core.errors import EventcapError, RunStopped, name_some
-from eventcap.core.files import json_bytes, new_folder, write_file
+from eventcap.core.files import json_bytes
 from eventcap.core.lifeline import start_on_lifeline
+from eventcap.core.outputs import new_folder, write_file
 from eventcap.core.run_folder import RunFolder
 from eventcap.core.stopping import stop_requests
+from eventcap.models.contents import copy_model, model_files
 from eventcap.tune.plan import Plan, Resources
 from eventcap.tune.plot import as_png
 from eventcap.tune.ranks import last_complaint
@@ -24,6 +25,7 @@ from eventcap.tune.trial import Trial
 
 RESULTS_FILE = "results.csv"
 PLOT_FILE = "results.png"
+SWEEP_OUTPUTS = ("trials", RESULTS_FILE, PLOT_FILE, "scores.json", "ray.log")
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_BETWEEN_LINES = 60
@@ -162,8 +164,8 @@ def _sum_up(run: RunFolder, trials: Sequence[Trial]) -> Result:
         raise EventcapError(f"No trial finished.{fault} The trials' logs are in {run.path}/trials.")
 
     write_file(run.path / PLOT_FILE, as_png(standings))
-    with new_folder(run.model) as staging:
-        shutil.copytree(best.trial.folder / "model", staging, dirs_exist_ok=True)
+    with new_folder(run.model, model_files) as staging:
+        copy_model(best.trial.folder / "model", staging)
     write_file(run.path / "config.yaml", (best.trial.folder / "config.yaml").read_bytes())
     write_file(run.path / "scores.json", json_bytes(best.scores, indent=2))
 

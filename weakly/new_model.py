@@ -12,6 +12,7 @@ from eventcap.datasets.sources import Mixture
 from eventcap.datasets.statistics import long_duration, mean_and_std, sample_frames
 from eventcap.datasets.vocabulary import Vocabulary
 from eventcap.models.ecsl import ECSL
+from eventcap.models.history import TrainingSet
 from eventcap.models.model import WeakModel
 from eventcap.weakly.settings import WeaklySettings
 
@@ -39,7 +40,9 @@ def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) 
     shares = torch.tensor(list(concepts.values()))
     # Nearly all labels are 0. Starting near their rates, the first steps go to the features instead.
     module.concept_learner.classifier.bias.copy_(shares.logit(eps=1e-4))
-    return WeakModel(preset, module, vocabulary, tuple(concepts), space, long_duration(train)), shares
+    return WeakModel(
+        preset, module, vocabulary, tuple(concepts), space, long_duration(train), TrainingSet.all_of(train)
+    ), shares
 
 
 def _concepts(train: Mixture, settings: WeaklySettings) -> dict[str, float]:

@@ -1,0 +1,103 @@
+"""A model applied to videos of any length. `predict`, `align`, `caption`, serving and validation share it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from eventcap.core.types import FeatureSpace, Prediction
+from eventcap.datasets.frames import Span, to_seconds
+from eventcap.inference.pipeline import predict_batch
+from eventcap.inference.settings import DecodingSettings
+from eventcap.inference.video_input import VideoInput
+from eventcap.inference.weak_pipeline import find_sentences
+from eventcap.inference.windows import Seconds, merge, plan_windows, window_around
+from eventcap.models.model import Model, WeakModel
+
+Window = tuple[Seconds, VideoInput]  # where it lies in its video, and its content as a video of its own
+
+
+@dataclass(frozen=True)
+class Predictor:
+    model: Model | WeakModel
+    settings: DecodingSettings = field(default_factory=DecodingSettings)
+
+    def predict(
+        self, videos: Sequence[VideoInput], space: FeatureSpace | None = None
+    ) -> list[list[Prediction]]:
+        """Each video's events. The features are from `space`, by default the model's main one."""
+        windows = [self._windows(video) for video in videos]
+        parts, size = [part for each in windows for _, part in each], self.settings.batch_size
+        found = (
+            events
+            for first in range(0, len(parts), size)
+            for events in predict_batch(self.model, parts[first : first + size], self.settings, space)
+        )
+        return [_joined(video, each, found) for video, each in zip(videos, windows, strict=True)]
+
+    def localise(
+        self, videos: Sequence[VideoInput], texts: Sequence[Sequence[str]]
+    ) -> list[list[Prediction]]:
+        """Where each video shows each of its sentences. In a long video, the surest window answers."""
+        assert isinstance(self.model, WeakModel)
+        windows = [self._windows(video) for video in videos]
+        asked = [
+            (part, sentences) for each, sentences in zip(windows, texts, strict=True) for _, part in each
+        ]
+        size = self.settings.batch_size
+        found = (
+            events
+            for first in range(0, len(asked), size)
+            for events in find_sentences(self.model, *zip(*asked[first : first + size], strict=True))
+        )
+        return [
+            [
+                max(answers, key=lambda answer: answer.confidence)
+                for answers in zip(*_in_video_time(each, found), strict=True)
+            ]
+            for each in windows
+        ]
+
+    def _windows(self, video: VideoInput) -> list[Window]:
+        """One window for each given span, or overlapping ones to detect in. A short video is one window."""
+        rows, length = len(video.features), self.model.training_duration
+        wanted = self.model.preset != "paper" if self.settings.windows is None else self.settings.windows
+        planned = plan_windows(rows, video.duration, length)
+        if not wanted or video.clip or len(planned) == 1:
+            return [((0.0, video.duration), video)]
+        if video.spans is None:
+            return [_cut(video, window) for window in planned]
+        windows = []
+        for span, number in zip(video.spans, video.span_numbers, strict=True):
+            (start, end), part = _cut(video, window_around(span, rows, video.duration, length))
+            # The captioner is told an event's place among those of the video that it sees: the window.
+            earlier = {
+                n
+                for n, other in zip(video.span_numbers, video.spans, strict=True)
+                if n < number and other[1] > start
+            }
+            shifted = span[0] - start, span[1] - start
+            windows.append(((start, end), replace(part, spans=[shifted], numbers=[len(earlier)])))
+        return windows
+
+
+def _cut(video: VideoInput, window: Span) -> Window:
+    start, end = to_seconds(window, video.duration, len(video.features))
+    return (start, end), VideoInput(video.features[window[0] : window[1]], end - start)
+
+
+def _joined(video: VideoInput, windows: list[Window], found: Iterator[list[Prediction]]) -> list[Prediction]:
+    """The video's events, from those of its windows, which are the next in `found`."""
+    placed = _in_video_time(windows, found)
+    if (spans := video.given_spans) is not None:  # they come back exactly as they were given
+        described = (event for events in placed for event in events)
+        return [
+            replace(event, start=start, end=end) for event, (start, end) in zip(described, spans, strict=True)
+        ]
+    return placed[0] if len(windows) == 1 else merge([times for times, _ in windows], placed)
+
+
+def _in_video_time(windows: list[Window], found: Iterator[list[Prediction]]) -> list[list[Prediction]]:
+    return [
+        [replace(event, start=start + event.start, end=min(start + event.end, end)) for event in events]
+        for ((start, end), _), events in zip(windows, islice(found, len(windows)), strict=True)
+    ]
