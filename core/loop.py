@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from eventcap.core.console import say, warn
 from eventcap.core.engine import BatchPlan, Engine, OptimizerState, learning_rate
 from eventcap.core.errors import EventcapError, RunStopped
 from eventcap.core.loader import load_steps
+from eventcap.core.precision import steady_memory
 from eventcap.core.reporter import Record, reporting
 from eventcap.core.run_folder import RunFolder
 from eventcap.core.settings import LoopSettings
@@ -75,7 +76,7 @@ class _Job:
         steps = range(self.state.step, settings.steps)
         started = saved = time.perf_counter()
         loader = load_steps(self._task, steps, self._plan.rows(), settings.workers, self._world.device)
-        with closing(loader):
+        with closing(loader), nullcontext() if self._task.few_shapes else steady_memory(settings.precision):
             for step, batches in zip(steps, loader, strict=True):
                 waited = time.perf_counter() - started
                 losses = self.engine.step(step, batches)

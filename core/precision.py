@@ -4,8 +4,9 @@ DeepSpeed's own modes are not used: at ZeRO 0 its bf16 keeps no float32 weights,
 autocast clips fp16 gradients before it unscales them.
 """
 
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from eventcap.core.settings import Precision, Settings
 FIRST_SCALE_POWER = 16
 STEPS_TO_DOUBLE_SCALE = 1000
 SMALLEST_SCALE = 1
+_ONEDNN_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "DNNL_PRIMITIVE_CACHE_CAPACITY")
 
 
 class LossScale(Settings):
@@ -58,9 +60,29 @@ def computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
             dtype = torch.float16 if precision == "fp16" else torch.bfloat16
             modes.enter_context(torch.autocast(device.type, dtype))
             if device.type == "cpu" and not _onednn_trains_in(precision):
-                modes.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+                modes.enter_context(_without_onednn())
         yield
+
+
+def steady_memory(precision: Precision) -> AbstractContextManager[None]:
+    """Keep memory from creeping while a CPU trains on batches of ever new shapes.
+
+    oneDNN caches a kernel for each shape, and these small, lasting allocations fragment the heap. It reads
+    the size of its cache only once, at its first use in the process, so float32 does without oneDNN instead.
+    bf16 is too slow without it, and a user who has set the cache's size keeps it too.
+    """
+    chosen_by_user = any(name in os.environ for name in _ONEDNN_CACHE_VARIABLES)
+    return _without_onednn() if precision == "float32" and not chosen_by_user else nullcontext()
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    before = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = before
 
 
 def _onednn_trains_in(precision: Precision) -> bool:

@@ -52,6 +52,7 @@ class Task(ABC, Generic[Inputs]):
     module: nn.Module
     loss_weights: Mapping[str, float]  # 1 for a loss that is not named
     best_by: str | None  # the validation figure that picks the model; None without validation data
+    few_shapes = False  # whether its batches come in so few shapes that a kernel can be cached for each
 
     @abstractmethod
     def batch(self, step: int, rows: range) -> Batch[Inputs]:

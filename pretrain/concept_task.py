@@ -38,6 +38,8 @@ class Labelled(Tensors):
 
 
 class ConceptTagging(Task[Labelled]):
+    few_shapes = True  # only the number of frames varies, and oneDNN's LSTM is twice as fast as torch's own
+
     def __init__(self, data: Data, settings: ConceptSettings, max_frames: int, seed: int) -> None:
         torch.manual_seed(seed)
         self._model = _new_model(data.train, settings, max_frames)

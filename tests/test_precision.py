@@ -1,11 +1,14 @@
-"""What half precision does on a GPU, as far as fake CUDA tensors show it."""
+"""Which kernels each precision uses. Fake CUDA tensors stand in for a GPU."""
 
 import pytest
 import torch
+from helpers import tiny
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
+import eventcap
 from eventcap import EventcapError
+from eventcap.core.engine import Engine
 from eventcap.core.precision import LSTM, computing_in
 from eventcap.models.concepts import ConceptNetwork
 from eventcap.models.ecsl import ECSL
@@ -42,3 +45,24 @@ def test_a_gpu_that_only_emulates_bf16_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
     with pytest.raises(EventcapError, match="has no bf16"), computing_in("bf16", torch.device("cuda")):
         pass
+
+
+@pytest.mark.parametrize(
+    ("precision", "users_cache", "uses_onednn"),
+    [("float32", None, False), ("float32", "64", True), ("bf16", None, True)],
+)
+def test_float32_trains_without_onednn_unless_its_cache_was_sized(
+    toy, tmp_path, monkeypatch, precision, users_cache, uses_onednn
+):
+    real_step, enabled = Engine.step, []
+
+    def watched(*arguments):
+        enabled.append(torch.backends.mkldnn.enabled)
+        return real_step(*arguments)
+
+    monkeypatch.setattr(Engine, "step", watched)
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    if users_cache:
+        monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", users_cache)
+    eventcap.run_pretraining(tiny(toy / "train", 1, pretrain__precision=precision), tmp_path)
+    assert enabled == [uses_onednn] and torch.backends.mkldnn.enabled
