@@ -1,0 +1,28 @@
+"""From a fixed seed, every stage repeats the losses of the release, step by step.
+
+`python tests/promises/record_release.py curves` records them again.
+"""
+
+import pytest
+from released import CURVES, command, strays_from_curve
+
+pytestmark = pytest.mark.usefixtures("released_folder")
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_the_losses_are_those_of_the_release(name, tmp_path):
+    command(f"{CURVES[name]} --out {tmp_path / 'run'}")
+    assert strays_from_curve(tmp_path / "run", name) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("pretrain, default", "pretrain.weight_decay=0"),  # from 0.01
+        ("finetune, paper", "finetune.label_smoothing=0.101"),  # from 0.1
+        ("weakly, default", "weakly.learning_rate=0.0101"),  # from 0.01
+    ],
+)
+def test_the_tolerance_lets_no_small_change_through(name, change, tmp_path):
+    command(f"{CURVES[name]} --set {change} --out {tmp_path / 'run'}")
+    assert strays_from_curve(tmp_path / "run", name)
