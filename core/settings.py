@@ -1,15 +1,23 @@
 """The base of all settings, and those of the training loop."""
 
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic_core import PydanticCustomError
 
 from eventcap.core.errors import EventcapError, name_some
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 Precision = Literal["float32", "bf16", "fp16"]
+
+MOST_LEVELS = 20  # of settings within settings
+_SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 class Settings(pydantic.BaseModel):
@@ -26,6 +34,17 @@ class Settings(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             faults = [_describe(fault) for fault in error.errors()]
             raise EventcapError(f"{source}: {name_some(faults, most=3)}.") from None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_numbers(cls, value: object, info: pydantic.ValidationInfo) -> object:
+        """Only a setting that holds numbers takes 1/3 for one, so that a path such as 2024/1 stays text."""
+        kind = _number_type(cls, info.field_name)
+        if kind is None:
+            return value
+        if isinstance(value, list | tuple):
+            return [read_number(item, kind) for item in value]
+        return read_number(value, kind)
 
 
 class LoopSettings(Settings):
@@ -48,6 +67,20 @@ class LoopSettings(Settings):
     precision: Precision = "float32"  # of the forward and backward passes; weights are always float32
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
     deepspeed: dict[str, Any] = {}  # the user's own DeepSpeed config
+
+    @field_validator("deepspeed")
+    @classmethod
+    def _read_deepspeed_values(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """DeepSpeed's settings have no types here, and it would take the text "no" for true."""
+
+        def read(value: object) -> Any:
+            if isinstance(value, dict):
+                return {key: read(item) for key, item in value.items()}
+            if isinstance(value, str):
+                return _SWITCH_WORDS.get(value.lower(), read_number(value, int))
+            return value
+
+        return read(config)
 
 
 # A resumed run may change these: they decide how long it runs and how, not what a step learns from.
@@ -88,6 +121,60 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def nest(settings: Mapping[str, object], source: str | Path) -> dict[str, Any]:
+    """Turn dotted names, at any level, into nested mappings. An error names `source`."""
+    nested: dict[str, Any] = {}
+
+    def place(path: list[str], value: object) -> None:
+        if len(path) > MOST_LEVELS:
+            raise EventcapError(f"{source}: {path[0]} is nested more than {MOST_LEVELS} levels deep.")
+        section = nested
+        for level, key in enumerate(path, 1):
+            is_section = level < len(path) or isinstance(value, dict)
+            if key in section and not (is_section and isinstance(section[key], dict)):
+                raise EventcapError(f"{source}: {'.'.join(path[:level])} is given twice. Keep one of them.")
+            section = section.setdefault(key, {} if is_section else value)
+        for name, item in value.items() if isinstance(value, dict) else ():
+            place(path + str(name).split("."), item)
+
+    for name, value in settings.items():
+        place(name.split("."), value)
+    return nested
+
+
+def read_number(value: object, kind: type) -> object:
+    """The int or float that text such as 1/3 or 2e4 stands for. What is no number is left to pydantic."""
+    if isinstance(value, bool):
+        raise PydanticCustomError("number", "should be a number")
+    if not isinstance(value, str):
+        return value
+    if kind is int and re.fullmatch(r"[-+]?[1-9]\d*\.000", value):
+        raise PydanticCustomError(
+            "number", "should be a whole number without a dot, which may mark thousands"
+        )
+    # The second form is what remains of 1,000 in a list.
+    if re.fullmatch(r"[-+]?0+[1-7][0-7]+|000", value):
+        raise PydanticCustomError("number", "should be a number without leading zeros or a thousands comma")
+    if kind is int:
+        with suppress(ValueError):
+            return int(value)  # a float would lose the last digits of a long seed
+    with suppress(ValueError, ZeroDivisionError):
+        above, slash, below = value.partition("/")
+        number = float(above) / (float(below) if slash else 1)
+        return int(number) if kind is int and number.is_integer() else number
+    return value
+
+
+@cache
+def _number_type(settings: type[Settings], name: str) -> type | None:
+    """int or float, for a setting that holds one of them or a list of them."""
+    types: list[Any] = [settings.model_fields[name].annotation]
+    for each in types:
+        if get_origin(each) not in (dict, Literal):
+            types += get_args(each)
+    return next((kind for kind in (float, int) if kind in types), None)
+
+
 def _describe(fault: Any) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
@@ -96,4 +183,6 @@ def _describe(fault: Any) -> str:
         return f"{key} is missing"
     if fault["type"] == "value_error":
         return str(fault["ctx"]["error"])
+    if fault["type"] in ("string_type", "path_type") and isinstance(fault["input"], int | float):
+        return f"{key} should be text, not {fault['input']}. Put it in quotes"
     return f"{key or 'the content'} {fault['msg'].removeprefix('Input ')}, not {fault['input']!r:.60}"

@@ -1,30 +1,102 @@
-"""Reading the YAML that users write: configs and sweeps."""
+"""The one reader of the YAML that users write: configs, sweeps, and the values of --set and --values.
 
+YAML guesses a type from a value's look: `no` is false, `010` is 8 and `1:30` is 90. Here such values stay
+text, and the setting that receives one decides what it means (see `Settings`).
+"""
+
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
 from eventcap.core.errors import EventcapError
+from eventcap.core.settings import MOST_LEVELS
+
+_MOST_CHARACTERS = 2_000_000  # with every alias written out
+_CHARACTERS_A_VALUE = 10  # counted beside a value's own text, so that empty values add up too
+_TAG = "tag:yaml.org,2002:"
+# The unquoted values that have only one reading. A float that ends in .000 may mean thousands.
+_UNAMBIGUOUS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*|0x[0-9a-fA-F]+)",
+    "float": r"[-+]?([0-9][0-9_]*\.(?!000$)[0-9_]*|\.[0-9]+)([eE][-+][0-9]+)?",
+    "merge": r"<<",
+}
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """A repeated key is an error, since one of its values would be lost."""
-        keys = [key.value for key, _ in node.value]
-        for place, (key, _) in enumerate(node.value):
-            if key.value in keys[:place]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(_TAG + kind, re.compile(rf"({pattern})\Z")) for kind, pattern in _UNAMBIGUOUS.items()]
+    }
+    _characters = 0
+
+    def plain_value(self, node: yaml.Node, level: int = 0) -> Any:
+        """Write the node out as dicts, lists and scalars, within limits that aliases cannot get round."""
+        self._characters += _CHARACTERS_A_VALUE + len(node.value)
+        if self._characters > _MOST_CHARACTERS:
+            raise _fault("it is too large for settings, once its aliases are written out", node)
+        if level > MOST_LEVELS:
+            raise _fault(f"it is nested more than {MOST_LEVELS} levels deep", node)
+        kind = node.tag.removeprefix(_TAG)
+        if isinstance(node, yaml.MappingNode) and kind == "map":
+            return self._mapping(node, level)
+        if isinstance(node, yaml.SequenceNode) and kind == "seq":
+            return [self.plain_value(item, level + 1) for item in node.value]
+        if not isinstance(node, yaml.ScalarNode) or kind not in ("str", "null", "bool", "int", "float"):
+            raise _fault(f"settings take no values of the type {kind}", node)
+        try:
+            return self.construct_object(node)
+        except (ValueError, LookupError):
+            raise _fault(f"{node.value!r:.60} is no {kind}", node) from None
+
+    def _mapping(self, node: yaml.MappingNode, level: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key, content in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _fault("a setting's name should be text", key)
+            self._characters += len(key.value)
+            value = self.plain_value(content, level + 1)
+            if key.tag == _TAG + "merge":
+                for other in value if isinstance(value, list) else [value]:
+                    if not isinstance(other, dict):
+                        raise _fault("<< should be followed by an alias of settings", key)
+                    merged = other | merged
+            elif key.value in own:
+                raise _fault(f"{key.value} is given twice", key)
+            else:
+                own[key.value] = value
+        return merged | own
+
+
+def _fault(problem: str, node: yaml.Node) -> yaml.YAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
+
+def parse_yaml(text: str | bytes, source: str | Path) -> Any:
+    """`source` is the file or flag that an error names."""
+    try:
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        return loader.plain_value(node) if node else None
+    except RecursionError:
+        fault = f"it is nested more than {MOST_LEVELS} levels deep"
+    except yaml.MarkedYAMLError as error:
+        fault = ", ".join(filter(None, (error.context, error.problem)))
+        if mark := error.problem_mark:
+            fault += f" (line {mark.line + 1}, column {mark.column + 1})"
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two, from a bad escape
+        fault = str(error).splitlines()[0]
+    raise EventcapError(f"{source} is not valid YAML: {fault}.")
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), _Loader)
+        content = parse_yaml(path.read_bytes(), path)
     except OSError as error:
         raise EventcapError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise EventcapError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict | None):
         raise EventcapError(f"{path} should hold settings by name, as a run's config.yaml does.")
     return content or {}

@@ -6,14 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import yaml
 from pydantic import Field, PositiveFloat, PrivateAttr, model_validator
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, check_format_version
 from eventcap.core.run_folder import stored_versions
-from eventcap.core.settings import Settings
-from eventcap.core.settings_file import read_settings_file
+from eventcap.core.settings import Settings, nest
+from eventcap.core.settings_file import parse_yaml, read_settings_file
 from eventcap.core.store import default_store_of
 from eventcap.core.types import AnyPath, as_location
 from eventcap.finetune.settings import FinetuneSettings
@@ -161,22 +160,19 @@ def _located(model: Path) -> Path:
 def _read_preset(name: str) -> dict[str, Any]:
     if name not in PRESETS:
         raise EventcapError(f"There is no preset '{name}'. Give --preset one of {', '.join(PRESETS)}.")
-    return yaml.safe_load(
-        (resources.files("eventcap.launch") / "presets" / f"{name}.yaml").read_text("utf-8")
-    )
+    preset = resources.files("eventcap.launch") / "presets" / f"{name}.yaml"
+    return parse_yaml(preset.read_bytes(), f"The preset {name}")
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    content = {"format_version": FORMAT_VERSION, **read_settings_file(path)}
+    content = {"format_version": FORMAT_VERSION, **nest(read_settings_file(path), path)}
     check_format_version(content, FORMAT_VERSION, path)
     return content
 
 
 def _overridden(given: dict[str, Any], settings: Mapping[str, object]) -> dict[str, Any]:
     for name, value in settings.items():
-        for key in reversed(name.split(".")):
-            value = {key: value}
-        given = _merged(given, value)
+        given = _merged(given, nest({name: value}, "Settings"))
     return given
 
 

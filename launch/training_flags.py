@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import tyro
-import yaml
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import read_json
@@ -195,10 +194,9 @@ def _read_deepspeed_config(path: Path) -> dict[str, object]:
 
 
 def parse_setting(text: str) -> tuple[str, object]:
+    from eventcap.core.settings_file import parse_yaml  # pydantic would slow --help down
+
     name, equals, value = text.partition("=")
-    try:
-        if name and equals:
-            return name, yaml.safe_load(value)
-    except yaml.YAMLError:
-        pass
-    raise EventcapError(f"--set takes NAME=VALUE, such as model.dropout=0.2, not '{text}'.")
+    if not (name and equals):
+        raise EventcapError(f"--set takes NAME=VALUE, such as model.dropout=0.2, not '{text}'.")
+    return name, parse_yaml(value, f"The value of --set {name}")

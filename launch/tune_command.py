@@ -8,7 +8,7 @@ import tyro
 
 import eventcap
 from eventcap.core.errors import EventcapError
-from eventcap.launch.training_flags import RecipeFlags, parse_setting
+from eventcap.launch.training_flags import RecipeFlags
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,11 +45,12 @@ class TuneFlags(RecipeFlags):
 
 def tune(flags: Annotated[TuneFlags, tyro.conf.arg(name="")]) -> None:
     """Sweep λ, the induced set's size or any other settings, with Ray Tune."""
+    from eventcap.core.settings_file import parse_yaml
     from eventcap.launch.sweep import STAGES
 
     sweep = eventcap.load_sweep(
         flags.sweep,
-        values=[parse_setting(f"value={text}")[1] for text in flags.values],
+        values=[parse_yaml(text, f"--values {text:.60}") for text in flags.values],
         trials=flags.trials,
         seeds=flags.seeds,
         asha=flags.asha or None,

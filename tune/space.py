@@ -1,17 +1,16 @@
 """What a sweep tries: the settings that it varies, their values, and the points that it picks among them."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Discriminator, Field, PositiveInt, Tag, field_validator, model_validator
+from pydantic import Discriminator, Field, PositiveInt, Tag, ValidationInfo, field_validator, model_validator
 
 from eventcap.core.errors import EventcapError, check_format_version
-from eventcap.core.settings import Settings
+from eventcap.core.settings import Settings, read_number
 from eventcap.core.settings_file import read_settings_file
 from eventcap.core.types import AnyPath
 
@@ -20,6 +19,7 @@ MOST_TRIALS = 10_000
 
 Point = dict[str, Any]  # a value for each swept setting
 
+_PATHS = ("train", "val", "init", "concept_model")  # the settings for which 2024/1 is no fraction
 _PAPERS = {
     # UEDVC's Figure 3
     "lambda": {"command": "train", "space": {"pretrain.lambda": [0, 1 / 4, 1 / 3, 1 / 2, 3 / 4, 1]}},
@@ -29,10 +29,15 @@ _PAPERS = {
 
 
 class Range(Settings):
+    integer: bool = False  # it comes first, since it decides how the ends are read
     low: float
     high: float
     log: bool = False
-    integer: bool = False
+
+    @field_validator("low", "high", mode="before")
+    @classmethod
+    def _read_whole_ends(cls, end: object, info: ValidationInfo) -> object:
+        return read_number(end, int) if info.data.get("integer") else end
 
     @model_validator(mode="after")
     def _check_ends(self) -> Self:
@@ -131,7 +136,11 @@ def load_sweep(
 
     if values:
         space = content.get("space")
-        if not isinstance(space, dict) or len(names := _flat(space)) != 1:
+        try:
+            names = _flat(space) if isinstance(space, dict) else {}
+        except ValueError as error:
+            raise EventcapError(f"{source}: {error}.") from None
+        if len(names) != 1:
             raise EventcapError("--values suits a sweep over one setting. List the values in the file.")
         content["space"] = {name: list(values) for name in names}
     given = {"trials": trials, "seeds": seeds, "asha": asha, "best_by": best_by}
@@ -141,19 +150,22 @@ def load_sweep(
 def _flat(space: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Settings may be nested, as in a config. Fractions such as 1/3 become numbers."""
     flat: dict[str, Any] = {}
-    for name, values in space.items():
+    for key, values in space.items():
+        name = f"{prefix}{key}"
         if isinstance(values, dict) and values and not values.keys() & Range.model_fields.keys():
-            flat |= _flat(values, f"{prefix}{name}.")
+            found = _flat(values, f"{name}.")
+        elif isinstance(values, list | tuple):
+            found = {name: [value if name in _PATHS else _fraction(value) for value in values]}
         else:
-            flat[f"{prefix}{name}"] = (
-                list(map(_number, values)) if isinstance(values, list | tuple) else values
-            )
+            found = {name: values}
+        if repeated := found.keys() & flat.keys():
+            raise ValueError(f"{min(repeated)} is given twice. Keep one of them")
+        flat |= found
     return flat
 
 
-def _number(value: object) -> object:
-    found = re.fullmatch(r"(\d+)/([1-9]\d*)", value) if isinstance(value, str) else None
-    return int(found[1]) / int(found[2]) if found else value
+def _fraction(value: object) -> object:
+    return read_number(value, float) if isinstance(value, str) and "/" in value else value
 
 
 def _spread(size: int) -> Iterator[int]:
