@@ -6,6 +6,12 @@ from dataclasses import replace
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Event, Video
 
+# How far an event may reach past an end of its video, and be cut: the larger of these two, but never more
+# than the duration itself. Times that were rounded, or measured on another encoding, stay well within it.
+_MOST_SECONDS_CUT = 2.0
+_MOST_SHARE_CUT = 0.1  # of the duration
+_CHECK_UNITS = "Correct the duration or the times: both should be in seconds"
+
 # What each count in the summary stands for.
 REPAIRS = {
     "events_past_end": "events ended past the duration, and were cut to it",
@@ -38,7 +44,13 @@ def _repair_event(event: Event, video: Video, counts: Counter[str]) -> Event:
         raise EventcapError(f"{where}, which ends before it starts")
     start, end = max(event.start, 0.0), min(event.end, video.duration)
     if end < start or (end == start and event.end > event.start):
-        raise EventcapError(f"{where}, which lies outside its {video.duration:g} s")
+        raise EventcapError(f"{where}, which lies outside its {video.duration:g} s. {_CHECK_UNITS}")
+    cut = max(start - event.start, event.end - end)
+    if cut > min(max(_MOST_SECONDS_CUT, _MOST_SHARE_CUT * video.duration), video.duration):
+        raise EventcapError(
+            f"{where}, which reaches {cut:g} s beyond its duration of {video.duration:g} s. "
+            f"That is more than rounding. {_CHECK_UNITS}"
+        )
     counts["events_past_end"] += end < event.end
     counts["events_before_start"] += start > event.start
     counts["events_without_length"] += start == end

@@ -6,7 +6,7 @@ import json
 import os
 
 import pytest
-from helpers import entry, msrvtt, write_json
+from helpers import entry, make_shards, msrvtt, write_json
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -294,3 +294,10 @@ def test_limits(save, tmp_path):
     os.truncate(sparse := write_json(tmp_path / "large.json", {}), MOST_BYTES + 1)
     with pytest.raises(EventcapError, match="larger than the limit of 1 GB"):
         read_annotations(sparse)
+
+
+@pytest.mark.parametrize(("duration", "start", "end"), [(2.5, 0, 150), (0.02, 0, 1.2), (100, -30, 50)])
+def test_a_cut_that_is_no_rounding_is_refused(tmp_path, duration, start, end):
+    with pytest.raises(EventcapError, match=r"annotations\.json: video a .*more than rounding.*in seconds"):
+        make_shards(tmp_path, {"a": entry(duration, [(start, end, "a man runs")])})
+    assert not (tmp_path / "shards").exists()
