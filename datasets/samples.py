@@ -12,6 +12,8 @@ import numpy as np
 from eventcap.core.types import Event, Video
 from eventcap.datasets.frames import Features
 
+BYTES_A_VALUE = 2  # features are stored as float16
+
 
 @dataclass(frozen=True)
 class Reference:

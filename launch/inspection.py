@@ -21,8 +21,12 @@ def inspect(path: AnyPath, *, verify: bool = False) -> dict[str, Any]:
     """
     if not is_address(path) and (is_url(path) or (Path(path) / MANIFEST_FILE).exists()):
         if verify:
-            _verify(open_folder(path))
-        return _describe_shards(Shards([path]))  # opening them finds a missing or truncated shard
+            _verify_files(open_folder(path))
+        shards = Shards([path])  # opening them finds a missing or truncated shard
+        if verify:
+            shards.verify_manifest()
+            say(f"Every file of {shards.label} matches its checksum, and the manifest matches the content.")
+        return _describe_shards(shards)
     if not is_address(path) and not Path(path).exists():
         raise EventcapError(f"{path} does not exist.")
     if verify:
@@ -30,7 +34,7 @@ def inspect(path: AnyPath, *, verify: bool = False) -> dict[str, Any]:
     return _describe_model(Path(path))
 
 
-def _verify(folder: Folder) -> None:
+def _verify_files(folder: Folder) -> None:
     files, faults = read_manifest(folder).files, {}
     for file in track(files, "verify", len(files)):
         try:
@@ -42,7 +46,6 @@ def _verify(folder: Folder) -> None:
         first, *others = faults
         also = f" Also damaged: {name_some(others, 50)}." if others else ""
         raise EventcapError(f"{faults[first]}{also}")
-    say(f"Every file of {folder.label} matches its checksum.")
 
 
 def _describe_shards(shards: Shards) -> dict[str, Any]:
