@@ -101,13 +101,20 @@ FREE_ON_RESUME = frozenset(
 )
 
 
-def differences(before: dict[str, Any], after: dict[str, Any], prefix: str = "") -> list[str]:
-    """Describe each value that differs between two nested mappings."""
+def differences(
+    before: dict[str, Any], after: dict[str, Any], prefix: str = "", defaults: Mapping[str, object] = {}
+) -> list[str]:
+    """Describe each value that differs between two nested mappings.
+
+    A setting that `before` is too old to have counts as its value in `defaults`, which is by dotted name.
+    """
     found = []
     for key in {**before, **after}:
-        old, new = before.get(key), after.get(key)
+        old, new = before.get(key, defaults.get(prefix + key)), after.get(key)
+        if key not in before and isinstance(new, dict) and prefix and defaults:
+            old = {}  # a later release added this whole group of settings
         if isinstance(old, dict) and isinstance(new, dict):
-            found += differences(old, new, f"{prefix}{key}.")
+            found += differences(old, new, f"{prefix}{key}.", defaults)
         elif old != new:
             found.append(f"{prefix}{key} ({old}, now {new})")
     return found

@@ -1,6 +1,10 @@
-"""A run's settings: a preset, then a config file, then single values, each overriding the one before."""
+"""A run's settings: a preset, then a config file, then single values, each overriding the one before.
+
+When a run resumes, its stored settings take the preset's place, since a release may change a preset.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib import resources
 from os import PathLike
 from pathlib import Path
@@ -9,9 +13,9 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveFloat, PrivateAttr, model_validator
 
 from eventcap.core.console import say
-from eventcap.core.errors import EventcapError, check_format_version
-from eventcap.core.run_folder import stored_versions
-from eventcap.core.settings import Settings, nest
+from eventcap.core.errors import EventcapError, check_format_version, name_some
+from eventcap.core.run_folder import stored_identity, stored_versions
+from eventcap.core.settings import Settings, flatten, nest
 from eventcap.core.settings_file import parse_yaml, read_settings_file
 from eventcap.core.store import default_store_of
 from eventcap.core.types import AnyPath, as_location
@@ -26,6 +30,23 @@ from eventcap.weakly.settings import WeaklySettings
 FORMAT_VERSION = 1
 PRESETS = ("tiny", "small", "base", "paper")
 _MODELS = ("init", "concept_model")
+# These suit one job and its machines, so the next job of the same run does not inherit them.
+_OF_ONE_JOB = {
+    "stop_after_minutes",
+    "timeout_minutes",
+    "workers",
+    "micro_batch_size",
+    "zero_stage",
+    "deepspeed",
+    "compile",
+}
+
+
+@dataclass(frozen=True)
+class _Defaulted:
+    """The values that the user did not choose, by dotted name. Configs are equal whatever these are."""
+
+    values: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 class Config(Settings):
@@ -49,13 +70,27 @@ class Config(Settings):
     concepts: ConceptSettings = ConceptSettings()
     weakly: WeaklySettings = WeaklySettings()
     _versions: dict[str, str] = PrivateAttr(default_factory=dict)
+    _defaulted: _Defaulted = PrivateAttr(default_factory=_Defaulted)
 
     @property
     def versions(self) -> dict[str, str]:
         """The fixed address that `load_config` put in the place of each alias."""
         return self._versions
 
-    def resumed_in(self, out: Path) -> Self:
+    def resumed_in(self, out: Path) -> "Config":
+        """With the settings and model versions of the run in `out`, wherever the user chose no others."""
+        config = self._with_versions_of(out)
+        now = flatten(config.model_dump(mode="json"))
+        defaulted = {name for name, value in self._defaulted.values.items() if now.get(name) == value}
+        stored = _stored_run(out, None if "preset" in defaulted else self.preset) if defaulted else {}
+        if not stored:
+            return config
+        kept = {name: value for name, value in stored.items() if name in defaulted and value != now.get(name)}
+        _say_kept(out, kept)
+        # All of the result counts as chosen, so the stages of `train` follow it, not their own older files.
+        return with_settings(config, kept, f"{out} and the settings")
+
+    def _with_versions_of(self, out: Path) -> Self:
         """With the versions that the run in `out` began from, for aliases that have moved since."""
         began = {alias: fixed for alias, fixed in stored_versions(out).items() if alias in self.versions}
         moved = {self.versions[alias]: Path(fixed) for alias, fixed in began.items()}
@@ -96,29 +131,74 @@ def load_config(
     """Put a config together. `settings` holds single values by dotted name, such as "pretrain.lambda".
 
     With `init`, the preset and the network's settings default to that model's. `out` is the run folder
-    that the config is for: if its run began from an alias, that stands for the version it did then.
+    that the config is for. If it holds a run, that run's settings take the preset's place, and an alias
+    stands for the version that it did when the run began.
     """
     given = _read_file(Path(file)) if file is not None else {}
     sources = [str(each) for each in ([train] if isinstance(train, str | PathLike) else train)]
     chosen = {"train": sources or None, "val": val and str(val), "init": init, "preset": preset}
     given |= {key: value for key, value in chosen.items() if value is not None}
     given = _overridden(given, settings or {})
-    if not given.get("train"):
+    run = None if out is None else Path(out)
+    stored = _stored_run(run, given.get("preset")) if run else {}
+    if not given.get("train", stored.get("train")):
         raise EventcapError("There is nothing to train on. Pass --train SHARDS.")
-    if isinstance(given["train"], str):
+    if isinstance(given.get("train"), str):
         given["train"] = [given["train"]]
 
-    run = None if out is None else Path(out)
     asked = {key: str(given[key]) for key in _MODELS if given.get(key)}
     with default_store_of(run):
         versions = _fix_versions(asked.values(), run)
         given |= {key: versions.get(_spelt(model), _spelt(model)) for key, model in asked.items()}
         start = read_model_config(Path(given["init"])) if given.get("init") else None
-    defaults = _read_preset(given.setdefault("preset", start.preset if start else "base"))
-    if start and start.preset == given["preset"]:
+    preset_name = given.get("preset", stored.get("preset", start.preset if start else "base"))
+    defaults = _read_preset(preset_name) | {"preset": preset_name}
+    if start and start.preset == preset_name:
         defaults["model"] = next(iter(start.networks.values())).settings.model_dump()
-    config = Config.parse(_merged(defaults, given), f"{file} and the flags" if file else "Settings")
-    return _with_absolute_paths(config, versions)
+    source = f"{file} and the flags" if file else "Settings"
+    config = Config.parse(_merged(_overridden(defaults, stored), given), source)
+    config, explicit = _with_absolute_paths(config, versions), flatten(given)
+    values = flatten(config.model_dump(mode="json"))
+    config._defaulted = _Defaulted({name: value for name, value in values.items() if name not in explicit})
+    if run:
+        fresh = class_defaults() | flatten(defaults) | explicit
+        _say_kept(
+            run, {n: value for n, value in stored.items() if n not in explicit and value != fresh.get(n)}
+        )
+    return config
+
+
+def class_defaults() -> dict[str, Any]:
+    """By dotted name. A run from before a setting existed behaved as its default here says."""
+    return flatten(Config(preset="base", train=[]).model_dump(mode="json", exclude={"preset", "train"}))
+
+
+def _stored_run(out: Path, preset: str | None) -> dict[str, Any]:
+    """The settings that the run in `out` resumes with, by dotted name, unless `preset` is another's."""
+    identity = stored_identity(out) or {}
+    is_sweep = identity.get("stage", "").startswith("tune ")
+    files = list(out.glob("trials/*/config.yaml" if is_sweep else "config.yaml")) if identity else []
+    if not files:
+        return {}
+    file = max(files, key=lambda each: each.stat().st_mtime_ns)
+    content = _read_file(file)
+    if is_sweep:
+        # A trial has its own seed and swept values. What all trials share is in the sweep's identity, where
+        # data and models are only checksums, so those have to be given again.
+        shared = {key: value for key, value in identity.items() if key in Config.model_fields}
+        content = _merged(content, shared | {"train": [], "weights": None} | dict.fromkeys(("val", *_MODELS)))
+    stored = flatten(Config.parse(content, file).model_dump(mode="json"))
+    if is_sweep:
+        stored["weights"] = identity["weights"]
+    if preset not in (None, stored["preset"]):
+        return {}
+    return {name: value for name, value in stored.items() if _OF_ONE_JOB.isdisjoint(name.split("."))}
+
+
+def _say_kept(out: Path, kept: dict[str, Any]) -> None:
+    """Names alone, since a value may be long."""
+    if kept:
+        say(f"The run in {out} keeps its own {name_some(kept)}.")
 
 
 def with_settings(config: Config, settings: Mapping[str, object], source: str) -> Config:

@@ -19,7 +19,7 @@ from eventcap.launch.recipe import for_target_sources
 from eventcap.launch.stages import open_data, run_folder, stored_settings, training
 from eventcap.tune.plan import Resources
 from eventcap.tune.space import Point, Sweep
-from eventcap.tune.sweep import conduct
+from eventcap.tune.sweep import SWEEP_OUTPUTS, conduct
 from eventcap.tune.trial import Trial, shown, trial_name
 from eventcap.weakly.validation import make_weak_validator
 
@@ -63,12 +63,17 @@ def run_sweep(
     resources, out = Resources.parse(asked, "The trials' resources"), Path(out).absolute()
     judged = STAGES[sweep.command][-1]
     minutes = getattr(config, judged).stop_after_minutes
-    with training(config, out, register) as config:
+    with training(config, out, register, overwrite) as config:
         data = open_data(config)
         config = _for_sweeping(config, sweep, data)
         trials = _trials(config, sweep, out, ranks)
         run = run_folder(config, data, out, f"tune {sweep.command}", list(STAGES[sweep.command]))
-        run = replace(run, config=run.config | {"sweep": sweep.model_dump(mode="json")}, overwrite=overwrite)
+        run = replace(
+            run,
+            config=run.config | {"sweep": sweep.model_dump(mode="json")},
+            more_outputs=SWEEP_OUTPUTS,
+            overwrite=overwrite,
+        )
         with run.claimed(World(0, 1, torch.device("cpu"))):
             conduct(
                 run, trials, resources, asha=sweep.asha, rank_module="eventcap.launch.trial", minutes=minutes

@@ -96,7 +96,7 @@ class TrainingFlags:
             preset=self.preset,
             file=self.config,
             settings=self.settings(*stages),
-            out=self.out,
+            out=None if self.overwrite else self.out,
         )
 
     def settings(self, *stages: str) -> dict[str, object]:

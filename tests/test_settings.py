@@ -1,9 +1,13 @@
 """Settings as users write them, and as a resumed run keeps them."""
 
+import json
+
 import pytest
 import yaml
 
 from eventcap import EventcapError, load_config, load_sweep
+from eventcap.core.settings import differences
+from eventcap.launch.config import class_defaults
 from eventcap.launch.training_flags import parse_setting
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(15))
@@ -92,3 +96,37 @@ def test_a_sweep_keeps_paths_as_text_and_refuses_doubtful_ends(tmp_path):
     text = "search: random\ntrials: 2\nspace: {finetune.steps: {low: 5, high: 20.000, integer: true}}"
     with pytest.raises(EventcapError, match="high should be a whole number"):
         load_sweep(written(tmp_path, text))
+
+
+def stored_run(out, settings, folder=".", **identity):
+    """A run with a checkpoint, from a release whose `tiny` preset had no `finetune.meteor`."""
+    content = load_config(train="shards", preset="tiny", settings=settings).model_dump(mode="json")
+    del content["finetune"]["meteor"]
+    (out / folder / "checkpoints/step-00000001").mkdir(parents=True)
+    (out / folder / "config.yaml").write_text(yaml.safe_dump(content))
+    (out / "run.json").write_text(json.dumps({"format_version": 1, "identity": identity}))
+
+
+@pytest.mark.parametrize("knows_out", [True, False])
+def test_a_resumed_run_keeps_its_settings_but_not_its_jobs(tmp_path, knows_out):
+    stored_run(tmp_path, {"model.width": 48, "pretrain.workers": 3, "pretrain.steps": 5}, stage="pretrain")
+    out = tmp_path if knows_out else None
+    config = load_config(train="shards", preset="tiny", settings={"pretrain.steps": 300}, out=out)
+    config = config.model_copy(update={"seed": 4}).resumed_in(tmp_path)
+    assert (config.model.width, config.finetune.meteor) == (48, True)
+    assert (config.pretrain.steps, config.seed, config.pretrain.workers) == (300, 4, None)
+    assert load_config(train="shards", preset="small", out=out).resumed_in(tmp_path).model.width == 128
+
+
+def test_a_resumed_sweep_keeps_what_its_trials_share(tmp_path):
+    trial = {"seed": 2, "pretrain.lambda": 1, "pretrain.steps": 5}
+    shared = {"seed": 1, "weights": None, "train": "checksum", "pretrain": {"lambda": 0.3}}
+    stored_run(tmp_path, trial, "trials/one", stage="tune train", **shared)
+    config = load_config(train="shards").resumed_in(tmp_path)
+    assert (config.preset, config.seed, config.pretrain.lambda_, config.pretrain.steps) == ("tiny", 1, 0.3, 5)
+
+
+def test_a_setting_that_an_older_run_lacks_counts_as_its_default():
+    older, defaults = {"model": {}}, class_defaults()
+    assert differences(older, {"model": {"width": 512}}, defaults=defaults) == []
+    assert differences(older, {"model": {"width": 8}}, defaults=defaults) == ["model.width (512, now 8)"]
