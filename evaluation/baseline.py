@@ -14,7 +14,7 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.types import Annotations, Prediction, Video
 from eventcap.evaluation.detection import THRESHOLDS
 from eventcap.evaluation.overlap import spans, tiou
-from eventcap.evaluation.references import References
+from eventcap.evaluation.references import References, has_caption
 from eventcap.evaluation.tally import Array, ratio
 
 Window = tuple[float, float]  # a start and an end, as shares of the duration
@@ -25,8 +25,8 @@ _CANDIDATES = np.array(list(combinations(np.arange(21) / 20, 2)))  # every windo
 
 @dataclass(frozen=True)
 class BlindBaseline:
-    windows: tuple[Window, ...]
-    caption: str
+    windows: tuple[Window, ...]  # none for given events, whose spans it is told
+    caption: str  # empty if it was fitted on times alone
 
     def predict(self, video: Video) -> list[Prediction]:
         length = video.duration
@@ -40,6 +40,10 @@ class Fold:
     fitted_on: list[Video]
     answers_for: list[Video]
 
+    @property
+    def has_captions(self) -> bool:
+        return any(has_caption(event) for video in self.fitted_on for event in video.events)
+
 
 def plan_folds(references: References, train: Sequence[Annotations]) -> tuple[Source, list[Fold]]:
     """One fold from training annotations. Without them, each half of the references answers for the other.
@@ -51,7 +55,9 @@ def plan_folds(references: References, train: Sequence[Annotations]) -> tuple[So
         usable = [video for file in train for video in file.values() if _can_fit_on(video)]
         alike = [video for video in usable if video.clip == references.clips] or usable
         if not alike:
-            raise EventcapError("The annotations given with --train hold no captioned events to fit on.")
+            raise EventcapError(
+                "The annotations given with --train hold no captioned events to fit on, and no timed ones."
+            )
         seen = any(references.versions(video.id) for video in alike)
         return "train_and_references" if seen else "train", [Fold(alike, videos)]
 
@@ -63,13 +69,19 @@ def plan_folds(references: References, train: Sequence[Annotations]) -> tuple[So
 
 
 def fit_baseline(videos: Sequence[Video]) -> BlindBaseline:
-    captions = Counter(
-        " ".join(caption.split()) for video in videos for event in video.events for caption in event.captions
-    )
+    windows = ((0.0, 1.0),) if all(video.clip for video in videos) else _best_windows(videos)
+    return BlindBaseline(windows, fit_caption(videos))
+
+
+def fit_caption(videos: Sequence[Video]) -> str:
+    written = (caption for video in videos for event in video.events for caption in event.captions)
+    captions = Counter(" ".join(caption.split()) for caption in written if caption.strip())
+    if not captions:
+        return ""
     if all(video.clip for video in videos):
-        return BlindBaseline(((0.0, 1.0),), max(sorted(captions), key=captions.__getitem__))
+        return max(sorted(captions), key=captions.__getitem__)
     # Long videos' captions rarely repeat, and those that do are about title screens: too easy to beat.
-    return BlindBaseline(_best_windows(videos), _most_central(captions))
+    return _most_central(captions)
 
 
 def best_single_window(videos: Sequence[Video], threshold: float) -> Window:
@@ -81,7 +93,7 @@ def best_single_window(videos: Sequence[Video], threshold: float) -> Window:
 
 
 def _can_fit_on(video: Video) -> bool:
-    return video.duration > 0 and any(event.captions for event in video.events)
+    return video.duration > 0 and any(has_caption(event) or not video.clip for event in video.events)
 
 
 def _best_windows(videos: Sequence[Video]) -> tuple[Window, ...]:

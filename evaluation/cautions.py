@@ -7,8 +7,9 @@ from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import Predictions
 from eventcap.evaluation.challenge import PLACEHOLDER
 from eventcap.evaluation.detection import MOST_PREDICTIONS
+from eventcap.evaluation.given_spans import answers_for
 from eventcap.evaluation.localisation import count_answered
-from eventcap.evaluation.references import References
+from eventcap.evaluation.references import References, has_caption
 
 
 def about_videos(references: References, as_read: Predictions, matched: Predictions) -> Iterator[str]:
@@ -35,6 +36,65 @@ def about_counts(references: References, predictions: Predictions) -> Iterator[s
         yield f"{rule}: {name_some(crowded, 3)}."
 
 
+def about_given_spans(references: References, predictions: Predictions, path: Path) -> Iterator[str]:
+    """A file may lack some spans, or hold those of a further reference. Where it does both, it is refused."""
+    annotated = 0
+    unanswered: list[str] = []  # a video's id for each such span
+    unused: list[str] = []  # and for each such prediction
+    for video_id, events in predictions.items():
+        versions = references.versions(video_id)
+        answers = [answer for video in versions for answer in answers_for(video, events)]
+        annotated += len(answers)
+        unanswered += [video_id] * answers.count(None)
+        used = set(answers)
+        unused += [video_id for event in events if event not in used]
+    predicted = sum(map(len, predictions.values()))
+    if 2 * len(unanswered) > annotated and 2 * len(unused) > predicted:
+        raise EventcapError(
+            f"{path} does not describe the references' spans: {len(unused):,} of its {predicted:,} events "
+            f"are on none of them, in {name_some(dict.fromkeys(unused), 3)}. Make it with "
+            "`predict --given-events`, or leave out --given-events to score detected events."
+        )
+    if unanswered:
+        yield (
+            f"{len(unanswered):,} of the {annotated:,} annotated spans of its videos have no prediction, and "
+            f"are scored as empty sentences: in {name_some(dict.fromkeys(unanswered), 3)}."
+        )
+    if unused:
+        yield (
+            f"{len(unused):,} of its {predicted:,} events are on no annotated span, or on one that is "
+            f"already described, and were left out: in {name_some(dict.fromkeys(unused), 3)}."
+        )
+
+
+def about_pooled_spans(references: References, predictions: Predictions) -> Iterator[str]:
+    """Captions of given events that are scored as detected ones would pool the files' spans."""
+    if len(references.files) > 1 and all(
+        {(event.start, event.end) for event in events}
+        == {(event.start, event.end) for video in references.versions(video_id) for event in video.events}
+        for video_id, events in predictions.items()
+    ):
+        yield "Its spans are exactly the annotated ones. If the model was given them, pass --given-events."
+
+
+def about_missing_captions(references: References) -> Iterator[str]:
+    if not references.has_captions:
+        yield "The references have times and no captions, so only detection is scored."
+        return
+    captioned = references.captioned()
+    if left_out := len(references.files) - len(captioned.files):
+        yield (
+            f"{left_out} of the {len(references.files)} reference files have no captions, and are left out "
+            "of the caption scores."
+        )
+    blank = [video.id for video in captioned.videos() for event in video.events if not has_caption(event)]
+    if blank:
+        yield (
+            f"{len(blank):,} reference events have no caption. The official protocol scores them as empty "
+            f"sentences, which lowers the caption scores: in {name_some(dict.fromkeys(blank), 3)}."
+        )
+
+
 def about_non_ascii(sentences: Iterable[str], kind: str) -> Iterator[str]:
     if count := sum(not sentence.isascii() for sentence in sentences):
         yield (
@@ -52,7 +112,7 @@ def about_placeholder(predictions: Predictions) -> Iterator[str]:
 
 
 def about_answers(references: References, predictions: Predictions, path: Path) -> Iterator[str]:
-    asked, answered = sum(1 for _ in references.sentences()), count_answered(references, predictions)
+    asked, answered = sum(map(has_caption, references.events())), count_answered(references, predictions)
     if not answered:
         raise EventcapError(
             f"{path} repeats no sentence of the references, so it localises none. For generated captions, "

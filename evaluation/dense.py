@@ -1,4 +1,4 @@
-"""All the scores for untrimmed videos: detection, the challenge's caption scores, and SODA."""
+"""The caption scores for untrimmed videos: the challenge's, and SODA."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -6,7 +6,6 @@ from itertools import chain
 
 from eventcap.core.types import Predictions
 from eventcap.evaluation.challenge import ChallengeCaptions, Protocol
-from eventcap.evaluation.detection import detection_tallies
 from eventcap.evaluation.meteor import Alignments, Pair
 from eventcap.evaluation.overlap import line_up
 from eventcap.evaluation.references import References
@@ -31,7 +30,7 @@ class DenseScorer:
 
     def quick_tallies(self) -> Tallies:
         """The scores that need no METEOR."""
-        return detection_tallies(self._videos) | self._challenge.ngram_tallies()
+        return self._challenge.ngram_tallies()
 
     def meteor_pairs(self) -> Iterator[Pair]:
         return chain(self._challenge.meteor_pairs(), self._soda.meteor_pairs())

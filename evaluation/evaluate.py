@@ -9,9 +9,9 @@ import numpy as np
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError
-from eventcap.core.types import AnyPath, Predictions, as_paths
+from eventcap.core.types import AnyPath, Prediction, Predictions, as_paths
 from eventcap.evaluation.adverse import OPERATIONS
-from eventcap.evaluation.baseline import BlindBaseline, Fold, Window, fit_baseline, plan_folds
+from eventcap.evaluation.baseline import BlindBaseline, Fold, Window, fit_baseline, fit_caption, plan_folds
 from eventcap.evaluation.challenge import Protocol
 from eventcap.evaluation.evaluator import Evaluator
 from eventcap.evaluation.inputs import read_references, read_submissions, read_train
@@ -35,6 +35,7 @@ def evaluate(
     train_split: str | None = None,
     protocol: Protocol = 2018,
     meteor: bool = True,
+    given_events: bool = False,
     localisation: bool = False,
     compare: AnyPath | None = None,
     adverse: bool = False,
@@ -51,6 +52,8 @@ def evaluate(
         train_split: The same for `train`.
         protocol: The year of the challenge whose caption scores to give.
         meteor: Whether to compute METEOR and SODA, which take most of the time.
+        given_events: The predictions describe the annotated spans: score each reference file on its own
+            spans, and take the mean. It changes nothing for clips.
         localisation: The predictions place the references' own sentences in time: give R@1.
         compare: A second predictions file, for a paired comparison.
         adverse: Also score the predictions after each operation of UEDVC's Table 1.
@@ -58,35 +61,51 @@ def evaluate(
     """
     if seed < 0:
         raise EventcapError(f"--seed should be 0 or more, not {seed}.")
-    if localisation and adverse:
-        raise EventcapError("--adverse is for dense captioning. Leave out either it or --localisation.")
+    modes = {"--given-events": given_events, "--localisation": localisation, "--adverse": adverse}
+    if len(chosen := [flag for flag, is_set in modes.items() if is_set]) > 1:
+        raise EventcapError(f"{chosen[0]} and {chosen[1]} are for different tasks. Leave out either.")
     truth = read_references(_listed(references), split)
     if truth.clips and (localisation or adverse):
-        flag = "--localisation" if localisation else "--adverse"
-        raise EventcapError(f"{flag} needs untrimmed videos, and the references are clips. Leave it out.")
+        raise EventcapError(
+            f"{chosen[0]} needs untrimmed videos, and the references are clips. Leave it out."
+        )
+    if not truth.has_captions and (given_events or localisation):
+        raise EventcapError(
+            f"{chosen[0]} needs captions, and the references have none. Leave it out to score detection."
+        )
     source, folds = plan_folds(truth, read_train(_listed(train), train_split))
     paths = as_paths(predictions if compare is None else [predictions, compare])
-    submitted = read_submissions(paths, truth, localisation)
-    for warning in submitted.warnings:
+    submitted = read_submissions(paths, truth, localisation, given_events)
+    systems, task, warnings = submitted.systems, submitted.task, submitted.warnings
+    if task not in ("detection", "localisation") and not all(fold.has_captions for fold in folds):
+        warnings.append(
+            "The blind baseline had no captions to fit on, so its caption scores say nothing. "
+            "Give --train annotations that have some."
+        )
+    for warning in warnings:
         warn(warning)
 
-    systems, task = submitted.systems, submitted.task
     if localisation:
         board = _score_localisation(truth, systems, folds)
     else:
         runs = {name: operation.runs(systems[0], seed) for name, operation in OPERATIONS.items() if adverse}
         evaluator = Evaluator(
-            truth.files, meteor=meteor, captions=task != "detection", protocol=protocol, seed=seed
+            truth.files,
+            meteor=meteor,
+            captions=task != "detection",
+            given_events=given_events,
+            protocol=protocol,
+            seed=seed,
         )
         with evaluator:
-            board = _score_events(evaluator, systems, folds, runs)
+            board = _score_events(evaluator, systems, folds, runs, task == "given_events")
 
     everything = np.ones(len(truth.ids))
     listed = np.array([video_id in systems[0] for video_id in truth.ids], dtype=float)
     return Report(
         **vars(board.results(everything, seed)),
         task=task,
-        protocol=protocol if task in ("dense_captioning", "detection") else None,
+        protocol=protocol if task in ("dense_captioning", "given_events", "detection") else None,
         tokenizer=None if task == "detection" else board.tokenizer,
         covered_videos=len(systems[0]),
         covered=None if listed.all() else board.results(listed, seed),
@@ -94,7 +113,7 @@ def evaluate(
         baseline_fits=board.blind_fits,
         comparison=None if compare is None else board.comparison(Path(compare), everything, seed),
         adverse=board.adverse(everything) if adverse else None,
-        warnings=submitted.warnings,
+        warnings=warnings,
     )
 
 
@@ -108,11 +127,20 @@ def _score_events(
     systems: list[Predictions],
     folds: Sequence[Fold],
     adverse_runs: Mapping[str, list[Predictions]],
+    given_events: bool,
 ) -> Scoreboard:
-    fits = [fit_baseline(fold.fitted_on) for fold in folds]
+    fits = []
     blind: Predictions = {}
-    for fit, fold in zip(fits, folds, strict=True):
-        blind |= {video.id: fit.predict(video) for video in fold.answers_for}
+    for fold in folds:
+        if given_events:
+            fit = BlindBaseline((), fit_caption(fold.fitted_on))
+            for video in fold.answers_for:
+                events = (event for each in evaluator.references.versions(video.id) for event in each.events)
+                blind[video.id] = [Prediction(event.start, event.end, fit.caption) for event in events]
+        else:
+            fit = fit_baseline(fold.fitted_on)
+            blind |= {video.id: fit.predict(video) for video in fold.answers_for}
+        fits.append(fit)
 
     # All in one call, so that the pairs of sentences that they share are aligned once.
     tallies = iter(evaluator.tally([*systems, *([blind] if blind else []), *chain(*adverse_runs.values())]))

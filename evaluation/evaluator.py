@@ -1,6 +1,6 @@
 """Scoring predictions against fixed references, as often as a training run likes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Self, get_args
 
@@ -9,9 +9,10 @@ import numpy as np
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Annotations, Predictions
 from eventcap.evaluation.challenge import PLACEHOLDER, Protocol
-from eventcap.evaluation.clips import ClipScorer
+from eventcap.evaluation.corpus import CorpusScorer, clip_corpus
 from eventcap.evaluation.dense import DenseScorer
 from eventcap.evaluation.detection import DESCRIPTIVE_NAMES, DETECTION_NAMES, detection_tallies
+from eventcap.evaluation.given import CORPUS_NAMES, GivenEventScorer
 from eventcap.evaluation.java import java_available
 from eventcap.evaluation.meteor import Meteor
 from eventcap.evaluation.ngrams import BLEU_NAMES
@@ -28,7 +29,10 @@ class Evaluator:
     Args:
         references: One or more annotations of the videos.
         meteor: Whether to compute METEOR and SODA, which need Java and take most of the time.
-        captions: Whether to score sentences at all. Without them, Java is never started.
+        captions: Whether to score sentences at all. Without them, or if the references have none, Java
+            is never started.
+        given_events: The predictions describe the annotated spans, so there is no detection to score.
+            Clips are always described whole, and their scores stay the same.
         protocol: The year of the ActivityNet challenge whose caption scores to give.
         seed: For the 2021 protocol's random words.
     """
@@ -39,6 +43,7 @@ class Evaluator:
         *,
         meteor: bool = True,
         captions: bool = True,
+        given_events: bool = False,
         protocol: Protocol = 2018,
         seed: int = 0,
     ) -> None:
@@ -47,19 +52,28 @@ class Evaluator:
         self.references = References(references)
         if self.references.clips and not captions:
             raise EventcapError("Clips have no events to detect, so only captions can be scored on them.")
+        self.scores_captions = captions and self.references.has_captions
+        if given_events and not self.scores_captions:
+            raise EventcapError("Given events are scored by their captions, and the references have none.")
+        self._captioned = self.references.captioned() if self.scores_captions else self.references
+        self._given_events = given_events and not self.references.clips
+        self._detects = not (given_events or self.references.clips)
         self.tokenizer: Tokenizer = "ptb" if java_available() else "nltk"
-        self._meteor = Meteor() if meteor and captions and java_available() else None
-        self._captions, self._protocol, self._seed = captions, protocol, seed
+        self._meteor = Meteor() if meteor and self.scores_captions and java_available() else None
+        self._protocol, self._seed = protocol, seed
         self._reference_words: dict[str, str] = {}
 
     @property
     def score_names(self) -> list[str]:
         """The keys that `score` returns."""
         meteor = ["meteor"] if self._meteor else []
-        captions = [*BLEU_NAMES, *meteor, "rouge_l", "cider"] if self._captions else []
+        captions = [*BLEU_NAMES, *meteor, "rouge_l", "cider"] if self.scores_captions else []
         if self.references.clips:
             return captions
-        soda = soda_names(len(self.references.files)) if self._meteor else ()
+        soda = soda_names(len(self._captioned.files)) if self._meteor else ()
+        if self._given_events:
+            corpus = [name for name in CORPUS_NAMES if name.removeprefix("corpus_") in captions]
+            return [*captions, *soda, *corpus]
         return [*DETECTION_NAMES, *captions, *soda, *DESCRIPTIVE_NAMES]
 
     def score(self, predictions: Predictions) -> Scores:
@@ -75,27 +89,12 @@ class Evaluator:
         A pair of sentences that the sets share goes to METEOR once.
         """
         references = self.references
-        if not self._captions:
-            return [detection_tallies(line_up(references, predictions)) for predictions in systems]
-        if self._meteor:
-            self._meteor.start()  # it loads while the rest gets ready
-        words = self._tokenize(systems)
-        scorers: list[ClipScorer | DenseScorer] = [
-            ClipScorer(references, predictions, words)
-            if references.clips
-            else DenseScorer(references, predictions, words, self._protocol, self._seed)
-            for predictions in systems
-        ]
-        if not self._meteor:
-            return [scorer.quick_tallies() for scorer in scorers]
-        pairs = chain.from_iterable(scorer.meteor_pairs() for scorer in scorers)
-        with self._meteor.aligning(pairs) as wait_for_alignments:
-            quick = [scorer.quick_tallies() for scorer in scorers]
-            alignments = wait_for_alignments()
-        return [
-            tallies | scorer.meteor_tallies(alignments)
-            for tallies, scorer in zip(quick, scorers, strict=True)
-        ]
+        tallies = [detection_tallies(line_up(references, each)) if self._detects else {} for each in systems]
+        if self.scores_captions:
+            places, videos = references.places(self._captioned.ids), len(references.ids)
+            for ours, captions in zip(tallies, self._caption_tallies(systems), strict=True):
+                ours |= {name: tally.regrouped(places, videos) for name, tally in captions.items()}
+        return tallies
 
     def close(self) -> None:
         """End METEOR's process. A later call starts another."""
@@ -108,8 +107,33 @@ class Evaluator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _caption_tallies(self, systems: Sequence[Predictions]) -> list[Tallies]:
+        """These have a row for each video of the files that have captions."""
+        if self._meteor:
+            self._meteor.start()  # it loads while the rest gets ready
+        words = self._tokenize(systems)
+        scorers = [self._scorer(predictions, words) for predictions in systems]
+        if not self._meteor:
+            return [scorer.quick_tallies() for scorer in scorers]
+        pairs = chain.from_iterable(scorer.meteor_pairs() for scorer in scorers)
+        with self._meteor.aligning(pairs) as wait_for_alignments:
+            quick = [scorer.quick_tallies() for scorer in scorers]
+            alignments = wait_for_alignments()
+        return [
+            tallies | scorer.meteor_tallies(alignments)
+            for tallies, scorer in zip(quick, scorers, strict=True)
+        ]
+
+    def _scorer(
+        self, predictions: Predictions, words: Mapping[str, str]
+    ) -> CorpusScorer | DenseScorer | GivenEventScorer:
+        if self.references.clips:
+            return CorpusScorer(clip_corpus(self._captioned, predictions, words))
+        scorer = GivenEventScorer if self._given_events else DenseScorer
+        return scorer(self._captioned, predictions, words, self._protocol, self._seed)
+
     def _tokenize(self, systems: Sequence[Predictions]) -> dict[str, str]:
-        annotated = [] if self._reference_words else [PLACEHOLDER, *self.references.sentences()]
+        annotated = [] if self._reference_words else [PLACEHOLDER, "", *self._captioned.sentences()]
         predicted = (event.sentence for system in systems for events in system.values() for event in events)
         words = tokenize(chain(annotated, predicted), self.tokenizer)
         self._reference_words |= {sentence: words[sentence] for sentence in annotated}

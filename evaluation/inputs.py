@@ -39,37 +39,48 @@ def read_train(paths: list[AnyPath], split: str | None) -> list[Annotations]:
     return _read_sources(paths, split, "--train-split")
 
 
-def read_submissions(paths: Sequence[Path], references: References, localisation: bool) -> Submissions:
+def read_submissions(
+    paths: Sequence[Path], references: References, localisation: bool, given_events: bool
+) -> Submissions:
     as_read = [read_predictions(path, timed=not references.clips) for path in paths]
     systems = [references.match(system, path) for system, path in zip(as_read, paths, strict=True)]
-    task = "localisation" if localisation else _captioning_or_detection(references, systems[0])
-    scores_sentences = task in ("dense_captioning", "clip_captioning")
+    task = "localisation" if localisation else _task_answered(references, systems[0], given_events)
+    has_sentences = task not in ("detection", "localisation")
+    scores_sentences = has_sentences and references.has_captions
 
     warnings = []
     for path, original, system in zip(paths, as_read, systems, strict=True):
         found = list(cautions.about_videos(references, original, system))
         if localisation:
             found += cautions.about_answers(references, system, path)
+        elif task == "given_events":
+            found += cautions.about_given_spans(references, system, path)
         else:
             found += cautions.about_counts(references, system)
+        if task == "dense_captioning":
+            found += cautions.about_pooled_spans(references, system)
         if scores_sentences:
             found += cautions.about_non_ascii(
                 (event.sentence for events in system.values() for event in events), "predicted"
             )
             found += cautions.about_placeholder(system)
         warnings += [f"{path}: {caution}" for caution in found]
+    if has_sentences:
+        warnings += cautions.about_missing_captions(references)
     if scores_sentences:
         warnings += cautions.about_non_ascii(references.sentences(), "reference")
         if not java_available():
             warnings.append(
                 f"Without Java there is no METEOR or SODA, and the rest use NLTK's tokenizer. {INSTALL_JAVA}"
             )
-    return Submissions(systems, task, warnings)
+    return Submissions(systems, task if references.has_captions else "detection", warnings)
 
 
-def _captioning_or_detection(references: References, predictions: Predictions) -> Task:
+def _task_answered(references: References, predictions: Predictions, given_events: bool) -> Task:
     if references.clips:
         return "clip_captioning"
+    if given_events:
+        return "given_events"
     sentences = [event.sentence.strip() for events in predictions.values() for event in events]
     return "detection" if sentences and not any(sentences) else "dense_captioning"
 

@@ -8,7 +8,7 @@ import numpy as np
 from eventcap.core.types import Event, Prediction, Predictions, Video
 from eventcap.evaluation.baseline import Window, best_single_window
 from eventcap.evaluation.overlap import spans, tiou
-from eventcap.evaluation.references import References
+from eventcap.evaluation.references import References, has_caption
 from eventcap.evaluation.tally import Tallies, Tally, mean_tally
 
 LOCALISATION_THRESHOLDS = {"r1_tiou_0.1": 0.1, "r1_tiou_0.3": 0.3, "r1_tiou_0.5": 0.5}
@@ -31,7 +31,7 @@ def fixed_window_tallies(references: References, windows: Mapping[str, Sequence[
         predictions: Predictions = defaultdict(list)
         for video in references.videos():
             start, end = (share * video.duration for share in windows[video.id][place])
-            predictions[video.id] += [Prediction(start, end, event.captions[0]) for event in video.events]
+            predictions[video.id] += [Prediction(start, end, event.captions[0]) for event in _asked(video)]
         tallies[name] = _recall(references, predictions, least)
     return tallies
 
@@ -40,11 +40,16 @@ def count_answered(references: References, predictions: Predictions) -> int:
     return sum(1 for video in references.videos() for _ in _answers(video, predictions.get(video.id, [])))
 
 
+def _asked(video: Video) -> list[Event]:
+    """An event without a caption has no sentence to find."""
+    return list(filter(has_caption, video.events))
+
+
 def _recall(references: References, predictions: Predictions, threshold: float) -> Tally:
     hits, sentences = np.zeros((2, len(references.ids)))
     for number, video_id in enumerate(references.ids):
         for video in references.versions(video_id):
-            sentences[number] += len(video.events)
+            sentences[number] += len(_asked(video))
             if answers := list(_answers(video, predictions.get(video_id, []))):
                 events, predicted = zip(*answers, strict=True)
                 hits[number] += (tiou(spans(predicted), spans(events)).diagonal() >= threshold).sum()
@@ -57,7 +62,7 @@ def _answers(video: Video, predictions: Sequence[Prediction]) -> Iterator[tuple[
     A sentence annotated n times takes its n most confident answers, in the file's order.
     """
     events, candidates = defaultdict(list), defaultdict(list)
-    for event in video.events:
+    for event in _asked(video):
         events[_spelling(event.captions[0])].append(event)
     for prediction in predictions:
         candidates[_spelling(prediction.sentence)].append(prediction)

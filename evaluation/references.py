@@ -1,10 +1,15 @@
 """The annotation files that predictions are scored against."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.ids import match_ids
-from eventcap.core.types import Annotations, Predictions, Video
+from eventcap.core.types import Annotations, Event, Predictions, Video
+
+
+def has_caption(event: Event) -> bool:
+    return any(caption.strip() for caption in event.captions)
 
 
 class References:
@@ -13,11 +18,13 @@ class References:
     def __init__(self, files: Sequence[Annotations]) -> None:
         self.files = sorted(files, key=repr)
         self.ids = sorted({video_id for file in files for video_id in file})
-        if not any(self.sentences()):
-            raise EventcapError(
-                "The references hold no captioned events, as a test set's do not. Give annotated videos."
-            )
+        self.has_captions = any(map(has_caption, self.events()))
         self.clips = all(video.clip for video in self.videos())
+        if not self.has_captions and not any(video.events and not video.clip for video in self.videos()):
+            raise EventcapError(
+                "The references hold no captioned events and no timed ones, like a test set's. "
+                "Give annotated videos."
+            )
         if not self.clips and (clips := [video.id for video in self.videos() if video.clip]):
             raise EventcapError(
                 f"The references mix untrimmed videos with clips ({name_some(clips)}), whose scores differ. "
@@ -32,10 +39,33 @@ class References:
         """The video as each file that lists it describes it."""
         return [file[video_id] for file in self.files if video_id in file]
 
-    def sentences(self) -> Iterator[str]:
+    def places(self, video_ids: Iterable[str]) -> list[int]:
+        """Where each video is in `ids`, and so in a tally."""
+        place = {video_id: number for number, video_id in enumerate(self.ids)}
+        return [place[video_id] for video_id in video_ids]
+
+    def events(self) -> Iterator[Event]:
         for video in self.videos():
-            for event in video.events:
-                yield from event.captions
+            yield from video.events
+
+    def sentences(self) -> Iterator[str]:
+        for event in self.events():
+            yield from event.captions
+
+    def captioned(self) -> "References":
+        """The files that sentences are scored against. A file of times alone is not among them.
+
+        In the others, an event without a caption has an empty one, as the official tools would see it.
+        """
+        if self.clips:
+            return self
+        return References(
+            [
+                {video_id: _with_empty_captions(video) for video_id, video in file.items()}
+                for file in self.files
+                if any(has_caption(event) for video in file.values() for event in video.events)
+            ]
+        )
 
     def match(self, predictions: Predictions, source: object = "the predictions") -> Predictions:
         """The predictions for these videos, under the ids that the references use."""
@@ -46,3 +76,8 @@ class References:
                 f"({name_some(self.ids, 3)}). Check that both are for the same data set and split."
             )
         return {video_id: predictions[matches[video_id]] for video_id in self.ids if video_id in matches}
+
+
+def _with_empty_captions(video: Video) -> Video:
+    events = (event if event.captions else replace(event, captions=("",)) for event in video.events)
+    return replace(video, events=tuple(events))

@@ -10,12 +10,12 @@ from eventcap.evaluation.challenge import Protocol
 from eventcap.evaluation.tally import Scores
 from eventcap.evaluation.tokenizer import Tokenizer
 
-Task = Literal["dense_captioning", "detection", "clip_captioning", "localisation"]
+Task = Literal["dense_captioning", "given_events", "detection", "clip_captioning", "localisation"]
 
 
 @dataclass(frozen=True)
 class Results:
-    """Scores over one set of videos. They are percentages, apart from `events_per_video`."""
+    """Scores over one set of videos. They are multiplied by 100, apart from `events_per_video`."""
 
     videos: int
     scores: Scores

@@ -51,13 +51,12 @@ class Soda:
 
         listed = np.array([video.listed for video in self._videos])
         f_measure = ratio(2 * totals, sizes)
-        tallies = {
+        return {
             "soda_c": _mean_over_files(f_measure, annotated * listed[:, None]),
             "soda_c_old": _mean_over_files(2 * totals, sizes * listed[:, None]),
             "soda_c_mr": mean_tally(ratio(2 * totals_in_file_order, sizes).max(axis=1), listed),
             "soda_c_all": _mean_over_files(f_measure, annotated),
         }
-        return {name: tallies[name] for name in soda_names(self._files)}
 
     def _overlapping_pairs(self, video: ScoredVideo, reference: Overlaps) -> list[Pair]:
         # The official tool swaps the roles: the annotated sentence is the hypothesis.

@@ -10,12 +10,14 @@ from rich.text import Text
 from eventcap.evaluation.baseline import BlindBaseline
 from eventcap.evaluation.bootstrap import Interval
 from eventcap.evaluation.detection import DESCRIPTIVE_NAMES
+from eventcap.evaluation.given import REPORTED_THRESHOLD
 from eventcap.evaluation.report import Comparison, Report, Results
 from eventcap.evaluation.tally import Scores
 
 _FEW_VIDEOS = 30
 _TASKS = {
     "dense_captioning": "Dense captioning",
+    "given_events": "Captioning of given events",
     "detection": "Event detection",
     "clip_captioning": "Clip captioning, as one corpus with many references",
     "localisation": "Sentence localisation, R@1",
@@ -41,6 +43,12 @@ def _parts(report: Report) -> Iterator[RenderableType]:
     if report.tokenizer:
         heading.append(_TOKENIZERS[report.tokenizer])
     yield Text("; ".join(heading), style="bold")
+    yield "Scores are times 100" + (
+        ", apart from events_per_video." if "events_per_video" in report.scores else "."
+    )
+    if report.task == "given_events":
+        yield f"They are the mean of the reference files, each on its own spans at tIoU {REPORTED_THRESHOLD}."
+        yield "The corpus scores take all of a file's segments as one corpus."
 
     coverage = f"{report.covered_videos:,} of {report.videos:,} videos"
     if report.covered:
@@ -131,6 +139,7 @@ def _describe(fit: BlindBaseline, report: Report) -> str:
     windows = ", ".join(f"{100 * start:.0f}-{end:.0%}" for start, end in fit.windows)
     return {
         "dense_captioning": f'windows {windows}, each captioned "{fit.caption}"',
+        "given_events": f'the annotated spans, each captioned "{fit.caption}"',
         "detection": f"windows {windows}",
         "clip_captioning": f'"{fit.caption}"',
         "localisation": f"the best single window for each threshold: {windows}",

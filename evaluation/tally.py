@@ -1,6 +1,6 @@
 """A score kept as each video's share of it, so that any subset or resample of videos costs one sum."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,12 @@ class Tally:
         """The score with each video counted `weights` times: (..., videos) gives (...)."""
         return self.formula(np.tensordot(weights, self.counts, axes=1))
 
+    def regrouped(self, places: Sequence[int], videos: int) -> "Tally":
+        """Add each row to the video at its place. A video that gets no row does not count in the score."""
+        counts = np.zeros((videos, *self.counts.shape[1:]))
+        np.add.at(counts, list(places), self.counts)
+        return Tally(counts, self.formula)
+
 
 Tallies = dict[str, Tally]
 
@@ -35,6 +41,18 @@ def mean_tally(values: ArrayLike, sizes: ArrayLike = 1.0) -> Tally:
     """The videos' values over their sizes, both summed. A video of size 0 and value 0 does not count."""
     counts = np.stack(np.broadcast_arrays(values, sizes), axis=-1).astype(float)
     return Tally(counts, lambda sums: ratio(sums[..., 0], sums[..., 1]))
+
+
+def mean_of_tallies(parts: Sequence[Tally]) -> Tally:
+    """The mean of scores that share a formula, leaving out any part that has none of the counted videos."""
+    formula = parts[0].formula
+
+    def mean(sums: Array) -> Array:
+        scores = formula(sums)  # (..., parts)
+        counted = sums.reshape(*scores.shape, -1).any(axis=-1)
+        return ratio((scores * counted).sum(axis=-1), counted.sum(axis=-1))
+
+    return Tally(np.stack([part.counts for part in parts], axis=1), mean)
 
 
 def scores_of(tallies: Mapping[str, Tally], weights: Array) -> Scores:

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.world import World
+from eventcap.core.types import Predictions
+from eventcap.core.world import World, join_world
 from eventcap.datasets.shards import Shards
-from eventcap.evaluation.detection import DESCRIPTIVE_NAMES
+from eventcap.evaluation.detection import DESCRIPTIVE_NAMES, DETECTION_NAMES
 from eventcap.evaluation.evaluator import Evaluator
 from eventcap.evaluation.java import INSTALL_JAVA, java_available
+from eventcap.evaluation.rehearsal import rehearse_java
 from eventcap.finetune.settings import FinetuneSettings, Job
-from eventcap.inference.pipeline import predict_videos
+from eventcap.inference.predict import predict_videos
 from eventcap.inference.settings import DecodingSettings
 from eventcap.models.model import Model, WeakModel
 
@@ -27,27 +29,52 @@ class Validator:
                 f"--val {val.label} has no timed events, so detection cannot be scored on it. "
                 "To score captions alone, pass --task captioning."
             )
-        self._val, self._given_events = val, job == "captioning"
-        self._evaluator = Evaluator(val.annotations(), meteor=meteor, captions=job != "detection")
-        self.best_by = self._choose_score(best_by, job, other_scores)
+        if job == "captioning" and not any(entry.captions for entry in val.entries):
+            raise EventcapError(
+                f"--val {val.label} has no captions, so a captioner cannot be scored on it. "
+                "Prepare it from captioned videos, or pass --task detection."
+            )
+        self._val, self._given_events, self._meteor = val, job == "captioning", meteor
+        files = val.annotations()
+        self._evaluator = Evaluator(
+            files, meteor=meteor, captions=job != "detection", given_events=self._given_events
+        )
+        self.scores_captions = self._evaluator.scores_captions
+        # Detection scores say nothing about given spans, but a stored run may be picked by one and has to
+        # resume. That score alone is then computed.
+        self.picks_by_constant = self._given_events and val.has_timed_events and best_by in DETECTION_NAMES
+        self._detection = Evaluator(files, captions=False) if self.picks_by_constant else None
+        also_accepted = DETECTION_NAMES if self.picks_by_constant else ()
+        self.best_by = self._choose_score(best_by, job, [*other_scores, *also_accepted])
+
+    def check_java(self) -> None:
+        """Find a broken Java now, not at the first validation. All ranks call this, and the first runs it."""
+        if self.scores_captions:
+            join_world().on_leader(lambda: rehearse_java(self._meteor))
 
     def scores(self, model: Model | WeakModel, world: World) -> dict[str, float]:
         videos = world.share(len(self._val))
         ours = dict(predict_videos(model, self._val, videos, DecodingSettings(), self._given_events))
         predictions = {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
-        return world.on_leader(lambda: self._evaluator.score(predictions))
+        return world.on_leader(lambda: self._score(predictions))
 
     def close(self) -> None:
         self._evaluator.close()
+
+    def _score(self, predictions: Predictions) -> dict[str, float]:
+        scores = self._evaluator.score(predictions)
+        if self._detection:
+            scores[self.best_by] = self._detection.score(predictions)[self.best_by]
+        return scores
 
     def _choose_score(self, asked: str | None, job: Job, others: Sequence[str]) -> str:
         ours = [name for name in self._evaluator.score_names if name not in DESCRIPTIVE_NAMES]
         names = ["loss", *ours, *others]
         if asked is None:
-            preferred = {"detection": ["f1"], "captioning": ["cider"], "both": ["soda_c", "cider"]}[job]
-            return next(name for name in preferred if name in names)
+            preferred = {"detection": ["f1"], "captioning": ["cider"], "both": ["soda_c", "cider", "f1"]}
+            return next(name for name in preferred[job] if name in names)
         if asked not in names:
-            needs_java = asked.startswith(("meteor", "soda")) and not java_available()
+            needs_java = asked.startswith(("meteor", "soda", "corpus_meteor")) and not java_available()
             hint = f"It needs Java. {INSTALL_JAVA}" if needs_java else f"Choose from {name_some(names, 20)}."
             raise EventcapError(f"--best-by {asked} is not among this run's validation scores. {hint}")
         return asked
@@ -59,7 +86,15 @@ def make_validator(val: Shards | None, job: Job, settings: FinetuneSettings) -> 
             raise EventcapError(f"--best-by {settings.best_by} needs validation data. Pass --val.")
         return None
     validator = Validator(val, job, settings.meteor, settings.best_by)
-    if job != "detection" and not java_available():
+    validator.check_java()
+    if validator.picks_by_constant:
+        warn(
+            f"--best-by {validator.best_by} is the same at every step when the spans are given, so the last "
+            "model is kept. For a new run, choose a caption score such as cider."
+        )
+    if job == "both" and not validator.scores_captions:
+        warn(f"--val {val.label} has no captions, so only detection is scored on it.")
+    if validator.scores_captions and not java_available():
         warn(
             f"Without Java there is no METEOR or SODA, and the best model goes by {validator.best_by}. "
             f"{INSTALL_JAVA}"

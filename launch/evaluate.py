@@ -15,6 +15,7 @@ def evaluate_command(
     train_split: str | None = None,
     protocol: Literal[2018, 2021] = 2018,
     no_meteor: bool = False,
+    given_events: bool = False,
     localisation: bool = False,
     compare: Path | None = None,
     adverse: bool = False,
@@ -31,6 +32,7 @@ def evaluate_command(
         train_split: The split to take from training files that have several.
         protocol: The year of the ActivityNet challenge whose caption scores to give.
         no_meteor: Leave out METEOR and SODA, which take most of the time.
+        given_events: Score captions of the annotated spans, each reference file on its own spans.
         localisation: Give R@1, for predictions that place the references' own sentences in time.
         compare: A second predictions file, for a paired comparison.
         adverse: Also score the predictions after each of four operations that make them worse.
@@ -47,6 +49,7 @@ def evaluate_command(
         train_split=train_split,
         protocol=protocol,
         meteor=not no_meteor,
+        given_events=given_events,
         localisation=localisation,
         compare=compare,
         adverse=adverse,

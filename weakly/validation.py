@@ -21,19 +21,29 @@ class WeakValidator:
 
     def __init__(self, val: Shards, settings: WeaklySettings) -> None:
         self._val, self._references = val, References(val.annotations())
-        self._dense = Validator(val, "both", settings.meteor, settings.best_by, [*LOCALISATION_THRESHOLDS])
+        self._localises = self._references.has_captions
+        own_scores = [*LOCALISATION_THRESHOLDS] if self._localises else []
+        self._dense = Validator(val, "both", settings.meteor, settings.best_by, own_scores)
+
+    def check_java(self) -> None:
+        self._dense.check_java()
 
     def scores(self, model: WeakModel, world: World) -> dict[str, float]:
-        tallies = localisation_tallies(self._references, find_captions(model, self._val, world))
-        return self._dense.scores(model, world) | scores_of(tallies, np.ones(len(self._references.ids)))
+        scores = self._dense.scores(model, world)
+        if self._localises:
+            tallies = localisation_tallies(self._references, find_captions(model, self._val, world))
+            scores |= scores_of(tallies, np.ones(len(self._references.ids)))
+        return scores
 
     def close(self) -> None:
         self._dense.close()
 
 
 def make_weak_validator(val: Shards | None, settings: WeaklySettings) -> WeakValidator | None:
-    if val is not None and not any(entry.captions for entry in val.entries):
-        raise EventcapError(f"--val {val.label} has no captions. Prepare it from annotated videos.")
+    captioned = val is not None and any(entry.captions for entry in val.entries)
+    if val is not None and not captioned and (settings.best_by == "loss" or not val.has_timed_events):
+        remedy = "Pass --best-by f1" if val.has_timed_events else "Prepare it from annotated videos"
+        raise EventcapError(f"--val {val.label} has no captions to compute a loss on. {remedy}.")
     if val is None or not val.has_timed_events:
         if settings.best_by != "loss":
             raise EventcapError(
@@ -41,7 +51,8 @@ def make_weak_validator(val: Shards | None, settings: WeaklySettings) -> WeakVal
             )
         return None
     validator = WeakValidator(val, settings)
-    if settings.meteor and not java_available():
+    validator.check_java()
+    if captioned and settings.meteor and not java_available():
         warn(f"Without Java, validation has no METEOR or SODA. {INSTALL_JAVA}")
     if settings.best_by != "loss":
         say(f"The model is picked by {settings.best_by}, which uses the timestamps of {val.label}.")

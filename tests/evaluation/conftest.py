@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 from pycocoevalcap.meteor.meteor import Meteor as OfficialMeteor
@@ -43,6 +44,15 @@ def official_meteor(running_meteor):
 @pytest.fixture
 def no_java(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
+
+
+@pytest.fixture
+def fake_java(tmp_path, no_java):
+    def install(code):
+        (tmp_path / "java").write_text(f"#!{sys.executable}\nimport os, sys, time\n{code}\n")
+        (tmp_path / "java").chmod(0o755)
+
+    return install
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import sys
 import time
 from contextlib import closing
 
@@ -19,15 +18,6 @@ from eventcap.evaluation.tokenizer import tokenize
 
 MORE_THAN_A_PIPE_HOLDS = ["a line of some length"] * 50_000
 PAIR = ("a man", ("a dog",))
-
-
-@pytest.fixture
-def fake_java(tmp_path, no_java):
-    def install(code):
-        (tmp_path / "java").write_text(f"#!{sys.executable}\nimport os, sys, time\n{code}\n")
-        (tmp_path / "java").chmod(0o755)
-
-    return install
 
 
 def ask(lines):

@@ -228,12 +228,12 @@ def test_clips_with_splits(write, no_java, capsys):
 
 
 def test_shards_score_as_the_unrepaired_files_they_came_from(write, tmp_path, no_java):
-    versions = [{"a": [(60, 190, "Past the end."), *HALVES]}, {"a": HALVES[:1]}]
+    versions = [{"a": [(90, 108, "Past the end."), *HALVES]}, {"a": HALVES[:1]}]
     files = [write(f"{number}.json", annotation_file(videos)) for number, videos in enumerate(versions)]
     (tmp_path / "features").mkdir()
     np.save(tmp_path / "features" / "a.npy", np.ones((4, 2)))
     shards = prepare(files, features=tmp_path / "features", out=tmp_path / "shards")
-    guesses = write("p.json", predictions_file({"a": [(60, 100, "Past the end.")]}))
+    guesses = write("p.json", predictions_file({"a": [(90, 100, "Past the end.")]}))
     assert evaluate(guesses, references=shards) == evaluate(guesses, references=files)
 
 

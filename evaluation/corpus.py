@@ -1,6 +1,6 @@
-"""Caption scores for trimmed clips: one corpus, with a sentence and many references for each clip."""
+"""Caption scores of one corpus, as results on trimmed clips and on YouCook2's segments are published."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,16 +11,11 @@ from eventcap.evaluation.references import References
 from eventcap.evaluation.tally import Array, Tallies, Tally, mean_tally
 
 
-class ClipScorer:
-    """A clip's sentence is that of its most confident prediction, and empty if it has none."""
+class CorpusScorer:
+    """Its tallies have a row for each pair of the corpus."""
 
-    def __init__(self, references: References, predictions: Predictions, words: Mapping[str, str]) -> None:
-        self._corpus: list[Pair] = []
-        for clip in references.ids:
-            best = max(predictions.get(clip, []), key=lambda prediction: prediction.confidence, default=None)
-            events = [event for video in references.versions(clip) for event in video.events]
-            captions = tuple(words[caption] for event in events for caption in event.captions)
-            self._corpus.append((words[best.sentence] if best else "", captions or ("",)))
+    def __init__(self, corpus: Sequence[Pair]) -> None:
+        self._corpus = corpus
 
     def meteor_pairs(self) -> Iterator[Pair]:
         return iter(self._corpus)
@@ -36,6 +31,17 @@ class ClipScorer:
 
     def meteor_tallies(self, alignments: Alignments) -> Tallies:
         return {"meteor": Tally(alignments.statistics(self._corpus), meteor_score)}
+
+
+def clip_corpus(references: References, predictions: Predictions, words: Mapping[str, str]) -> list[Pair]:
+    """A clip's sentence is that of its most confident prediction, and empty if it has none."""
+    corpus = []
+    for clip in references.ids:
+        best = max(predictions.get(clip, []), key=lambda prediction: prediction.confidence, default=None)
+        events = [event for video in references.versions(clip) for event in video.events]
+        captions = tuple(words[caption] for event in events for caption in event.captions)
+        corpus.append((words[best.sentence] if best else "", captions or ("",)))
+    return corpus
 
 
 def _bleu_tally(counts: Array, order: int) -> Tally:
