@@ -54,6 +54,11 @@ def _activitynet_video(video_id: str, entry: dict[str, Any], file_has_times: boo
         _check_no_strays(entry, ("timestamps", "sentences"), where)
         if captions and not file_has_times:
             return Account(video_id, _duration(entry, where), captions=captions, untimed=True)
+    elif entry.get("sentences") is None:  # times alone, which can teach and score detection
+        _check_no_strays(entry, ("timestamps", "sentences"), where)
+        return Account(
+            video_id, _duration(entry, where), tuple(Event(*_span(span, where), ()) for span in timestamps)
+        )
     if len(timestamps) != len(captions):
         raise EventcapError(f"{where} has {len(timestamps)} timestamps but {len(captions)} sentences")
     events = (Event(*_span(span, where), (text,)) for span, text in zip(timestamps, captions, strict=True))
