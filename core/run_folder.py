@@ -31,6 +31,7 @@ class RunFolder:
     config: dict[str, Any]  # complete, and reusable with --config
     identity: dict[str, Any]  # what must not change when the run resumes
     versions: dict[str, str] = field(default_factory=dict)  # what each alias of a model stood for
+    defaults: dict[str, Any] = field(default_factory=dict)  # for settings that a stored identity predates
     inputs: Sequence[Path] = ()  # the data and the models that the run reads
     more_outputs: Sequence[str] = ()  # the names that this kind of run writes, beyond those of every run
     overwrite: bool = False  # whether to delete another run, or a user's files, that are in the way
@@ -136,7 +137,7 @@ class RunFolder:
                     f"{self.path} holds a trained model, but no checkpoint to resume from. "
                     "Give --out a new folder, or pass --overwrite to train again."
                 )
-        elif changes := differences(stored, identity):
+        elif changes := differences(stored, identity, defaults=self.defaults):
             raise EventcapError(
                 f"{self.path} holds a run that differs in {name_some(changes, most=4)}. "
                 "Resume it with its own settings, give --out a new folder, or pass --overwrite to delete it."

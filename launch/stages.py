@@ -18,7 +18,7 @@ from eventcap.datasets.shards import Shards
 from eventcap.datasets.sources import Data, Mixture
 from eventcap.datasets.spaces import match_space
 from eventcap.finetune.task import ROLES, Finetuning, choose_job
-from eventcap.launch.config import Config
+from eventcap.launch.config import Config, class_defaults
 from eventcap.launch.registry import check_registration, keep_model
 from eventcap.launch.registry import register as register_model
 from eventcap.launch.starting_model import checksum_of_model, starting_model
@@ -163,7 +163,9 @@ def run_folder(
     inputs = [
         Path(place) for place in (*config.train, config.val, config.init, config.concept_model) if place
     ]
-    return RunFolder(out, stage, settings, identity, config.versions, inputs, overwrite=overwrite)
+    return RunFolder(
+        out, stage, settings, identity, config.versions, class_defaults(), inputs, overwrite=overwrite
+    )
 
 
 def stored_settings(config: Config) -> dict[str, Any]:

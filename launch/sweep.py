@@ -164,7 +164,7 @@ def _trial(shared: Config, command: str, point: Point, seed: int, out: Path, ran
             "With pretrain.detector_lambda, `train` makes two networks, and a trial is judged by one. "
             "Pass --task detection or --task captioning, or --set pretrain.detector_lambda=null."
         )
-    if ranks > 1:  # so that one process, given the trial's config, draws the same dropout and negatives
+    if ranks > 1:  # so that one process, given the trial's config, draws the same dropout
         sizes = {f"{stage}.micro_batch_size": plan.micro_batch_size for stage, plan in plans.items()}
         config = with_settings(config, sizes, source)
     # The values as they were understood, so that 1e-3 and 0.001 are one trial.

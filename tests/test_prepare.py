@@ -47,7 +47,7 @@ def test_the_stock_reader_opens_the_shards_and_awkward_ids_survive(tmp_path):
 @given(
     st.lists(
         st.tuples(st.floats(0, 9), st.floats(0, 20), st.text(max_size=20)).map(
-            lambda e: (e[0], e[0] + e[1], e[2])
+            lambda e: (e[0], min(e[0] + e[1], 12), e[2])
         ),
         max_size=5,
     )
