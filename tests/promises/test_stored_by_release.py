@@ -42,6 +42,12 @@ def assert_holds(found, stored):
         assert found == stored
 
 
+def events_in(path):
+    """A predictions file's other entries describe the model's training data, and may come to say more."""
+    content = read_json(path)
+    return content.get("results", content)
+
+
 def copy_of(path, tmp_path):
     """Tests write to a copy, so that none depends on another."""
     copy = tmp_path / Path(path).name
@@ -82,7 +88,7 @@ def test_stored_features_prepared_over_stored_shards_still_suit_a_stored_model(t
     shards, out = copy_of("shards/val", tmp_path), tmp_path / "predictions.json"
     command(f"prepare val.json --features features.h5 --out {shards}")
     command(f"predict models/joint {shards} --given-events --out {out}")
-    assert_holds(read_json(out), read_json("outputs/joint.json"))
+    assert_holds(events_in(out), events_in("outputs/joint.json"))
 
 
 @pytest.mark.parametrize("file", ["configs/default.yaml", "configs/paper.yaml", "sweep/config.yaml"])
@@ -94,13 +100,13 @@ def test_a_config_keeps_every_value(file):
 
 @pytest.mark.parametrize("name", [name for name in OUTPUTS if name.endswith(".json")])
 def test_a_model_writes_what_it_wrote_before_over_that_file(name, tmp_path):
-    out, stored = copy_of(f"outputs/{name}", tmp_path), read_json(f"outputs/{name}")
+    out, stored = copy_of(f"outputs/{name}", tmp_path), events_in(f"outputs/{name}")
     # A model this small may say the same of every event. Its confidences still show its weights.
     assert len({value for key, value in flat(stored).items() if "confidence" in key}) > 1
     written = out.stat().st_mtime_ns
     command(f"{OUTPUTS[name]} --out {out}")
     assert out.stat().st_mtime_ns > written
-    assert_holds(read_json(out), stored)
+    assert_holds(events_in(out), stored)
 
 
 @pytest.mark.parametrize("model", ["joint", "separate", "with-concepts"])
@@ -122,7 +128,7 @@ def test_caption_runs_again_over_its_folder(tmp_path):
 
 def without_confidences(predictions):
     """A confidence shows the slightest difference in how a CPU decodes the video."""
-    return {key: value for key, value in flat(read_json(predictions)).items() if "confidence" not in key}
+    return {key: value for key, value in flat(events_in(predictions)).items() if "confidence" not in key}
 
 
 def test_predictions_are_scored_and_alignments_are_prepared(tmp_path):
@@ -174,7 +180,7 @@ def test_a_finished_sweep_takes_another_value_and_more_steps(tmp_path):
 @pytest.mark.parametrize("address", ["models:/released/1", "models:/released@champion"])
 def test_a_registered_model_predicts_by_its_address(address, tmp_path):
     command(f"predict {address} shards/val --given-events --out {tmp_path / 'predictions.json'}")
-    assert_holds(read_json(tmp_path / "predictions.json"), read_json("outputs/joint.json"))
+    assert_holds(events_in(tmp_path / "predictions.json"), events_in("outputs/joint.json"))
 
 
 def test_a_registered_model_is_recognised_when_it_is_registered_again():
@@ -185,7 +191,7 @@ def test_mlflow_loads_a_registered_model_into_a_program_that_has_imported_eventc
     """The version's own script then imports from today's eventcap, not from the copy that it carries."""
     monkeypatch.setattr(sys, "path", list(sys.path))  # MLflow puts that copy on it
     served, features = mlflow.pyfunc.load_model("models:/released/1"), features_in("features.h5")
-    stored = read_json("outputs/joint.json")["results"]
+    stored = events_in("outputs/joint.json")
     request = [
         {"features": features[name].tolist(), "duration": video["duration"], "spans": video["timestamps"]}
         for name, video in read_json("val.json").items()
