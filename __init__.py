@@ -38,16 +38,16 @@ if TYPE_CHECKING:
     from eventcap.inference.align import align
     from eventcap.inference.caption import caption
     from eventcap.inference.captioner import Captioner
-    from eventcap.inference.extract import extract
     from eventcap.inference.predict import predict
     from eventcap.launch.config import Config, load_config
-    from eventcap.launch.demo import run_demo
+    from eventcap.launch.demo.run import run_demo
     from eventcap.launch.inspection import inspect
     from eventcap.launch.recipe import run_recipe
-    from eventcap.launch.registry import register
+    from eventcap.launch.run_sweep import run_sweep
     from eventcap.launch.stages import run_concepts, run_finetuning, run_pretraining, run_weakly
-    from eventcap.launch.sweep import run_sweep
+    from eventcap.registry.register import register
     from eventcap.tune.space import Sweep, load_sweep
+    from eventcap.video.extract import extract
 else:
     _HOMES = {
         "Captioner": "inference.captioner",
@@ -59,19 +59,19 @@ else:
         "align": "inference.align",
         "caption": "inference.caption",
         "evaluate": "evaluation.evaluate",
-        "extract": "inference.extract",
+        "extract": "video.extract",
         "inspect": "launch.inspection",
         "load_config": "launch.config",
         "load_sweep": "tune.space",
         "predict": "inference.predict",
         "prepare": "datasets.prepare",
-        "register": "launch.registry",
+        "register": "registry.register",
         "run_concepts": "launch.stages",
-        "run_demo": "launch.demo",
+        "run_demo": "launch.demo.run",
         "run_finetuning": "launch.stages",
         "run_pretraining": "launch.stages",
         "run_recipe": "launch.recipe",
-        "run_sweep": "launch.sweep",
+        "run_sweep": "launch.run_sweep",
         "run_weakly": "launch.stages",
     }
 

@@ -16,8 +16,8 @@ import numpy as np
 import tyro
 
 import eventcap
-from eventcap.datasets.annotations import read_annotations
-from eventcap.evaluation.predictions import read_predictions, write_predictions
+from eventcap.datasets.annotations.predictions import read_predictions, write_predictions
+from eventcap.datasets.annotations.read import read_annotations
 from eventcap.evaluation.report import Report
 
 _CONTROL = "No pretraining"

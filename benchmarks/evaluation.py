@@ -17,8 +17,8 @@ import tyro
 
 from eventcap.core.files import read_json
 from eventcap.core.types import Prediction, Predictions
+from eventcap.datasets.annotations.predictions import read_predictions, write_predictions
 from eventcap.evaluation.evaluate import evaluate
-from eventcap.evaluation.predictions import read_predictions, write_predictions
 from eventcap.evaluation.report import Report
 
 TOLERANCE = 0.001

@@ -17,7 +17,7 @@ import psutil
 import tyro
 
 import eventcap
-from eventcap.datasets.shards import Shards
+from eventcap.datasets.shards.read import Shards
 
 _LAUNCH = Path(__file__).resolve().parent.parent / "launch"
 _SCORES = ("recall", "precision", "f1", "cider", "meteor", "soda_c")

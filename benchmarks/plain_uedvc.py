@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eventcap.datasets.vocabulary import MASK, PAD, START
-from eventcap.inference.detection import first_to_last
-from eventcap.models.modalities import sinusoids
-from eventcap.models.rows import NO_TARGET, Rows, inside
-from eventcap.models.settings import ModelSettings
+from eventcap.datasets.text import MASK, PAD, START
+from eventcap.models.uedvc.detection import first_to_last
+from eventcap.models.uedvc.modalities import sinusoids
+from eventcap.models.uedvc.rows import NO_TARGET, Rows, inside
+from eventcap.models.uedvc.settings import ModelSettings
 
 
 class PlainUEDVC(nn.Module):

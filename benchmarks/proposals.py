@@ -13,10 +13,10 @@ import tyro
 from torch import Tensor
 
 import eventcap
-from eventcap.inference.grouping import windows
 from eventcap.launch.stages import open_data
-from eventcap.models.ecsl import ECSL, Videos
-from eventcap.models.event_captioner import confidence
+from eventcap.models.ecsl.captioner import confidence
+from eventcap.models.ecsl.grouping import windows
+from eventcap.models.ecsl.network import ECSL, Videos
 from eventcap.weakly.objective import Choice, choose, losses
 from eventcap.weakly.rows import UntimedRows
 from eventcap.weakly.task import FIRST_WINDOWS, WeakSupervision

@@ -27,8 +27,8 @@ import torch
 from speed_workloads import Bench, Done, Workload, make_bench
 
 from eventcap.core.console import say
-from eventcap.core.utilisation import matrix_rate
-from eventcap.core.world import default_device
+from eventcap.core.distributed.world import default_device
+from eventcap.training.precision import matrix_rate
 
 BASELINE = "baseline"
 _STEPS_TO_EMPTY_A_LOADER = 12

@@ -14,25 +14,25 @@ import torch
 from plain_uedvc import PlainUEDVC
 
 import eventcap
-from eventcap.core.engine import BatchPlan, Engine, OptimizerState
-from eventcap.core.loader import load_steps
-from eventcap.core.precision import computing_in
-from eventcap.core.settings import LoopSettings, Precision
-from eventcap.core.task import Batch
+from eventcap.core.distributed.world import join_world
 from eventcap.core.tensors import Tensors
-from eventcap.core.world import join_world
-from eventcap.datasets.shards import Shards
-from eventcap.datasets.vocabulary import END, SPECIAL_TOKENS, Vocabulary
+from eventcap.datasets.shards.read import Shards
+from eventcap.datasets.text import END, SPECIAL_TOKENS, Vocabulary
 from eventcap.finetune.task import Finetuning
-from eventcap.inference.pipeline import predict_videos
-from eventcap.inference.settings import DecodingSettings
+from eventcap.inference.predict import predict_videos
 from eventcap.launch.stages import open_data
+from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.model import Model, Network, Role
-from eventcap.models.rows import Rows
-from eventcap.models.settings import ModelSettings
-from eventcap.models.uedvc import UEDVC
+from eventcap.models.uedvc.network import UEDVC
+from eventcap.models.uedvc.rows import Rows
+from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.pretrain.masked_task import MaskedTask
 from eventcap.pretrain.task import Pretraining
+from eventcap.training.engine import BatchPlan, Engine, OptimizerState
+from eventcap.training.loader import load_steps
+from eventcap.training.precision import computing_in
+from eventcap.training.settings import LoopSettings, Precision
+from eventcap.training.task import Batch
 
 FRAMES, FEATURE_WIDTH, VOCABULARY = 100, 500, 5751
 EVENTS, WORDS = 4, 14  # that a video gets when decoding: ActivityNet's means, rounded up

@@ -19,19 +19,19 @@ import tyro
 
 import eventcap
 from eventcap.core.console import say
-from eventcap.core.engine import BatchPlan, Engine, OptimizerState
-from eventcap.core.loader import load_steps
-from eventcap.core.world import join_world
-from eventcap.datasets.examples import Examples
-from eventcap.datasets.shards import Shards
+from eventcap.core.distributed.world import join_world
+from eventcap.datasets.sampling.examples import Examples
+from eventcap.datasets.shards.read import Shards
 from eventcap.finetune.rows import CausalRows
 from eventcap.finetune.task import Finetuning
 from eventcap.launch.config import Config
 from eventcap.launch.stages import open_data
 from eventcap.launch.starting_model import starting_model
 from eventcap.models.model import Network
-from eventcap.models.rows import Rows
-from eventcap.pretrain.losses import row_losses, row_targets
+from eventcap.models.uedvc.losses import row_losses, row_targets
+from eventcap.models.uedvc.rows import Rows
+from eventcap.training.engine import BatchPlan, Engine, OptimizerState
+from eventcap.training.loader import load_steps
 
 _SIZES = ("width", "heads", "feedforward", "cross_layers", "max_frames", "max_words", "max_vocabulary")
 

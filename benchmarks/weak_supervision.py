@@ -14,10 +14,10 @@ import tyro
 
 import eventcap
 from eventcap.core.types import Predictions
-from eventcap.datasets.annotations import read_annotations
+from eventcap.datasets.annotations.predictions import read_predictions
+from eventcap.datasets.annotations.read import read_annotations
 from eventcap.evaluation.baseline import fit_baseline
-from eventcap.evaluation.evaluator import Evaluator
-from eventcap.evaluation.predictions import read_predictions
+from eventcap.evaluation.scorer import Scorer
 
 _WHOLE = "With word weights"
 _NO_WEIGHTS = {"word_weight": 0}
@@ -102,7 +102,7 @@ def _train_and_predict(stage: str, train: Path, run: Path, settings: dict[str, o
 def _print_table(folders: dict[str, Path], train: Path, val: Path) -> None:
     truth = read_annotations(val)
     print(f"| Run | {_R1} | {' | '.join(_DENSE)} |\n" + "|---" * (len(_DENSE) + 2) + "|")
-    with Evaluator([truth]) as evaluator:
+    with Scorer([truth]) as evaluator:
 
         def row(name: str, found: str, predictions: Predictions) -> None:
             scores = evaluator.score(predictions)

@@ -1,1 +1,1 @@
-"""Shared types and errors, and the one training loop."""
+"""What every other folder needs: errors, files, settings and types."""

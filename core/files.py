@@ -1,7 +1,9 @@
 """Reading text and JSON, with clear errors."""
 
+import getpass
 import json
 import os
+import tempfile
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -96,3 +98,8 @@ def _nested_too_deeply(content: Any) -> bool:
 def json_bytes(value: object, indent: int | None = None) -> bytes:
     # backslashreplace turns half a surrogate pair back into the JSON escape that it came from.
     return json.dumps(value, ensure_ascii=False, indent=indent).encode(errors="backslashreplace") + b"\n"
+
+
+def cache_folder() -> Path:
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    return Path(tempfile.gettempdir()) / f"eventcap-cache-{user}"

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 Features = NDArray[np.floating]  # (rows, width)
 Span = tuple[int, int]  # the first frame, and one past the last
 
+Seconds = tuple[float, float]
+
 
 def resample(features: Features, count: int) -> Features:
     """Cut the video into `count` equal stretches and average the rows of each, in float32."""

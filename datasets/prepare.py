@@ -10,17 +10,16 @@ from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import json_bytes
 from eventcap.core.outputs import check_folder, new_folder, refuse_inputs, user_files
 from eventcap.core.types import AnyPath, as_paths
-from eventcap.datasets.accounts import Account
-from eventcap.datasets.annotations import Format, read_accounts
-from eventcap.datasets.clip_formats import Language
-from eventcap.datasets.features import FeatureReader
-from eventcap.datasets.manifest import INDEX_FILE, MANIFEST_FILE, Manifest, read_manifest
-from eventcap.datasets.repair import REPAIRS, repair
-from eventcap.datasets.samples import Reference
-from eventcap.datasets.shard_writer import write_shards
-from eventcap.datasets.storage import LocalFolder
+from eventcap.datasets.annotations.clip_formats import Language
+from eventcap.datasets.annotations.read import Format, read_accounts
+from eventcap.datasets.annotations.record import RawVideo
+from eventcap.datasets.annotations.repair import REPAIRS, repair
+from eventcap.datasets.features.read import FeatureReader
+from eventcap.datasets.shards.manifest import INDEX_FILE, MANIFEST_FILE, Manifest, shard_files
+from eventcap.datasets.shards.samples import Reference
+from eventcap.datasets.shards.write import write_shards
 
-_Accounts = dict[int, Account]  # of one video, by the number of the annotation file
+_Accounts = dict[int, RawVideo]  # of one video, by the number of the annotation file
 
 
 def prepare(
@@ -94,15 +93,6 @@ def prepare(
     return out
 
 
-def shard_files(folder: Path) -> list[Path]:
-    """The files that `prepare` wrote in a folder: none, unless it has a readable manifest."""
-    try:
-        manifest = read_manifest(LocalFolder(folder))
-    except EventcapError:
-        return []
-    return [folder / name for name in (MANIFEST_FILE, *(file.name for file in manifest.files))]
-
-
 def _check_out(out: Path, inputs: list[Path], overwrite: bool) -> None:
     check_folder(out)
     refuse_inputs([out / MANIFEST_FILE, out / INDEX_FILE, *out.glob("shard-*.tar")], inputs)
@@ -113,7 +103,7 @@ def _check_out(out: Path, inputs: list[Path], overwrite: bool) -> None:
         )
 
 
-def _by_video(accounts_by_file: list[list[Account]], files: list[Path]) -> dict[str, _Accounts]:
+def _by_video(accounts_by_file: list[list[RawVideo]], files: list[Path]) -> dict[str, _Accounts]:
     described = [any(account.events or account.captions for account in each) for each in accounts_by_file]
     if any(described) and not all(described):
         raise EventcapError(

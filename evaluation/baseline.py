@@ -12,13 +12,13 @@ import numpy as np
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Annotations, Prediction, Video
-from eventcap.evaluation.detection import THRESHOLDS
-from eventcap.evaluation.overlap import spans, tiou
+from eventcap.evaluation.metrics.detection import THRESHOLDS
+from eventcap.evaluation.metrics.overlap import spans, tiou
+from eventcap.evaluation.metrics.tally import Array, ratio
 from eventcap.evaluation.references import References, has_caption
-from eventcap.evaluation.tally import Array, ratio
 
 Window = tuple[float, float]  # a start and an end, as shares of the duration
-Source = Literal["train", "train_and_references", "held_out_references"]
+FittedOn = Literal["train", "train_and_references", "held_out_references"]
 
 _CANDIDATES = np.array(list(combinations(np.arange(21) / 20, 2)))  # every window on a 5% grid
 
@@ -45,7 +45,7 @@ class Fold:
         return any(has_caption(event) for video in self.fitted_on for event in video.events)
 
 
-def plan_folds(references: References, train: Sequence[Annotations]) -> tuple[Source, list[Fold]]:
+def plan_folds(references: References, train: Sequence[Annotations]) -> tuple[FittedOn, list[Fold]]:
     """One fold from training annotations. Without them, each half of the references answers for the other.
 
     There are no folds if the references are too few to halve.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eventcap.evaluation.tally import Array, Scores, Tally, scores_of
+from eventcap.evaluation.metrics.tally import Array, Scores, Tally, scores_of
 
 Interval = tuple[float, float]
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import Predictions
-from eventcap.evaluation.challenge import PLACEHOLDER
-from eventcap.evaluation.detection import MOST_PREDICTIONS
-from eventcap.evaluation.given_spans import answers_for
-from eventcap.evaluation.localisation import count_answered
+from eventcap.evaluation.metrics.detection import MOST_PREDICTIONS
+from eventcap.evaluation.metrics.localisation import count_answered
+from eventcap.evaluation.protocols.challenge import PLACEHOLDER
+from eventcap.evaluation.protocols.given_spans import answers_for
 from eventcap.evaluation.references import References, has_caption
 
 

@@ -12,18 +12,18 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.types import AnyPath, Prediction, Predictions, as_paths
 from eventcap.evaluation.adverse import OPERATIONS
 from eventcap.evaluation.baseline import BlindBaseline, Fold, Window, fit_baseline, fit_caption, plan_folds
-from eventcap.evaluation.challenge import Protocol
-from eventcap.evaluation.evaluator import Evaluator
 from eventcap.evaluation.inputs import read_references, read_submissions, read_train
-from eventcap.evaluation.localisation import (
+from eventcap.evaluation.metrics.localisation import (
     LOCALISATION_THRESHOLDS,
     fit_single_windows,
     fixed_window_tallies,
     localisation_tallies,
 )
+from eventcap.evaluation.protocols.challenge import Protocol
 from eventcap.evaluation.references import References
 from eventcap.evaluation.report import Report
 from eventcap.evaluation.scoreboard import Scoreboard
+from eventcap.evaluation.scorer import Scorer
 
 
 def evaluate(
@@ -89,7 +89,7 @@ def evaluate(
         board = _score_localisation(truth, systems, folds)
     else:
         runs = {name: operation.runs(systems[0], seed) for name, operation in OPERATIONS.items() if adverse}
-        evaluator = Evaluator(
+        evaluator = Scorer(
             truth.files,
             meteor=meteor,
             captions=task != "detection",
@@ -123,7 +123,7 @@ def _listed(places: AnyPath | Sequence[AnyPath]) -> list[AnyPath]:
 
 
 def _score_events(
-    evaluator: Evaluator,
+    evaluator: Scorer,
     systems: list[Predictions],
     folds: Sequence[Fold],
     adverse_runs: Mapping[str, list[Predictions]],

@@ -6,20 +6,20 @@ from pathlib import Path
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Annotations, AnyPath, Predictions
-from eventcap.datasets.annotations import read_annotations, warn_untimed
-from eventcap.datasets.locations import is_url, without_secrets
-from eventcap.datasets.shards import Shards
+from eventcap.datasets.annotations.predictions import read_predictions
+from eventcap.datasets.annotations.read import read_annotations, warn_untimed
+from eventcap.datasets.shards.locations import is_url, without_secrets
+from eventcap.datasets.shards.read import Shards
 from eventcap.evaluation import cautions
-from eventcap.evaluation.java import INSTALL_JAVA, java_available
-from eventcap.evaluation.predictions import read_predictions
+from eventcap.evaluation.metrics.java import INSTALL_JAVA, java_available
 from eventcap.evaluation.references import References
-from eventcap.evaluation.report import Task
+from eventcap.evaluation.report import ScoredTask
 
 
 @dataclass(frozen=True)
 class Submissions:
     systems: list[Predictions]  # each file's, for the reference videos and under their ids
-    task: Task
+    task: ScoredTask
     warnings: list[str]
 
 
@@ -76,7 +76,7 @@ def read_submissions(
     return Submissions(systems, task if references.has_captions else "detection", warnings)
 
 
-def _task_answered(references: References, predictions: Predictions, given_events: bool) -> Task:
+def _task_answered(references: References, predictions: Predictions, given_events: bool) -> ScoredTask:
     if references.clips:
         return "clip_captioning"
     if given_events:

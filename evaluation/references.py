@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.ids import match_ids
 from eventcap.core.types import Annotations, Event, Predictions, Video
+from eventcap.datasets.ids import match_ids
 
 
 def has_caption(event: Event) -> bool:

@@ -4,13 +4,13 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from eventcap.evaluation.baseline import BlindBaseline, Source
+from eventcap.evaluation.baseline import BlindBaseline, FittedOn
 from eventcap.evaluation.bootstrap import Difference, Interval
-from eventcap.evaluation.challenge import Protocol
-from eventcap.evaluation.tally import Scores
-from eventcap.evaluation.tokenizer import Tokenizer
+from eventcap.evaluation.metrics.tally import Scores
+from eventcap.evaluation.metrics.tokenizer import TokenizerName
+from eventcap.evaluation.protocols.challenge import Protocol
 
-Task = Literal["dense_captioning", "given_events", "detection", "clip_captioning", "localisation"]
+ScoredTask = Literal["dense_captioning", "given_events", "detection", "clip_captioning", "localisation"]
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Comparison:
 class Report(Results):
     """Scores over all the reference videos, and what is needed to judge them."""
 
-    task: Task
+    task: ScoredTask
     protocol: Protocol | None  # None unless the task is the challenge's
-    tokenizer: Tokenizer | None  # None unless sentences were scored
+    tokenizer: TokenizerName | None  # None unless sentences were scored
     covered_videos: int
     covered: Results | None  # over the videos that the predictions list, if those are not all
-    baseline_source: Source | None
+    baseline_source: FittedOn | None
     baseline_fits: list[BlindBaseline]
     comparison: Comparison | None
     adverse: dict[str, Scores] | None

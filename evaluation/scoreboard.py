@@ -7,10 +7,10 @@ from statistics import fmean
 
 from eventcap.evaluation.baseline import BlindBaseline
 from eventcap.evaluation.bootstrap import Estimate, estimate
-from eventcap.evaluation.detection import scores_by_threshold
+from eventcap.evaluation.metrics.detection import scores_by_threshold
+from eventcap.evaluation.metrics.tally import Array, Scores, Tallies
+from eventcap.evaluation.metrics.tokenizer import TokenizerName
 from eventcap.evaluation.report import Comparison, Results
-from eventcap.evaluation.tally import Array, Scores, Tallies
-from eventcap.evaluation.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Scoreboard:
     blind: Tallies | None
     blind_fits: list[BlindBaseline]
     adverse_runs: Mapping[str, Sequence[Tallies]]
-    tokenizer: Tokenizer | None
+    tokenizer: TokenizerName | None
 
     def results(self, included: Array, seed: int) -> Results:
         ours = self._estimate(self.systems[0], included, seed)

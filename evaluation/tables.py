@@ -9,10 +9,10 @@ from rich.text import Text
 
 from eventcap.evaluation.baseline import BlindBaseline
 from eventcap.evaluation.bootstrap import Interval
-from eventcap.evaluation.detection import DESCRIPTIVE_NAMES
-from eventcap.evaluation.given import REPORTED_THRESHOLD
+from eventcap.evaluation.metrics.detection import DESCRIPTIVE_NAMES
+from eventcap.evaluation.metrics.tally import Scores
+from eventcap.evaluation.protocols.given import REPORTED_THRESHOLD
 from eventcap.evaluation.report import Comparison, Report, Results
-from eventcap.evaluation.tally import Scores
 
 _FEW_VIDEOS = 30
 _TASKS = {

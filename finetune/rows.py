@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from numpy.random import Generator
 
-from eventcap.datasets.examples import Example
-from eventcap.datasets.vocabulary import MASK
-from eventcap.models.rows import (
+from eventcap.datasets.sampling.examples import Example
+from eventcap.datasets.text import MASK
+from eventcap.models.uedvc.rows import (
     Block,
     EventToken,
     Row,

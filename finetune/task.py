@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
-from eventcap.core.world import World
-from eventcap.datasets.sources import Data, Mixture
+from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.finetune.rows import CausalRows
 from eventcap.finetune.settings import FinetuneSettings, Job
 from eventcap.finetune.validation import make_validator

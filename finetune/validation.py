@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 
 from eventcap.core.console import warn
+from eventcap.core.distributed.world import World, join_world
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import Predictions
-from eventcap.core.world import World, join_world
-from eventcap.datasets.shards import Shards
-from eventcap.evaluation.detection import DESCRIPTIVE_NAMES, DETECTION_NAMES
-from eventcap.evaluation.evaluator import Evaluator
-from eventcap.evaluation.java import INSTALL_JAVA, java_available
-from eventcap.evaluation.rehearsal import rehearse_java
+from eventcap.datasets.shards.read import Shards
+from eventcap.evaluation.metrics.detection import DESCRIPTIVE_NAMES, DETECTION_NAMES
+from eventcap.evaluation.metrics.java import INSTALL_JAVA, java_available
+from eventcap.evaluation.scorer import Scorer, rehearse_java
 from eventcap.finetune.settings import FinetuneSettings, Job
 from eventcap.inference.predict import predict_videos
-from eventcap.inference.settings import DecodingSettings
+from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.model import Model, WeakModel
 
 
@@ -36,14 +35,14 @@ class Validator:
             )
         self._val, self._given_events, self._meteor = val, job == "captioning", meteor
         files = val.annotations()
-        self._evaluator = Evaluator(
+        self._evaluator = Scorer(
             files, meteor=meteor, captions=job != "detection", given_events=self._given_events
         )
         self.scores_captions = self._evaluator.scores_captions
         # Detection scores say nothing about given spans, but a stored run may be picked by one and has to
         # resume. That score alone is then computed.
         self.picks_by_constant = self._given_events and val.has_timed_events and best_by in DETECTION_NAMES
-        self._detection = Evaluator(files, captions=False) if self.picks_by_constant else None
+        self._detection = Scorer(files, captions=False) if self.picks_by_constant else None
         also_accepted = DETECTION_NAMES if self.picks_by_constant else ()
         self.best_by = self._choose_score(best_by, job, [*other_scores, *also_accepted])
 

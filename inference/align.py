@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from eventcap.core.console import say, track, warn
+from eventcap.core.distributed.world import World, join_world
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import json_bytes, read_json
 from eventcap.core.outputs import check_file, write_file
 from eventcap.core.types import AnyPath, Prediction, Predictions
-from eventcap.core.world import World, join_world
-from eventcap.datasets.shards import Shards
+from eventcap.datasets.shards.read import Shards
 from eventcap.inference.predict import files_read, share_of_videos
 from eventcap.inference.predictor import Predictor
-from eventcap.inference.settings import DecodingSettings
-from eventcap.inference.video_input import VideoInput
+from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_any_model
 from eventcap.models.model import Model, WeakModel
+from eventcap.models.protocol import VideoInput
 
 _BATCH = 32  # videos
 

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from eventcap.core.console import say, track
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.ids import match_ids
 from eventcap.core.types import AnyPath, Event, Predictions, Video, as_paths
-from eventcap.datasets.annotations import read_annotations
+from eventcap.datasets.annotations.read import read_annotations
+from eventcap.datasets.features import unannotated as stored_features
+from eventcap.datasets.features.spaces import space_name
+from eventcap.datasets.features.unannotated import StoredFeatures
 from eventcap.datasets.frames import Features
-from eventcap.inference import stored_features
-from eventcap.inference.backbone import space_name
+from eventcap.datasets.ids import match_ids
+from eventcap.inference.caption_folder import CaptionFolder
+from eventcap.inference.html_report import Section
 from eventcap.inference.loaded_model import LoadedModel
-from eventcap.inference.outputs import CaptionFolder
-from eventcap.inference.report import Section
-from eventcap.inference.stored_features import StoredFeatures
-from eventcap.inference.video_files import each_readable, find_videos
+from eventcap.video.files import each_readable, find_videos
 
 
 def caption(

@@ -13,7 +13,7 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.types import AnyPath, Prediction
 from eventcap.datasets.frames import Features
 from eventcap.inference.loaded_model import LoadedModel
-from eventcap.inference.video_io import samples_before
+from eventcap.video.io import samples_before
 
 
 class Captioner:

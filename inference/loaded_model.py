@@ -3,18 +3,18 @@
 from functools import cached_property
 from pathlib import Path
 
+from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import AnyPath, Prediction
-from eventcap.core.world import default_device
-from eventcap.datasets.frames import Features
+from eventcap.datasets.features.spaces import space_name
+from eventcap.datasets.frames import Features, Seconds
 from eventcap.inference.align import require_localiser
-from eventcap.inference.backbone import Extractor, space_name
 from eventcap.inference.predictor import Predictor
-from eventcap.inference.settings import DecodingSettings
-from eventcap.inference.video_input import VideoInput
-from eventcap.inference.windows import Seconds
+from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_any_model
 from eventcap.models.history import external_data
+from eventcap.models.protocol import VideoInput
+from eventcap.video.backbone import Extractor
 
 _ROUNDING = 0.5  # seconds by which a span may pass the end of its video
 

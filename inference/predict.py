@@ -5,22 +5,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from eventcap.core.console import say, track, warn
+from eventcap.core.distributed.world import World, join_world
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.outputs import check_file
+from eventcap.core.store.addresses import is_address
+from eventcap.core.store.contents import model_files
 from eventcap.core.types import AnyPath, Prediction, Predictions
-from eventcap.core.world import World, join_world
-from eventcap.datasets.prepare import shard_files
-from eventcap.datasets.shards import Shards
-from eventcap.evaluation.predictions import is_own_predictions, write_predictions
+from eventcap.datasets.annotations.predictions import is_own_predictions, write_predictions
+from eventcap.datasets.frames import Seconds
+from eventcap.datasets.shards.manifest import shard_files
+from eventcap.datasets.shards.read import Shards
 from eventcap.inference.predictor import Predictor
-from eventcap.inference.settings import DecodingSettings
-from eventcap.inference.video_input import VideoInput, places_by_start
-from eventcap.inference.windows import Seconds
-from eventcap.models.address import is_address
-from eventcap.models.contents import model_files
+from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import find_model, load_any_model
 from eventcap.models.history import external_data
 from eventcap.models.model import Model, WeakModel
+from eventcap.models.protocol import VideoInput, places_by_start
 
 
 def predict(

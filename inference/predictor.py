@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from eventcap.core.types import FeatureSpace, Prediction
-from eventcap.datasets.frames import Span, to_seconds
-from eventcap.inference.pipeline import predict_batch
-from eventcap.inference.settings import DecodingSettings
-from eventcap.inference.video_input import VideoInput
-from eventcap.inference.weak_pipeline import find_sentences
-from eventcap.inference.windows import Seconds, merge, plan_windows, window_around
+from eventcap.datasets.frames import Seconds, Span, to_seconds
+from eventcap.inference.windows import merge, plan_windows, window_around
+from eventcap.models.decoding.settings import DecodingSettings
+from eventcap.models.ecsl.predict import find_sentences
 from eventcap.models.model import Model, WeakModel
+from eventcap.models.protocol import VideoInput
+from eventcap.models.uedvc.predict import predict_batch
 
 Window = tuple[Seconds, VideoInput]  # where it lies in its video, and its content as a video of its own
 

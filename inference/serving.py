@@ -6,16 +6,15 @@ from typing import Annotated
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import FeatureSpace, Prediction
-from eventcap.core.world import default_device
-from eventcap.datasets.frames import Features
+from eventcap.datasets.frames import Features, Seconds
 from eventcap.inference.predictor import Predictor
-from eventcap.inference.settings import DecodingSettings
-from eventcap.inference.video_input import VideoInput
-from eventcap.inference.windows import Seconds
+from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import ConceptConfig, load_any_model, load_concept_model, read_any_config
 from eventcap.models.model import ConceptModel, Model, WeakModel
+from eventcap.models.protocol import VideoInput
 
 _EXAMPLE_ROWS = 4
 

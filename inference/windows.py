@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from eventcap.core.types import Prediction
-from eventcap.datasets.frames import Span
-from eventcap.evaluation.overlap import spans
+from eventcap.datasets.frames import Seconds, Span
+from eventcap.evaluation.metrics.overlap import spans
 
 LONG = 1.5  # times the training videos' length; a video up to that is taken whole
 _EDGE = 0.04  # an event that comes this close to a window's edge, as a share of the window, may go on past it
-
-Seconds = tuple[float, float]
 
 
 def plan_windows(rows: int, duration: float, length: float) -> list[Span]:

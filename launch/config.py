@@ -14,17 +14,17 @@ from pydantic import Field, PositiveFloat, PrivateAttr, model_validator
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, check_format_version, name_some
-from eventcap.core.run_folder import stored_identity, stored_versions
 from eventcap.core.settings import Settings, flatten, nest
 from eventcap.core.settings_file import parse_yaml, read_settings_file
-from eventcap.core.store import default_store_of
+from eventcap.core.store.addresses import VersionAddress, is_address, parse_address
+from eventcap.core.store.client import default_store_of
 from eventcap.core.types import AnyPath, as_location
 from eventcap.finetune.settings import FinetuneSettings
-from eventcap.models.address import VersionAddress, is_address, parse_address
 from eventcap.models.folder import find_model, read_model_config
-from eventcap.models.settings import ModelSettings
 from eventcap.models.stored import look_up
+from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.pretrain.settings import ConceptSettings, PretrainSettings
+from eventcap.training.run_folder import stored_identity, stored_versions
 from eventcap.weakly.settings import WeaklySettings
 
 FORMAT_VERSION = 1

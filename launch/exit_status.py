@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import NoReturn
 
+from eventcap.core.distributed.environment import Place, find_place
+from eventcap.core.distributed.stopping import RESUME_ME, stop_requests
 from eventcap.core.errors import EventcapError, RunStopped
-from eventcap.core.launcher import Place, find_place
-from eventcap.core.stopping import RESUME_ME, stop_requests
 
 FAILED = 1
 INTERRUPTED = 130

@@ -6,12 +6,12 @@ from typing import Any
 
 from eventcap.core.console import say, track
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.store.addresses import is_address
 from eventcap.core.types import AnyPath
-from eventcap.datasets.locations import is_url, open_folder
-from eventcap.datasets.manifest import MANIFEST_FILE, read_manifest
-from eventcap.datasets.shards import Shards
-from eventcap.datasets.storage import DamagedFile, Folder
-from eventcap.models.address import is_address
+from eventcap.datasets.shards.locations import is_url, open_folder
+from eventcap.datasets.shards.manifest import MANIFEST_FILE, read_manifest
+from eventcap.datasets.shards.read import Shards
+from eventcap.datasets.shards.storage import DamagedFile, Folder
 
 
 def inspect(path: AnyPath, *, verify: bool = False) -> dict[str, Any]:

@@ -5,22 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from eventcap.core.console import say
-from eventcap.core.engine import BatchPlan
+from eventcap.core.distributed.world import join_world
 from eventcap.core.files import json_bytes, read_json
 from eventcap.core.outputs import check_file, write_file
-from eventcap.core.run_folder import set_aside, stored_identity
 from eventcap.core.types import AnyPath
-from eventcap.core.world import join_world
-from eventcap.datasets.sources import Data
-from eventcap.datasets.spaces import find_space
+from eventcap.datasets.annotations.predictions import is_own_predictions
+from eventcap.datasets.features.spaces import find_space
+from eventcap.datasets.sampling.mixture import Data
 from eventcap.evaluation.evaluate import evaluate
-from eventcap.evaluation.predictions import is_own_predictions
 from eventcap.finetune.settings import Job
 from eventcap.finetune.task import choose_job
 from eventcap.finetune.validation import make_validator
 from eventcap.inference.predict import predict
 from eventcap.launch.config import Config
-from eventcap.launch.provenance import SCORES_FILE
 from eventcap.launch.stages import (
     open_data,
     run_concepts,
@@ -31,6 +28,9 @@ from eventcap.launch.stages import (
 )
 from eventcap.launch.starting_model import checksum_of_model
 from eventcap.models.folder import load_model, save_model
+from eventcap.registry.provenance import SCORES_FILE
+from eventcap.training.engine import BatchPlan
+from eventcap.training.run_folder import set_aside, stored_identity
 
 PREDICTIONS_FILE = "predictions.json"
 _STAGE_FOLDERS = [

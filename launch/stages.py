@@ -5,25 +5,25 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from eventcap.core.distributed.world import join_world
 from eventcap.core.errors import EventcapError
-from eventcap.core.loop import fit
 from eventcap.core.outputs import check_folder
-from eventcap.core.run_folder import RunFolder, stored_identity
-from eventcap.core.settings import FREE_ON_RESUME
-from eventcap.core.store import default_store_of
+from eventcap.core.store.client import default_store_of
 from eventcap.core.types import AnyPath
-from eventcap.core.world import join_world
-from eventcap.datasets.locations import without_secrets
-from eventcap.datasets.shards import Shards
-from eventcap.datasets.sources import Data, Mixture
-from eventcap.datasets.spaces import match_space
+from eventcap.datasets.features.spaces import match_space
+from eventcap.datasets.sampling.mixture import Data, Mixture
+from eventcap.datasets.shards.locations import without_secrets
+from eventcap.datasets.shards.read import Shards
 from eventcap.finetune.task import ROLES, Finetuning, choose_job
 from eventcap.launch.config import Config, class_defaults
-from eventcap.launch.registry import check_registration, keep_model
-from eventcap.launch.registry import register as register_model
 from eventcap.launch.starting_model import checksum_of_model, starting_model
 from eventcap.pretrain.concept_task import ConceptTagging
 from eventcap.pretrain.task import Pretraining
+from eventcap.registry.register import check_registration, keep_model
+from eventcap.registry.register import register as register_model
+from eventcap.training.loop import fit
+from eventcap.training.run_folder import RunFolder, stored_identity
+from eventcap.training.settings import FREE_ON_RESUME
 from eventcap.weakly.task import WeakSupervision
 
 # A resumed run may change these: they decide how long it runs and how, not what a step learns from.

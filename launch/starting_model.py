@@ -9,19 +9,19 @@ import torch
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.settings import differences
+from eventcap.core.store.contents import model_files
 from eventcap.core.types import FeatureSpace
-from eventcap.datasets.sources import Mixture
-from eventcap.datasets.spaces import find_space, match_space
-from eventcap.datasets.statistics import long_duration, mean_and_std, sample_frames
-from eventcap.datasets.vocabulary import SPECIAL_TOKENS, Vocabulary
+from eventcap.datasets.features.spaces import find_space, match_space
+from eventcap.datasets.sampling.mixture import Mixture
+from eventcap.datasets.sampling.statistics import long_duration, mean_and_std, sample_frames
+from eventcap.datasets.text import SPECIAL_TOKENS, Vocabulary
 from eventcap.launch.config import Config
-from eventcap.models.contents import model_files
 from eventcap.models.folder import find_model, load_concept_model, load_model
 from eventcap.models.history import TrainingSet, distinct
 from eventcap.models.model import ConceptModel, Model, Network, Role, input_widths
-from eventcap.models.rows import Row, Rows
-from eventcap.models.settings import ADJUSTABLE
-from eventcap.models.uedvc import UEDVC
+from eventcap.models.uedvc.network import UEDVC
+from eventcap.models.uedvc.rows import Row, Rows
+from eventcap.models.uedvc.settings import ADJUSTABLE
 
 
 def starting_model(config: Config, train: Mixture, role: Role) -> Model:

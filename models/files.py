@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import json_bytes, read_json
-from eventcap.datasets.vocabulary import SPECIAL_TOKENS, Vocabulary
+from eventcap.datasets.text import SPECIAL_TOKENS, Vocabulary
 
 Network = TypeVar("Network", bound=nn.Module)
 

@@ -11,18 +11,18 @@ from eventcap.core.errors import EventcapError, check_format_version
 from eventcap.core.files import json_bytes, read_json
 from eventcap.core.outputs import new_folder
 from eventcap.core.settings import Settings
+from eventcap.core.store.addresses import is_address
+from eventcap.core.store.contents import CONFIG_FILE, file_checksum, model_files
 from eventcap.core.types import FeatureSpace
-from eventcap.models.address import is_address
-from eventcap.models.concepts import ConceptNetwork
-from eventcap.models.contents import CONFIG_FILE, file_checksum, model_files
-from eventcap.models.ecsl import ECSL
-from eventcap.models.ecsl_settings import EcslSettings
+from eventcap.models.concept_tagger import ConceptNetwork, ConceptNetworkSettings
+from eventcap.models.ecsl.network import ECSL
+from eventcap.models.ecsl.settings import EcslSettings
 from eventcap.models.files import ModelFiles
 from eventcap.models.history import TrainingSet
 from eventcap.models.model import ConceptModel, Model, Network, Role, WeakModel, input_widths
-from eventcap.models.settings import ConceptNetworkSettings, ModelSettings
 from eventcap.models.stored import look_up
-from eventcap.models.uedvc import UEDVC
+from eventcap.models.uedvc.network import UEDVC
+from eventcap.models.uedvc.settings import ModelSettings
 
 FORMAT_VERSION = 2
 

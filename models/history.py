@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from typing import Any, Self
 
 from eventcap.core.settings import Settings
-from eventcap.datasets.sources import Mixture
+from eventcap.datasets.sampling.mixture import Mixture
 
 
 class TrainingSet(Settings):

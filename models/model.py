@@ -9,13 +9,13 @@ import torch
 
 from eventcap.core.tensors import send
 from eventcap.core.types import FeatureSpace
-from eventcap.datasets.spaces import match_space
-from eventcap.datasets.vocabulary import UNKNOWN, Vocabulary
-from eventcap.models.concepts import ConceptNetwork
-from eventcap.models.ecsl import ECSL
+from eventcap.datasets.features.spaces import match_space
+from eventcap.datasets.text import UNKNOWN, Vocabulary
+from eventcap.models.concept_tagger import ConceptNetwork
+from eventcap.models.ecsl.network import ECSL
 from eventcap.models.history import TrainingSet
-from eventcap.models.rows import Rows
-from eventcap.models.uedvc import UEDVC
+from eventcap.models.uedvc.network import UEDVC
+from eventcap.models.uedvc.rows import Rows
 
 # What a network was trained for. A "joint" one both detects and captions.
 Role = Literal["pretrained", "detector", "captioner", "joint"]

@@ -13,12 +13,12 @@ from typing import Any
 from filelock import FileLock
 
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.files import cache_folder
 from eventcap.core.outputs import new_folder
-from eventcap.core.store import Store, find_run, if_exists
+from eventcap.core.store.addresses import RUN_ARTIFACT, Address, RunAddress, VersionAddress, parse_address
+from eventcap.core.store.client import Store, find_run, if_exists
+from eventcap.core.store.contents import content_checksum, model_files
 from eventcap.core.types import AnyPath
-from eventcap.datasets.cache import cache_folder
-from eventcap.models.address import RUN_ARTIFACT, Address, RunAddress, VersionAddress, parse_address
-from eventcap.models.contents import content_checksum, model_files
 
 CHECKSUM_TAG = "model_checksum"  # of a version, and of a run once its model is whole in the store
 PYFUNC_ARTIFACT = "model"  # the model folder's name among a pyfunc model's artifacts

@@ -9,22 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
-from eventcap.core.task import Batch, Task
 from eventcap.core.tensors import Tensors, send
-from eventcap.core.world import World
-from eventcap.datasets.concepts import concept_of, concept_shares
-from eventcap.datasets.examples import Example, Examples
-from eventcap.datasets.feed import Feed, Kind
-from eventcap.datasets.sources import Data, Mixture, Source
-from eventcap.datasets.statistics import mean_and_std, sample_frames
-from eventcap.datasets.vocabulary import Vocabulary
-from eventcap.models.concepts import BOUNDARIES, ConceptNetwork
+from eventcap.datasets.sampling.examples import Example, Examples
+from eventcap.datasets.sampling.feed import BatchKind, Feed
+from eventcap.datasets.sampling.mixture import Data, Mixture, Source
+from eventcap.datasets.sampling.statistics import mean_and_std, sample_frames
+from eventcap.datasets.text import Vocabulary, concept_of, concept_shares
+from eventcap.models.concept_tagger import BOUNDARIES, ConceptNetwork
 from eventcap.models.folder import save_model
 from eventcap.models.history import TrainingSet
 from eventcap.models.model import ConceptModel
-from eventcap.models.rows import Row, Rows
+from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.settings import ConceptSettings
+from eventcap.training.task import Batch, Task
 
 _ALL = 10**9  # of the words, and of an event's captions
 
@@ -56,7 +55,7 @@ class ConceptTagging(Task[Labelled]):
             for source in data.train.sources
         ]
         self._val = data.val and Examples(data.val, vocabulary, max_frames, _ALL)
-        kinds = [Kind("concepts", 1, _captioned)]
+        kinds = [BatchKind("concepts", 1, _captioned)]
         self._feed = Feed(data.train, kinds, seed=seed, steps=settings.steps, batch_size=settings.batch_size)
 
     def batch(self, step: int, rows: range) -> Batch[Labelled]:

@@ -9,21 +9,21 @@ import numpy as np
 from numpy.random import Generator
 from torch import Tensor
 
+from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
-from eventcap.core.task import Batch, Task
 from eventcap.core.types import FeatureSpace
-from eventcap.core.world import World
-from eventcap.datasets.examples import Example, Examples
-from eventcap.datasets.feed import Feed, Kind
-from eventcap.datasets.shards import Shards
-from eventcap.datasets.sources import Data, Source
-from eventcap.datasets.stitching import is_trimmed
+from eventcap.datasets.sampling.examples import Example, Examples
+from eventcap.datasets.sampling.feed import BatchKind, Feed
+from eventcap.datasets.sampling.mixture import Data, Source
+from eventcap.datasets.sampling.stitching import is_trimmed
+from eventcap.datasets.shards.read import Shards
 from eventcap.models.folder import save_model
 from eventcap.models.model import Model, Role
-from eventcap.models.operations import useful_operations
-from eventcap.models.rows import Row, Rows
-from eventcap.pretrain.losses import row_losses, row_targets
+from eventcap.models.uedvc.flops import useful_operations
+from eventcap.models.uedvc.losses import row_losses, row_targets
+from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.settings import MaskedLoopSettings
+from eventcap.training.task import Batch, Task
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class MaskedTask(Task[Rows]):
         self._val = self._examples(data.val, stitch=False) if data.val else None
 
         kinds = [
-            Kind(name, layout.probability, partial(self._rows_a_video, layout))
+            BatchKind(name, layout.probability, partial(self._rows_a_video, layout))
             for name, layout in self._layouts.items()
         ]
         self._feed = Feed(data.train, kinds, seed=seed, steps=settings.steps, batch_size=settings.batch_size)

@@ -5,9 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
-from eventcap.datasets.examples import Example
-from eventcap.datasets.vocabulary import END, MASK, SPECIAL_TOKENS, START
-from eventcap.models.rows import UNSEEN, Block, EventToken, Row, Slot, caption_event, event_sequence, masked
+from eventcap.datasets.sampling.examples import Example
+from eventcap.datasets.text import END, MASK, SPECIAL_TOKENS, START
+from eventcap.models.uedvc.rows import (
+    UNSEEN,
+    Block,
+    EventToken,
+    Row,
+    Slot,
+    caption_event,
+    event_sequence,
+    masked,
+)
 
 
 def choose(candidates: Sequence[int], rate: float, rng: Generator, at_least: int = 1) -> list[int]:

@@ -2,8 +2,9 @@
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from eventcap.core.settings import LoopSettings, Probability
-from eventcap.models.settings import ConceptNetworkSettings
+from eventcap.core.settings import Probability
+from eventcap.models.concept_tagger import ConceptNetworkSettings
+from eventcap.training.settings import LoopSettings
 
 
 class MaskedLoopSettings(LoopSettings):

@@ -4,7 +4,7 @@ from functools import partial
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError
-from eventcap.datasets.sources import Data, Mixture
+from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.models.model import Model
 from eventcap.pretrain.masked_task import Layout, MaskedTask
 from eventcap.pretrain.masking import three_modality_row, two_modality_row

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 import eventcap
-from eventcap.datasets.examples import Caption, Example
-from eventcap.models.settings import ModelSettings
-from eventcap.models.uedvc import UEDVC
+from eventcap.datasets.sampling.examples import Caption, Example
+from eventcap.models.uedvc.network import UEDVC
+from eventcap.models.uedvc.settings import ModelSettings
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent

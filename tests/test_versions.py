@@ -10,9 +10,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from eventcap.evaluation.predictions import read_predictions
+from eventcap.datasets.annotations.predictions import read_predictions
 from eventcap.launch.cli import main
-from eventcap.launch.demo_data import render_videos
+from eventcap.launch.demo.videos import render_videos
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 REQUIRED = [Requirement(line) for line in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["s3"]]

@@ -10,8 +10,8 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from eventcap.core.launcher import MEETING_FILE
-from eventcap.core.lifeline import start_on_lifeline
+from eventcap.core.distributed.environment import MEETING_FILE
+from eventcap.core.distributed.lifeline import start_on_lifeline
 from eventcap.tune.trial import Trial
 
 _SECONDS_FOR_LAST_WORDS = 5

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
+from eventcap.core.distributed.lifeline import hold_lifeline
 from eventcap.core.errors import EventcapError
-from eventcap.core.lifeline import hold_lifeline
 from eventcap.tune.plan import Plan
 
 _LONGEST_TEMPORARY_PATH = 20  # Ray's sockets go below it, and a socket's path has 107 bytes at most

@@ -11,9 +11,9 @@ import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
+from eventcap.core.distributed.stopping import RESUME_ME
 from eventcap.core.errors import EventcapError
-from eventcap.core.stopping import RESUME_ME
-from eventcap.core.store import sqlite_file
+from eventcap.core.store.client import sqlite_file
 from eventcap.tune.plan import Plan, Resources
 from eventcap.tune.ranks import Ranks
 from eventcap.tune.trial import Trial

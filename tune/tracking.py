@@ -7,9 +7,9 @@ from types import TracebackType
 from typing import Self
 
 from eventcap.core.errors import RunStopped
-from eventcap.core.run_folder import RunFolder
-from eventcap.core.store import Store, default_store_of
-from eventcap.core.tracking import Tracker, under_run
+from eventcap.core.store.client import Store, default_store_of
+from eventcap.training.run_folder import RunFolder
+from eventcap.training.tracking import Tracker, under_run
 from eventcap.tune.results import Result
 from eventcap.tune.trial import Trial
 

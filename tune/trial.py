@@ -11,8 +11,8 @@ from pydantic import Field
 from eventcap.core.errors import EventcapError, check_format_version
 from eventcap.core.files import json_bytes, read_json, read_records
 from eventcap.core.outputs import write_file
-from eventcap.core.run_folder import set_aside
 from eventcap.core.settings import Settings
+from eventcap.training.run_folder import set_aside
 from eventcap.tune.space import Point
 
 FORMAT_VERSION = 1

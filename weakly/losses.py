@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eventcap.datasets.vocabulary import PAD
-from eventcap.models.event_captioner import log_mask
+from eventcap.datasets.text import PAD
+from eventcap.models.ecsl.captioner import log_mask
 
 _WEIGHT_RANGE = 10  # how far a concept's weight may lie above the commonest one's
 _CERTAINTY = 1e-6  # how near a probability may come to 0 or 1

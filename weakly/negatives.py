@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from eventcap.core.distributed.world import World
 from eventcap.core.tensors import send
-from eventcap.core.world import World
 from eventcap.weakly.losses import hinge_loss, softmax_loss
 from eventcap.weakly.settings import WeaklySettings
 

@@ -7,11 +7,10 @@ from torch import Tensor
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError
-from eventcap.datasets.concepts import concept_shares
-from eventcap.datasets.sources import Mixture
-from eventcap.datasets.statistics import long_duration, mean_and_std, sample_frames
-from eventcap.datasets.vocabulary import Vocabulary
-from eventcap.models.ecsl import ECSL
+from eventcap.datasets.sampling.mixture import Mixture
+from eventcap.datasets.sampling.statistics import long_duration, mean_and_std, sample_frames
+from eventcap.datasets.text import Vocabulary, concept_shares
+from eventcap.models.ecsl.network import ECSL
 from eventcap.models.history import TrainingSet
 from eventcap.models.model import WeakModel
 from eventcap.weakly.settings import WeaklySettings

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eventcap.models.ecsl import ECSL, Sentences, Videos
-from eventcap.models.localiser import Match
+from eventcap.models.ecsl.localiser import Match
+from eventcap.models.ecsl.network import ECSL, Sentences, Videos
 from eventcap.weakly.losses import caption_loss, localisation_loss, mil_loss
 from eventcap.weakly.negatives import GlobalBatch, Pairs, contrastive_loss
 from eventcap.weakly.rows import UntimedRows

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from eventcap.core.tensors import Tensors
-from eventcap.datasets.concepts import concept_of
 from eventcap.datasets.frames import Features, resample
-from eventcap.datasets.shards import Shards
-from eventcap.datasets.vocabulary import tokenize
-from eventcap.models.ecsl import Sentences
+from eventcap.datasets.shards.read import Shards
+from eventcap.datasets.text import concept_of, tokenize
+from eventcap.models.ecsl.network import Sentences
 from eventcap.models.model import WeakModel
 
 

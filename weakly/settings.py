@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from eventcap.core.settings import LoopSettings, Probability
-from eventcap.models.ecsl_settings import EcslSettings
+from eventcap.core.settings import Probability
+from eventcap.models.ecsl.settings import EcslSettings
+from eventcap.training.settings import LoopSettings
 
 
 class WeaklySettings(LoopSettings):

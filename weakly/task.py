@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from eventcap.core.console import warn
+from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
-from eventcap.core.task import Batch, Rehearsal, Task
-from eventcap.core.world import World
-from eventcap.datasets.feed import Feed, Kind
 from eventcap.datasets.frames import Span
-from eventcap.datasets.sources import Data, Source
-from eventcap.inference.grouping import windows
-from eventcap.inference.weak_pipeline import regroup
-from eventcap.models.ecsl import Videos
+from eventcap.datasets.sampling.feed import BatchKind, Feed
+from eventcap.datasets.sampling.mixture import Data, Source
+from eventcap.models.ecsl.grouping import windows
+from eventcap.models.ecsl.localiser import Match
+from eventcap.models.ecsl.network import Videos
+from eventcap.models.ecsl.predict import regroup
 from eventcap.models.folder import save_model
-from eventcap.models.localiser import Match
+from eventcap.training.task import Batch, Rehearsal, Task
 from eventcap.weakly.losses import concept_weights
 from eventcap.weakly.negatives import GlobalBatch, Pairs
 from eventcap.weakly.new_model import new_model
@@ -64,7 +64,7 @@ class WeakSupervision(Task[UntimedRows]):
         for source in data.train.sources:
             self._train.append(UntimedReader(source.shards, self.model, first_key=sentences))
             sentences = self._train[-1].keys.stop
-        kinds = [Kind("weakly", 1, self._rows_a_video)]
+        kinds = [BatchKind("weakly", 1, self._rows_a_video)]
         self._feed = Feed(data.train, kinds, seed=seed, steps=settings.steps, batch_size=settings.batch_size)
 
         # Fresh proposals need no windows to start from, so their first rival is the whole video.

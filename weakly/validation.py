@@ -3,13 +3,13 @@
 import numpy as np
 
 from eventcap.core.console import say, warn
+from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
-from eventcap.core.world import World
-from eventcap.datasets.shards import Shards
-from eventcap.evaluation.java import INSTALL_JAVA, java_available
-from eventcap.evaluation.localisation import LOCALISATION_THRESHOLDS, localisation_tallies
+from eventcap.datasets.shards.read import Shards
+from eventcap.evaluation.metrics.java import INSTALL_JAVA, java_available
+from eventcap.evaluation.metrics.localisation import LOCALISATION_THRESHOLDS, localisation_tallies
+from eventcap.evaluation.metrics.tally import scores_of
 from eventcap.evaluation.references import References
-from eventcap.evaluation.tally import scores_of
 from eventcap.finetune.validation import Validator
 from eventcap.inference.align import find_captions
 from eventcap.models.model import WeakModel

@@ -13,9 +13,9 @@ from cluster_runs import Uneven, fit_uneven, signalled_in_step, small
 from helpers import write_json
 
 import eventcap
+from eventcap.core.distributed.world import join_world
 from eventcap.core.errors import EventcapError, RunStopped
-from eventcap.core.world import join_world
-from eventcap.datasets.shards import Shards
+from eventcap.datasets.shards.read import Shards
 
 STAGES = (0, 1, 2, 3)
 TIMEOUT_SECONDS = 16

@@ -14,12 +14,12 @@ from helpers import records, tiny
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from eventcap.core.engine import Engine
-from eventcap.core.loop import fit
-from eventcap.core.run_folder import RunFolder
-from eventcap.core.settings import LoopSettings
-from eventcap.core.task import Batch, Task
-from eventcap.core.world import join_world
+from eventcap.core.distributed.world import join_world
+from eventcap.training.engine import Engine
+from eventcap.training.loop import fit
+from eventcap.training.run_folder import RunFolder
+from eventcap.training.settings import LoopSettings
+from eventcap.training.task import Batch, Task
 
 
 def small(toy, steps=8, val=True, **loop):

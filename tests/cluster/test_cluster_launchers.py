@@ -9,8 +9,8 @@ from cluster_jobs import EVENTCAP, PRETRAIN, Job, alive, deepspeed, torchrun, tw
 from cluster_runs import config_file, loss_gap, mlflow_runs, small, steps_logged
 
 import eventcap
+from eventcap.core.distributed.environment import Place, find_place, meeting_point
 from eventcap.core.errors import EventcapError
-from eventcap.core.launcher import Place, find_place, meeting_point
 
 SRUN = {
     "SLURM_JOB_ID": "123456",

@@ -28,11 +28,11 @@ from helpers import records, run
 from safetensors.torch import load_file
 
 import eventcap
-from eventcap.core.engine import BatchPlan
+from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError, RunStopped
-from eventcap.core.settings import LoopSettings
-from eventcap.core.world import World
 from eventcap.launch.cli import main
+from eventcap.training.engine import BatchPlan
+from eventcap.training.settings import LoopSettings
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
@@ -105,7 +105,7 @@ def test_a_signal_in_the_last_step_of_one_stage_stops_the_next(toy, tmp_path):
 def test_the_stages_of_a_recipe_share_one_time_budget(toy, tmp_path, monkeypatch):
     """Each stage takes 40 minutes of the 60."""
     clock = type("Clock", (), {"now": 0, "monotonic": lambda self: self.now})()
-    monkeypatch.setattr("eventcap.core.stopping.time", clock)
+    monkeypatch.setattr("eventcap.core.distributed.stopping.time", clock)
     with (
         during_step(2, lambda: setattr(clock, "now", clock.now + 40 * 60)),
         pytest.raises(RunStopped, match=r"minutes 60 at step 2 of 3, and saved in .*finetune"),

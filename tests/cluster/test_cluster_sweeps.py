@@ -19,7 +19,7 @@ from test_cluster_slurm import log_of, submit, wait_for_end
 from test_weakly import weak
 
 import eventcap
-from eventcap.models.contents import content_checksum
+from eventcap.core.store.contents import content_checksum
 
 
 @pytest.fixture

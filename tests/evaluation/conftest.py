@@ -4,8 +4,8 @@ import sys
 import pytest
 from pycocoevalcap.meteor.meteor import Meteor as OfficialMeteor
 
-from eventcap.evaluation.java import java_available
-from eventcap.evaluation.meteor import Meteor
+from eventcap.evaluation.metrics.java import java_available
+from eventcap.evaluation.metrics.meteor import Meteor
 
 
 @pytest.fixture(scope="session")
@@ -32,7 +32,7 @@ def meteor(running_meteor, monkeypatch):
         def close(self):
             pass
 
-    monkeypatch.setattr("eventcap.evaluation.evaluator.Meteor", Lent)
+    monkeypatch.setattr("eventcap.evaluation.scorer.Meteor", Lent)
     return running_meteor
 
 

@@ -7,14 +7,14 @@ import pytest
 from evaluation_cases import annotations, clips, predictions, random_videos, video_ids
 
 from eventcap.core.errors import EventcapError
-from eventcap.evaluation import evaluator as evaluator_module
-from eventcap.evaluation.evaluator import Evaluator
+from eventcap.evaluation import scorer as evaluator_module
+from eventcap.evaluation.scorer import Scorer
 
 STORY = [(0, 40, "A man opens the red door."), (40, 100, "Two dogs run into a garden.")]
 
 
 def detect(references, **videos):
-    return Evaluator(references, captions=False).score(predictions(**videos))
+    return Scorer(references, captions=False).score(predictions(**videos))
 
 
 def test_recall_and_precision_each_take_their_own_best_file():
@@ -26,7 +26,7 @@ def test_recall_and_precision_each_take_their_own_best_file():
 
 
 def test_the_challenge_stops_at_1000_predictions_and_soda_does_not(meteor):
-    evaluator = Evaluator([annotations(v=STORY[:1])])
+    evaluator = Scorer([annotations(v=STORY[:1])])
     within, beyond = (
         evaluator.score(predictions(v=[(90, 99, "cats")] * misses + STORY[:1])) for misses in (999, 1000)
     )
@@ -46,7 +46,7 @@ def test_self_tiou_and_events_per_video():
 
 
 def test_soda_skips_a_missing_video_but_not_one_listed_empty(meteor):
-    evaluator = Evaluator([annotations(a=STORY, b=STORY)])
+    evaluator = Scorer([annotations(a=STORY, b=STORY)])
     missing, empty = evaluator.score(predictions(a=STORY)), evaluator.score(predictions(a=STORY, b=[]))
     assert missing["meteor"] == empty["meteor"] == missing["recall"] == empty["recall"] == 50
     assert [missing[name] for name in ("soda_c", "soda_c_old", "soda_c_all")] == pytest.approx([100, 100, 50])
@@ -56,18 +56,18 @@ def test_soda_skips_a_missing_video_but_not_one_listed_empty(meteor):
 
 
 def test_a_reference_video_with_no_events_scores_zero(meteor):
-    scores = Evaluator([annotations(a=STORY, b=[])]).score(predictions(a=STORY, b=[(0, 9, "abc123!@#")]))
+    scores = Scorer([annotations(a=STORY, b=[])]).score(predictions(a=STORY, b=[(0, 9, "abc123!@#")]))
     assert [scores[name] for name in ("precision", "rouge_l", "meteor", "soda_c")] == pytest.approx([50] * 4)
 
 
 def test_finding_no_events_scores_zero(meteor):
-    assert set(Evaluator([annotations(a=STORY)] * 2).score(predictions(a=[])).values()) == {0}
+    assert set(Scorer([annotations(a=STORY)] * 2).score(predictions(a=[])).values()) == {0}
 
 
 def test_only_the_2018_protocol_rewards_its_placeholder(meteor):
     references, gamed = [annotations(a=STORY)], predictions(a=[(200, 300, "abc123!@#")])
-    assert Evaluator(references).score(gamed)["meteor"] == 100
-    assert Evaluator(references, protocol=2021).score(gamed)["meteor"] == 0
+    assert Scorer(references).score(gamed)["meteor"] == 100
+    assert Scorer(references, protocol=2021).score(gamed)["meteor"] == 0
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_only_the_2018_protocol_rewards_its_placeholder(meteor):
 def test_an_odd_sentence_moves_no_other_score(meteor, odd):
     truth = annotations(a=[(0, 50, odd), (50, 100, "A cat.")], b=STORY)
     guesses = predictions(a=[(0, 50, odd), (50, 100, odd)], b=STORY)
-    [tallies] = Evaluator([truth]).tally([guesses])
+    [tallies] = Scorer([truth]).tally([guesses])
     for name in ("bleu_4", "meteor", "rouge_l", "soda_c"):
         assert tallies[name].score([0, 1]) == pytest.approx(100)
 
@@ -85,8 +85,8 @@ def test_the_order_of_files_and_videos_changes_nothing(meteor):
     ids = video_ids(20)
     files = [annotations(**random_videos(seed, ids[seed:])) for seed in range(3)]
     guesses = predictions(**random_videos(9, ids))
-    scores = Evaluator(files, protocol=2021).score(guesses)
-    assert Evaluator(files[::-1], protocol=2021).score(dict(reversed(guesses.items()))) == scores
+    scores = Scorer(files, protocol=2021).score(guesses)
+    assert Scorer(files[::-1], protocol=2021).score(dict(reversed(guesses.items()))) == scores
 
 
 def test_rounds_share_one_meteor_and_one_tokenisation_of_the_references(java, monkeypatch, capfd):
@@ -105,7 +105,7 @@ def test_rounds_share_one_meteor_and_one_tokenisation_of_the_references(java, mo
 
     monkeypatch.setattr(subprocess, "Popen", watch_popen)
     monkeypatch.setattr(evaluator_module, "tokenize", watch_tokenize)
-    with Evaluator([annotations(a=[(0, 9, "IT IS RAINING")])]) as evaluator:
+    with Scorer([annotations(a=[(0, 9, "IT IS RAINING")])]) as evaluator:
         assert "soda_c" in evaluator.score_names and not started
         assert evaluator.score(predictions(a=[(0, 9, "it is raining")]))["meteor"] == 100
         assert 0 < evaluator.score(predictions(a=[(0, 9, "it rains")]))["meteor"] < 100
@@ -116,7 +116,7 @@ def test_rounds_share_one_meteor_and_one_tokenisation_of_the_references(java, mo
 
 
 def test_without_java_the_other_scores_come(no_java):
-    evaluator = Evaluator([annotations(a=STORY)])
+    evaluator = Scorer([annotations(a=STORY)])
     scores = evaluator.score(predictions(a=STORY))
     assert evaluator.tokenizer == "nltk" and list(scores) == evaluator.score_names
     assert not any(name.startswith(("meteor", "soda")) for name in scores)
@@ -140,7 +140,7 @@ def test_detection_alone_starts_nothing(monkeypatch):
 )
 def test_refusals(references, options, message):
     with pytest.raises(EventcapError, match=message):
-        Evaluator(references, **options)
+        Scorer(references, **options)
 
 
 def test_evaluation_does_not_import_torch():

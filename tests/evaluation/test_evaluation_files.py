@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Prediction
-from eventcap.evaluation.predictions import read_predictions, write_predictions
+from eventcap.datasets.annotations.predictions import read_predictions, write_predictions
 
 EVENT = {"sentence": "A man.", "timestamp": [1, 2.5]}
 numbers = st.floats(allow_nan=False, allow_infinity=False)

@@ -11,10 +11,10 @@ import pytest
 from evaluation_cases import annotations, predictions
 
 from eventcap.core.errors import EventcapError
-from eventcap.evaluation.evaluator import Evaluator
-from eventcap.evaluation.java import JavaProcess, jar
-from eventcap.evaluation.meteor import Meteor
-from eventcap.evaluation.tokenizer import tokenize
+from eventcap.evaluation.metrics.java import JavaProcess, jar
+from eventcap.evaluation.metrics.meteor import Meteor
+from eventcap.evaluation.metrics.tokenizer import tokenize
+from eventcap.evaluation.scorer import Scorer
 
 MORE_THAN_A_PIPE_HOLDS = ["a line of some length"] * 50_000
 PAIR = ("a man", ("a dog",))
@@ -40,7 +40,7 @@ def test_full_pipes_do_not_deadlock(fake_java):
 )
 def test_a_dead_or_stuck_java_is_an_error(fake_java, monkeypatch, code, message):
     if "sleep" in code:
-        monkeypatch.setattr("eventcap.evaluation.java._PATIENCE_SECONDS", 1)
+        monkeypatch.setattr("eventcap.evaluation.metrics.java._PATIENCE_SECONDS", 1)
     fake_java(code)
     with pytest.raises(EventcapError, match=message):
         ask(MORE_THAN_A_PIPE_HOLDS)
@@ -49,7 +49,7 @@ def test_a_dead_or_stuck_java_is_an_error(fake_java, monkeypatch, code, message)
 def test_a_broken_java_is_not_taken_for_no_java(fake_java):
     fake_java("sys.exit('no runtime')")
     with (
-        Evaluator([annotations(a=[(0, 9, "x")])]) as evaluator,
+        Scorer([annotations(a=[(0, 9, "x")])]) as evaluator,
         pytest.raises(EventcapError, match="no runtime"),
     ):
         evaluator.score(predictions(a=[(0, 9, "x")]))
@@ -79,7 +79,7 @@ def test_the_tokenizer_writes_nothing_beside_its_jar(java, tmp_path, monkeypatch
         os.utime(tmp_path, (0, 0))
         return str(tmp_path / name)
 
-    monkeypatch.setattr("eventcap.evaluation.tokenizer.jar", copied_jar)
+    monkeypatch.setattr("eventcap.evaluation.metrics.tokenizer.jar", copied_jar)
     monkeypatch.chdir(tmp_path)
     assert tokenize(["A man."], "ptb") == {"A man.": "a man"}
     assert tmp_path.stat().st_mtime == 0  # even a file made and then removed would change it

@@ -11,10 +11,10 @@ from hypothesis.extra.numpy import arrays
 from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 
-from eventcap.evaluation.ngrams import bleu_counts, bleu_scores, cider
-from eventcap.evaluation.overlap import tiou
-from eventcap.evaluation.soda import best_ordered_matching
-from eventcap.evaluation.tokenizer import tokenize
+from eventcap.evaluation.metrics.ngrams import bleu_counts, bleu_scores, cider
+from eventcap.evaluation.metrics.overlap import tiou
+from eventcap.evaluation.metrics.soda import best_ordered_matching
+from eventcap.evaluation.metrics.tokenizer import tokenize
 
 
 def sentences(fewest_words):

@@ -20,7 +20,7 @@ from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
-from eventcap.evaluation.evaluator import Evaluator
+from eventcap.evaluation.scorer import Scorer
 
 THRESHOLDS = (0.3, 0.5, 0.7, 0.9)
 
@@ -113,7 +113,7 @@ def test_dense_scores_equal_the_slow_way(meteor, official_meteor, seed, protocol
     expected = slow_challenge(files, predicted, words, official_meteor, placeholder)
     expected |= slow_soda(files, predicted, words, official_meteor)
 
-    evaluator = Evaluator([annotations(**file) for file in files], protocol=protocol)
+    evaluator = Scorer([annotations(**file) for file in files], protocol=protocol)
     scores = evaluator.score(predictions(**predicted))
     assert list(scores) == evaluator.score_names
     assert min(expected.values()) > 0
@@ -132,10 +132,10 @@ def test_clip_scores_equal_pycocoevalcap(meteor, official_meteor):
 
     predicted = predictions(**{clip: [(0, 9, "worse", 0.1), (0, 9, text)] for clip, text in guesses.items()})
     expected = official_corpus_scores(corpus, official_meteor)
-    assert Evaluator([clips(**captions)]).score(predicted) == pytest.approx(expected, abs=1e-7)
+    assert Scorer([clips(**captions)]).score(predicted) == pytest.approx(expected, abs=1e-7)
 
     # Several files pool their captions. METEOR breaks ties between references by their order.
     halves = [clips(**{clip: texts[half::2] for clip, texts in captions.items()}) for half in (0, 1)]
-    pooled = Evaluator(halves).score(predicted)
+    pooled = Scorer(halves).score(predicted)
     assert pooled == pytest.approx(expected | {"meteor": pooled["meteor"]}, abs=1e-7)
-    assert Evaluator(halves[::-1]).score(predicted) == pooled
+    assert Scorer(halves[::-1]).score(predicted) == pooled

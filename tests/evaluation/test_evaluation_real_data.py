@@ -3,10 +3,10 @@
 import pytest
 
 from eventcap.core.files import read_json
-from eventcap.datasets.annotations import read_annotations
+from eventcap.datasets.annotations.read import read_annotations
 from eventcap.evaluation.baseline import fit_baseline
 from eventcap.evaluation.evaluate import evaluate
-from eventcap.evaluation.evaluator import Evaluator
+from eventcap.evaluation.scorer import Scorer
 
 pytestmark = pytest.mark.real_data
 
@@ -35,7 +35,7 @@ def test_the_windows_fitted_on_activitynet(real_data):
     )
     blind = fit_baseline(list(train.values()))
     predictions = {video.id: blind.predict(video) for file in files for video in file.values()}
-    scores = Evaluator(files, captions=False).score(predictions)
+    scores = Scorer(files, captions=False).score(predictions)
     assert blind.windows == ((0, 0.35), (0.25, 1), (0.65, 1))
     assert (scores["recall"], scores["precision"]) == pytest.approx((58.44, 58.71), abs=0.005)
 

@@ -13,8 +13,8 @@ from eventcap.datasets.prepare import prepare
 from eventcap.evaluation.adverse import OPERATIONS
 from eventcap.evaluation.bootstrap import estimate
 from eventcap.evaluation.evaluate import evaluate
-from eventcap.evaluation.tally import mean_tally
-from eventcap.launch.evaluate import evaluate_command
+from eventcap.evaluation.metrics.tally import mean_tally
+from eventcap.launch.cli.models import evaluate_command
 
 IDS = video_ids(40)
 TRUTH = random_videos(0, IDS)

@@ -5,7 +5,7 @@ from helpers import entry, make_shards, random_features, records, tiny, write_hd
 
 import eventcap
 from eventcap.core.errors import EventcapError
-from eventcap.datasets.shards import Shards
+from eventcap.datasets.shards.read import Shards
 from eventcap.finetune.settings import FinetuneSettings
 from eventcap.finetune.validation import make_validator
 from eventcap.weakly.settings import WeaklySettings

@@ -51,7 +51,7 @@ def record_stored(folder):
 
 
 def write_data():
-    from eventcap.launch.demo_data import render_videos
+    from eventcap.launch.demo.videos import render_videos
 
     render_videos(Path(), {"train": 12, "val": 4}, events=range(1, 4))
     command("extract videos --backbone builtin --frame-rate 1 --out features.h5")

@@ -1,0 +1,74 @@
+"""Requests to stop. Signals are noted here, and the loop acts on them when a step is finished."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+
+from eventcap.core.distributed.environment import launcher_processes
+
+RESUME_ME = 75  # the exit status of a job that has stopped and saved: EX_TEMPFAIL in sysexits.h
+
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+class StopRequests:
+    """A process has one, so that a request and the clock hold across the runs of a recipe."""
+
+    def __init__(self) -> None:
+        self._signal: signal.Signals | None = None
+        self._since: float | None = None
+        self._launcher: list[int] = []
+
+    @contextmanager
+    def heeded(self) -> Iterator[None]:
+        """Take signals as requests, and start the clock. Within another such block, this does nothing."""
+        with ExitStack() as undo:
+            if self._since is None:
+                self._since, self._launcher = time.monotonic(), launcher_processes()
+                undo.callback(setattr, self, "_since", None)
+                if threading.current_thread() is threading.main_thread():  # no other may set a handler
+                    for number in _SIGNALS:
+                        before = signal.signal(number, self._note)  # None for one that Python didn't set
+                        undo.callback(signal.signal, number, before or signal.SIG_DFL)
+            yield
+
+    def cause(self, minutes: float | None) -> str | None:
+        """Why this process should stop now, if it should. `minutes` is its time budget."""
+        assert self._since is not None
+        if self._signal is not None:
+            return "Ctrl-C" if self._signal == signal.SIGINT else self._signal.name
+        if minutes is not None and time.monotonic() - self._since > 60 * minutes:
+            return f"--stop-after-minutes {minutes:g}"
+        return "the end of its launcher" if launcher_processes() != self._launcher else None
+
+    def forget(self) -> None:
+        """A signal waits until it is acted on, so that one in a run's last step stops the next run."""
+        self._signal = None
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if number == self._signal == signal.SIGINT:
+            self.forget()
+            raise KeyboardInterrupt
+        self._signal = self._signal or signal.Signals(number)
+        if number == signal.SIGINT:  # not through the console, which the signal may have interrupted
+            os.write(2, b"\nStopping when this step is saved. Press Ctrl-C again to stop without saving.\n")
+
+
+stop_requests = StopRequests()
+
+
+@contextmanager
+def shielding_children() -> Iterator[None]:
+    """Processes started in this block never get the signals that ask to stop.
+
+    A terminal, a launcher and Slurm signal all of a job's processes, and a rank needs its own to finish.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

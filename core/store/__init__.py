@@ -1,0 +1,1 @@
+"""The MLflow store, and the addresses and checksums by which it knows models."""

@@ -1,0 +1,1 @@
+"""Reading annotations and predictions from the files that people have."""

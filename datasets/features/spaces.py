@@ -1,0 +1,39 @@
+"""Deciding whether features are of a kind that a model, or other data, has."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+
+from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.types import Extraction, FeatureSpace
+
+
+def find_space(space: FeatureSpace, known: Sequence[FeatureSpace], any_name: bool) -> FeatureSpace | None:
+    """The known space that is `space`. With `any_name`, the first of the same width will do."""
+    alike = [each for each in known if each == space] or [
+        each for each in known if any_name and each.width == space.width
+    ]
+    return alike[0] if alike else None
+
+
+def match_space(
+    space: FeatureSpace, known: Sequence[FeatureSpace], holder: str, user: str, any_name: bool
+) -> FeatureSpace:
+    """As `find_space`, but no match is an error. `holder` has the features, and `user` the known spaces."""
+    if found := find_space(space, known, any_name):
+        return found
+    remedy = (
+        "If the extractor is the same, pass --ignore-feature-space."
+        if find_space(space, known, any_name=True)
+        else "Prepare the shards from the same extractor's features."
+    )
+    raise EventcapError(
+        f"{holder} holds features from {space}, but {user} has {name_some(map(str, known))}. {remedy}"
+    )
+
+
+def space_name(extraction: Extraction) -> str:
+    """Such as siglip-1a2b3c4d. It depends on what is computed, and not on where the backbone is kept."""
+    decisive = {key: value for key, value in extraction.preprocessing.items() if key != "revision"}
+    digest = hashlib.sha256(json.dumps([decisive, float(extraction.frame_rate)], sort_keys=True).encode())
+    return f"{decisive.get('model_type')}-{digest.hexdigest()[:8]}"

@@ -1,0 +1,90 @@
+"""The sources that a run trains on. A step takes all its rows from one of them."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.types import FeatureSpace
+from eventcap.datasets.features.spaces import find_space
+from eventcap.datasets.sampling.stitching import is_trimmed
+from eventcap.datasets.shards.read import Shards
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # short, for the logs
+    shards: Shards
+    space: FeatureSpace  # the shards' own, or the one that the user has said it equals
+    weight: float | None = None  # None weighs a source by its rows
+    stitch: bool = False  # whether its clips are joined into untrimmed videos
+
+    @cached_property
+    def has_timed_events(self) -> bool:
+        return self.shards.has_timed_events or (self.stitch and any(map(is_trimmed, self.shards.entries)))
+
+    @cached_property
+    def has_captions(self) -> bool:
+        return any(entry.captions for entry in self.shards.entries)
+
+
+class Mixture:
+    def __init__(
+        self,
+        locations: Sequence[str],
+        weights: Sequence[float] | None = None,
+        stitch: bool = False,
+        any_name: bool = False,
+    ) -> None:
+        """With `any_name`, features of one width are one feature space."""
+        self.sources: list[Source] = []
+        opened = [Shards([location]) for location in locations]
+        for number, name in enumerate(_short_names([shards.label for shards in opened])):
+            shards, own = opened[number], opened[number].feature_space
+            space = find_space(own, self.feature_spaces, any_name) or own
+            self.sources.append(Source(name, shards, space, weights[number] if weights else None, stitch))
+        self.label = ", ".join(shards.label for shards in opened)
+        self.checksum = hashlib.sha256("".join(s.checksum for s in opened).encode()).hexdigest()[:16]
+
+    @property
+    def feature_spaces(self) -> list[FeatureSpace]:
+        return list(dict.fromkeys(source.space for source in self.sources))
+
+    @property
+    def has_timed_events(self) -> bool:
+        return any(source.has_timed_events for source in self.sources)
+
+    def logged_name(self, number: int) -> str | None:
+        """A lone source needs no losses of its own."""
+        return self.sources[number].name if len(self.sources) > 1 else None
+
+    def shards_in(self, space: FeatureSpace) -> list[Shards]:
+        return [source.shards for source in self.sources if source.space == space]
+
+    def captions(self) -> Iterator[str]:
+        for source in self.sources:
+            yield from source.shards.captions()
+
+    def require_captions(self) -> None:
+        if not any(source.has_captions for source in self.sources):
+            raise EventcapError(
+                f"{self.label} has no captions to train on. Prepare it from annotated videos."
+            )
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Mixture
+    val: Shards | None
+
+
+def _short_names(labels: Sequence[str]) -> list[str]:
+    """As few of the paths' last parts as tell them apart, in characters that MLflow takes."""
+    parts = [re.findall(r"[^/\\]+", label) for label in labels]
+    for depth in range(1, max(map(len, parts)) + 1):
+        names = ["-".join(re.sub(r"[^\w-]", "_", part) for part in each[-depth:]) for each in parts]
+        if len(set(names)) == len(names):
+            return names
+    return [f"source-{number}" for number in range(1, len(labels) + 1)]

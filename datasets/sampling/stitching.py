@@ -1,0 +1,37 @@
+"""Joining clips into an untrimmed video with known boundaries, so that clip data teaches detection too."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.random import Generator
+
+from eventcap.core.types import Event, Video
+from eventcap.datasets.frames import Features
+from eventcap.datasets.shards.index import Entry
+
+FEWEST_CLIPS, MOST_CLIPS = 2, 6
+_SHORTEST_CROP = 0.25  # of a clip. Uncropped, clips of one length would give boundaries away by position.
+
+
+def is_trimmed(entry: Entry) -> bool:
+    """Whether the video is one captioned event from end to end, and so can be stitched."""
+    return entry.clip and not entry.untimed and entry.captions > 0
+
+
+def choose_clips(first: int, clips: Sequence[int], rng: Generator) -> list[int]:
+    """`first` and a few other clips, in a random order."""
+    count = min(int(rng.integers(FEWEST_CLIPS, MOST_CLIPS + 1)), len(clips))
+    others = [clips[place] for place in rng.choice(len(clips), count, replace=False) if clips[place] != first]
+    return [int(clip) for clip in rng.permutation([first, *others[: count - 1]])]
+
+
+def stitch(clips: Sequence[tuple[Video, Features]], rng: Generator) -> tuple[Video, Features]:
+    """A random stretch of each clip, end to end, with an event for each. Times are in rows."""
+    pieces, events, start = [], [], 0
+    for clip, features in clips:
+        rows = max(1, round(len(features) * rng.uniform(_SHORTEST_CROP, 1)))
+        first = rng.integers(len(features) - rows + 1)
+        pieces.append(features[first : first + rows])
+        events.append(Event(start, start + rows, tuple(t for event in clip.events for t in event.captions)))
+        start += rows
+    return Video("+".join(clip.id for clip, _ in clips), start, tuple(events)), np.concatenate(pieces)

@@ -1,0 +1,68 @@
+"""The manifest: what a folder of shards holds, and the size and checksum of each of its files."""
+
+import io
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.files import parse_json
+from eventcap.core.settings import Settings
+from eventcap.core.types import FeatureSpace
+from eventcap.datasets.shards.storage import Folder, LocalFolder, StoredFile
+
+MANIFEST_FILE = "manifest.json"
+INDEX_FILE = "index.jsonl"
+FORMAT_VERSION = 1
+
+_MOST_BYTES = 10**8
+
+
+class Shard(StoredFile):
+    videos: PositiveInt
+
+
+class Manifest(Settings):
+    format_version: int = FORMAT_VERSION
+    feature_space: FeatureSpace
+    videos: NonNegativeInt
+    events: NonNegativeInt
+    captions: NonNegativeInt
+    references: PositiveInt  # how many annotation files
+    repairs: dict[str, int]
+    skipped: list[str]  # videos left out for lack of features
+    index: StoredFile
+    shards: Annotated[list[Shard], Field(min_length=1)]
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.index, *self.shards]
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    where, received = folder.where(MANIFEST_FILE), io.BytesIO()
+
+    def receive(chunk: bytes) -> None:
+        if received.tell() + len(chunk) > _MOST_BYTES:
+            raise EventcapError(f"{where} is over {_MOST_BYTES // 10**6} MB, too large for a manifest.")
+        received.write(chunk)
+
+    if not folder.has(MANIFEST_FILE):
+        raise EventcapError(
+            f"{folder.label} is not a folder of shards: it has no {MANIFEST_FILE}. "
+            "`eventcap prepare` makes one."
+        )
+    folder.stream(MANIFEST_FILE, receive)
+    content = parse_json(received.getvalue().decode(errors="replace"), where)
+    check_format_version(content, FORMAT_VERSION, where)
+    return Manifest.parse(content, where)
+
+
+def shard_files(folder: Path) -> list[Path]:
+    """The files that `prepare` wrote in a folder: none, unless it has a readable manifest."""
+    try:
+        manifest = read_manifest(LocalFolder(folder))
+    except EventcapError:
+        return []
+    return [folder / name for name in (MANIFEST_FILE, *(file.name for file in manifest.files))]

@@ -1,0 +1,240 @@
+"""Shards at an http(s):// or s3:// URL, read through fsspec a range at a time, with retries."""
+
+import io
+import os
+import random
+import re
+import time
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import cache, partial
+from http import HTTPStatus
+from importlib.util import find_spec
+from typing import Any, BinaryIO, TypeVar
+from urllib.parse import SplitResult
+
+import aiohttp
+import fsspec
+
+from eventcap.core.console import warn
+from eventcap.core.errors import EventcapError
+from eventcap.core.files import cache_folder
+from eventcap.datasets.shards.cache import cache_limit, open_cached
+from eventcap.datasets.shards.storage import CHUNK_BYTES, DamagedFile, Folder, Receiver, StoredFile
+
+Result = TypeVar("Result")
+
+# In seconds. A server that has never answered is more likely mistyped than restarting.
+_PATIENCE_AT_FIRST, _PATIENCE = 5.0, 60.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
+_LONGEST_SILENCE = 20.0
+
+_UNCOMPRESSED = {"Accept-Encoding": "identity"}  # or sizes and offsets would be those of other bytes
+
+
+class _RangeIgnored(Exception):
+    """The server answers a request for a part with the whole file."""
+
+
+class _ReceiverFailed(Exception):
+    """Carries a fault on this machine, such as a full disk, past the retries."""
+
+
+class _Transfer(io.RawIOBase):
+    """Where a read has got to, so that a new attempt goes on from there. fsspec writes to it as to a file."""
+
+    def __init__(self, receive: Receiver, offset: int, size: int | None) -> None:
+        self.position, self.end = offset, None if size is None else offset + size
+        self.repeated = 0  # how many of the coming bytes have been passed on already
+        self._receive = receive
+
+    def write(self, content: Any) -> int:
+        fresh = content[self.repeated :]
+        self.repeated -= len(content) - len(fresh)
+        wanted = fresh if self.end is None else fresh[: self.end - self.position]
+        try:
+            self._receive(wanted)
+        except OSError as error:
+            raise _ReceiverFailed from error
+        self.position += len(wanted)
+        if len(wanted) < len(fresh):
+            raise EOFError  # a server may send without end
+        return len(content)
+
+
+class _RemoteFolder(Folder):
+    def __init__(self, url: SplitResult, label: str) -> None:
+        self.label, self._url = label, url
+        self._has_answered = False
+
+    def size(self, name: str) -> int | None:
+        return self._patiently(name, partial(self._ask_size, name))
+
+    def stream(self, name: str, receive: Receiver, size: int | None = None) -> None:
+        self._transfer(name, _Transfer(receive, 0, size), whole=True)
+
+    def open(self, file: StoredFile) -> AbstractContextManager[BinaryIO]:
+        return open_cached(file, partial(self.check_content, file))
+
+    def read(self, file: StoredFile, offset: int, size: int) -> bytes:
+        content = io.BytesIO()
+        self._transfer(file.name, _Transfer(content.write, offset, size), whole=False)
+        return content.getvalue()
+
+    @abstractmethod
+    def _ask_size(self, name: str) -> int | None: ...
+
+    @abstractmethod
+    def _ask_bytes(self, name: str, transfer: _Transfer, whole: bool) -> None:
+        """One attempt at the rest of a transfer."""
+
+    def _address(self, name: str) -> str:
+        return self._url._replace(path=f"{self._url.path.rstrip('/')}/{name}", fragment="").geturl()
+
+    def _transfer(self, name: str, transfer: _Transfer, whole: bool) -> None:
+        def advance() -> bool:
+            """Whether there is more to ask for. Only an attempt that brings nothing counts as failed."""
+            before = transfer.position
+            try:
+                self._ask_bytes(name, transfer, whole)
+            except EOFError:
+                return False
+            except (aiohttp.ClientError, OSError):
+                if transfer.position == before:
+                    raise
+                return transfer.position != transfer.end
+            return transfer.end is not None and before < transfer.position < transfer.end
+
+        try:
+            while self._patiently(name, advance):
+                pass
+        except FileNotFoundError:
+            raise DamagedFile(self.where(name), "missing") from None
+        except _ReceiverFailed as failure:
+            raise failure.__cause__ or failure from None
+
+    def _patiently(self, name: str, attempt: Callable[[], Result]) -> Result:
+        patience = _PATIENCE if self._has_answered else _PATIENCE_AT_FIRST
+        deadline, pause = time.monotonic() + patience, _FIRST_PAUSE
+        while True:
+            try:
+                result = attempt()
+            except (EventcapError, FileNotFoundError, _RangeIgnored, _ReceiverFailed):
+                raise
+            except Exception as error:  # aiohttp, botocore and s3fs share no base class
+                fault = f"Cannot read {self.where(name)}: {_describe(error)}"
+                if not _may_pass(error):
+                    raise EventcapError(f"{fault}. Check the URL and the credentials.") from None
+                if pause > _FIRST_PAUSE and time.monotonic() > deadline:
+                    raise EventcapError(f"{fault}, also on retrying. Check the URL and the server.") from None
+                # By the system's randomness, so that ranks spread out and no seeded stream moves.
+                time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            else:
+                self._has_answered = True
+                return result
+
+
+class HttpFolder(_RemoteFolder):
+    _serves_ranges = True
+
+    def read(self, file: StoredFile, offset: int, size: int) -> bytes:
+        if self._serves_ranges:
+            with suppress(_RangeIgnored):
+                return super().read(file, offset, size)
+            self._serves_ranges = False
+            warn(
+                f"The server of {self.label} ignores Range requests, so whole shards are downloaded, and up "
+                f"to {cache_limit() / 1e9:g} GB kept in {cache_folder()}. For more data than that, use a "
+                "server that honours them, such as nginx."
+            )
+        return Folder.read(self, file, offset, size)
+
+    def _ask_size(self, name: str) -> int | None:
+        try:
+            return _filesystem("http", os.getpid()).info(self._address(name))["size"]
+        except FileNotFoundError as error:  # fsspec's word for every failure here
+            cause = error.__cause__
+            if cause is None or getattr(cause, "status", None) == HTTPStatus.NOT_FOUND:
+                raise
+            raise cause from None
+
+    def _ask_bytes(self, name: str, transfer: _Transfer, whole: bool) -> None:
+        async def before_the_body(response: aiohttp.ClientResponse) -> None:
+            from_the_start = response.status == HTTPStatus.OK
+            if from_the_start and not whole:
+                response.close()
+                raise _RangeIgnored
+            if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                response.close()
+                raise EOFError
+            transfer.repeated = transfer.position if from_the_start else 0
+
+        span = f"bytes={transfer.position}-{'' if transfer.end is None else transfer.end - 1}"
+        _filesystem("http", os.getpid()).get_file(
+            self._address(name),
+            transfer,
+            headers=_UNCOMPRESSED if whole and not transfer.position else _UNCOMPRESSED | {"Range": span},
+            raise_for_status=before_the_body,
+        )
+
+
+class S3Folder(_RemoteFolder):
+    """Credentials, region and endpoint come from the AWS variables and files, as for AWS's own tools."""
+
+    def __init__(self, url: SplitResult, label: str) -> None:
+        super().__init__(url, label)
+        if not find_spec("s3fs"):
+            raise EventcapError(f"Reading {label} needs s3fs. Install it: pip install s3fs")
+        if "@" in url.netloc or url.query:
+            raise EventcapError(
+                f"The URL of {label} holds credentials or a query, which S3 does not take. "
+                "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead."
+            )
+
+    def _ask_size(self, name: str) -> int:
+        return _filesystem("s3", os.getpid()).size(self._address(name))
+
+    def _ask_bytes(self, name: str, transfer: _Transfer, whole: bool) -> None:
+        if transfer.end is None:
+            transfer.end = self._ask_size(name)
+        if transfer.position < transfer.end:
+            end = min(transfer.end, transfer.position + CHUNK_BYTES)
+            transfer.write(
+                _filesystem("s3", os.getpid()).cat_file(self._address(name), start=transfer.position, end=end)
+            )
+
+
+@cache
+def _filesystem(protocol: str, process: int) -> Any:
+    """One for each process. A forked worker must neither use its parent's connections nor close them."""
+    if protocol == "s3":  # it has time-outs of its own
+        return fsspec.filesystem("s3", skip_instance_cache=True)
+    timeout = aiohttp.ClientTimeout(connect=_LONGEST_SILENCE, sock_read=_LONGEST_SILENCE)
+    configured = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
+    return fsspec.filesystem(
+        "http", skip_instance_cache=True, client_kwargs={"timeout": timeout} | configured
+    )
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, aiohttp.ClientResponseError):
+        return error.status >= 500 or error.status in (
+            HTTPStatus.REQUEST_TIMEOUT,
+            HTTPStatus.TOO_MANY_REQUESTS,
+        )
+    if "Credentials" in type(error).__name__:  # botocore's errors, and it may not be installed
+        return False
+    return not isinstance(error, PermissionError | ValueError | aiohttp.ClientSSLError)
+
+
+def _describe(error: Exception) -> str:
+    """Libraries quote the whole URL in their messages, with any password or token."""
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"the server answers {error.status} {error.message}".strip()
+    if isinstance(error, TimeoutError):
+        return "the server does not answer"
+    if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
+        return "the server drops the connection"
+    return re.sub(r"\S+://\S+", "the URL", str(error)).rstrip(".") or type(error).__name__

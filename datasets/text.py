@@ -1,0 +1,84 @@
+"""Captions as words: tokenizers, which give words their ids, and the concepts that words stand for."""
+
+import math
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+import regex
+
+PAD, START, END, MASK, UNKNOWN = range(5)
+SPECIAL_TOKENS = ("[PAD]", "[SOS]", "[EOS]", "[MASK]", "[UNK]")
+
+# Chinese and Japanese leave no space between words, so each character is a token.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]"
+_LETTERS = rf"(?:(?!{_UNSPACED})\w)+"
+_TOKEN = regex.compile(rf"{_UNSPACED}|{_LETTERS}(?:(?:['-]|(?<=\d)[.,:](?=\d)){_LETTERS})*")
+_SPACE_INSIDE_UNSPACED = regex.compile(rf"(?<={_UNSPACED}) (?={_UNSPACED})")
+
+# The dictionary lists these as nouns or verbs too, which in a caption they seldom are.
+_STOP_WORDS = frozenset(
+    """be have do can may will must he she it they we you i me him her his hers its them their theirs this
+    that these those who what which there here while up down out off back over around near past then now
+    other another one ones some any each both all many few several more most well like still even""".split()  # noqa: SIM905
+)
+
+
+def tokenize(caption: str) -> list[str]:
+    """Lower-case words, without the punctuation between them."""
+    return _TOKEN.findall(unicodedata.normalize("NFC", caption).lower().replace("’", "'"))
+
+
+class Vocabulary:
+    def __init__(
+        self, tokens: Sequence[str] = SPECIAL_TOKENS, by_frequency: Sequence[int] | None = None
+    ) -> None:
+        """`by_frequency` lists the words' ids from the commonest down. By default that is their order."""
+        self.tokens = tuple(tokens)
+        self.by_frequency = tuple(by_frequency or range(len(SPECIAL_TOKENS), len(self.tokens)))
+        self._places = {word: place for place, word in enumerate(self.by_frequency)}
+        self._ids = {token: number for number, token in enumerate(self.tokens)}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def extended(self, captions: Iterable[str], most: int) -> "Vocabulary":
+        """Add whichever of the captions' `most` commonest words are new. Known words keep their ids."""
+        counts = Counter(word for caption in captions for word in tokenize(caption))
+        commonest = sorted(counts, key=lambda word: (-counts[word], word))[:most]
+        tokens = [*self.tokens, *(word for word in commonest if word not in self._ids)]
+        # The new captions decide what is common. Words that are equally common in them keep their order.
+        earlier = [*self.by_frequency, *range(len(self), len(tokens))]
+        return Vocabulary(tokens, sorted(earlier, key=lambda word: -counts[tokens[word]]))
+
+    def rarity(self, token: int) -> float:
+        """The log of a word's place by frequency, which by Zipf's law is its log inverse frequency."""
+        return math.log(self._places[token] + 2)
+
+    def encode(self, caption: str) -> list[int]:
+        return [self._ids.get(word, UNKNOWN) for word in tokenize(caption)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return _SPACE_INSIDE_UNSPACED.sub("", " ".join(self.tokens[number] for number in ids))
+
+
+@cache
+def concept_of(word: str) -> str | None:
+    """A word that can be either goes by its verb, so that "dance", "dances" and "dancing" are one."""
+    from lemminflect import getAllLemmas  # it loads a dictionary
+
+    lemmas = getAllLemmas(word)
+    lemma = next(iter(lemmas.get("VERB") or lemmas.get("NOUN") or ()), None)
+    return None if word in _STOP_WORDS or lemma in _STOP_WORDS else lemma
+
+
+def concept_shares(captions: Iterable[str], fewest: int) -> dict[str, float]:
+    """Each concept that is in `fewest` captions or more, with its share of them, commonest first."""
+    counts: Counter[str] = Counter()
+    total = 0
+    for caption in captions:
+        counts.update({concept for word in tokenize(caption) if (concept := concept_of(word))})
+        total += 1
+    ranked = sorted(counts, key=lambda concept: (-counts[concept], concept))
+    return {concept: counts[concept] / total for concept in ranked if counts[concept] >= fewest}

@@ -1,0 +1,1 @@
+"""The metrics, each as its official tool computes it."""

@@ -1,0 +1,100 @@
+"""Caption scores for given events: each reference file on its own spans, then the mean over the files."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+
+import numpy as np
+
+from eventcap.core.types import Annotations, Predictions
+from eventcap.evaluation.metrics.meteor import Alignments, Pair
+from eventcap.evaluation.metrics.tally import Tallies, Tally, mean_of_tallies
+from eventcap.evaluation.protocols.challenge import Protocol
+from eventcap.evaluation.protocols.corpus import CorpusScorer
+from eventcap.evaluation.protocols.dense import DenseScorer
+from eventcap.evaluation.protocols.given_spans import on_annotated_spans
+from eventcap.evaluation.references import References
+
+CORPUS_NAMES = ("corpus_bleu_4", "corpus_meteor", "corpus_rouge_l", "corpus_cider")
+REPORTED_THRESHOLD = 0.9  # the tIoU at which UEDVC's Table 3 gives the challenge's scores of given events
+
+
+class GivenEventScorer:
+    """`words` maps every sentence, the empty one and the challenge's placeholder to its tokenised form."""
+
+    def __init__(
+        self,
+        references: References,
+        predictions: Predictions,
+        words: Mapping[str, str],
+        protocol: Protocol,
+        seed: int,
+    ) -> None:
+        self._references = references
+        self._files = [_OneFile(file, predictions, words, protocol, seed) for file in references.files]
+
+    def meteor_pairs(self) -> Iterator[Pair]:
+        return chain.from_iterable(file.meteor_pairs() for file in self._files)
+
+    def quick_tallies(self) -> Tallies:
+        return self._over_files([file.quick_tallies() for file in self._files])
+
+    def meteor_tallies(self, alignments: Alignments) -> Tallies:
+        return self._over_files([file.meteor_tallies(alignments) for file in self._files])
+
+    def _over_files(self, each_file: list[Tallies]) -> Tallies:
+        places = [self._references.places(file.ids) for file in self._files]
+        videos = len(self._references.ids)
+        tallies = {}
+        for name in each_file[0]:
+            parts = [file[name].regrouped(rows, videos) for file, rows in zip(each_file, places, strict=True)]
+            if name == "soda_c_mr":  # which takes each video's best file, where the others take the mean
+                tallies[name] = Tally(np.max([part.counts for part in parts], axis=0), parts[0].formula)
+            else:
+                tallies[name] = mean_of_tallies(parts)
+        suffix = f"@{REPORTED_THRESHOLD}"
+        return tallies | {
+            name.removesuffix(suffix): tallies[name] for name in tallies if name.endswith(suffix)
+        }
+
+
+class _OneFile:
+    """The scores that a file gives when it is the only reference, and the predictions are on its spans."""
+
+    def __init__(
+        self,
+        file: Annotations,
+        predictions: Predictions,
+        words: Mapping[str, str],
+        protocol: Protocol,
+        seed: int,
+    ) -> None:
+        alone = References([file])
+        self.ids = alone.ids
+        answers = {name: on_annotated_spans(file[name], predictions.get(name, [])) for name in self.ids}
+        listed = {name: answers[name] for name in self.ids if name in predictions}
+        self._dense = DenseScorer(alone, listed, words, protocol, seed)
+        self._corpus = CorpusScorer(
+            [
+                (words[answer.sentence], tuple(words[caption] for caption in event.captions))
+                for name in self.ids
+                for event, answer in zip(file[name].events, answers[name], strict=True)
+            ]
+        )
+        self._video_of_segment = alone.places(name for name in self.ids for _ in file[name].events)
+
+    def meteor_pairs(self) -> Iterator[Pair]:
+        return chain(self._dense.meteor_pairs(), self._corpus.meteor_pairs())
+
+    def quick_tallies(self) -> Tallies:
+        return self._dense.quick_tallies() | self._by_video(self._corpus.quick_tallies())
+
+    def meteor_tallies(self, alignments: Alignments) -> Tallies:
+        corpus = self._by_video(self._corpus.meteor_tallies(alignments))
+        return self._dense.meteor_tallies(alignments) | corpus
+
+    def _by_video(self, by_segment: Tallies) -> Tallies:
+        """The bootstrap draws whole videos, so the segments of each are summed."""
+        return {
+            f"corpus_{name}": tally.regrouped(self._video_of_segment, len(self.ids))
+            for name, tally in by_segment.items()
+        }

@@ -1,0 +1,97 @@
+"""The commands that make and examine features and shards."""
+
+import json as json_module
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+import yaml
+
+import eventcap
+from eventcap.datasets.annotations.clip_formats import Language
+from eventcap.datasets.annotations.read import Format
+
+Videos = Annotated[list[Path], tyro.conf.arg(metavar="VIDEO...")]
+
+
+def prepare(
+    annotations: list[Path],
+    /,
+    *,
+    features: list[Path],
+    out: Path,
+    split: str | None = None,
+    format: Format | None = None,
+    language: Language | None = None,
+    feature_space: str | None = None,
+    skip_missing: bool = False,
+    videos_per_shard: int = 1000,
+    overwrite: bool = False,
+) -> None:
+    """Turn annotations and features into WebDataset shards.
+
+    Args:
+        annotations: Data sets' files or tables. Those about the same videos become several references.
+        features: HDF5 or .npz files, or folders of .npy or .npz files. Several are joined along the width.
+        out: The folder for the shards.
+        split: The split to take: its name, or a file that lists its videos.
+        format: The annotations' format. By default it is detected from the content.
+        language: Which of VATEX's captions to take. By default, the English ones if there are any.
+        feature_space: A name for the features' extractor. A model refuses features of another name.
+        skip_missing: Leave out the videos that have no features, and record them.
+        videos_per_shard: The most videos in one shard.
+        overwrite: Use a folder that holds other files. Those that share a name with a shard are replaced.
+    """
+    eventcap.prepare(
+        annotations,
+        features=features,
+        out=out,
+        split=split,
+        format=format,
+        language=language,
+        feature_space=feature_space,
+        skip_missing=skip_missing,
+        videos_per_shard=videos_per_shard,
+        overwrite=overwrite,
+    )
+
+
+def inspect(path: str, /, *, verify: bool = False, json: bool = False) -> None:
+    """Describe shards or a model.
+
+    Args:
+        path: A folder of shards or its URL, a model folder, a run folder or a model's address.
+        verify: Read every byte of the shards, and name those that are truncated or altered.
+        json: Print JSON.
+    """
+    facts = eventcap.inspect(path, verify=verify)
+    print(
+        json_module.dumps(facts, indent=2)
+        if json
+        else yaml.safe_dump(facts, sort_keys=False, allow_unicode=True).strip()
+    )
+
+
+def extract(
+    videos: Videos,
+    /,
+    *,
+    out: Path,
+    backbone: str = "google/siglip-base-patch16-224",
+    frame_rate: float = 2.0,
+    batch_size: int = 32,
+    overwrite: bool = False,
+) -> None:
+    """Turn video files into features, with a pretrained image model.
+
+    Args:
+        videos: Files, or folders of mp4, mkv, webm, avi, mov and gif files.
+        out: The HDF5 file. Videos that it holds already are skipped, so the same command resumes.
+        backbone: An image model's name on the Hugging Face hub, its folder, or builtin, which has no weights.
+        frame_rate: Rows of features for each second of video.
+        batch_size: Frames that go through the backbone together.
+        overwrite: Replace a file at --out that is another tool's, or holds another backbone's features.
+    """
+    eventcap.extract(
+        videos, out=out, backbone=backbone, frame_rate=frame_rate, batch_size=batch_size, overwrite=overwrite
+    )

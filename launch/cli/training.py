@@ -1,0 +1,116 @@
+"""The commands that train: one for each stage, `train` and `tune`."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import tyro
+
+import eventcap
+from eventcap.core.errors import EventcapError
+from eventcap.launch.flags import FinetuneFlags, PretrainFlags, RecipeFlags, TrainingFlags, WeaklyFlags
+
+_FLAT = tyro.conf.arg(name="")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneFlags(RecipeFlags):
+    sweep: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="lambda|induced-set|FILE")]
+    """One of the papers' two sweeps, or a YAML file that describes another."""
+    values: Annotated[list[str], tyro.conf.arg(metavar="VALUE...")] = field(default_factory=list)
+    """The values to try, such as 0 1/3 1, in a sweep over one setting."""
+    trials: int | None = None
+    """How many points to try: of a grid, so many from all over it."""
+    seeds: int | None = None
+    """Run each point with so many seeds, from --seed on, and rank the means."""
+    asha: bool = False
+    """Stop the worse half of the trials at validations 1, 2, 4 and so on."""
+    best_by: Annotated[str | None, tyro.conf.arg(metavar="SCORE")] = None
+    """The validation score that judges the trials: f1, cider, meteor, soda_c, r1_tiou_0.5 and so on."""
+    induced_set_size: Annotated[int | None, tyro.conf.arg(metavar="K")] = None
+    """As in `weakly`, for a sweep over its other settings."""
+    ranks: int = 1
+    """DeepSpeed ranks a trial."""
+    cpus: int = 1
+    """Cores a rank."""
+    gpus: float | None = None
+    """GPUs a rank: 1 where there are any, or 0, or a share such as 0.5."""
+    parallel: int | None = None
+    """The most trials at once. By default, as many as fit."""
+    address: Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT")] = None
+    """A Ray cluster to run on. The default is RAY_ADDRESS, and without that, this machine."""
+
+    def _own(self) -> dict[str, object]:
+        ours = {"finetune.best_by": None, "weakly.network.induced_set_size": self.induced_set_size}
+        return super()._own() | ours
+
+
+def tune(flags: Annotated[TuneFlags, tyro.conf.arg(name="")]) -> None:
+    """Sweep λ, the induced set's size or any other settings, with Ray Tune."""
+    from eventcap.core.settings_file import parse_yaml
+    from eventcap.launch.run_sweep import STAGES
+
+    sweep = eventcap.load_sweep(
+        flags.sweep,
+        values=[parse_yaml(text, f"--values {text:.60}") for text in flags.values],
+        trials=flags.trials,
+        seeds=flags.seeds,
+        asha=flags.asha or None,
+        best_by=flags.best_by,
+    )
+    stages = STAGES[sweep.command]
+    for name in flags.settings(*stages):
+        if name in sweep.space:
+            raise EventcapError(f"A flag sets {name}, which the sweep varies. Leave it out, or use --values.")
+        if name.partition(".")[0] in {"pretrain", "finetune", "weakly"} - {*stages}:
+            raise EventcapError(f"A flag sets {name}, which `eventcap {sweep.command}` does not read.")
+    eventcap.run_sweep(
+        flags.to_config(*stages),
+        sweep,
+        flags.out,
+        address=flags.address or os.environ.get("RAY_ADDRESS") or None,
+        ranks=flags.ranks,
+        cpus=flags.cpus,
+        gpus=flags.gpus,
+        parallel=flags.parallel,
+        register=flags.register,
+        overwrite=flags.overwrite,
+    )
+
+
+def concepts(flags: Annotated[TrainingFlags, _FLAT]) -> None:
+    """Train the BiLSTM whose hidden states are concept features."""
+    eventcap.run_concepts(
+        flags.to_config("concepts"), flags.out, register=flags.register, overwrite=flags.overwrite
+    )
+
+
+def pretrain(flags: Annotated[PretrainFlags, _FLAT]) -> None:
+    """Pretrain with MLM, MVFR and MEFM."""
+    eventcap.run_pretraining(
+        flags.to_config("pretrain"), flags.out, register=flags.register, overwrite=flags.overwrite
+    )
+
+
+def finetune(flags: Annotated[FinetuneFlags, _FLAT]) -> None:
+    """Fine-tune for detection, captioning or both, from --init or from scratch."""
+    eventcap.run_finetuning(
+        flags.to_config("finetune"), flags.out, register=flags.register, overwrite=flags.overwrite
+    )
+
+
+def train(flags: Annotated[RecipeFlags, _FLAT]) -> None:
+    """Run the whole recipe: pretrain, fine-tune, predict and evaluate."""
+    eventcap.run_recipe(
+        flags.to_config("concepts", "pretrain", "finetune"),
+        flags.out,
+        register=flags.register,
+        overwrite=flags.overwrite,
+    )
+
+
+def weakly(flags: Annotated[WeaklyFlags, _FLAT]) -> None:
+    """Train EC-SL, from captions that need no timestamps."""
+    eventcap.run_weakly(
+        flags.to_config("weakly"), flags.out, register=flags.register, overwrite=flags.overwrite
+    )

@@ -1,0 +1,1 @@
+"""The demo, which renders its own videos."""

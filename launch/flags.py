@@ -1,0 +1,202 @@
+"""The flags of the training commands, and the config that they stand for."""
+
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import tyro
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.files import read_json
+
+if TYPE_CHECKING:
+    from eventcap.launch.config import Config
+
+_LOOP_FLAGS = (
+    "steps",
+    "batch_size",
+    "micro_batch_size",
+    "learning_rate",
+    "validate_every",
+    "checkpoint_every",
+    "checkpoint_minutes",
+    "keep_checkpoints",
+    "stop_after_minutes",
+    "timeout_minutes",
+    "workers",
+    "precision",
+    "zero_stage",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingFlags:
+    train: Annotated[list[str], tyro.conf.arg(metavar="SHARDS...")] = field(default_factory=list)
+    """The shards to train on: one or more sources, by path or URL."""
+    weights: Annotated[list[float], tyro.conf.arg(metavar="W...")] = field(default_factory=list)
+    """How often each source is drawn, relative to the others. By default, as its size."""
+    stitch: bool = False
+    """Join random clips into untrimmed videos, so that they teach detection too."""
+    val: Annotated[str | None, tyro.conf.arg(metavar="SHARDS")] = None
+    """The shards to validate on, which pick the best model."""
+    out: Annotated[Path, tyro.conf.arg(metavar="RUN")]
+    """The run folder. The same command, run again, resumes there."""
+    overwrite: bool = False
+    """Replace files in --out that this run did not write."""
+    preset: Literal["tiny", "small", "base", "paper"] | None = None
+    """The settings to start from: base, unless --init or --config names another."""
+    config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
+    """A YAML file of settings, such as an earlier run's config.yaml."""
+    steps: int | None = None
+    """Optimiser steps, for each stage."""
+    seed: int | None = None
+    """Decides the first weights, the order of the data, the masks and dropout."""
+    batch_size: int | None = None
+    """Rows a step, over all ranks."""
+    micro_batch_size: int | None = None
+    """Rows a forward pass. It changes the memory used, not what is learned."""
+    learning_rate: float | None = None
+    """The rate after warm-up."""
+    validate_every: int | None = None
+    """Steps between validations."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints."""
+    checkpoint_minutes: float | None = None
+    """The longest time between checkpoints."""
+    keep_checkpoints: int | None = None
+    """How many of the newest checkpoints to keep, beside the best."""
+    stop_after_minutes: float | None = None
+    """A time budget, after which the job saves and exits with status 75."""
+    timeout_minutes: float | None = None
+    """The time within which a stuck rank ends a job of several."""
+    workers: int | None = None
+    """Data-loading processes for each rank: by default none on a CPU, and up to 4 for a GPU."""
+    precision: Literal["float32", "bf16", "fp16"] | None = None
+    """Of the forward and backward passes. The weights are always float32."""
+    zero_stage: Literal[0, 1, 2, 3] | None = None
+    """What the ranks share out: nothing, the optimiser, the gradients too, or the weights too."""
+    deepspeed_config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
+    """A DeepSpeed JSON of your own. A value that conflicts with these settings is an error."""
+    ignore_feature_space: bool = False
+    """Accept features of the right width whose feature space has another name."""
+    register: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
+    """Make the finished model a version of this name in the MLflow model registry."""
+    set: Annotated[list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="NAME=VALUE...")] = (
+        field(default_factory=list)
+    )
+    """Any other settings, such as model.dropout=0.2."""
+
+    def to_config(self, *stages: str) -> "Config":
+        from eventcap.launch.config import load_config
+
+        return load_config(
+            train=self.train,
+            val=self.val,
+            preset=self.preset,
+            file=self.config,
+            settings=self.settings(*stages),
+            out=None if self.overwrite else self.out,
+        )
+
+    def settings(self, *stages: str) -> dict[str, object]:
+        """The single values that the flags give, by dotted name."""
+        flags = {f"{stage}.{name}": getattr(self, name) for stage in stages for name in _LOOP_FLAGS}
+        flags |= {"seed": self.seed, "weights": self.weights or None, "stitch": self.stitch or None}
+        flags |= {"ignore_feature_space": self.ignore_feature_space or None} | self._own()
+        from_json = _read_deepspeed_config(self.deepspeed_config) if self.deepspeed_config else {}
+        settings = {f"{stage}.{name}": value for stage in stages for name, value in from_json.items()}
+        settings |= dict(parse_setting(text) for group in self.set for text in group)
+        return settings | {name: value for name, value in flags.items() if value is not None}
+
+    def _own(self) -> dict[str, object]:
+        """The settings behind a subclass's flags."""
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags(TrainingFlags):
+    init: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
+    """A model to start from, by folder or address, instead of a new network."""
+    new_feature_space: bool = False
+    """Give the model in --init a new input projection for any features that it has not seen."""
+    concept_model: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
+    """A model from `eventcap concepts`, whose concept features a new network gets too."""
+    compile: bool = False
+    """Run UEDVC's layers through torch.compile. It takes a minute at the start."""
+
+    def settings(self, *stages: str) -> dict[str, object]:
+        compiled = [stage for stage in stages if stage != "concepts"] if self.compile else []
+        return super().settings(*stages) | {f"{stage}.compile": True for stage in compiled}
+
+    def _own(self) -> dict[str, object]:
+        return {
+            "init": self.init,
+            "new_feature_space": self.new_feature_space or None,
+            "concept_model": self.concept_model,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainFlags(ModelFlags):
+    lambda_: Annotated[str | None, tyro.conf.arg(name="lambda", metavar="P")] = None
+    """The share of three-modality batches, such as 0.5 or 1/3."""
+
+    def _own(self) -> dict[str, object]:
+        try:
+            share = None if self.lambda_ is None else float(Fraction(self.lambda_))
+        except (ValueError, ZeroDivisionError):
+            raise EventcapError(
+                f"--lambda should be a number such as 0.5 or 1/3, not '{self.lambda_}'."
+            ) from None
+        return super()._own() | {"pretrain.lambda": share}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneFlags(ModelFlags):
+    task: Literal["detection", "captioning", "both"] | None = None
+    """What to learn: both, or captioning where the data are clips."""
+    best_by: Annotated[str | None, tyro.conf.arg(metavar="SCORE")] = None
+    """The validation score that picks the model: loss, f1, cider, meteor, soda_c and so on."""
+
+    def _own(self) -> dict[str, object]:
+        return super()._own() | {"finetune.task": self.task, "finetune.best_by": self.best_by}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeFlags(FinetuneFlags, PretrainFlags):
+    concepts: bool = False
+    """Train a concept model first, and use its features."""
+
+    def _own(self) -> dict[str, object]:
+        return super()._own() | {"train_concepts": self.concepts or None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeaklyFlags(TrainingFlags):
+    induced_set_size: Annotated[int | None, tyro.conf.arg(metavar="K")] = None
+    """How many of a video's top concepts lend their features to the captioner."""
+    best_by: Annotated[str | None, tyro.conf.arg(metavar="SCORE")] = None
+    """What picks the model: loss, or a score that uses validation timestamps, such as meteor."""
+
+    def _own(self) -> dict[str, object]:
+        return {"weakly.network.induced_set_size": self.induced_set_size, "weakly.best_by": self.best_by}
+
+
+def _read_deepspeed_config(path: Path) -> dict[str, object]:
+    """The settings that the file stands for. They hold its content, so that config.yaml is complete."""
+    from eventcap.training.deepspeed_config import implied_settings
+
+    content = read_json(path)
+    if not isinstance(content, dict):
+        raise EventcapError(f"--deepspeed-config {path} should hold a JSON object of DeepSpeed's settings.")
+    return {"deepspeed": content} | implied_settings(content)
+
+
+def parse_setting(text: str) -> tuple[str, object]:
+    from eventcap.core.settings_file import parse_yaml  # pydantic would slow --help down
+
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise EventcapError(f"--set takes NAME=VALUE, such as model.dropout=0.2, not '{text}'.")
+    return name, parse_yaml(value, f"The value of --set {name}")

@@ -1,0 +1,192 @@
+"""`tune`: from a config and a sweep to trials, each of them checked before the first starts."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from eventcap.core.console import say, warn
+from eventcap.core.distributed.environment import find_place
+from eventcap.core.distributed.world import World
+from eventcap.core.errors import EventcapError
+from eventcap.core.types import AnyPath
+from eventcap.datasets.sampling.mixture import Data
+from eventcap.finetune.task import choose_job
+from eventcap.finetune.validation import Validator, make_validator
+from eventcap.launch.config import Config, with_settings
+from eventcap.launch.recipe import for_target_sources
+from eventcap.launch.stages import open_data, run_folder, stored_settings, training
+from eventcap.training.engine import BatchPlan
+from eventcap.tune.plan import Resources
+from eventcap.tune.space import Point, Sweep
+from eventcap.tune.supervisor import SWEEP_OUTPUTS, conduct
+from eventcap.tune.trial import Trial, shown, trial_name
+from eventcap.weakly.validation import make_weak_validator
+
+STAGES = {"train": ("concepts", "pretrain", "finetune"), "finetune": ("finetune",), "weakly": ("weakly",)}
+
+_SECTIONS = ("model", "concepts", "pretrain", "finetune", "weakly")
+_NOT_SWEPT = {
+    "seed": "Repeat the trials with --seeds.",
+    "val": "Trials are compared on the same data.",
+    "best_by": "Trials are compared by the same score.",
+    "preset": "Sweep the settings in which the presets differ.",
+    "format_version": "It is no setting.",
+    "stop_after_minutes": "It is the budget of the whole sweep.",
+}
+
+
+def run_sweep(
+    config: Config,
+    sweep: Sweep,
+    out: AnyPath,
+    *,
+    address: str | None = None,
+    ranks: int = 1,
+    cpus: int = 1,
+    gpus: float | None = None,
+    parallel: int | None = None,
+    register: str | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Run a sweep around `config` in the folder `out`, or resume it there. Returns the best model's folder.
+
+    Ray is started on this machine, unless `address` names a cluster. A trial has `ranks`, each with `cpus`
+    and `gpus`, and at most `parallel` trials run at once. `overwrite` lets the sweep replace files in `out`
+    that it did not write.
+    """
+    if find_place().size > 1:
+        raise EventcapError("A sweep starts its own ranks. Run it without a launcher, and pass --ranks.")
+    if config.val is None:
+        raise EventcapError("Trials are judged on validation data. Pass --val SHARDS.")
+    asked = {"address": address, "ranks": ranks, "cpus": cpus, "gpus": gpus, "parallel": parallel}
+    resources, out = Resources.parse(asked, "The trials' resources"), Path(out).absolute()
+    judged = STAGES[sweep.command][-1]
+    minutes = getattr(config, judged).stop_after_minutes
+    with training(config, out, register, overwrite) as config:
+        data = open_data(config)
+        config = _for_sweeping(config, sweep, data)
+        trials = _trials(config, sweep, out, ranks)
+        run = run_folder(config, data, out, f"tune {sweep.command}", list(STAGES[sweep.command]))
+        run = replace(
+            run,
+            config=run.config | {"sweep": sweep.model_dump(mode="json")},
+            more_outputs=SWEEP_OUTPUTS,
+            overwrite=overwrite,
+        )
+        with run.claimed(World(0, 1, torch.device("cpu"))):
+            conduct(
+                run,
+                trials,
+                resources,
+                asha=sweep.asha,
+                rank_module="eventcap.launch.trial_rank",
+                minutes=minutes,
+            )
+    return run.model
+
+
+def _for_sweeping(config: Config, sweep: Sweep, data: Data) -> Config:
+    """The config that all trials share, with the score that judges them."""
+    stages = STAGES[sweep.command]
+    shared: dict[str, object] = {f"{stage}.stop_after_minutes": None for stage in stages}
+    if "pretrain.lambda" in sweep.space and config.pretrain.detector_lambda is not None:
+        say("pretrain.detector_lambda is left out, so that a trial's λ decides its detection too.")
+        shared["pretrain.detector_lambda"] = None
+    best_by = _score(config, sweep, data)
+    if best_by == "loss":
+        warn(
+            "Trials are ranked by validation loss, which misleads if a swept setting changes the loss itself."
+        )
+    return with_settings(config, shared | {f"{stages[-1]}.best_by": best_by}, "The sweep")
+
+
+def _score(config: Config, sweep: Sweep, data: Data) -> str:
+    assert data.val
+    if sweep.command != "weakly":
+        target = for_target_sources(config, data) if sweep.command == "train" else config
+        job = choose_job(config.finetune.task, open_data(target).train)
+        settings = config.finetune.model_copy(update={"best_by": sweep.best_by or config.finetune.best_by})
+        validator = make_validator(data.val, job, settings)
+        assert validator
+        return validator.best_by
+    best_by = sweep.best_by or config.weakly.best_by
+    if not sweep.best_by and "best_by" not in config.weakly.model_fields_set and data.val.has_timed_events:
+        best_by = Validator(data.val, "both", config.weakly.meteor, None).best_by
+    make_weak_validator(data.val, config.weakly.model_copy(update={"best_by": best_by}))
+    return best_by
+
+
+def _trials(config: Config, sweep: Sweep, out: Path, ranks: int) -> list[Trial]:
+    for name in sweep.space:
+        _check_name(name, config, sweep)
+    trials: dict[str, Trial] = {}
+    points = sweep.points(config.seed)
+    for seed in range(config.seed, config.seed + sweep.seeds):  # a first answer comes before its repeats
+        for point in points:
+            trial = _trial(config, sweep.command, point, seed, out, ranks)
+            trials[trial.name] = trial
+    if len(trials) < (asked := (sweep.trials or len(points)) * sweep.seeds):
+        say(f"There are only {len(trials)} different trials, not {asked}.")
+    if sweep.asha and all(trial.planned_validations < 2 for trial in trials.values()):
+        raise EventcapError(
+            "ASHA stops trials at their validations, and these validate only at their end. "
+            "Lower --validate-every."
+        )
+    return list(trials.values())
+
+
+def _check_name(name: str, config: Config, sweep: Sweep) -> None:
+    """A setting that no trial reads would give a table of one result, over and over."""
+    section, key = name.partition(".")[0], name.rpartition(".")[2]
+    if key in _NOT_SWEPT:
+        raise EventcapError(f"{name} cannot be swept. {_NOT_SWEPT[key]}")
+    read = {*STAGES[sweep.command], *(["model"] if sweep.command != "weakly" else [])}
+    if not config.train_concepts and "train_concepts" not in sweep.space:
+        read.discard("concepts")
+    if section in _SECTIONS and section not in read:
+        raise EventcapError(
+            f"{name} has no effect on `eventcap {sweep.command}` as it is set up. "
+            f"Sweep a setting under {', '.join(sorted(read))}, or name another command in the sweep's file."
+        )
+
+
+def _trial(shared: Config, command: str, point: Point, seed: int, out: Path, ranks: int) -> Trial:
+    source = f"The trial with {', '.join(f'{name}={shown(value)}' for name, value in point.items())}"
+    config = with_settings(shared, point | {"seed": seed}, source)
+    stages = [stage for stage in STAGES[command] if stage != "concepts" or config.train_concepts]
+    try:
+        world = World(0, ranks, torch.device("cpu"))
+        plans = {stage: BatchPlan.make(getattr(config, stage), world) for stage in stages}
+    except EventcapError as error:
+        raise EventcapError(f"{source}: {error}") from None
+    if (
+        command == "train"
+        and config.pretrain.detector_lambda is not None
+        and config.finetune.task in (None, "both")
+    ):
+        raise EventcapError(
+            "With pretrain.detector_lambda, `train` makes two networks, and a trial is judged by one. "
+            "Pass --task detection or --task captioning, or --set pretrain.detector_lambda=null."
+        )
+    if ranks > 1:  # so that one process, given the trial's config, draws the same dropout
+        sizes = {f"{stage}.micro_batch_size": plan.micro_batch_size for stage, plan in plans.items()}
+        config = with_settings(config, sizes, source)
+    # The values as they were understood, so that 1e-3 and 0.001 are one trial.
+    settings = stored_settings(config)
+    point = {name: _look_up(settings, name) for name in point}
+    return Trial(
+        folder=out / "trials" / trial_name(point, seed),
+        command=command,
+        point=point,
+        config=config.model_dump(mode="json"),
+        public_config=settings,
+        stages=stages,
+    )
+
+
+def _look_up(settings: object, name: str) -> object:
+    for key in name.split("."):
+        assert isinstance(settings, dict)
+        settings = settings[key]
+    return settings

@@ -1,0 +1,1 @@
+"""Writing captions a token at a time, with any network."""

@@ -1,0 +1,37 @@
+"""Describing events by beam search. A beam of one is greedy decoding."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from eventcap.models.decoding.sequences import Choice, Decoder, Description, Request, Sequences
+from eventcap.models.decoding.settings import DecodingSettings
+
+
+def describe(speaker: Decoder, requests: Sequence[Request], settings: DecodingSettings) -> list[Description]:
+    """A caption for each request. The place of a beam that has ended is not refilled."""
+    size = settings.beam_size or 1
+    sequences = Sequences(speaker, requests, settings.no_repeat)
+    while sequences.beams:
+        scores = sequences.next_words()
+        best = scores.topk(min(size, scores.shape[1]), dim=1)
+        candidates = defaultdict(list)
+        for number, (beam, gains, words) in enumerate(
+            zip(sequences.beams, best.values.tolist(), best.indices.tolist(), strict=True)
+        ):
+            for gain, word in zip(gains, words, strict=True):
+                if gain > -math.inf:
+                    total = beam.so_far.log_probability + gain
+                    candidates[beam.request].append((total, Choice(number, word, gain)))
+        sequences.advance(
+            [
+                choice
+                for request, options in candidates.items()
+                for _, choice in sorted(options, reverse=True)[: size - len(sequences.finished[request])]
+            ]
+        )
+
+    def merit(description: Description) -> float:
+        return description.log_probability / (len(description.words) + 1) ** settings.length_penalty
+
+    return [max(options, key=merit) for options in sequences.finished]

@@ -1,0 +1,103 @@
+"""Captions that grow a word at a time, from any network. Search and sampling both use them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from eventcap.datasets.frames import Span
+from eventcap.datasets.text import END, MASK, PAD, START, UNKNOWN
+
+Words = tuple[int, ...]
+
+
+class Request(NamedTuple):
+    """An event to describe."""
+
+    row: int
+    number: int  # its place among the video's events
+    span: Span
+
+
+class Description(NamedTuple):
+    words: Words
+    log_probability: float  # of the words and, once finished, of the end marker
+
+    @property
+    def confidence(self) -> float:
+        """The geometric mean of the tokens' probabilities."""
+        return math.exp(self.log_probability / (len(self.words) + 1))
+
+
+class Beam(NamedTuple):
+    request: int
+    so_far: Description
+
+
+class Choice(NamedTuple):
+    """A beam's next word. A beam may be continued in several ways, or in none."""
+
+    beam: int
+    word: int
+    gain: float  # the word's log-probability
+
+
+class Decoder(Protocol):
+    """A network and the videos that it has encoded. Its memory is whatever spares it reading words twice."""
+
+    @property
+    def max_words(self) -> int: ...
+
+    def next_logits(
+        self, requests: Sequence[Request], said: Sequence[Words], memory: Any
+    ) -> tuple[Tensor, Any]:
+        """(beams, vocabulary) and the new memory, from each beam's request and words. It starts as None."""
+
+    def carry_on(self, memory: Any, parents: Tensor) -> Any:
+        """The memory of the beams that continue these earlier ones."""
+
+
+class Sequences:
+    """It starts with one empty beam for each request. A beam leaves the batch when it ends."""
+
+    def __init__(self, speaker: Decoder, requests: Sequence[Request], no_repeat: int) -> None:
+        self._speaker, self._requests, self._no_repeat = speaker, requests, no_repeat
+        self._memory: Any = None
+        self.beams = [Beam(number, Description((), 0.0)) for number in range(len(requests))]
+        self.finished: list[list[Description]] = [[] for _ in requests]
+
+    @torch.no_grad()
+    def next_words(self) -> Tensor:
+        """Log-probabilities, (beams, vocabulary), with -inf for a word that may not come next."""
+        requests = [self._requests[beam.request] for beam in self.beams]
+        said = [beam.so_far.words for beam in self.beams]
+        logits, self._memory = self._speaker.next_logits(requests, said, self._memory)
+        scores = logits.float().log_softmax(dim=1)
+        return scores.masked_fill(self._banned(scores.shape).to(scores.device), -math.inf)
+
+    def advance(self, choices: Sequence[Choice]) -> None:
+        earlier, self.beams, parents = self.beams, [], []
+        for parent, word, gain in choices:
+            request, (words, score) = earlier[parent]
+            if word == END:
+                self.finished[request].append(Description(words, score + gain))
+            else:
+                self.beams.append(Beam(request, Description((*words, word), score + gain)))
+                parents.append(parent)
+        self._memory = self._speaker.carry_on(self._memory, torch.tensor(parents, dtype=torch.long))
+
+    def _banned(self, shape: torch.Size) -> Tensor:
+        """Special tokens, empty and endless captions, and repeated phrases."""
+        length = len(self.beams[0].so_far.words)
+        banned = torch.full(shape, length >= self._speaker.max_words)
+        banned[:, [PAD, START, MASK, UNKNOWN]] = True
+        banned[:, END] = length == 0
+        if run := self._no_repeat:
+            for place, beam in enumerate(self.beams):
+                words = beam.so_far.words
+                for start in range(length - run + 1):
+                    if words[start : start + run - 1] == words[length - run + 1 :]:
+                        banned[place, words[start + run - 1]] = True
+        return banned

@@ -1,0 +1,1 @@
+"""EC-SL: its network and its predictions."""

@@ -1,0 +1,144 @@
+"""Prediction with EC-SL (section 4.1): describing windows, and finding sentences."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eventcap.core.types import Prediction
+from eventcap.datasets.frames import Span, resample, to_seconds, to_span
+from eventcap.datasets.text import START
+from eventcap.models.decoding.beam import describe
+from eventcap.models.decoding.consensus import describe_by_consensus
+from eventcap.models.decoding.sequences import Description, Request, Words
+from eventcap.models.decoding.settings import DecodingSettings
+from eventcap.models.ecsl.captioner import LstmState, log_mask
+from eventcap.models.ecsl.grouping import Proposal, group, suppress, windows
+from eventcap.models.ecsl.localiser import Match
+from eventcap.models.ecsl.network import ECSL, Sentences, Videos
+from eventcap.models.model import WeakModel
+from eventcap.models.protocol import VideoInput
+
+_WINDOWS = (3, 2, 1)  # thirds, halves and the whole
+_SENTENCES_AT_ONCE = 512
+_SAME_EVENT = 0.7  # the tIoU above which the less confident of two events is dropped
+
+
+@torch.no_grad()
+def predict_events(
+    model: WeakModel, inputs: Sequence[VideoInput], settings: DecodingSettings
+) -> list[list[Prediction]]:
+    """Each video's events: those given, or else the most confident of its proposals."""
+    network, frames = model.module, model.module.settings.frames
+    videos = _encode(network, inputs)
+    proposed = _propose(
+        network, videos, [row for row, video in enumerate(inputs) if video.given_spans is None]
+    )
+    spans = [
+        proposed.get(row) or [to_span(*each, video.duration, frames) for each in video.given_spans or ()]
+        for row, video in enumerate(inputs)
+    ]
+    requests = [Request(row, 0, span) for row, each in enumerate(spans) for span in dict.fromkeys(each)]
+    described = dict(zip(requests, _describe(model, videos, requests, settings), strict=True))
+
+    def events(row: int, video: VideoInput) -> list[Prediction]:
+        captions = {span: described[Request(row, 0, span)] for span in spans[row]}
+        chosen, times = spans[row], video.given_spans
+        if times is None:
+            ranked = sorted(captions, key=lambda span: -captions[span].confidence)  # Eq. 17
+            chosen = sorted(suppress(ranked, _SAME_EVENT, network.settings.events))
+            times = [to_seconds(span, video.duration, frames) for span in chosen]
+        return [
+            Prediction(*time, model.vocabulary.decode(captions[span].words), captions[span].confidence)
+            for span, time in zip(chosen, times, strict=True)
+        ]
+
+    return [events(row, video) for row, video in enumerate(inputs)]
+
+
+@torch.no_grad()
+def find_sentences(
+    model: WeakModel, inputs: Sequence[VideoInput], texts: Sequence[Sequence[str]]
+) -> list[list[Prediction]]:
+    """Table 2: where each video shows each of its sentences. Their order plays no part."""
+    network, settings = model.module, model.module.settings
+    found: list[list[Prediction]] = [[] for _ in inputs]
+    asked = [(row, text) for row, each in enumerate(texts) for text in each]
+    videos = _encode(network, inputs)
+    for first in range(0, len(asked), _SENTENCES_AT_ONCE):
+        some = asked[first : first + _SENTENCES_AT_ONCE]
+        words = [model.vocabulary.encode(text)[: settings.max_words] for _, text in some]
+        match = network.match(videos, Sentences.stack([row for row, _ in some], words).to(network.device))
+        cosines = (match.video * match.sentence).sum(dim=1).clamp(0, 1).tolist()
+        for (row, text), [best], cosine in zip(some, regroup(network, match, 1), cosines, strict=True):
+            start, end = to_seconds(best.span, inputs[row].duration, settings.frames)
+            found[row].append(Prediction(start, end, text, cosine * best.overlap))
+    return found
+
+
+def regroup(network: ECSL, match: Match, most: int) -> list[list[Proposal]]:
+    """Each sentence's proposals, the best first."""
+    # A run that diverges must get as far as its loss, where the loop explains it.
+    weights = match.frame_weights.detach().nan_to_num(1.0).cpu().numpy()
+    return [group(each, most, network.settings.ranking) for each in weights]
+
+
+def _encode(network: ECSL, inputs: Sequence[VideoInput]) -> Videos:
+    features = np.stack([resample(video.features, network.settings.frames) for video in inputs])
+    return network.encode(torch.from_numpy(features).to(network.device))
+
+
+def _propose(network: ECSL, videos: Videos, rows: Sequence[int]) -> dict[int, list[Span]]:
+    """Caption the windows, find each caption in its video, and group the frames that it is found in."""
+    requests = [Request(row, 0, span) for row in rows for span in windows(network.settings.frames, _WINDOWS)]
+    if not requests:
+        return {}
+    captions = describe(_EcslDecoder(network, videos), requests, DecodingSettings())
+    sentences = Sentences.stack([each.row for each in requests], [each.words for each in captions])
+    sentences = sentences.to(network.device)
+    spans = torch.tensor([[each.span] for each in requests], device=network.device)
+    match = network.match(videos, sentences, network.read(videos, sentences, spans))
+    proposed: dict[int, list[Span]] = {row: [] for row in rows}
+    for request, proposals in zip(requests, regroup(network, match, network.settings.proposals), strict=True):
+        proposed[request.row] += [each.span for each in proposals]
+    return proposed
+
+
+def _describe(
+    model: WeakModel, videos: Videos, requests: Sequence[Request], settings: DecodingSettings
+) -> list[Description]:
+    speaker = _EcslDecoder(model.module, videos)
+    if settings.samples:
+        return describe_by_consensus(speaker, requests, settings.samples, settings, model.vocabulary.rarity)
+    return describe(speaker, requests, settings)
+
+
+class _Past(NamedTuple):
+    sights: Tensor  # the first layer's states for the steps still to come: (beams, steps, width)
+    memory: LstmState | None  # the second layer's
+
+
+class _EcslDecoder:
+    def __init__(self, network: ECSL, videos: Videos) -> None:
+        self._captioner, self._video = network.captioner, videos.states
+        self.max_words = network.settings.max_words
+
+    def next_logits(
+        self, requests: Sequence[Request], said: Sequence[Words], memory: _Past | None
+    ) -> tuple[Tensor, _Past]:
+        past = memory or _Past(self._watch(requests), None)
+        previous = torch.tensor([words[-1:] or [START] for words in said], device=self._video.device)
+        states, after = self._captioner.speak(past.sights[:, :1], previous, past.memory)
+        return self._captioner.output(states[:, 0]), _Past(past.sights[:, 1:], after)
+
+    def carry_on(self, memory: _Past, parents: Tensor) -> _Past:
+        assert memory.memory
+        hidden, cell = memory.memory
+        return _Past(memory.sights[parents], (hidden[:, parents], cell[:, parents]))
+
+    def _watch(self, requests: Sequence[Request]) -> Tensor:
+        spans = torch.tensor([[each.span] for each in requests], device=self._video.device)
+        video = self._video[[each.row for each in requests]]
+        return self._captioner.watch(video, log_mask(spans, video.shape[1]), self.max_words + 1)[:, 0]

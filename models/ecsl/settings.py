@@ -1,0 +1,43 @@
+"""The settings of EC-SL's network. The defaults are the `base` preset."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from eventcap.core.settings import Dropout, Settings
+
+PAPER_FRAMES = 128  # the paper measures Eq. 9's edges and grouping's smoothing in these
+
+Ranking = Literal["sum", "overlap"]
+
+
+class EcslSettings(Settings):
+    width: Annotated[int, Field(gt=0, multiple_of=4)] = 512
+    heads: PositiveInt = 8
+    dropout: Dropout = 0.2
+    frames: Annotated[int, Field(ge=4, lt=2**15)] = PAPER_FRAMES  # every video is resampled to so many
+    max_words: PositiveInt = 25
+    max_vocabulary: PositiveInt = 10_000
+    proposals: PositiveInt = 4  # the most that grouping gives a sentence
+    events: PositiveInt = 4  # the most that a video is predicted to have
+
+    # The switches of Tables 3 and 4.
+    induced_set: bool = True
+    gating: bool = True  # without it, the enhanced and the original features are added
+    induced_set_size: PositiveInt = 16
+    inducing_points: Literal["top", "random"] = "top"
+    word_features: Literal["hidden", "embedding", "logits"] = "embedding"
+
+    # The departures from the paper. docs/weak-supervision.md gives the reason for each.
+    matching: Literal["sum", "mean", "cosine"] = "cosine"
+    ranking: Ranking = "overlap"
+    shortcuts: bool = True
+    standardize_features: bool = True
+
+    @model_validator(mode="after")
+    def _check_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(
+                f"weakly.network.width ({self.width}) must be a multiple of its heads ({self.heads})"
+            )
+        return self

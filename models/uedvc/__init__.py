@@ -1,0 +1,1 @@
+"""UEDVC: its network, the layout of its rows, its losses and its predictions."""

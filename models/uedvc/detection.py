@@ -1,0 +1,85 @@
+"""Generating a video's events one after another (UEDVC, section 3.3)."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from eventcap.datasets.frames import Span
+from eventcap.models.uedvc.network import UEDVC, EncodedVideo, EventOutputs
+from eventcap.models.uedvc.rows import (
+    Block,
+    Blocks,
+    EventToken,
+    Slot,
+    caption_event,
+    inside,
+    left_to_right,
+    mask_beside,
+)
+
+
+class Detection(NamedTuple):
+    span: Span
+    confidence: float
+
+
+@torch.no_grad()
+def detect(network: UEDVC, video: EncodedVideo, max_events: int) -> list[list[Detection]]:
+    """The events of each row, in the order generated. A row drops out of the batch when it ends."""
+    found: list[list[Detection]] = [[] for _ in video.present]
+    newest = dict.fromkeys(range(len(found)), Slot(EventToken.START, 0))  # of each unfinished row
+    cache = None
+    for number in range(max_events):
+        rows = list(newest)
+        mask = mask_beside(Slot(EventToken.SPAN, number + 1), EventToken.MASK)
+        blocks = Blocks.stack(rows, [Block([left_to_right(slot), mask]) for slot in newest.values()])
+        outputs = network.read_events(video, blocks, cache)
+
+        newest, unfinished = {}, []
+        for place, (row, event) in enumerate(
+            zip(rows, _read_events(outputs, video.present[rows]), strict=True)
+        ):
+            # A model that repeats a span has run out of events, and would go on repeating it.
+            if event is not None and all(event.span != earlier.span for earlier in found[row]):
+                found[row].append(event)
+                newest[row] = caption_event(number, event.span)
+                unfinished.append(place)
+        if not unfinished:
+            break
+        cache = outputs.cache.carry_on(torch.tensor(unfinished))
+    return found
+
+
+def likeliest_span(logits: Tensor) -> Tensor:
+    """The run of frames with the largest sum of logits, which is the likeliest event under Eq. 5."""
+    totals = torch.nn.functional.pad(logits.cumsum(dim=1), (1, 0))
+    lowest, lowest_at = totals[:, :-1].cummin(dim=1)
+    final = (totals[:, 1:] - lowest).argmax(dim=1, keepdim=True)
+    return torch.cat([lowest_at.gather(1, final), final + 1], dim=1)
+
+
+def first_to_last(logits: Tensor) -> Tensor:
+    """The paper's rule: from the first frame that is predicted 1 to the last."""
+    ones = (logits > 0).int()
+    return torch.stack([ones.argmax(dim=1), logits.shape[1] - ones.flip(1).argmax(dim=1)], dim=1)
+
+
+def _read_events(outputs: EventOutputs, present: Tensor) -> list[Detection | None]:
+    """Each row's next event, or None where the sequence ends."""
+    logits = outputs.frame_logits.float().masked_fill(~present.to(outputs.frame_logits.device), -1e4)
+    if outputs.stop_logits is None:
+        spans, goes_on = first_to_last(logits), logits.amax(dim=1).sigmoid()
+    else:
+        spans, goes_on = likeliest_span(logits), (-outputs.stop_logits.float()).sigmoid()
+
+    # The confidence is the chance that there is an event, times the tIoU that the model expects of its span.
+    chances, chosen = logits.sigmoid(), inside(spans, logits.shape[1])
+    overlap = (chances * chosen).sum(dim=1)
+    confidence = goes_on * overlap / (chosen.sum(dim=1) + chances.sum(dim=1) - overlap)
+    return [
+        Detection((first, last), score) if chance > 0.5 else None
+        for (first, last), chance, score in zip(
+            spans.tolist(), goes_on.tolist(), confidence.tolist(), strict=True
+        )
+    ]

@@ -1,0 +1,171 @@
+"""Each modality's way into the network and out of it (UEDVC, sections 3.1 and 3.2)."""
+
+import math
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from eventcap.core.tensors import send
+from eventcap.models.uedvc.rows import EventToken, Rows, Slots, inside
+from eventcap.models.uedvc.settings import ModelSettings
+
+
+def sinusoids(positions: Tensor, width: int, longest_wave: float = 10_000) -> Tensor:
+    """(...) to (..., width). Being computed, they put no limit on the number of events or words."""
+    rates = longest_wave ** -(torch.arange(0, width, 2, device=positions.device) / width)
+    angles = positions[..., None] * rates
+    return torch.cat([angles.sin(), angles.cos()], dim=-1)
+
+
+def _modality_embedding(width: int) -> nn.Parameter:
+    return nn.Parameter(0.02 * torch.randn(width))
+
+
+class FeatureInput(nn.Module):
+    """One feature space's way in and out."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, feature_width: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(feature_width))
+        self.register_buffer("spread", torch.ones(feature_width))
+        self.projection = nn.Linear(feature_width, width)
+        self.regression_bias = nn.Parameter(torch.zeros(feature_width))
+
+    def standardize(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.spread
+
+    def regress(self, states: Tensor) -> Tensor:
+        """p(v_m) of Eq. 3. The head is the input projection, transposed."""
+        return states @ self.projection.weight + self.regression_bias
+
+
+class VideoModality(nn.Module):
+    def __init__(self, settings: ModelSettings, feature_widths: Sequence[int]) -> None:
+        super().__init__()
+        self.noise = settings.feature_noise
+        self.inputs = nn.ModuleList(FeatureInput(width, settings.width) for width in feature_widths)
+        self.modality = _modality_embedding(settings.width)
+        self.positions = _FramePositions(settings) if settings.frame_positions else None
+
+    def input(self, space: int) -> FeatureInput:
+        return cast(FeatureInput, self.inputs[space])
+
+    def forward(self, rows: Rows) -> Tensor:
+        """(rows, frames, feature width) to (rows, frames, width). A hidden frame becomes all zeros."""
+        reader = self.input(rows.space)
+        features = reader.standardize(rows.features)
+        if self.training and self.noise:  # noise drawn frame by frame would just be averaged away
+            features = features + self.noise * torch.randn_like(features[:, :1])
+        if rows.hidden.any():
+            features = features * send(~rows.hidden[..., None], features.device)
+        states = reader.projection(features) + self.modality
+        return (
+            states if self.positions is None else states + self.positions(send(rows.present, states.device))
+        )
+
+
+class _FramePositions(nn.Module):
+    """A frame's distance from the start in one half of the width, and from the end in the other."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        waves = sinusoids(torch.arange(settings.max_frames), settings.width // 2, settings.max_frames)
+        self.from_start = nn.Parameter(waves.clone())
+        self.from_end = nn.Parameter(waves.clone())
+
+    def forward(self, present: Tensor) -> Tensor:
+        before = present.cumsum(dim=1) - 1
+        after = present.sum(dim=1, keepdim=True) - 1 - before
+        return torch.cat([F.embedding(before, self.from_start), F.embedding(after, self.from_end)], dim=-1)
+
+
+class EventModality(nn.Module):
+    """An event is a binary vector over the frames. In the paper, start, end and [MASK] are all zeros."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        self.projection = nn.Linear(settings.max_frames, settings.width)
+        self.classifier = nn.Linear(settings.width, settings.max_frames)
+        self.modality = _modality_embedding(settings.width)
+        self.pointer = _Pointer(settings.width) if settings.event_pointer else None
+
+    def forward(self, slots: Slots, frames: Tensor, rows: Tensor) -> Tensor:
+        """`frames` holds the encoded videos, (rows, frames, width), and `rows` each block's."""
+        slots = slots.to(frames.device)
+        vectors = inside(slots.span, self.projection.in_features).to(frames.dtype)
+        states = self.projection(vectors) + self.modality
+        states = states + sinusoids(slots.position, states.shape[-1])
+        if self.pointer is None:
+            return states
+        weights = vectors[..., : frames.shape[1]] / vectors.sum(dim=-1, keepdim=True).clamp(min=1)
+        return (
+            states + _weighted_frames(weights, frames, rows) + self.pointer.markers(slots.token.clamp(min=0))
+        )
+
+    def frame_logits(self, states: Tensor, frames: Tensor | None, frame_count: int) -> Tensor:
+        """The logits of x_i in Eq. 5, (blocks, slots, frames): whether each frame is in the slot's event."""
+        logits = self.classifier(states)[..., :frame_count]
+        if self.pointer is None:
+            return logits
+        assert frames is not None
+        return logits + self.pointer.query(states) @ frames.transpose(1, 2) / math.sqrt(states.shape[-1])
+
+    def stop_logits(self, states: Tensor) -> Tensor | None:
+        """Whether the sequence ends here. The paper has no such head: it ends at an all-zeros vector."""
+        return None if self.pointer is None else self.pointer.stop(states).squeeze(-1)
+
+
+def _weighted_frames(weights: Tensor, frames: Tensor, rows: Tensor) -> Tensor:
+    """`weights @ frames[rows]`. A row's blocks are stacked, so that no block needs a copy of the frames."""
+    before = (rows[:, None] == rows).tril(-1).sum(dim=1)  # blocks of the same row
+    most = int(before.max()) + 1
+    places = send(rows * most + before, frames.device)
+    stacked = weights.new_zeros(len(frames) * most, *weights.shape[1:]).index_copy_(0, places, weights)
+    sums = stacked.view(len(frames), -1, frames.shape[1]) @ frames
+    return sums.view(len(stacked), weights.shape[1], -1).index_select(0, places)
+
+
+class _Pointer(nn.Module):
+    """The weights that `event_pointer` adds."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.markers = nn.Embedding(len(EventToken), width)
+        self.query = nn.Linear(width, width)
+        self.stop = nn.Linear(width, 1)
+
+
+class TextModality(nn.Module):
+    def __init__(self, settings: ModelSettings, vocabulary_size: int) -> None:
+        super().__init__()
+        self.embedding = nn.Parameter(
+            torch.randn(vocabulary_size, settings.width) / math.sqrt(settings.width)
+        )
+        self.output_bias = nn.Parameter(torch.zeros(vocabulary_size))
+        self.modality = _modality_embedding(settings.width)
+
+    def forward(self, slots: Slots) -> Tensor:
+        width, device = self.embedding.shape[1], self.embedding.device
+        words = F.embedding(send(slots.token.clamp(min=0), device), self.embedding)
+        waves = sinusoids(torch.arange(int(slots.position.max()) + 1, device=device), width)
+        return words * math.sqrt(width) + F.embedding(send(slots.position, device), waves) + self.modality
+
+    def logits(self, states: Tensor) -> Tensor:
+        """The logits of p(t_m | ...) in Eq. 1 and Eq. 7. The head is the word embedding."""
+        return F.linear(states, self.embedding, self.output_bias)
+
+    @torch.no_grad()
+    def grow(self, vocabulary_size: int) -> None:
+        """Make room for new words. They start near the average word, so they don't upset the known ones."""
+        known, width = self.embedding.shape
+        noise = torch.randn(vocabulary_size - known, width) / math.sqrt(width)
+        self.embedding = nn.Parameter(torch.cat([self.embedding, self.embedding.mean(dim=0) + 0.5 * noise]))
+        self.output_bias = nn.Parameter(
+            torch.cat([self.output_bias, self.output_bias.mean().expand(len(noise))])
+        )

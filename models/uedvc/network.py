@@ -1,0 +1,207 @@
+"""UEDVC's network (Figure 2): a video, an event and a text encoder, and a cross encoder over all three."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from eventcap.core.tensors import pick, send
+from eventcap.models.uedvc.attention import AttentionMask, KVCache
+from eventcap.models.uedvc.modalities import EventModality, TextModality, VideoModality
+from eventcap.models.uedvc.rows import Blocks, Rows, Slots, inside
+from eventcap.models.uedvc.settings import ModelSettings
+from eventcap.models.uedvc.transformer import Encoder
+
+# Under `event_focus`, half the heads weigh a frame outside the event e^-6 times as much as one inside.
+_OUTSIDE_EVENT = -6.0
+
+
+@dataclass(frozen=True)
+class EncodedVideo:
+    states: Tensor  # (rows, frames, width), from the video encoder
+    present: Tensor  # (rows, frames), on the host
+    space: int
+    # Shared frames go through the cross encoder once, whatever number of blocks reads them.
+    memory: KVCache | None = None
+    final: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class DecodingCache:
+    """What the next step of decoding needs from the earlier ones."""
+
+    own: KVCache  # of the text encoder for a caption, and of the event encoder for an event sequence
+    cross: KVCache
+    preference: Tensor | None = None
+    final_frames: Tensor | None = None
+
+    def carry_on(self, blocks: Tensor) -> "DecodingCache":
+        """Keep the given blocks, and forget their last slot: the [MASK] that has now been filled."""
+        return DecodingCache(
+            self.own.carry_on(blocks),
+            self.cross.carry_on(blocks),
+            None if self.preference is None else _lines(self.preference, blocks),
+            None if self.final_frames is None else _lines(self.final_frames, blocks),
+        )
+
+
+@dataclass(frozen=True)
+class CaptionOutputs:
+    """Predictions at the slots that have a target, in the order of `slots.target[slots.asked]`."""
+
+    word_logits: Tensor  # (targets, vocabulary)
+    features: Tensor  # (targets, feature width), standardised
+    cache: DecodingCache
+
+
+@dataclass(frozen=True)
+class EventOutputs:
+    frame_logits: Tensor  # (targets, frames)
+    stop_logits: Tensor | None  # (targets,)
+    cache: DecodingCache
+
+
+class _Part(NamedTuple):
+    """One modality's share of the cross encoder's input."""
+
+    states: Tensor  # (blocks, slots, width)
+    sight: AttentionMask
+    wanted: Tensor  # (blocks, slots)
+
+
+class UEDVC(nn.Module):
+    def __init__(self, settings: ModelSettings, feature_widths: Sequence[int], vocabulary_size: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.video = VideoModality(settings, feature_widths)
+        self.event = EventModality(settings)
+        self.text = TextModality(settings, vocabulary_size)
+        self.video_encoder = Encoder(settings, settings.video_layers)
+        self.event_encoder = Encoder(settings, settings.event_layers)
+        self.text_encoder = Encoder(settings, settings.text_layers)
+        self.cross_encoder = Encoder(settings, settings.cross_layers)
+        self.final_norm = nn.LayerNorm(settings.width)
+
+    @property
+    def device(self) -> torch.device:
+        return self.final_norm.weight.device
+
+    def compile_layers(self) -> None:
+        """From now on, training runs what follows attention in each layer through `torch.compile`."""
+        for encoder in (self.video_encoder, self.event_encoder, self.text_encoder, self.cross_encoder):
+            encoder.compiles = True
+
+    def encode_video(self, rows: Rows, for_events: bool) -> EncodedVideo:
+        """Do all the work on the frames that doesn't depend on a block."""
+        sight = AttentionMask.of_frames(rows.present)
+        states, _ = self.video_encoder(self.video(rows), sight)
+        if not self.settings.shared_frames:
+            return EncodedVideo(states, rows.present, rows.space)
+        pointed_at = for_events and self.settings.event_pointer  # nothing else reads frames' last states
+        final, memory = self.cross_encoder(states, sight, wanted=rows.present & pointed_at)
+        return EncodedVideo(
+            states, rows.present, rows.space, memory, self.final_norm(final) if pointed_at else None
+        )
+
+    def read_captions(
+        self, video: EncodedVideo, blocks: Blocks, cache: DecodingCache | None = None
+    ) -> CaptionOutputs:
+        """Predict the masked words and frames of captions' blocks, which may continue those in a cache."""
+        sight = _sight(blocks.words)
+        states, own = self.text_encoder(self.text(blocks.words), sight, cache.own if cache else None)
+        words = _Part(states, sight, blocks.words.asked)
+        queries = self._frame_queries(video, blocks)
+        if cache is None:
+            parts = [self._encode_events(video, blocks, None)[0], words, queries]
+            preference = self._focus(video, blocks) if self.settings.event_focus else None
+        else:
+            parts, preference = [words, queries], cache.preference
+
+        (*_, word_states, query_states), cross = self._cross(video, blocks, parts, cache, preference)
+        return CaptionOutputs(
+            self.text.logits(self.final_norm(pick(word_states, words.wanted))),
+            self.video.input(video.space).regress(self.final_norm(pick(query_states, queries.wanted))),
+            DecodingCache(own, cross, preference=preference),
+        )
+
+    def read_events(
+        self, video: EncodedVideo, blocks: Blocks, cache: DecodingCache | None = None
+    ) -> EventOutputs:
+        """Predict the masked events of event sequences, which may continue those in a cache."""
+        events, own = self._encode_events(video, blocks, cache.own if cache else None)
+        pointing = self.settings.event_pointer
+        states, cross = self._cross(video, blocks, [events], cache, want_frames=pointing)
+        if cache is not None or not pointing:
+            frames = cache.final_frames if cache else None
+        elif video.final is not None:
+            frames = _lines(video.final, blocks.row)
+        else:
+            frames = self.final_norm(states[0])
+
+        final = self.final_norm(states[-1])
+        return EventOutputs(
+            pick(self.event.frame_logits(final, frames, video.present.shape[1]), events.wanted),
+            self.event.stop_logits(pick(final, events.wanted)),
+            DecodingCache(own, cross, final_frames=frames),
+        )
+
+    def _encode_events(
+        self, video: EncodedVideo, blocks: Blocks, past: KVCache | None
+    ) -> tuple[_Part, KVCache]:
+        sight = _sight(blocks.events)
+        embedded = self.event(blocks.events, video.states, blocks.row)
+        states, memory = self.event_encoder(embedded, sight, past)
+        return _Part(states, sight, blocks.events.asked), memory
+
+    def _frame_queries(self, video: EncodedVideo, blocks: Blocks) -> _Part:
+        """A query starts as its hidden frame, and sees what that frame does in the paper.
+
+        That is the frames, itself among them, and the caption. So MVFR works with shared frames too.
+        """
+        frame = blocks.row[:, None] * video.states.shape[1] + blocks.queries.position
+        states = _lines(video.states.flatten(0, 1), frame.flatten()).unflatten(0, frame.shape)
+        return _Part(states, _sight(blocks.queries, sees_itself=False), blocks.queries.asked)
+
+    def _cross(
+        self,
+        video: EncodedVideo,
+        blocks: Blocks,
+        parts: list[_Part],
+        cache: DecodingCache | None,
+        preference: Tensor | None = None,
+        want_frames: bool = False,
+    ) -> tuple[list[Tensor], KVCache]:
+        """Run the cross encoder, with the frames as its first keys. Returns each part's states."""
+        if cache is not None:
+            memory = cache.cross
+        elif video.memory is not None:
+            memory = video.memory.shared_by(blocks.row)
+        else:  # The paper's layout: frames see the block too, so each block gets its own copy of them.
+            memory, present = None, video.present[blocks.row]
+            frames = _lines(video.states, blocks.row)
+            parts = [_Part(frames, AttentionMask.of_frames(present), present & want_frames), *parts]
+
+        states, memory = self.cross_encoder(
+            torch.cat([part.states for part in parts], dim=1),
+            AttentionMask.join([part.sight for part in parts]),
+            memory,
+            wanted=torch.cat([part.wanted for part in parts], dim=1),
+            preference=preference,
+        )
+        return states.split([part.wanted.shape[1] for part in parts], dim=1), memory
+
+    def _focus(self, video: EncodedVideo, blocks: Blocks) -> Tensor:
+        """(blocks, heads, frames): draws half the heads to the frames of the caption's event."""
+        outside = ~inside(blocks.events.span[:, 0], video.present.shape[1]) & video.present[blocks.row]
+        focused = torch.arange(self.settings.heads) < self.settings.heads / 2
+        return _OUTSIDE_EVENT * send(outside[:, None, :] & focused[None, :, None], self.device)
+
+
+def _lines(tensor: Tensor, numbers: Tensor) -> Tensor:
+    return tensor.index_select(0, send(numbers, tensor.device))
+
+
+def _sight(slots: Slots, sees_itself: bool = True) -> AttentionMask:
+    return AttentionMask(slots.present, slots.rank, slots.horizon, slots.present & sees_itself)

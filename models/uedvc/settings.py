@@ -1,0 +1,53 @@
+"""The settings of the networks. The defaults are the `base` preset."""
+
+from typing import Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from eventcap.core.settings import Dropout, Settings
+
+# These shape no weight, so fine-tuning may change them.
+ADJUSTABLE = {
+    "clip_samples",
+    "dropout",
+    "feature_noise",
+    "max_words",
+    "max_vocabulary",
+    "captions_an_event",
+    "all_targets",
+}
+
+
+class ModelSettings(Settings):
+    width: PositiveInt = 512
+    heads: PositiveInt = 8
+    feedforward: PositiveInt = 2048
+    video_layers: PositiveInt = 1
+    event_layers: PositiveInt = 1
+    text_layers: PositiveInt = 1
+    cross_layers: PositiveInt = 4
+    dropout: Dropout = 0.1
+    # For small data sets, whose videos a network would otherwise learn by heart.
+    feature_noise: NonNegativeFloat = 0.0  # the spread of an offset that all frames of a row share
+
+    max_frames: PositiveInt = 100
+    max_words: PositiveInt = 30
+    max_vocabulary: PositiveInt = 10_000
+    captions_an_event: PositiveInt = 5  # drawn afresh at each visit, where an event has more
+
+    # The departures from the paper. docs/method.md gives the reason for each.
+    frame_positions: bool = True
+    event_pointer: bool = True
+    event_focus: bool = True
+    shared_frames: bool = True
+    all_targets: bool = True
+    standardize_features: bool = True
+    clip_samples: NonNegativeInt = 64  # captions drawn for a consensus on a clip; 0 decodes it greedily
+
+    @model_validator(mode="after")
+    def _check_width(self) -> Self:
+        if self.width % self.heads or self.width % 4:
+            raise ValueError(
+                f"model.width ({self.width}) must be a multiple of 4 and of model.heads ({self.heads})"
+            )
+        return self

@@ -1,0 +1,65 @@
+"""Wrapping a model folder as an MLflow pyfunc model, with all that another environment needs to run it."""
+
+import logging
+import shutil
+from importlib.metadata import version
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from eventcap.core.store.contents import copy_model
+from eventcap.inference.serving import ServedModel
+from eventcap.models.stored import PYFUNC_ARTIFACT
+
+# What serving imports. Training and raw video need more.
+REQUIREMENTS = ("filelock", "mlflow", "numpy", "psutil", "pydantic", "regex", "rich", "safetensors", "torch")
+_PACKAGE = Path(__file__).parent.parent
+_SOURCE_FILES = ["*.py", "*.html", "*.yaml", "*.sbatch"]
+
+
+def save_pyfunc(model: Path, out: Path) -> None:
+    import mlflow.pyfunc
+
+    served = ServedModel(model)
+    example = served.example()
+    if not served.refusal:
+        served([example])  # MLflow tries it too, but only warns if it fails
+    logger = logging.getLogger("mlflow.models.signature")
+    logger.disabled = bool(served.refusal)  # and so would warn of a model that is not meant to caption
+    try:
+        with TemporaryDirectory() as scratch:
+            mlflow.pyfunc.save_model(
+                str(out),
+                python_model=str(_PACKAGE / "registry" / "pyfunc_model.py"),
+                artifacts={PYFUNC_ARTIFACT: str(copy_model(model, Path(scratch, PYFUNC_ARTIFACT)))},
+                code_paths=[str(_copy_package(Path(scratch, "eventcap")))],
+                input_example=[example.model_dump(exclude_none=True)],
+                # No index has a build's label, such as torch's +cpu.
+                pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in REQUIREMENTS],
+            )
+    finally:
+        logger.disabled = False
+
+
+def _copy_package(copy: Path) -> Path:
+    """eventcap is on no package index, and its name there could be anyone's. So a version carries its code.
+
+    In a clone, the package's folder is the repository, which also holds tests, runs and environments.
+    """
+    folders = [file.parent for file in _PACKAGE.glob("*/__init__.py")]
+    folders.append(_PACKAGE / "datasets")  # which has no __init__.py
+    for folder in (_PACKAGE, *chain.from_iterable(map(_with_subpackages, folders))):
+        target = copy / folder.relative_to(_PACKAGE)
+        target.mkdir(parents=True)
+        for pattern in ["__init__.py", "__main__.py"] if folder == _PACKAGE else _SOURCE_FILES:
+            for file in folder.glob(pattern):
+                shutil.copyfile(file, target / file.name)
+    return copy
+
+
+def _with_subpackages(folder: Path) -> list[Path]:
+    """A folder without an __init__.py is no code of ours: a user may well keep data in datasets/."""
+    return [
+        folder,
+        *(each for file in folder.glob("*/__init__.py") for each in _with_subpackages(file.parent)),
+    ]

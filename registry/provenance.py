@@ -1,0 +1,83 @@
+"""Where a model came from: the run, settings, data and scores that its folder, or its store, tells of."""
+
+import filecmp
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from eventcap.core.files import read_json, read_text
+from eventcap.core.store.addresses import is_address
+from eventcap.core.store.client import NOTE_FILE, read_note
+
+CONFIG_FILE = "config.yaml"
+SCORES_FILE = "scores.json"
+TAG_PREFIXES = ("score.", "data.", "trained.")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    run_id: str | None = None  # of the MLflow run that made the model
+    config: str | None = None  # the text of config.yaml
+    tags: dict[str, str] = field(default_factory=dict)
+
+
+def run_folder_of(model: Path) -> Path | None:
+    """Only a run's own model/ is its work: a copy under another name may be any model."""
+    model = model.resolve()
+    is_run = any((model.parent / name).exists() for name in ("run.json", NOTE_FILE))
+    return model.parent if is_run and model.name == "model" else None
+
+
+def read_provenance(model: Path) -> Provenance:
+    """Each fact is the run folder's own, or else that of the stage or trial in it that made the weights."""
+    if (top := run_folder_of(model)) is None:
+        return Provenance()
+    inner = [file.parent for file in sorted(top.glob("*/**/run.json")) if _made(file.parent, model)]
+    runs = [top, *sorted(inner, key=lambda run: len(run.parts))]
+    text = next((read_text(run / CONFIG_FILE) for run in runs if (run / CONFIG_FILE).exists()), None)
+    identities = (read_json(run / "run.json")["identity"] for run in runs if (run / "run.json").exists())
+    identity: dict[str, Any] = next(identities, {})
+    config = yaml.safe_load(text or "{}")
+    scores: dict[str, float] = next(filter(None, map(_scores, runs)), {})
+    tags = {
+        **{f"score.{name}": value for name, value in scores.items()},
+        "data.train": identity.get("train"),
+        "data.val": identity.get("val"),
+        "trained.by": identity.get("stage"),
+        "trained.preset": config.get("preset"),
+        **{
+            f"trained.{key}": config[key]
+            for key in ("init", "concept_model")
+            if is_address(config.get(key, ""))
+        },
+    }
+    run_id = next(filter(None, (read_note(run).get("run_id") for run in runs)), None)
+    return Provenance(run_id, text, {name: str(value) for name, value in tags.items() if value is not None})
+
+
+def _made(run: Path, model: Path) -> bool:
+    weights = list((run / "model").glob("*.safetensors"))
+    _, different, missing = filecmp.cmpfiles(run / "model", model, [w.name for w in weights], shallow=False)
+    return bool(weights) and not different and not missing
+
+
+def _scores(run: Path) -> dict[str, float]:
+    """Those of `train`'s evaluation, or else the validation figures of the step that gave the model."""
+    if (run / SCORES_FILE).exists():
+        return {
+            name: value for name, value in read_json(run / SCORES_FILE).items() if isinstance(value, float)
+        }
+    states, log = sorted(run.glob(f"checkpoints/step-{'[0-9]' * 8}/state.json")), run / "metrics.jsonl"
+    if not states or not log.exists():
+        return {}
+    best = read_json(states[-1])["state"]["best_step"]
+    for line in log.read_bytes().splitlines():
+        with suppress(ValueError):  # a kill can cut a line short
+            if (record := json.loads(line))["step"] == best:
+                names = [name for name in record if name.startswith("val_") and name != "val_videos"]
+                return {name.removeprefix("val_"): record[name] for name in names}
+    return {}

@@ -1,0 +1,211 @@
+"""eventcap replaces only what it wrote itself, never an input, and checks --out before the work."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import h5py
+import pytest
+from helpers import entry, make_shards, random_features, tiny, write_hdf5, write_json
+from video_cases import ramp, write_video
+
+import eventcap
+from eventcap import EventcapError
+from eventcap.core.outputs import new_folder
+from eventcap.datasets.features.read import FeatureReader
+
+REFUSED = "which it did not write"
+
+
+@pytest.fixture(scope="module")
+def trained(toy, tmp_path_factory):
+    return eventcap.run_finetuning(tiny(toy / "train", 2), tmp_path_factory.mktemp("trained") / "run").parent
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run", symlinks=True)
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_model_outlives_its_checkpoints(toy, run, seed):
+    shutil.rmtree(run / "checkpoints")
+    before = contents(run)
+    with pytest.raises(EventcapError, match="trained model, but no checkpoint"):
+        eventcap.run_finetuning(tiny(toy / "train", 1, seed=seed), run)
+    assert contents(run) == before
+
+
+def test_overwrite_replaces_another_run_and_resumes_the_same_one(toy, run, capsys):
+    (run / "notes.txt").write_text("mine")
+    for steps in (1, 2):
+        eventcap.run_finetuning(tiny(toy / "train", steps, seed=1), run, overwrite=True)
+    assert capsys.readouterr().err.count("Resuming") == 1
+    assert json.loads((run / "run.json").read_text())["identity"]["seed"] == 1
+    assert (run / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "names", [["run.json", "model/mine.py"], ["predictions.json"], ["scores.json"], ["pretrain/notes.txt"]]
+)
+def test_training_leaves_a_users_files_alone(toy, tmp_path, names):
+    for name in names:
+        write_json(tmp_path / name, {"mine": True})
+    before = contents(tmp_path)
+    with pytest.raises(EventcapError, match=REFUSED):
+        eventcap.run_recipe(tiny(toy / "train", 1, val=toy / "val"), tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_resuming_keeps_a_users_files_in_the_model_folder(toy, run):
+    mine = [write_json(run / "model" / name, "mine") for name in ("README.md", "best.safetensors", "a/b")]
+    before = (run / "model/joint.safetensors").read_bytes()
+    eventcap.run_finetuning(tiny(toy / "train", 3), run)
+    assert (run / "model/joint.safetensors").read_bytes() != before
+    assert [file.read_text() for file in mine] == ['"mine"'] * 3
+
+
+def test_training_never_deletes_its_own_data(toy, tmp_path):
+    shards = shutil.copytree(toy / "train", tmp_path / "model")
+    with pytest.raises(EventcapError, match="which this command reads"):
+        eventcap.run_finetuning(tiny(shards, 1), tmp_path, overwrite=True)
+
+
+def test_predict_replaces_only_predictions(toy, run, tmp_path):
+    shards = shutil.copytree(toy / "val", tmp_path / "val")
+    os.link(run / "model/joint.safetensors", tmp_path / "alias")
+    theirs = write_json(
+        tmp_path / "theirs.json", {"version": "VERSION 1.0", "results": {}, "external_data": {}}
+    )
+    before = contents(tmp_path)
+    for out in (shards / "manifest.json", run / "model/config.json", tmp_path / "alias"):
+        with pytest.raises(EventcapError, match="which this command reads"):
+            eventcap.predict(run, shards, out=out, overwrite=True)
+    for out in (toy / "features.h5", toy / "val.json", theirs):
+        with pytest.raises(EventcapError, match=REFUSED):
+            eventcap.predict(run, shards, out=out)
+    assert contents(tmp_path) == before
+    eventcap.predict(run, shards, out=theirs, overwrite=True)
+    assert (
+        eventcap.predict(run, shards, out=theirs).keys() == json.loads(theirs.read_text())["results"].keys()
+    )
+
+
+def test_align_replaces_only_alignments(toy, tmp_path):
+    settings = {"weakly.steps": 1, "weakly.fewest_captions": 1}
+    config = eventcap.load_config(train=toy / "val", preset="tiny", settings=settings)
+    model = eventcap.run_weakly(config, tmp_path / "run")
+    with pytest.raises(EventcapError, match=REFUSED):
+        eventcap.align(model, toy / "val", out=toy / "val.json")
+    first, second = (eventcap.align(model, toy / "val", out=tmp_path / "aligned.json") for _ in range(2))
+    assert first == second
+
+
+def test_a_link_stays_a_link_and_a_pipe_a_pipe(toy, trained, tmp_path):
+    (tmp_path / "link").symlink_to("elsewhere/target.json")
+    eventcap.predict(trained, toy / "val", out=tmp_path / "link")
+    assert (tmp_path / "link").is_symlink()
+    assert "results" in json.loads((tmp_path / "elsewhere/target.json").read_text())
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(EventcapError, match="pipe or a device"):
+        eventcap.predict(trained, toy / "val", out=tmp_path / "pipe", overwrite=True)
+    assert (tmp_path / "pipe").is_fifo()
+
+
+@pytest.mark.parametrize("name", ["file/out", "x" * 300])
+def test_an_unusable_out_is_found_before_the_work(toy, trained, tmp_path, monkeypatch, name):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr("eventcap.inference.predictor.Predictor.predict", None)
+    monkeypatch.setattr(FeatureReader, "read", None)
+    for command in (
+        lambda out: eventcap.predict(trained, toy / "val", out=out),
+        lambda out: eventcap.caption(trained, toy / "features.h5", duration=9, out=out),
+        lambda out: eventcap.prepare(toy / "val.json", features=toy / "features.h5", out=out),
+        lambda out: eventcap.run_finetuning(tiny(toy / "train"), out),
+    ):
+        with pytest.raises(EventcapError, match="Cannot write"):
+            command(tmp_path / name)
+
+
+def caption(model, folder, *video_ids, **options):
+    features = write_hdf5(folder / "features.h5", random_features(video_ids, width=32))
+    return eventcap.caption(model, features, duration=10, clip=True, out=folder / "out", **options)
+
+
+def test_a_second_batch_of_captions_joins_the_first(trained, tmp_path):
+    for batch in (["first"], ["second"], ["first"]):
+        assert list(caption(trained, tmp_path, *batch)) == batch
+    assert list(json.loads((tmp_path / "out/captions.json").read_text())["results"]) == ["first", "second"]
+    assert "second" in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["a.srt", "a.vtt", "report.html", "captions.json"])
+def test_caption_leaves_edited_files_alone(trained, tmp_path, name):
+    caption(trained, tmp_path, "a")
+    (tmp_path / "out" / name).write_text("mine")
+    before = contents(tmp_path / "out")
+    with pytest.raises(EventcapError, match=f"{name}, {REFUSED}"):
+        caption(trained, tmp_path, "a")
+    assert contents(tmp_path / "out") == before
+    caption(trained, tmp_path, "a", overwrite=True)
+    assert (tmp_path / "out" / name).read_text() != "mine"
+
+
+def test_caption_never_replaces_its_references(trained, tmp_path):
+    references = write_json(tmp_path / "out/captions.json", {"a": entry()})
+    with pytest.raises(EventcapError, match="which this command reads"):
+        caption(trained, tmp_path, "a", references=references, overwrite=True)
+
+
+def test_a_video_id_may_be_longer_than_a_files_name(trained, tmp_path):
+    video_ids = ["x" * 237, "猫" * 100 + "a", "猫" * 100 + "b"]
+    assert sorted(caption(trained, tmp_path, *video_ids)) == video_ids
+    assert (tmp_path / "out" / f"{video_ids[0]}.vtt").exists()
+    assert len(list((tmp_path / "out").glob("*.srt"))) == 3
+
+
+def test_extract_replaces_another_tools_features_only_when_told(tmp_path):
+    video = write_video(tmp_path / "a.mp4", ramp())
+    theirs = write_hdf5(tmp_path / "theirs.h5", random_features(["b"]))
+    with pytest.raises(EventcapError, match="which this command reads"):
+        eventcap.extract(video, out=video, backbone="builtin", overwrite=True)
+    with pytest.raises(EventcapError, match=REFUSED):
+        eventcap.extract(video, out=theirs, backbone="builtin")
+    with h5py.File(eventcap.extract(video, out=theirs, backbone="builtin", overwrite=True)) as file:
+        assert list(file) == ["a"]
+
+
+@pytest.mark.parametrize("current_folder", [False, True])
+def test_prepare_keeps_a_file_that_arrives_while_it_runs(tmp_path, monkeypatch, current_folder):
+    out, read = make_shards(tmp_path, dict.fromkeys("ab", entry()), videos_per_shard=1), FeatureReader.read
+    monkeypatch.chdir(out if current_folder else tmp_path)
+    monkeypatch.setattr(FeatureReader, "read", lambda *given: write_json(out / "notes", 1) and read(*given))
+    make_shards(tmp_path, {"c": entry()})
+    assert sorted(os.listdir(out)) == ["index.jsonl", "manifest.json", "notes", "shard-000000.tar"]  # noqa: PTH208
+    assert eventcap.inspect("." if current_folder else out, verify=True)["videos"] == 1
+
+
+def test_prepare_writes_onto_a_mount_point(tmp_path):
+    (out := tmp_path / "shards").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "none", out], capture_output=True).returncode:
+        pytest.skip("mounting needs root")
+    try:
+        (out / "lost+found").mkdir()
+        for video_ids in ("a", "bc"):
+            make_shards(tmp_path, dict.fromkeys(video_ids, entry()))
+            assert eventcap.inspect(out, verify=True)["videos"] == len(video_ids)
+    finally:
+        subprocess.run(["umount", out], check=True)
+
+
+def test_a_users_file_survives_a_kill_between_two_renames(tmp_path):
+    for name in ("ours", "mine"):
+        write_json(tmp_path / ".model.0123abcd.replaced" / name, name)
+    with new_folder(tmp_path / "model", lambda folder: [folder / "ours"]) as staging:
+        (staging / "new").touch()
+    assert sorted(file.name for file in tmp_path.rglob("*")) == ["mine", "model", "new"]

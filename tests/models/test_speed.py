@@ -1,0 +1,161 @@
+"""What makes it fast changes no result, and holds on a device. Nothing here is timed."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import DESIGNS, WORDS, example, network, records, tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+import eventcap
+from eventcap.finetune.rows import CausalRows
+from eventcap.models.uedvc.attention import Attention, AttentionMask, KVCache, with_new_slots
+from eventcap.models.uedvc.flops import useful_operations
+from eventcap.models.uedvc.losses import row_losses
+from eventcap.models.uedvc.rows import UNSEEN, Rows
+from eventcap.models.uedvc.transformer import add_with_dropout
+from eventcap.pretrain.masking import three_modality_row, two_modality_row
+from eventcap.training.engine import Engine
+
+VIDEOS = [example(), example(frames=7, spans=[(1, 7)], words=[(14, 15, 16)], seed=1)]
+LAYOUTS = {
+    "three": lambda video, rng: three_modality_row(video, rng, rate=0.3, vocabulary_size=WORDS),
+    "two": lambda video, rng: two_modality_row(video, rng, rate=0.3),
+    "joint": CausalRows(all_targets=True, mask_rate=0.15).joint,
+}
+
+
+def rows_for(layout):
+    return Rows.stack([LAYOUTS[layout](video, np.random.default_rng(0)) for video in VIDEOS])
+
+
+@given(st.integers(1, 40), st.integers(1, 50), st.booleans(), st.integers(0, 10**6))
+def test_lanes_and_groups_equal_each_slot_attending_on_its_own(blocks, slots, in_order, seed):
+    torch.manual_seed(seed)
+    present = torch.rand(blocks, slots) < torch.rand(blocks, 1)
+    asking = present & (torch.rand(blocks, slots) < 0.8)
+    present[0, 0] = asking[0, 0] = True
+    rank = torch.randint(4, present.shape).masked_fill(torch.rand(present.shape) < 0.2, UNSEEN)
+    sight = AttentionMask(present, rank, torch.randint(4, present.shape), torch.rand(present.shape) < 0.5)
+    frames = torch.arange(5) < torch.tensor([[5], [1], [3]])
+    rows, preference = torch.randint(3, (blocks,)), torch.randn(blocks, 2, 5)
+    rows = rows.sort().values if in_order else rows
+
+    queries, frame_table, own_table = (
+        torch.randn(blocks, slots, 4),
+        torch.randn(3, 5, 8),
+        torch.randn(blocks, slots, 8),
+    )
+    before = KVCache([frame_table[frames]], with_new_slots(None, AttentionMask.of_frames(frames))).shared_by(
+        rows
+    )
+    memory = KVCache([], with_new_slots(before, sight), before.frames, before.row)
+    attention = Attention(sight, asking, memory, preference, torch.device("cpu"))
+    found = attention(queries[asking], torch.cat([frame_table[frames], own_table[present]]), heads=2)
+
+    keys, values = torch.cat([frame_table[rows], own_table], dim=1).unflatten(2, (2, 2, 2)).unbind(2)
+    logits = torch.einsum("bshd,bkhd->bshk", queries.unflatten(2, (2, 2)), keys) / 2**0.5
+    logits[..., :5] += preference[:, None]
+    sees = (rank[:, None] <= sight.horizon[..., None]) | torch.diag_embed(sight.sees_itself)
+    sees = torch.cat([frames[rows, None].expand(-1, slots, -1), sees & present[:, None]], dim=2)
+    weights = logits.masked_fill(~sees[:, :, None], -torch.inf).softmax(dim=3)
+    assert_close(found, torch.einsum("bshk,bkhd->bshd", weights, values).flatten(2)[asking])
+
+
+def test_dropout_drops_its_share_keeps_the_mean_and_follows_the_seed():
+    def dropped(seed):
+        torch.manual_seed(seed)
+        branch = torch.ones(500, 400, requires_grad=True)
+        out = add_with_dropout(torch.full_like(branch, 7), branch, 0.2) - 7
+        assert_close(torch.autograd.grad(out.sum(), branch)[0], out.detach())
+        return out
+
+    assert dropped(0).unique().tolist() == [0, 1.25] and dropped(0).mean().item() == pytest.approx(
+        1, abs=0.005
+    )
+    assert dropped(0).equal(dropped(0)) and not dropped(0).equal(dropped(1))
+
+
+class OnlyCopiesCross(TorchDispatchMode):
+    """torch would let a host tensor index a device's, and copy it with a wait."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        tensors = [x for x in tree_leaves((arguments, options)) if isinstance(x, torch.Tensor) and x.ndim]
+        assert len({tensor.device for tensor in tensors}) <= 1, function
+        return function(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("design", DESIGNS)
+def test_a_pass_reads_nothing_back_from_the_device(design, layout):
+    """The meta device holds no values, so whatever would make the host wait for a GPU fails on it."""
+    model = network(design, dropout=0.1, feature_noise=0.1).train().to("meta")
+    with OnlyCopiesCross():
+        sum(row_losses(model, rows_for(layout).to(model.device), 0.1).values()).backward()
+    assert model.video.input(0).projection.weight.grad.is_meta
+
+
+def test_the_engine_reads_nothing_back_until_the_step_is_queued(toy, tmp_path, monkeypatch):
+    """From the loss on, that is: the test above covers the pass before it."""
+    real_step, reads = Engine.queue_step, []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            if function is torch.ops.aten._local_scalar_dense.default and arguments[0].is_floating_point():
+                reads.append(arguments[0])
+            return function(*arguments, **(options or {}))
+
+    def watched(*arguments):
+        with Watching():
+            shares, applied = real_step(*arguments)
+            shares.sum().item()  # which shows that a read would be seen
+        return shares, applied
+
+    monkeypatch.setattr(Engine, "queue_step", watched)
+    eventcap.run_finetuning(tiny(toy / "train", 3, finetune__micro_batch_size=4), tmp_path)
+    assert len(reads) == 3
+    assert all(record["gflop_per_second"] > 0 and record["utilisation"] > 0 for record in records(tmp_path))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("design", ["base", "paper"])
+def test_the_useful_operations_are_most_of_those_that_torch_counts(design, layout):
+    model, rows = network(design, width=128, feedforward=512), rows_for(layout)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # it misses the fused one
+        sum(row_losses(model, rows, 0).values()).backward()
+    assert 0.93 < useful_operations(model, rows, WORDS) / counter.get_total_flops() <= 1
+
+
+def test_compiled_training_follows_eager_training_on_one_graph(toy, tmp_path):
+    stats = torch._dynamo.utils.counters["stats"]
+    before = stats["unique_graphs"]
+    for name in ("eager", "compiled"):
+        config = tiny(toy / "train", 8, val=toy / "val", pretrain__compile=name == "compiled")
+        eventcap.run_pretraining(config, tmp_path / name)
+    eager, compiled = ([r["loss"] for r in records(tmp_path / name)] for name in ("eager", "compiled"))
+    assert compiled == pytest.approx(eager, rel=1e-4) and stats["unique_graphs"] == before + 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU, and `make gpu-test`")
+@pytest.mark.parametrize("compile_", [False, True])
+def test_on_a_gpu_bf16_follows_float32_and_no_step_waits(toy, tmp_path, monkeypatch, compile_):
+    eventcap.run_finetuning(tiny(toy / "train", 6), tmp_path / "float32")
+    real_step = Engine.queue_step
+
+    def strict(self, step, batches):
+        torch.cuda.set_sync_debug_mode("error" if step else "default")  # the first one compiles
+        try:
+            return real_step(self, step, batches)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Engine, "queue_step", strict)
+    config = tiny(toy / "train", 6, finetune__precision="bf16", finetune__compile=compile_)
+    eventcap.run_finetuning(config, tmp_path / "bf16")
+    full, half = ([r["loss"] for r in records(tmp_path / name)] for name in ("float32", "bf16"))
+    assert half == pytest.approx(full, rel=0.03)

@@ -1,0 +1,101 @@
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from video_cases import grey, noise, ramp, write_video
+
+from eventcap.core.errors import EventcapError
+from eventcap.video.io import SampledVideo, samples_before
+
+
+def sampled(path, frame_rate=2):
+    """The numbers of the frames of a ramp that were taken, and the duration."""
+    video = SampledVideo(path, frame_rate)
+    return [round((np.mean(picture) - 20) / 10) for picture in video], video.duration
+
+
+@given(st.integers(0, 10**5), st.sampled_from([10, 24, 25, 30]), st.sampled_from([0.25, 1, 2, 3, 12.5]))
+def test_samples_are_counted_as_exact_arithmetic_would(frame, video_rate, frame_rate):
+    count, time = samples_before(frame / video_rate, frame_rate), Fraction(frame, video_rate)
+    last, next_one = ((number + Fraction(1, 2)) / Fraction(frame_rate) for number in (count - 1, count))
+    assert last < time <= next_one
+
+
+@pytest.mark.parametrize("extension", ["mp4", "mkv", "webm", "avi", "mov", "gif"])
+def test_every_format_gives_the_frames_on_show(tmp_path, extension):
+    frames, duration = sampled(write_video(tmp_path / f"take:1.{extension}", ramp()))
+    assert frames == [2, 7, 12, 17] and duration == pytest.approx(2)
+
+
+@pytest.mark.parametrize("extension", ["mp4", "mkv"])
+def test_a_variable_frame_rate_goes_by_timestamps(tmp_path, extension):
+    times = [0, 0.04, 0.08, 0.12, 0.2, 1.5, 1.6, 2.7, 2.8, 2.9]
+    frames, duration = sampled(write_video(tmp_path / f"a.{extension}", ramp(10), times=times))
+    assert frames == [4, 4, 4, 6, 6, 7] and duration == pytest.approx(3, abs=0.1)
+
+
+@pytest.mark.parametrize("extension", ["mp4", "mkv"])
+def test_time_starts_at_the_first_frame(tmp_path, extension):
+    path = write_video(tmp_path / f"a.{extension}", ramp(), times=[60 + n / 10 for n in range(20)])
+    assert sampled(path) == ([2, 7, 12, 17], pytest.approx(2, abs=0.1))
+
+
+def test_the_last_frame_stays_while_the_sound_goes_on(tmp_path):
+    frames, duration = sampled(write_video(tmp_path / "a.webm", ramp(), sound=4))
+    assert frames == [2, 7, 12, 17, 19, 19, 19, 19] and duration == pytest.approx(4, abs=0.05)
+
+
+@pytest.mark.parametrize(("count", "expected"), [(1, [0]), (2, [1]), (3, [2])])
+def test_the_shortest_video_has_a_sample(tmp_path, count, expected):
+    assert sampled(write_video(tmp_path / "a.mp4", ramp(count))) == (expected, pytest.approx(count / 10))
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_rotation_tag_is_obeyed(tmp_path, degrees, mirrored):
+    stored = grey(0)
+    stored[:16, :16] = 255
+    [picture] = SampledVideo(write_video(tmp_path / "a.mp4", [stored] * 5, tag=(degrees, mirrored)), 2)
+    upright = np.rot90(stored, degrees // 90)  # the tag turns anticlockwise, and then mirrors
+    assert np.array_equal(np.asarray(picture) > 128, (upright[:, ::-1] if mirrored else upright) > 128)
+
+
+@pytest.mark.parametrize("extension", ["mp4", "mkv", "avi"])
+def test_tags_that_are_not_utf_8_do_no_harm(tmp_path, extension):
+    path = tmp_path / f"a.{extension}"
+    with av.open(write_video(tmp_path / f"plain.{extension}", ramp())) as plain, av.open(path, "w") as tagged:
+        stream = tagged.add_stream_from_template(plain.streams.video[0])
+        tagged.metadata["title"] = stream.metadata["title"] = "caf?"
+        for packet in plain.demux():
+            if packet.size:
+                packet.stream = stream
+                tagged.mux(packet)
+    assert b"caf?" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"caf?", "café".encode("latin-1")))
+    assert sampled(path) == ([2, 7, 12, 17], pytest.approx(2))
+
+
+def test_wide_pixels_become_square(tmp_path):
+    [picture] = SampledVideo(write_video(tmp_path / "a.mp4", ramp(5), aspect=Fraction(3, 2)), 2)
+    assert picture.size == (72, 32)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.mkv", {}), ("a.mp4", {}), ("a.mp4", {"movflags": "faststart"})]
+)
+def test_half_a_file_is_refused(tmp_path, name, options):
+    path = write_video(tmp_path / name, noise(60), options=options)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(EventcapError, match=f"{name}: it (stops at|is damaged)"):
+        sampled(path)
+
+
+@pytest.mark.parametrize("content", [b"", b"<html>404</html>", b"ffconcat version 1.0\nfile real.mp4\n"])
+def test_what_is_no_video_is_refused(tmp_path, content):
+    write_video(tmp_path / "real.mp4", ramp())
+    (tmp_path / "a.mp4").write_bytes(content)
+    with pytest.raises(EventcapError, match=r"Cannot read the video .*a\.mp4"):
+        sampled(tmp_path / "a.mp4")

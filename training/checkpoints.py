@@ -1,0 +1,181 @@
+"""A run's checkpoints. Each is whole or absent, and holds whole tensors, so that any ranks can resume it."""
+
+import json
+import os
+import shutil
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from eventcap.core.console import warn
+from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.files import json_bytes, read_json
+from eventcap.core.outputs import new_folder
+from eventcap.core.settings import Settings
+from eventcap.training.engine import OptimizerState
+from eventcap.training.precision import LossScale
+
+FORMAT_VERSION = 1
+_STATE_FILE = "state.json"
+_WEIGHTS_FILE = "weights.safetensors"
+_MOMENTS_FILE = "optimizer.safetensors"
+
+
+class RunState(Settings):
+    """How far a run is. With the seed, that decides all that follows."""
+
+    step: int = 0
+    micro_batch_size: int | None = None
+    best_step: int | None = None
+    best_value: float | None = None
+
+
+class _Stored(Settings):
+    format_version: int = FORMAT_VERSION
+    state: RunState
+    updates: int
+    loss_scale: LossScale | None
+    crc32: dict[str, int]  # of each file of tensors
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Any rank may load. All else is for rank 0."""
+
+    folder: Path
+    keep: int
+
+    def newest(self) -> RunState:
+        """The state of the newest whole checkpoint, or that of a new run. Damaged ones are set aside."""
+        damaged: list[Path] = []
+        for path in reversed(self._existing()):
+            if (stored := _verified(path)) is not None:
+                for each in damaged:
+                    warn(f"The checkpoint {each} is damaged, so {path.name} is used.")
+                    _set_aside(each)
+                self._link(stored.state)
+                return stored.state
+            damaged.append(path)
+        if damaged:
+            raise EventcapError(
+                f"No checkpoint in {self.folder} is whole. Give --out a new folder to start again."
+            )
+        return RunState()
+
+    def is_whole(self, step: int) -> bool:
+        return _verified(self._path(step)) is not None
+
+    def load_weights(self, step: int, module: nn.Module) -> None:
+        file = self._path(step) / _WEIGHTS_FILE
+        try:
+            module.load_state_dict(_read_tensors(file))
+        except RuntimeError as error:
+            raise EventcapError(
+                f"{file} does not fit the network: {' '.join(str(error).split()):.200}"
+            ) from None
+
+    def load_optimizer(self, step: int) -> OptimizerState:
+        path = self._path(step)
+        moments = _read_tensors(path / _MOMENTS_FILE)
+        stored = _Stored.parse(read_json(path / _STATE_FILE), path / _STATE_FILE)
+        return OptimizerState(stored.updates, stored.loss_scale, moments)
+
+    def save(self, state: RunState, module: nn.Module, optimizer: OptimizerState) -> None:
+        """Older checkpoints are deleted only when the new one is safely on the disk."""
+        weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
+        with new_folder(self._path(state.step)) as staging:
+            crc32 = {
+                name: _write_tensors(staging / name, tensors)
+                for name, tensors in ((_WEIGHTS_FILE, weights), (_MOMENTS_FILE, optimizer.moments))
+            }
+            stored = _Stored(
+                state=state, updates=optimizer.updates, loss_scale=optimizer.loss_scale, crc32=crc32
+            )
+            (staging / _STATE_FILE).write_bytes(json_bytes(stored.model_dump(), indent=2))
+            _flush_names(staging)
+        _flush_names(self.folder)
+        self._link(state)
+        for path in self._existing()[: -self.keep]:
+            if state.best_step is None or path != self._path(state.best_step):
+                shutil.rmtree(path, ignore_errors=True)  # what resists is tried again after the next save
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def _existing(self) -> list[Path]:
+        return sorted(self.folder.glob("step-" + "[0-9]" * 8))
+
+    def _link(self, state: RunState) -> None:
+        for link, step in ((self.folder / "last", state.step), (self.folder / "best", state.best_step)):
+            try:
+                if link.is_dir() and not link.is_symlink():  # a copy of the run made it a folder
+                    shutil.rmtree(link)
+                link.unlink(missing_ok=True)
+                if step is not None:
+                    link.symlink_to(self._path(step).name)
+            except OSError as error:
+                raise EventcapError(f"Cannot write the link {link}: {error.strerror}.") from None
+
+
+def _verified(path: Path) -> _Stored | None:
+    """None for a damaged checkpoint. One that can't be read now may yet be whole, so that is an error."""
+    file = path / _STATE_FILE
+    try:
+        content = json.loads(file.read_bytes())
+        if isinstance(content, dict) and isinstance(content.get("format_version"), int):
+            check_format_version(content, FORMAT_VERSION, file)  # a newer one is not damaged
+        try:
+            stored = _Stored.parse(content, file)
+        except EventcapError:
+            return None
+        if stored.state.step != int(path.name.removeprefix("step-")):
+            return None
+        return stored if all(_crc32(path / name) == crc for name, crc in stored.crc32.items()) else None
+    except (FileNotFoundError, ValueError):
+        return None
+    except OSError as error:
+        raise EventcapError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None
+
+
+def _set_aside(path: Path) -> None:
+    """Under its own name it would count among those to keep, in the place of a whole one."""
+    names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
+    path.rename(next(name for name in names if not name.exists()))
+
+
+def _write_tensors(file: Path, tensors: dict[str, Tensor]) -> int:
+    content = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
+    file.write_bytes(content)
+    return zlib.crc32(content)
+
+
+def _read_tensors(file: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load(file.read_bytes())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise EventcapError(
+            f"Cannot read {file}: {error}. Every node must see the same run folder."
+        ) from None
+
+
+def _flush_names(folder: Path) -> None:
+    """Or a node that loses power could keep the deletion of old checkpoints, and lose the new one's name."""
+    with suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**24):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum

@@ -1,0 +1,272 @@
+"""The DeepSpeed engine, and one optimiser step on it."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from eventcap.core.distributed.world import World
+from eventcap.core.errors import EventcapError, name_some
+from eventcap.training import zero
+from eventcap.training.deepspeed_config import deepspeed_config
+from eventcap.training.precision import SMALLEST_SCALE, LossScale, computing_in
+from eventcap.training.settings import LoopSettings
+from eventcap.training.task import Batch, Result, Task
+
+_LARGEST_CHOSEN_MICRO_BATCH = 32
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """How a global batch is cut into micro-batches, and which of them are this rank's."""
+
+    micro_batch_size: int
+    micro_batches: range  # their numbers in the global batch
+    deepspeed_config: dict[str, Any]  # which must agree with them
+
+    @classmethod
+    def make(cls, settings: LoopSettings, world: World, earlier_size: int | None = None) -> "BatchPlan":
+        """A resumed run keeps its `earlier_size` of micro-batch where it can, since dropout depends on it."""
+        share, left_over = divmod(settings.batch_size, world.size)
+        if left_over:
+            raise EventcapError(
+                f"--batch-size {settings.batch_size} must be a multiple of the {world.size} ranks."
+            )
+        choices = (earlier_size, *range(_LARGEST_CHOSEN_MICRO_BATCH, 0, -1))
+        size = settings.micro_batch_size or next(size for size in choices if size and share % size == 0)
+        if share % size:
+            raise EventcapError(
+                f"--batch-size {settings.batch_size} must be a multiple of --micro-batch-size {size} "
+                f"times the number of ranks, {world.size}."
+            )
+        config = deepspeed_config(settings, size, share // size)
+        return cls(size, world.share(settings.batch_size // size), config)
+
+    def rows(self) -> list[range]:
+        size = self.micro_batch_size
+        return [range(number * size, (number + 1) * size) for number in self.micro_batches]
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """The same whatever the ZeRO stage and the number of ranks."""
+
+    updates: int = 0  # the steps, but for those that fp16 skipped
+    loss_scale: LossScale | None = None
+    moments: dict[str, Tensor] = field(default_factory=dict)  # by "moment/weight"
+
+
+def learning_rate(step: int, settings: LoopSettings) -> float:
+    """Linear warm-up, then decay toward 0. Steps count from 0."""
+    warmup = max(round(settings.warmup * settings.steps), settings.least_warmup_steps)
+    if step < warmup:
+        return settings.learning_rate * (step + 1) / warmup
+    done = (step - warmup) / (settings.steps - warmup)
+    factor = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "none": 1.0}
+    return settings.learning_rate * factor[settings.decay]
+
+
+class _Objective(nn.Module):
+    """DeepSpeed wants a module whose forward pass gives the loss.
+
+    This one holds the network's weights, not its modules. So ZeRO 3 gathers all weights for each pass, and a
+    network may read any of them anywhere, or skip a module on one rank.
+    """
+
+    def __init__(self, weights: dict[str, nn.Parameter]) -> None:
+        super().__init__()
+        for name, weight in weights.items():
+            self.register_parameter(name.replace(".", "/"), weight)
+
+    def forward(self, loss: Callable[[], Tensor], reach_all: bool) -> Tensor:
+        """ZeRO mixes up gradients unless all ranks have the same ones, in the same order.
+
+        `reach_all` adds a zero that depends on every weight. It is made first, so backward comes to it last.
+        """
+        nothing = torch.cat([w.flatten()[:0] for w in self.parameters()]).sum() if reach_all else 0
+        return loss() + nothing
+
+
+class Engine:
+    def __init__(
+        self,
+        task: Task[Any],
+        settings: LoopSettings,
+        plan: BatchPlan,
+        world: World,
+        seed: int,
+        start: OptimizerState,
+    ) -> None:
+        self._task, self._settings, self._plan, self._world, self._seed = task, settings, plan, world, seed
+        task.module.to(world.device)
+        self._weights = {name: w for name, w in task.module.named_parameters() if w.requires_grad}
+        matrices = [weight for weight in self._weights.values() if weight.ndim > 1]
+        vectors = [weight for weight in self._weights.values() if weight.ndim <= 1]
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+        # A torch optimiser, since one named in DeepSpeed's config is compiled first.
+        self._optimizer = torch.optim.AdamW(groups, lr=0, weight_decay=settings.weight_decay, fused=True)
+        try:
+            self._engine, *_ = zero.start_deepspeed(world).initialize(
+                model=_Objective(self._weights), optimizer=self._optimizer, config=plan.deepspeed_config
+            )
+        except (ValueError, AssertionError) as error:
+            if not settings.deepspeed:
+                raise
+            raise EventcapError(
+                f"DeepSpeed refuses its config: {' '.join(str(error).split()):.300}"
+            ) from None
+        self._restore(start)
+        self._updates = start.updates
+        self.loss_scale = start.loss_scale or (LossScale() if settings.precision == "fp16" else None)
+        self.skipped = False  # whether the last step's fp16 gradients overflowed, so that it changed nothing
+        # Unscaled as they reach the weights, gradients look to DeepSpeed like those of float32.
+        self._hooks = [w.register_hook(self._unscaled) for w in self._weights.values() if self.loss_scale]
+
+    def step(self, step: int, batches: Sequence[Batch[Any]]) -> dict[str, float]:
+        """Update the weights from this rank's micro-batches. Returns each loss of the global batch."""
+        shares, finite = self.queue_step(step, batches)
+        # Only here, with the whole step handed over, does the host wait for the device.
+        *values, applied = torch.cat([self._world.total(shares.sum(dim=0)), finite]).tolist()
+        losses = dict(zip(batches[0].targets, values, strict=True))
+        if broken := [name for name, value in losses.items() if not math.isfinite(value)]:
+            suspects = compress(batches, (~shares.isfinite().all(dim=1)).tolist())
+            raise self._not_finite(f"{broken[0]} loss", step, suspects)
+        self.skipped = not applied
+        if self.skipped and (self.loss_scale is None or self.loss_scale.value <= SMALLEST_SCALE):
+            raise self._not_finite("gradient", step, batches)
+        self._updates += not self.skipped
+        self.loss_scale = self.loss_scale and self.loss_scale.after(overflow=self.skipped)
+        return losses
+
+    def queue_step(self, step: int, batches: Sequence[Batch[Any]]) -> tuple[Tensor, Tensor]:
+        """Gives each micro-batch's share of each loss, and whether the weights were changed."""
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate(step, self._settings)
+        counts = [sum(batch.targets[name] for batch in batches) for name in batches[0].targets]
+        targets = self._world.total(torch.tensor(counts)).clamp(min=1)
+        self._task.module.train()
+        self._task.begin_step(self._world, partial(self._rehearse, step, batches))
+        shares = []
+        for number, batch in zip(self._plan.micro_batches, batches, strict=True):
+            self._seed_dropout(step, number)
+            shares.append(self._backward(batch, dict(zip(batches[0].targets, targets, strict=True))))
+            if number != self._plan.micro_batches[-1]:  # only the last call changes the weights
+                self._engine.step()
+        return torch.stack(shares), self._update()[None]
+
+    def whole_weights(self) -> AbstractContextManager[None]:
+        """Within the block, the task's module works as a plain one, and ranks need not keep in step."""
+        return zero.gathered(self._weights.values())
+
+    def optimizer_state(self) -> OptimizerState:
+        """All ranks call this, and the first gets the moments."""
+        moments = {}
+        for name, weight in self._weights.items():
+            for moment in zero.MOMENTS:
+                whole = zero.whole_moment(self._optimizer, weight, moment, self._settings.zero_stage)
+                if self._world.leads:
+                    moments[f"{moment}/{name}"] = whole.cpu()
+        return OptimizerState(self._updates, self.loss_scale, moments)
+
+    def release(self) -> None:
+        """Leave the task's module a plain one, with its whole weights."""
+        with self.whole_weights():
+            copies = [weight.data.clone() for weight in self._weights.values()]
+        self._engine.destroy()
+        for weight, copy in zip(self._weights.values(), copies, strict=True):
+            weight.data = copy
+        for hook in self._hooks:
+            hook.remove()
+
+    def _restore(self, start: OptimizerState) -> None:
+        # Adam makes its moments in its first step, so take one that changes nothing: its rate is 0.
+        for _ in self._plan.micro_batches:
+            self._engine.backward(self._engine(lambda: 0, reach_all=True))
+            self._engine.step()
+        if self._settings.zero_stage in (1, 2):
+            zero.link_all_moments(self._engine)
+        for state in self._optimizer.state.values():
+            state["step"].fill_(start.updates)
+        for key, whole in start.moments.items():
+            moment, _, name = key.partition("/")
+            weight, stage = self._weights[name], self._settings.zero_stage
+            zero.set_moment(self._optimizer, weight, moment, whole, stage, self._world)
+
+    def _seed_dropout(self, step: int, micro_batch: int) -> None:
+        """It depends on the micro-batch, not on the rank that it falls to."""
+        seed = int(np.random.SeedSequence([self._seed, step, micro_batch]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a millisecond over absent devices
+        if self._world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _rehearse(
+        self, step: int, batches: Sequence[Batch[Any]], function: Callable[[Any], Result]
+    ) -> list[Result]:
+        """The `Rehearsal` that a task is offered before each step."""
+        if len(batches) == 1:  # ZeRO 3 would gather the weights for nothing
+            return []
+        results, device = [], self._world.device
+        with self.whole_weights(), torch.no_grad(), computing_in(self._settings.precision, device):
+            for number, batch in zip(self._plan.micro_batches[1:], batches[1:], strict=True):
+                self._seed_dropout(step, number)
+                results.append(function(batch.inputs.to(device)))
+        return results
+
+    def _backward(self, batch: Batch[Any], targets: dict[str, Tensor]) -> Tensor:
+        """Add a micro-batch's gradients. Returns its share of each loss."""
+        shares: dict[str, Tensor] = {}
+
+        def loss() -> Tensor | float:
+            with computing_in(self._settings.precision, self._world.device):
+                sums = self._task.loss(batch.inputs.to(self._world.device))
+            shares.update({name: sums[name].float() / count for name, count in targets.items()})
+            return self._task.total(shares)
+
+        # DeepSpeed averages gradients over micro-batches and ranks, where these shares are to be added.
+        undo_average = len(self._plan.micro_batches) * self._world.size
+        total = self._engine(loss, reach_all=self._settings.zero_stage > 0)
+        # A lone rank has nothing to reduce, yet DeepSpeed would copy all gradients there and back.
+        alone = self._world.size == 1 and not self._settings.zero_stage
+        with self._engine.no_sync() if alone else nullcontext():
+            self._engine.backward(total * (undo_average * self._scale))
+        return torch.stack([share.detach() for share in shares.values()]).double()
+
+    @property
+    def _scale(self) -> float:
+        """It offsets the ranks' part in `undo_average`, or their number would decide when fp16 overflows."""
+        return self.loss_scale.value / self._world.size if self.loss_scale else 1
+
+    def _unscaled(self, gradient: Tensor) -> Tensor:
+        return gradient / self._scale
+
+    def _update(self) -> Tensor:
+        """Change the weights, unless a gradient is not finite. ZeRO 1 to 3 check and clip themselves."""
+        if self._settings.zero_stage:
+            self._engine.step()
+            return torch.full((), self._engine.was_step_applied(), device=self._world.device)
+        for weight in self._weights.values():
+            if weight.grad is None:  # as DeepSpeed's reduction leaves it
+                weight.grad = torch.zeros_like(weight)
+        norm = nn.utils.get_total_norm([w.grad for w in self._weights.values() if w.grad is not None])
+        finite, most = norm.isfinite(), self._settings.clip_norm
+        # Fused Adam divides the gradients by the first as it reads them, and does nothing if the second is 1.
+        divisor = ((norm + 1e-6) / most).clamp(min=1) if most else None
+        vars(self._optimizer).update(grad_scale=divisor, found_inf=(~finite).float())
+        self._engine.step()
+        return finite
+
+    def _not_finite(self, what: str, step: int, suspects: Iterable[Batch[Any]]) -> EventcapError:
+        ours = [video_id for batch in suspects for video_id in batch.video_ids]
+        videos = dict.fromkeys(video_id for part in self._world.gather(ours) for video_id in part)
+        remedy = " or --precision bf16" if self._settings.precision == "fp16" else ""
+        return EventcapError(
+            f"The {what} is not finite at step {step + 1}, on the videos {name_some(videos, most=32)}. "
+            f"Training stopped, and this step was not saved. Try a lower --learning-rate{remedy}."
+        )

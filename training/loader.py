@@ -1,0 +1,62 @@
+"""Feeding a rank its micro-batches, from worker processes if it has any."""
+
+import sys
+from collections.abc import Generator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from eventcap.core.distributed.stopping import shielding_children
+from eventcap.core.errors import EventcapError
+from eventcap.training.task import Batch, Task
+
+_MOST_CHOSEN_WORKERS = 4
+# A forked worker inherits the task. Python 3.14's default, forkserver, would pickle it with its network,
+# which fails at ZeRO 2 and 3. Other systems keep their default, since forking is unsafe there.
+_START_METHOD = "fork" if sys.platform == "linux" else None
+
+
+class _Steps(Dataset[Any]):
+    def __init__(self, task: Task[Any], rows: list[range]) -> None:
+        self._task, self._rows = task, rows
+
+    def __getitem__(self, step: int) -> list[Batch[Any]] | EventcapError:
+        try:
+            return [self._task.batch(step, rows) for rows in self._rows]
+        except EventcapError as error:
+            return error  # raised in a worker, it would come back buried in a traceback
+
+
+def load_steps(
+    task: Task[Any], steps: range, rows: list[range], workers: int | None, device: torch.device
+) -> Generator[list[Batch[Any]], None, None]:
+    """For each step, a micro-batch for each range of rows. Each worker keeps two steps ready."""
+    on_gpu = device.type == "cuda"
+    if workers is None:  # on a CPU they would only take cores from the network
+        workers = min(_MOST_CHOSEN_WORKERS, max(1, torch.get_num_threads() - 1)) if on_gpu else 0
+    loader = DataLoader(
+        _Steps(task, rows),
+        batch_size=None,
+        sampler=steps,
+        num_workers=workers,
+        multiprocessing_context=_START_METHOD if workers else None,
+        pin_memory=on_gpu,
+    )
+    with shielding_children():
+        loaded = iter(loader)
+    try:
+        for batches in loaded:
+            if isinstance(batches, EventcapError):
+                raise batches
+            yield batches
+    finally:
+        if workers:
+            _end_workers(loaded)
+
+
+def _end_workers(loaded: Any) -> None:
+    """torch has no public way. It leaves this to SIGTERM at exit, which these don't get, and would hang."""
+    loaded._shutdown_workers()
+    for worker in loaded._workers:
+        worker.kill()

@@ -1,0 +1,228 @@
+"""The one training loop. Every kind of training is a task that it runs."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from typing import Any
+
+import torch
+
+from eventcap.core.console import say, warn
+from eventcap.core.distributed.stopping import stop_requests
+from eventcap.core.distributed.world import World
+from eventcap.core.errors import EventcapError, RunStopped
+from eventcap.training.checkpoints import Checkpoints, RunState
+from eventcap.training.engine import BatchPlan, Engine, OptimizerState, learning_rate
+from eventcap.training.loader import load_steps
+from eventcap.training.precision import matrix_rate, steady_memory
+from eventcap.training.reporter import Record, reporting
+from eventcap.training.run_folder import RunFolder
+from eventcap.training.settings import LoopSettings
+from eventcap.training.task import Batch, Task
+from eventcap.training.zero import start_deepspeed
+
+
+def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, seed: int) -> None:
+    """Train to `settings.steps`, from the run's newest checkpoint if it has one.
+
+    The run's model is the best one by validation, or the latest where there is no validation data.
+    A signal or the time budget raises `RunStopped` on all ranks, once the step is finished and saved.
+    """
+    BatchPlan.make(settings, world)  # a mistake leaves no folder behind
+    start_deepspeed(world)
+    world.require_same({**run.identity, "settings": settings.model_dump()})
+    with world.watched(60 * settings.timeout_minutes) as progress, run.claimed(world):
+        job = _Job(task, settings, run, world, seed, progress)
+        with reporting(run, job.state.step, settings.steps, world) as report:
+            job.train(report)
+        job.engine.release()
+
+    best = job.state.best_step
+    choice = f", from step {best}, the best by validation {task.best_by}" if best else ""
+    say(f"The model is {run.model}{choice}.")
+
+
+class _Job:
+    """One stretch of a run: from its newest checkpoint to its end, or to a stop."""
+
+    def __init__(
+        self,
+        task: Task[Any],
+        settings: LoopSettings,
+        run: RunFolder,
+        world: World,
+        seed: int,
+        progress: Callable[[], None],
+    ) -> None:
+        self._task, self._settings, self._run, self._world = task, settings, run, world
+        self._progress = progress
+        self._checkpoints = Checkpoints(run.checkpoints, settings.keep_checkpoints)
+        self.state = world.on_leader(self._checkpoints.newest)
+        if self.state.step > settings.steps:
+            raise EventcapError(
+                f"{run.path} is at step {self.state.step} already, past --steps {settings.steps}."
+            )
+        self._plan = BatchPlan.make(settings, world, self.state.micro_batch_size)
+        world.on_leader(run.write_config)
+        start = self._resume() if self.state.step else OptimizerState()
+        self.engine = Engine(task, settings, self._plan, world, seed, start)
+        self.state = self.state.model_copy(update={"micro_batch_size": self._plan.micro_batch_size})
+        progress()
+
+    def train(self, report: Callable[[Record], None]) -> None:
+        settings = self._settings
+        steps = range(self.state.step, settings.steps)
+        started = saved = time.perf_counter()
+        loader = load_steps(self._task, steps, self._plan.rows(), settings.workers, self._world.device)
+        with closing(loader), nullcontext() if self._task.few_shapes else steady_memory(settings.precision):
+            for step, batches in zip(steps, loader, strict=True):
+                waited = time.perf_counter() - started
+                losses = self.engine.step(step, batches)
+                figures = self._task.finish_step(self._world)
+                self.state = self.state.model_copy(update={"step": step + 1})
+                self._progress()
+
+                # Signals and clocks differ by rank, so what one rank wants, all do.
+                cause = stop_requests.cause(settings.stop_after_minutes)
+                overdue = time.perf_counter() - saved > 60 * settings.checkpoint_minutes
+                done = {name: sum(getattr(b, name) for b in batches) for name in ("captions", "operations")}
+                totals = self._world.sum({"stop": bool(cause), "overdue": overdue} | done)
+                seconds = time.perf_counter() - started
+                record = self._record(batches[0], losses, totals, seconds, waited) | figures
+
+                last = self.state.step == settings.steps
+                if self._task.best_by and (last or self.state.step % settings.validate_every == 0):
+                    record |= self._validation(self._task.best_by)
+                report(record)
+
+                due = self.state.step % settings.checkpoint_every == 0 or totals["overdue"]
+                if due or last or totals["stop"] or self.state.best_step == self.state.step:
+                    self._save()
+                    saved = time.perf_counter()
+                if totals["stop"] and not last:
+                    raise self._stopped(cause)
+                started = time.perf_counter()
+
+    def _resume(self) -> OptimizerState:
+        step, before, now = self.state.step, self.state.micro_batch_size, self._plan.micro_batch_size
+        say(f"Resuming {self._run.path} at step {step} of {self._settings.steps}.")
+        if before != now and step < self._settings.steps:
+            warn(
+                f"Micro-batches had {before} rows and now have {now}, so dropout and noise draw other "
+                "numbers than they would have. The data and their order stay the same."
+            )
+        self._world.on_leader(self._restore_model)
+        self._checkpoints.load_weights(step, self._task.module)
+        return self._checkpoints.load_optimizer(step)
+
+    def _restore_model(self) -> None:
+        """After a kill the model may be missing, or be of a best step that the checkpoint doesn't know."""
+        model, step = self._run.model, self.state.best_step or self.state.step
+        if model.exists() and (self.state.best_step is None or self.state.step == self._settings.steps):
+            return
+        if self._checkpoints.is_whole(step):
+            self._checkpoints.load_weights(step, self._task.module)
+            self._task.save_model(model)
+        elif not model.exists():
+            raise EventcapError(
+                f"{model} is missing, and so is a whole checkpoint of the best step, {step}. "
+                "Put one of them back, or give --out a new folder."
+            )
+
+    def _record(
+        self,
+        batch: Batch[Any],
+        losses: dict[str, float],
+        totals: dict[str, float],
+        seconds: float,
+        waited: float,
+    ) -> Record:
+        figures, scale = _loss_figures(self._task, losses), self.engine.loss_scale
+        return {
+            "step": self.state.step,
+            "batch_type": batch.type,
+            **figures,
+            **_by_source(batch.source, figures),
+            **({"fp16_scale": scale.value, "fp16_skipped": int(self.engine.skipped)} if scale else {}),
+            "learning_rate": learning_rate(self.state.step - 1, self._settings),
+            "rows_per_second": self._settings.batch_size / seconds,
+            "captions_per_second": totals["captions"] / seconds,
+            **self._utilisation(totals["operations"] / seconds),
+            "seconds": seconds,
+            "data_seconds": waited,
+        }
+
+    def _utilisation(self, rate: float) -> Record:
+        if not rate:
+            return {}
+        possible = self._world.size * matrix_rate(self._world.device, self._settings.precision)
+        return {"gflop_per_second": rate / 1e9, "utilisation": rate / possible}
+
+    def _validation(self, best_by: str) -> Record:
+        with self.engine.whole_weights():
+            figures = _validate(self._task, self._world, self._plan.micro_batch_size)
+        self.state = _with_best(self.state, best_by, figures)
+        self._progress()
+        return {f"val_{name}": value for name, value in figures.items()}
+
+    def _save(self) -> None:
+        optimizer = self.engine.optimizer_state()
+
+        def write() -> None:
+            # The checkpoint goes last: if the job dies before it is whole, this step runs again.
+            self._run.flush_log()
+            if self.state.best_step in (None, self.state.step):
+                self._task.save_model(self._run.model)
+            self._checkpoints.save(self.state, self._task.module, optimizer)
+
+        with self.engine.whole_weights():
+            self._world.on_leader(write)
+        self._progress()
+
+    def _stopped(self, cause: str | None) -> RunStopped:
+        cause = next(filter(None, self._world.gather(cause)))
+        stop_requests.forget()
+        return RunStopped(
+            f"Stopped by {cause} at step {self.state.step} of {self._settings.steps}, and saved in "
+            f"{self._run.path}. Run the same command to resume."
+        )
+
+
+@torch.no_grad()
+def _validate(task: Task[Any], world: World, batch_size: int) -> dict[str, float]:
+    task.module.eval()
+    sums: Counter[str] = Counter()
+    targets: Counter[str] = Counter()
+    videos: set[str] = set()
+    for batch in task.validation_batches(world, batch_size):
+        sums.update({name: loss.item() for name, loss in task.loss(batch.inputs.to(world.device)).items()})
+        targets.update(batch.targets)
+        videos.update(batch.video_ids)
+    total_targets = world.sum_any(targets)
+    losses = {
+        name: total / total_targets[name]
+        for name, total in world.sum_any(sums).items()
+        if total_targets.get(name)
+    }
+    return _loss_figures(task, losses) | world.sum({"videos": len(videos)}) | task.validation_scores(world)
+
+
+def _loss_figures(task: Task[Any], losses: dict[str, float]) -> dict[str, float]:
+    return {"loss": float(task.total(losses))} | {f"loss_{name}": value for name, value in losses.items()}
+
+
+def _by_source(source: str | None, figures: dict[str, float]) -> Record:
+    if source is None:
+        return {}
+    return {"source": source} | {f"{name}/{source}": value for name, value in figures.items()}
+
+
+def _with_best(state: RunState, best_by: str, figures: dict[str, float]) -> RunState:
+    value = figures[best_by]
+    sign = -1 if best_by == "loss" else 1
+    if (
+        state.best_value is not None and not sign * value >= sign * state.best_value
+    ):  # a tie goes to the later
+        return state
+    return state.model_copy(update={"best_step": state.step, "best_value": value})

@@ -1,0 +1,117 @@
+"""Half precision. The weights stay in float32, and only the forward and backward passes are cast.
+
+DeepSpeed's own modes are not used: at ZeRO 0 its bf16 keeps no float32 weights, and under ZeRO 1 to 3 its
+autocast clips fp16 gradients before it unscales them.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.settings import Settings
+from eventcap.training.settings import Precision
+
+FIRST_SCALE_POWER = 16
+STEPS_TO_DOUBLE_SCALE = 1000
+SMALLEST_SCALE = 1
+_ONEDNN_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "DNNL_PRIMITIVE_CACHE_CAPACITY")
+
+_LARGEST_SIDE = 8192
+
+
+class LossScale(Settings):
+    """A factor on fp16's loss, so that small gradients don't vanish. It stays just below overflow."""
+
+    value: float = 2.0**FIRST_SCALE_POWER
+    steady_steps: int = 0
+
+    def after(self, overflow: bool) -> "LossScale":
+        if overflow:
+            return LossScale(value=self.value / 2)
+        if self.steady_steps + 1 == STEPS_TO_DOUBLE_SCALE:
+            return LossScale(value=self.value * 2)
+        return LossScale(value=self.value, steady_steps=self.steady_steps + 1)
+
+
+class LSTM(nn.LSTM):
+    """torch's LSTM, which stays in float32 where a GPU computes in bf16. Every network uses this one.
+
+    Autocast runs cuDNN's LSTM in fp16 even when asked for bf16. Nothing scales the loss then, so nearly all
+    of the LSTM's gradients would underflow.
+    """
+
+    def forward(self, inputs: Tensor, memory: tuple[Tensor, Tensor] | None = None) -> Any:  # type: ignore[override]
+        in_bf16 = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16
+        if not (inputs.is_cuda and in_bf16):
+            return super().forward(inputs, memory)
+        with torch.autocast("cuda", enabled=False):
+            return super().forward(inputs.float(), memory and (memory[0].float(), memory[1].float()))
+
+
+@contextmanager
+def computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
+    on_gpu = device.type == "cuda"
+    if precision == "bf16" and on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise EventcapError("This GPU has no bf16. Pass --precision fp16.")
+    with ExitStack() as modes:
+        if precision != "float32":
+            dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+            modes.enter_context(torch.autocast(device.type, dtype))
+            if device.type == "cpu" and not _onednn_trains_in(precision):
+                modes.enter_context(_without_onednn())
+        yield
+
+
+def steady_memory(precision: Precision) -> AbstractContextManager[None]:
+    """Keep memory from creeping while a CPU trains on batches of ever new shapes.
+
+    oneDNN caches a kernel for each shape, and these small, lasting allocations fragment the heap. It reads
+    the size of its cache only once, at its first use in the process, so float32 does without oneDNN instead.
+    bf16 is too slow without it, and a user who has set the cache's size keeps it too.
+    """
+    chosen_by_user = any(name in os.environ for name in _ONEDNN_CACHE_VARIABLES)
+    return _without_onednn() if precision == "float32" and not chosen_by_user else nullcontext()
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    before = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = before
+
+
+def _onednn_trains_in(precision: Precision) -> bool:
+    """Under autocast torch hands an LSTM to oneDNN without asking this, and fails where the answer is no."""
+    return precision == "bf16" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+@cache
+def matrix_rate(device: torch.device, precision: Precision, seconds: float = 0.02) -> float:
+    """Operations a second: the best of square products that grow until one takes about `seconds`."""
+    best, side = 0.0, 128
+    while True:
+        matrix = torch.ones(side, side, device=device)
+        with computing_in(precision, device):
+            matrix = matrix @ matrix / side  # which also casts it
+        took = min(_seconds_to_square(matrix) for _ in range(3))
+        best = max(best, 2 * side**3 / took)
+        if 3 * took > seconds or side == _LARGEST_SIDE:
+            return best
+        side *= 2
+
+
+def _seconds_to_square(matrix: torch.Tensor) -> float:
+    matrix[0, 0].item()  # waits for a GPU
+    started = time.perf_counter()
+    (matrix @ matrix)[0, 0].item()
+    return time.perf_counter() - started

@@ -1,0 +1,184 @@
+"""A run's folder: its settings, its log of steps, and the check that a resumed run is the same run."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import yaml
+from filelock import FileLock, Timeout
+
+from eventcap.core.console import warn
+from eventcap.core.distributed.stopping import stop_requests
+from eventcap.core.distributed.world import World
+from eventcap.core.errors import EventcapError, check_format_version, name_some
+from eventcap.core.files import json_bytes, read_json, read_records
+from eventcap.core.outputs import check_folder, delete, not_ours, refuse_inputs, write_file
+from eventcap.core.settings import differences
+
+FORMAT_VERSION = 1
+_RUN_FILE = "run.json"
+_OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "config.yaml", "mlflow.json", _RUN_FILE)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    stage: str  # "pretrain", say
+    config: dict[str, Any]  # complete, and reusable with --config
+    identity: dict[str, Any]  # what must not change when the run resumes
+    versions: dict[str, str] = field(default_factory=dict)  # what each alias of a model stood for
+    defaults: dict[str, Any] = field(default_factory=dict)  # for settings that a stored identity predates
+    inputs: Sequence[Path] = ()  # the data and the models that the run reads
+    more_outputs: Sequence[str] = ()  # the names that this kind of run writes, beyond those of every run
+    overwrite: bool = False  # whether to delete another run, or a user's files, that are in the way
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @contextmanager
+    def claimed(self, world: World) -> Iterator[None]:
+        """Make the folder or check that it is this run's, and keep other jobs out of it.
+
+        While a job holds a folder, a signal doesn't end it, but asks the loop to save and stop.
+        """
+        with stop_requests.heeded(), ExitStack() as held:
+            world.on_leader(lambda: self._claim(held))
+            yield
+
+    def write_config(self) -> None:
+        write_file(
+            self.path / "config.yaml",
+            yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True).encode(),
+        )
+
+    def log(self, record: dict[str, Any]) -> None:
+        with self._open_log() as file:
+            file.write(json_bytes(record))
+
+    def flush_log(self) -> None:
+        """The steps up to a checkpoint never run again, so their records must outlast this node."""
+        with self._open_log() as file:
+            os.fsync(file.fileno())
+
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Drop the records after `step`, since those steps will run again, and return the rest."""
+        records = [record for record in read_records(self.metrics) if record["step"] <= step]
+        if len(records) < step:
+            warn(f"{self.metrics} lacks {step - len(records):,} of the {step:,} steps done so far.")
+        write_file(self.metrics, b"".join(map(json_bytes, records)))
+        return records
+
+    @contextmanager
+    def _open_log(self) -> Iterator[BinaryIO]:
+        try:
+            with self.metrics.open("ab") as file:
+                yield file
+        except OSError as error:
+            raise EventcapError(f"Cannot write {self.metrics}: {error.strerror}.") from None
+
+    def _claim(self, held: ExitStack) -> None:
+        check_folder(self.path)
+        outputs = [self.path / name for name in (*self.more_outputs, *_OUTPUTS)]
+        refuse_inputs(outputs, self.inputs)
+        identity = {"stage": self.stage, **self.identity}
+        if not (self.path / ".lock").exists():  # a refusal then leaves no lock file among a user's own
+            self._must_start_afresh(identity, outputs)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(self.path / ".lock", blocking=False))
+            if self._must_start_afresh(identity, outputs):
+                for path in outputs:
+                    delete(path)
+            self._clear_unfinished()
+        except Timeout:
+            raise EventcapError(
+                f"Another job is writing to {self.path}. Wait, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise EventcapError(f"Cannot write {self.path}: {error.strerror}.") from None
+        content = {"format_version": FORMAT_VERSION, "identity": identity}
+        if versions := stored_versions(self.path) | self.versions:
+            content["versions"] = versions
+        write_file(self.path / _RUN_FILE, json_bytes(content, indent=2))
+
+    def _must_start_afresh(self, identity: dict[str, Any], outputs: list[Path]) -> bool:
+        """Whether something is in this run's way. Without `overwrite`, that is an error."""
+        try:
+            self._check_resumable(identity, outputs)
+        except EventcapError:
+            if self.overwrite:
+                return True
+            raise
+        return False
+
+    def _check_resumable(self, identity: dict[str, Any], outputs: list[Path]) -> None:
+        if _read_run_file(self.path) is None:
+            # A sweep notes its trial's MLflow run in the folder before the trial begins.
+            if in_the_way := [
+                path for path in outputs if os.path.lexists(path) and path.name != "mlflow.json"
+            ]:
+                raise not_ours(in_the_way)
+        elif (stored := stored_identity(self.path)) is None:
+            if self.model.exists():
+                raise EventcapError(
+                    f"{self.path} holds a trained model, but no checkpoint to resume from. "
+                    "Give --out a new folder, or pass --overwrite to train again."
+                )
+        elif changes := differences(stored, identity, defaults=self.defaults):
+            raise EventcapError(
+                f"{self.path} holds a run that differs in {name_some(changes, most=4)}. "
+                "Resume it with its own settings, give --out a new folder, or pass --overwrite to delete it."
+            )
+
+    def _clear_unfinished(self) -> None:
+        """Delete what a killed job was in the middle of writing."""
+        staged = ".*." + "[0-9a-f]" * 8
+        for path in [*self.path.glob(f"{staged}.partial"), *self.checkpoints.glob(f"{staged}.*")]:
+            delete(path)
+
+
+def stored_identity(folder: Path) -> dict[str, Any] | None:
+    """The identity of the run that can be resumed in `folder`: None if it has no checkpoint yet."""
+    # A sweep resumes from its finished trials, whether or not they still have checkpoints.
+    work = chain(folder.glob("**/checkpoints/step-*"), folder.glob("trials/*/model"))
+    stored = _read_run_file(folder)
+    return stored["identity"] if stored and any(work) else None
+
+
+def _read_run_file(folder: Path) -> dict[str, Any] | None:
+    """None if there is no run.json, or it is another program's."""
+    file = folder / _RUN_FILE
+    try:
+        content = read_json(file)
+    except EventcapError:
+        if file.exists() and any(folder.glob("checkpoints/step-*/state.json")):  # it is ours, and damaged
+            raise
+        return None
+    if not (isinstance(content, dict) and "format_version" in content and "identity" in content):
+        return None
+    check_format_version(content, FORMAT_VERSION, file)
+    return content
+
+
+def set_aside(folder: Path) -> Path:
+    """Make way for a run that has to start again, and lose nothing."""
+    names = (folder.with_name(f"{folder.name}.earlier-{number}") for number in count(1))
+    return folder.rename(next(name for name in names if not name.exists()))
+
+
+def stored_versions(folder: Path) -> dict[str, str]:
+    """The fixed address that each alias stood for when the run began."""
+    return read_json(folder / _RUN_FILE).get("versions", {}) if stored_identity(folder) else {}

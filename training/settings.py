@@ -1,0 +1,63 @@
+"""The settings of the training loop, which every stage has."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from eventcap.core.settings import _SWITCH_WORDS, Probability, Settings, read_number
+
+Precision = Literal["float32", "bf16", "fp16"]
+
+
+class LoopSettings(Settings):
+    steps: PositiveInt = 20_000
+    batch_size: PositiveInt = 64  # rows a step, over all ranks
+    micro_batch_size: PositiveInt | None = None  # rows a forward pass; None chooses
+    learning_rate: PositiveFloat = 3e-4
+    warmup: Probability = 0.05  # as a share of the steps
+    least_warmup_steps: NonNegativeInt = 0  # a wide network diverges without some, however short its run
+    decay: Literal["cosine", "linear", "none"] = "cosine"
+    weight_decay: NonNegativeFloat = 0.01
+    clip_norm: NonNegativeFloat = 1.0  # 0 switches clipping off
+    validate_every: PositiveInt = 1000
+    checkpoint_every: PositiveInt = 500
+    checkpoint_minutes: PositiveFloat = 15  # the longest time between checkpoints
+    keep_checkpoints: PositiveInt = 2  # the newest; the best by validation is kept as well
+    stop_after_minutes: PositiveFloat | None = None  # a job's time budget
+    timeout_minutes: PositiveFloat = 30  # within which a stuck rank ends a job of several
+    workers: NonNegativeInt | None = None  # loader processes a rank; None chooses by the device
+    precision: Precision = "float32"  # of the forward and backward passes; weights are always float32
+    zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
+    deepspeed: dict[str, Any] = Field(default_factory=dict)  # the user's own DeepSpeed config
+
+    @field_validator("deepspeed")
+    @classmethod
+    def _read_deepspeed_values(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """DeepSpeed's settings have no types here, and it would take the text "no" for true."""
+
+        def read(value: object) -> Any:
+            if isinstance(value, dict):
+                return {key: read(item) for key, item in value.items()}
+            if isinstance(value, str):
+                return _SWITCH_WORDS.get(value.lower(), read_number(value, int))
+            return value
+
+        return read(config)
+
+
+# A resumed run may change these: they decide how long it runs and how, not what a step learns from.
+FREE_ON_RESUME = frozenset(
+    {
+        "steps",
+        "micro_batch_size",
+        "validate_every",
+        "checkpoint_every",
+        "checkpoint_minutes",
+        "keep_checkpoints",
+        "stop_after_minutes",
+        "timeout_minutes",
+        "workers",
+        "zero_stage",
+        "deepspeed",
+    }
+)

@@ -1,0 +1,90 @@
+"""What the training loop asks of a task. Pretraining, fine-tuning and weak supervision are tasks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Generic, Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from eventcap.core.distributed.world import World
+
+
+class _Inputs(Protocol):
+    def to(self, device: torch.device) -> Self: ...
+
+    def pin_memory(self) -> Self: ...
+
+
+Inputs = TypeVar("Inputs", bound=_Inputs)
+Result = TypeVar("Result")
+_Given = TypeVar("_Given", covariant=True)
+
+
+class Rehearsal(Protocol[_Given]):
+    def __call__(self, function: Callable[[_Given], Result], /) -> list[Result]:
+        """Apply `function`, without gradients, to each of this rank's micro-batches after the first.
+
+        It runs in the precision and with the dropout that `Task.loss` will have on that micro-batch.
+        """
+
+
+@dataclass(frozen=True)
+class Batch(Generic[Inputs]):
+    """A micro-batch. All those of one step, on all ranks, have the same type and the same keys."""
+
+    type: str
+    video_ids: Sequence[str]
+    captions: int
+    targets: dict[str, int]  # what each loss is a sum over
+    inputs: Inputs
+    source: str | None = None  # where data are mixed, the name under which its losses are logged too
+    operations: float = 0  # the useful ones of a training pass, where the task counts them
+
+    def pin_memory(self) -> Self:
+        """torch's loader calls this, on a thread of its own."""
+        return replace(self, inputs=self.inputs.pin_memory())
+
+
+class Task(ABC, Generic[Inputs]):
+    module: nn.Module
+    loss_weights: Mapping[str, float]  # 1 for a loss that is not named
+    best_by: str | None  # the validation figure that picks the model; None without validation data
+    few_shapes = False  # whether its batches come in so few shapes that a kernel can be cached for each
+
+    @abstractmethod
+    def batch(self, step: int, rows: range) -> Batch[Inputs]:
+        """The given rows of a step's global batch: a pure function of its arguments. Steps count from 0."""
+
+    def begin_step(self, world: World, rehearse: Rehearsal[Inputs]) -> None:
+        """All ranks call this before a training step, and then `loss` on each micro-batch in order.
+
+        A loss that compares rows across micro-batches can `rehearse` here, to see those still to come.
+        """
+
+    @abstractmethod
+    def loss(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Each loss, summed over its targets. The loop divides by the targets of the global batch."""
+
+    def finish_step(self, world: World) -> dict[str, float]:
+        """All ranks call this after each update. Returns figures to log beside the losses.
+
+        State that it changes belongs in buffers of `module`, which are checkpointed with the weights.
+        """
+        return {}
+
+    @abstractmethod
+    def validation_batches(self, world: World, size: int) -> Iterator[Batch[Inputs]]:
+        """This rank's share of the validation data."""
+
+    def validation_scores(self, world: World) -> dict[str, float]:
+        """Figures beyond the losses, where higher is better. All ranks call this, and get the same."""
+        return {}
+
+    @abstractmethod
+    def save_model(self, folder: Path) -> None: ...
+
+    def total(self, losses: Mapping[str, Tensor] | Mapping[str, float]) -> Tensor | float:
+        return sum(self.loss_weights.get(name, 1.0) * value for name, value in losses.items())

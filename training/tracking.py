@@ -1,0 +1,152 @@
+"""Logging to MLflow: one MLflow run for each run folder, however often it resumes."""
+
+import re
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from eventcap.core.console import say, warn
+from eventcap.core.errors import EventcapError
+from eventcap.core.files import json_bytes
+from eventcap.core.outputs import write_file
+from eventcap.core.settings import flatten
+from eventcap.core.store.client import NOTE_FILE, Store, find_run, read_note
+from eventcap.training.run_folder import RunFolder
+
+_SECONDS_BETWEEN_SENDS = 10  # a request costs about as much as a small step
+_METRICS_A_REQUEST = 1000  # MLflow's limit
+_ILLEGAL_IN_NAMES = re.compile(r"[^\w./ -]")
+_parent_run: ContextVar[str | None] = ContextVar("parent_run", default=None)
+
+
+class Tracker:
+    """Rank 0 alone has one. metrics.jsonl is the full record, so a store that fails only draws a warning."""
+
+    def __init__(self, run: RunFolder, records: list[dict[str, Any]], quiet: bool = False) -> None:
+        """`records` are those of the steps already done, of which the store may have missed the last."""
+        self._store = Store.find(run.path)
+        self._run_id: str | None = None
+        self._waiting: list[dict[str, Any]] = []
+        self._sent_at = time.monotonic()
+        self._sent_step = 0
+        with self._tolerated():
+            self._open(run)
+            if not quiet:
+                local = self._store.local_uri
+                say(f"MLflow run {self._run_id}" + (f" in {local}" if local else ""))
+            for record in records:
+                self.log(record)
+
+    @property
+    def run_id(self) -> str | None:
+        """None once the store has failed."""
+        return self._run_id
+
+    def log(self, record: dict[str, Any]) -> None:
+        # A resumed run repeats the steps since its checkpoint, and the store may have those already.
+        if self._run_id is not None and record["step"] > self._sent_step:
+            self._waiting.append({**record, "time": time.time()})
+            if time.monotonic() - self._sent_at > _SECONDS_BETWEEN_SENDS:
+                with self._tolerated():
+                    self._send()
+
+    def sum_up(
+        self, figures: Mapping[str, float], tags: Mapping[str, str], files: Sequence[Path] = ()
+    ) -> None:
+        """Record what holds for the whole run, and for no one step."""
+        if self._run_id is not None:
+            with self._tolerated():
+                from mlflow.entities import RunTag
+
+                self._waiting.append({**figures, "step": 0, "time": time.time()})
+                self._client.log_batch(self._run_id, tags=[RunTag(*tag) for tag in tags.items()])
+                for file in files:
+                    self._client.log_artifact(self._run_id, str(file))
+
+    def close(self, status: str) -> None:
+        if self._run_id is not None:
+            with self._tolerated():
+                self._send()
+                if status in ("SCHEDULED", "RUNNING"):
+                    self._client.update_run(self._run_id, status)
+                else:
+                    self._client.set_terminated(self._run_id, status)
+
+    def _open(self, run: RunFolder) -> None:
+        note, earlier, local = run.path / NOTE_FILE, read_note(run.path), self._store.local_uri
+        # The key goes first, so that a run is found again if the job dies before it has noted the run's id.
+        key = earlier.get("key") or uuid.uuid4().hex
+        noted = {"key": key, "default_uri": local}
+        write_file(note, json_bytes(earlier | noted, indent=2))
+        self._client, experiment_id = self._store.open_for_runs()
+        from mlflow.entities import Param, RunTag  # only now, with the environment set
+
+        found = find_run(self._client, earlier.get("run_id")) or self._keyed_run(run, experiment_id, key)
+        run_id = found.info.run_id
+        write_file(note, json_bytes({"run_id": run_id} | noted, indent=2))
+
+        # A parameter can't be logged twice, so a value that a resume changed becomes a tag.
+        logged, settings = found.data.params, {key: str(value) for key, value in flatten(run.config).items()}
+        self._client.log_batch(
+            run_id,
+            params=[Param(key, value) for key, value in settings.items() if key not in logged],
+            tags=[
+                RunTag(f"resumed.{key}", value)
+                for key, value in settings.items()
+                if logged.get(key, value) != value
+            ],
+        )
+        self._client.update_run(run_id, status="RUNNING")
+        self._sent_step = max((m.step for m in self._client.get_metric_history(run_id, "loss")), default=0)
+        self._run_id = run_id
+
+    def _keyed_run(self, run: RunFolder, experiment_id: str, key: str) -> Any:
+        found = self._client.search_runs([experiment_id], f"tags.key = '{key}'")
+        name, tags = "/".join(run.path.resolve().parts[-2:]), {"stage": run.stage, "key": key}
+        if parent := _parent_run.get():
+            tags["mlflow.parentRunId"] = parent
+        return found[0] if found else self._client.create_run(experiment_id, run_name=name, tags=tags)
+
+    def _send(self) -> None:
+        from mlflow.entities import Metric
+
+        assert self._run_id is not None
+        # A request holds whole records, so that the store has all of a step or none of it.
+        records = _METRICS_A_REQUEST // max(map(len, self._waiting), default=1)
+        for first in range(0, len(self._waiting), records):
+            metrics = [
+                Metric(_ILLEGAL_IN_NAMES.sub("_", key), value, round(1000 * record["time"]), record["step"])
+                for record in self._waiting[first : first + records]
+                for key, value in record.items()
+                if key not in ("step", "time") and isinstance(value, int | float)
+            ]
+            self._client.log_batch(self._run_id, metrics=metrics)
+        self._waiting, self._sent_at = [], time.monotonic()
+
+    @contextmanager
+    def _tolerated(self) -> Iterator[None]:
+        try:
+            yield
+        except EventcapError:
+            raise
+        except Exception as error:  # each kind of store raises its own
+            self._run_id = None
+            warn(
+                "MLflow failed, so this run is logged to metrics.jsonl alone: "
+                f"{self._store.without_secrets(error):.200}\n"
+                "Run the same command again later to send it what it missed."
+            )
+
+
+@contextmanager
+def under_run(run_id: str | None) -> Iterator[None]:
+    """MLflow runs that are made in this block are children of the given one."""
+    token = _parent_run.set(run_id)
+    try:
+        yield
+    finally:
+        _parent_run.reset(token)

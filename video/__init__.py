@@ -1,0 +1,1 @@
+"""Raw video: decoding it, and turning its pictures into features."""

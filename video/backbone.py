@@ -1,0 +1,60 @@
+"""What turns a video's pictures into features, and the name that tells its features from any other's."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from PIL.Image import Image
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.types import Extraction
+from eventcap.datasets.frames import Features
+from eventcap.video.builtin import BuiltinBackbone
+from eventcap.video.files import OnProgress
+from eventcap.video.io import SampledVideo
+
+BUILTIN = "builtin"
+
+
+class Backbone(Protocol):
+    source: str  # what loads it again
+    preprocessing: dict[str, Any]  # all that decides its features, and a hub model's "revision"
+
+    def embed(self, pictures: Iterable[Image]) -> Iterator[Features]:
+        """A row for each picture of one video, a batch at a time."""
+
+
+class Extractor:
+    """A backbone at a frame rate."""
+
+    def __init__(self, source: str, frame_rate: float, batch_size: int = 32, revision: str | None = None):
+        self._backbone: Backbone
+        if source == BUILTIN:
+            self._backbone = BuiltinBackbone()
+        else:
+            from eventcap.video.pretrained import PretrainedBackbone  # takes seconds
+
+            self._backbone = PretrainedBackbone(source, batch_size, revision)
+        self.extraction = Extraction(self._backbone.source, float(frame_rate), self._backbone.preprocessing)
+
+    def from_file(self, path: Path, on_progress: OnProgress | None = None) -> tuple[Features, float]:
+        """A video's features and its duration."""
+        video = SampledVideo(path, self.extraction.frame_rate)
+        return self.from_pictures(video, on_progress), video.duration
+
+    def from_pictures(self, pictures: Iterable[Image], on_progress: OnProgress | None = None) -> Features:
+        """The features of pictures that were taken at the frame rate. They are float16, as in shards."""
+        # One buffer, since small arrays that outlive each batch's large ones would fragment the heap.
+        content, rows = bytearray(), 0
+        for batch in self._backbone.embed(pictures):
+            if not np.abs(batch).max() <= np.finfo(np.float16).max:
+                raise EventcapError(
+                    f"The backbone {self.extraction.backbone} gives NaN, or values too large for float16. "
+                    "Choose another."
+                )
+            content += batch.astype(np.float16).tobytes()
+            rows += len(batch)
+            if on_progress:
+                on_progress(rows / self.extraction.frame_rate)
+        return np.frombuffer(content, np.float16).reshape(rows, -1)

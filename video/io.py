@@ -1,0 +1,168 @@
+"""Between video files and pictures, through PyAV."""
+
+import io
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+from eventcap.video.files import EXTENSIONS, UnreadableVideo
+
+# FFmpeg goes by content, and would also draw a text file or follow a playlist's links.
+_FORMATS = "mov,matroska,avi,gif"
+_MAY_BE_MISSING = 1.0  # seconds, of the length that a file's header states
+_LARGE = 360  # lines of a video that is worth decoding on every core
+_BROWSER_CODECS = ("h264", "vp8", "vp9", "av1")
+# PyAV 18 must be told to open a file whose title or other tags are not UTF-8. PyAV 19 opens it anyway, and
+# no longer has the argument.
+_TOLERATE_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+
+
+def samples_before(seconds: float, frame_rate: float) -> int:
+    """Sample k is the picture on show at (k + 0.5) / frame_rate, the middle of its stretch of time."""
+    return max(math.ceil(seconds * frame_rate - 0.5 - 1e-6), 0)
+
+
+class SampledVideo:
+    """A video's pictures at even times, as a player shows them, decoded one at a time.
+
+    Headers' frame counts and rates are often wrong, so everything goes by the frames' own timestamps,
+    and `duration` is known once the last picture has been taken.
+    """
+
+    def __init__(self, path: Path, frame_rate: float) -> None:
+        self.path, self.frame_rate = path, frame_rate
+        self.duration = 0.0
+
+    def __iter__(self) -> Iterator[Image.Image]:
+        with _opened(self.path) as (container, stream):
+            screen, taken = None, 0
+            for frame, until in self._frames_on_show(container, stream):
+                screen = screen or _Screen(stream, frame)
+                if (due := samples_before(until, self.frame_rate)) > taken:
+                    yield from repeat(screen.show(frame), due - taken)
+                    taken = due
+            if screen and not taken:  # the video ends before the first sample's time
+                yield screen.show(frame)
+
+    def _frames_on_show(
+        self, container: InputContainer, stream: av.VideoStream
+    ) -> Iterator[tuple[av.VideoFrame, float]]:
+        """Each frame, with the time that it leaves the screen. The last stays until the sound ends too."""
+        origin = (container.start_time or 0) / av.time_base
+        usual_length = 1 / float(stream.guessed_rate or 25)
+        shown, shown_at, end, end_of_file = None, -usual_length, 0.0, 0.0
+        for packet in container.demux():
+            if packet.pts is not None and packet.time_base and not packet.is_discard:
+                ends_at = float((packet.pts + (packet.duration or 0)) * packet.time_base) - origin
+                end_of_file = max(end_of_file, ends_at)
+                if packet.stream.type == "audio":
+                    end = max(end, ends_at)
+            if packet.stream.index != stream.index:
+                continue
+            for frame in stream.decode(packet):
+                time = shown_at + usual_length if frame.pts is None else frame.time - origin
+                if shown is not None:
+                    yield shown, time
+                shown, shown_at = frame, max(time, shown_at)
+
+        if shown is None:
+            raise UnreadableVideo(self.path, "it has no frames")
+        length = float(shown.duration * shown.time_base) if shown.duration and shown.time_base else None
+        self.duration = max(end, shown_at + (length or usual_length))
+        # Some formats state their length from time zero, and others from their first frame.
+        stated = (container.duration or 0) / av.time_base - max(origin, 0)
+        if max(self.duration, end_of_file) < stated - _MAY_BE_MISSING:
+            raise UnreadableVideo(
+                self.path, f"it stops at {self.duration:.1f} of its {stated:.1f} seconds. Copy it again"
+            )
+        yield shown, self.duration
+
+
+class _Screen:
+    """Turns frames into RGB pictures of one size, upright and with square pixels."""
+
+    def __init__(self, stream: av.VideoStream, first: av.VideoFrame) -> None:
+        self._reformatter = VideoReformatter()
+        self._size = max(round(first.width * (stream.sample_aspect_ratio or 1)), 1), first.height
+        self._turns: list[Image.Transpose] = []
+        if (matrix := first.side_data.get("DISPLAYMATRIX")) is not None:
+            a, b, _, c, d, *_ = np.frombuffer(bytes(matrix), np.int32)  # (x, y) shows at (ax + cy, bx + dy)
+            sideways = abs(b) > abs(a)
+            wanted = {
+                Image.Transpose.TRANSPOSE: sideways,
+                Image.Transpose.FLIP_LEFT_RIGHT: (c if sideways else a) < 0,
+                Image.Transpose.FLIP_TOP_BOTTOM: (b if sideways else d) < 0,
+            }
+            self._turns = [turn for turn in wanted if wanted[turn]]
+
+    def show(self, frame: av.VideoFrame) -> Image.Image:
+        rgb = self._reformatter.reformat(frame, *self._size, "rgb24", threads=1)
+        picture = Image.fromarray(rgb.to_ndarray())
+        for turn in self._turns:
+            picture = picture.transpose(turn)
+        return picture
+
+
+def plays_in_browsers(path: Path) -> bool:
+    with _opened(path) as (_, stream):
+        return (
+            path.suffix.lower() in (".mp4", ".mov", ".webm")
+            and stream.codec_context.codec.canonical_name in _BROWSER_CODECS
+            and stream.codec_context.pix_fmt in ("yuv420p", "yuvj420p")
+        )
+
+
+def encode_mp4(pictures: Iterable[Image.Image], frame_rate: int, max_height: int = 360) -> bytes:
+    """A silent video that every browser plays."""
+    content, reformatter = io.BytesIO(), VideoReformatter()
+    with av.open(content, "w", format="mp4") as container:
+        stream = container.add_stream("h264", frame_rate, {"preset": "superfast", "threads": "1"})
+        codec = stream.codec_context
+        for number, picture in enumerate(pictures):
+            if number == 0:  # H.264 needs even sides
+                scale = min(max_height / picture.height, 1)
+                codec.width, codec.height = (2 * math.ceil(side * scale / 2) for side in picture.size)
+            frame = av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")
+            frame = reformatter.reformat(frame, codec.width, codec.height, "yuv420p", threads=1)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return content.getvalue()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    options = {"format_whitelist": _FORMATS}
+    try:
+        # An absolute path cannot be mistaken for a protocol, as "take:1.mp4" would be.
+        container = av.open(str(path.absolute()), container_options=options, **_TOLERATE_TAGS)
+    except OSError as error:
+        raise UnreadableVideo(path, str(error.strerror)) from None
+    except av.FFmpegError:
+        raise UnreadableVideo(path, f"it is damaged, or none of {', '.join(EXTENSIONS)}") from None
+    with container:
+        # A sound file's cover picture counts as a video stream.
+        streams = [
+            each for each in container.streams.video if Disposition.attached_pic not in each.disposition
+        ]
+        if not streams or streams[0].codec_context is None:
+            raise UnreadableVideo(path, "it has no video stream that FFmpeg can decode")
+        # On a busy machine, handing a small frame to a thread takes far longer than decoding it.
+        codec = streams[0].codec_context
+        codec.thread_type = "AUTO"
+        codec.thread_count = 0 if codec.height >= _LARGE else 1
+        try:
+            yield container, streams[0]
+        except av.FFmpegError as error:
+            raise UnreadableVideo(
+                path, f"it is damaged ({error.strerror}). Copy or encode it again"
+            ) from None

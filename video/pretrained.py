@@ -1,0 +1,162 @@
+"""An image model from the Hugging Face hub or a folder. Only safetensors load, and none of its code runs."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from PIL import Image
+from torch import Tensor
+
+from eventcap.core.distributed.world import default_device
+from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.files import read_json
+from eventcap.datasets.frames import Features
+
+_IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
+_JOINT_PROCESSOR_FILE = "processor_config.json"  # of a model of images and text, as transformers 5 saves it
+_FILES = ["config.json", _IMAGE_PROCESSOR_FILE, "model.safetensors*", "model-*.safetensors"]
+_TRIAL_SEEDS = range(3)
+_ROUNDING = 1e-4  # the share of their length by which two computations of the same features may differ
+
+
+class PretrainedBackbone:
+    def __init__(self, source: str, batch_size: int, revision: str | None = None) -> None:
+        self._batch_size, self._device = batch_size, default_device()
+        local = Path(source).is_dir()
+        self.source = str(Path(source).absolute()) if local else source
+        folder = Path(source) if local else _download(source, revision)
+        self._load(folder)
+        self._refuse_random_features()
+        self.preprocessing: dict[str, Any] = {
+            "model_type": self._model.config.model_type,
+            "sha256": _checksum(folder),
+            "image_processor": _image_settings(folder),
+        }
+        if not local:
+            self.preprocessing["revision"] = folder.name
+
+    def embed(self, pictures: Iterable[Image.Image]) -> Iterator[Features]:
+        # Each picture is shrunk at once, so a batch of 4K video takes no more memory than any other.
+        pixels = map(self._pixels, pictures)
+        while batch := list(islice(pixels, self._batch_size)):
+            try:
+                yield self._pool(torch.cat(batch).to(self._device)).cpu().numpy()
+            except torch.OutOfMemoryError:
+                raise EventcapError(
+                    f"{len(batch)} frames at once don't fit the GPU's free memory. "
+                    "Free some, or run extract with a lower --batch-size."
+                ) from None
+
+    def _pixels(self, picture: Image.Image) -> Tensor:
+        return self._processor(images=picture, return_tensors="pt")["pixel_values"]
+
+    @torch.inference_mode()
+    def _pool(self, pixels: Tensor) -> Tensor:
+        """The model's own summary of each picture: (pictures, width)."""
+        # A model of images and text, like SigLIP or CLIP, has a method for images alone.
+        outputs = getattr(self._model, "get_image_features", self._model)(pixel_values=pixels)
+        if self._has_pooler and getattr(outputs, "pooler_output", None) is not None:
+            return outputs.pooler_output.flatten(1)
+        states = outputs.last_hidden_state
+        return states.mean(dim=1) if states.ndim == 3 else states.flatten(2).mean(dim=2)
+
+    def _load(self, folder: Path) -> None:
+        processor_files = (_IMAGE_PROCESSOR_FILE, _JOINT_PROCESSOR_FILE)
+        for patterns in (("config.json",), processor_files, ("model*.safetensors",)):
+            if not any(path for pattern in patterns for path in folder.glob(pattern)):
+                raise EventcapError(
+                    f"The backbone {self.source} has no {' or '.join(patterns)}. "
+                    "Choose a transformers image model with safetensors weights."
+                )
+        options = {"trust_remote_code": False, "local_files_only": True}
+        try:
+            with _quiet():
+                self._processor = transformers.AutoImageProcessor.from_pretrained(
+                    folder, backend="pil", **options
+                )
+                model, loading = transformers.AutoModel.from_pretrained(
+                    folder, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **options
+                )
+            # transformers fills what a checkpoint lacks at random. A classifier's often lacks the pooler.
+            missing = sorted(loading["missing_keys"])
+            if untrained := [name for name in missing if not name.startswith("pooler.")]:
+                raise ValueError(f"it has no weights for {name_some(untrained, 2)}")
+            self._has_pooler = not missing
+            if hasattr(model, "text_model"):
+                del model.text_model
+            self._model = model.to(self._device).eval()
+            next(self.embed([Image.new("RGB", (64, 48))]))  # whatever is no image model fails here
+        except Exception as error:  # each architecture raises its own
+            raise EventcapError(f"Cannot use {self.source} as a backbone: {_first_line(error)}.") from None
+
+    def _refuse_random_features(self) -> None:
+        """ViT-MAE, for one, hides most of a picture's patches at random, even in evaluation mode."""
+        noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8))
+        answers = []
+        with torch.random.fork_rng(devices=[]):  # the caller's random numbers go on undisturbed
+            for seed in _TRIAL_SEEDS:
+                torch.default_generator.manual_seed(seed)
+                answers.append(next(self.embed([noise])))
+        first, *others = answers
+        if any(np.linalg.norm(other - first) > _ROUNDING * np.linalg.norm(first) for other in others):
+            raise EventcapError(
+                f"Cannot use {self.source} as a backbone: its output is random, so the same picture gives "
+                "different features each time. Choose another, such as SigLIP or DINOv2."
+            )
+
+
+def _image_settings(folder: Path) -> Any:
+    """The image processor's settings, as the folder states them. They are part of a feature space's name."""
+    if (folder / _IMAGE_PROCESSOR_FILE).exists():
+        return read_json(folder / _IMAGE_PROCESSOR_FILE)
+    return read_json(folder / _JOINT_PROCESSOR_FILE)["image_processor"]
+
+
+def _download(name: str, revision: str | None) -> Path:
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name).exists():
+        raise EventcapError(f"The backbone {name} is not a folder. Name its folder with --backbone.")
+    try:
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=_FILES))
+        # Given both files, transformers would obey the joint one, while the other names the feature space.
+        if not (folder / _IMAGE_PROCESSOR_FILE).exists():
+            snapshot_download(name, revision=folder.name, allow_patterns=[_JOINT_PROCESSOR_FILE])
+        return folder
+    except Exception as error:  # the hub's, the network's and the disk's share no base
+        raise EventcapError(
+            f"The backbone {name} is not a folder, and cannot be downloaded: {_first_line(error)}. "
+            "Check the name, or give --backbone a folder that holds a copy."
+        ) from None
+
+
+def _checksum(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in [folder / "config.json", *sorted(folder.glob("model*.safetensors"))]:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _first_line(error: Exception) -> str:
+    return f"{str(error).strip() or type(error).__name__:.200}".splitlines()[0].rstrip(". ")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers reports each weight that it leaves unused, such as a classifier's head."""
+    log = transformers.logging
+    level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(level)
+        if bars:
+            log.enable_progress_bar()
