@@ -2,17 +2,22 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
-SOURCES := __init__.py __main__.py core datasets models evaluation inference pretrain finetune weakly tune launch
+EDITABLE := $(VENV)/editable
+SOURCES := __init__.py __main__.py py.typed core datasets training models video evaluation inference registry pretrain finetune weakly tune launch
 
 .PHONY: install demo test trials versions gpu-test lint format
 
 install: $(INSTALLED)
 
 # torch goes in first, because DeepSpeed's installer looks for it.
+# Editors, pyright and mypy go by folder names, so the sources get links in a folder called eventcap.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	rm -rf $(EDITABLE) && mkdir -p $(EDITABLE)/eventcap
+	ln -s $(addprefix ../../../,$(SOURCES)) $(EDITABLE)/eventcap
+	echo $(abspath $(EDITABLE)) > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/eventcap-links.pth"
 	touch $@
 
 demo: $(INSTALLED)
@@ -25,21 +30,18 @@ test: $(INSTALLED)
 # All cluster, sweep and registry trials, the slow ones too.
 # They need root, and the Debian packages that .ci/run installs.
 trials: $(INSTALLED)
-	$(BIN)/pytest tests/cluster tests/test_registry.py -m 'slow or not slow' -raP --show-capture=stdout
+	$(BIN)/pytest tests/cluster tests/registry -m 'slow or not slow' -raP --show-capture=stdout
 
 # Builds one environment of the oldest supported versions and one of the newest, and tries eventcap in each.
 versions: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/test_versions.py -m slow -k environment -raP
 
 gpu-test: $(INSTALLED)
-	EVENTCAP_TEST_GPU=1 $(BIN)/pytest tests/test_speed.py -k on_a_gpu
+	EVENTCAP_TEST_GPU=1 $(BIN)/pytest tests/models/test_speed.py -k on_a_gpu
 
-# mypy goes by folder names, so it is shown the sources under one called eventcap.
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typecheck && mkdir -p build/typecheck/eventcap
-	ln -s $(addprefix ../../../,$(SOURCES)) build/typecheck/eventcap
 	$(BIN)/mypy --package eventcap
 
 format: $(INSTALLED)

@@ -8,8 +8,10 @@ __all__ = [
     "Captioner",
     "Config",
     "EventcapError",
+    "Loss",
     "Prediction",
     "RunStopped",
+    "Sample",
     "Sweep",
     "align",
     "caption",
@@ -27,6 +29,7 @@ __all__ = [
     "run_pretraining",
     "run_recipe",
     "run_sweep",
+    "run_task",
     "run_weakly",
 ]
 
@@ -44,8 +47,10 @@ if TYPE_CHECKING:
     from eventcap.launch.inspection import inspect
     from eventcap.launch.recipe import run_recipe
     from eventcap.launch.run_sweep import run_sweep
-    from eventcap.launch.stages import run_concepts, run_finetuning, run_pretraining, run_weakly
+    from eventcap.launch.training import run_concepts, run_finetuning, run_pretraining, run_task, run_weakly
+    from eventcap.pretrain.own_task import Sample
     from eventcap.registry.register import register
+    from eventcap.training.extra_losses import Loss
     from eventcap.tune.space import Sweep, load_sweep
     from eventcap.video.extract import extract
 else:
@@ -53,8 +58,10 @@ else:
         "Captioner": "inference.captioner",
         "Config": "launch.config",
         "EventcapError": "core.errors",
+        "Loss": "training.extra_losses",
         "Prediction": "core.types",
         "RunStopped": "core.errors",
+        "Sample": "pretrain.own_task",
         "Sweep": "tune.space",
         "align": "inference.align",
         "caption": "inference.caption",
@@ -66,13 +73,14 @@ else:
         "predict": "inference.predict",
         "prepare": "datasets.prepare",
         "register": "registry.register",
-        "run_concepts": "launch.stages",
+        "run_concepts": "launch.training",
         "run_demo": "launch.demo.run",
-        "run_finetuning": "launch.stages",
-        "run_pretraining": "launch.stages",
+        "run_finetuning": "launch.training",
+        "run_pretraining": "launch.training",
         "run_recipe": "launch.recipe",
         "run_sweep": "launch.run_sweep",
-        "run_weakly": "launch.stages",
+        "run_task": "launch.training",
+        "run_weakly": "launch.training",
     }
 
     def __getattr__(name: str) -> object:

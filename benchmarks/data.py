@@ -114,8 +114,8 @@ def measure_loader(folder: Path, steps: int) -> Figures:
 
 def pretraining_task(shards: Path) -> tuple[Any, int, float]:
     """The task as `pretrain` makes it, its batch size, and the seconds that making it takes."""
-    from eventcap.launch.stages import open_data  # torch is kept out of the process that prepares
     from eventcap.launch.starting_model import starting_model
+    from eventcap.launch.training import open_data  # torch is kept out of the process that prepares
     from eventcap.pretrain.task import Pretraining
 
     config, start = eventcap.load_config(train=shards, preset="base"), time.process_time()

@@ -13,7 +13,7 @@ import tyro
 from torch import Tensor
 
 import eventcap
-from eventcap.launch.stages import open_data
+from eventcap.launch.training import open_data
 from eventcap.models.ecsl.captioner import confidence
 from eventcap.models.ecsl.grouping import windows
 from eventcap.models.ecsl.network import ECSL, Videos

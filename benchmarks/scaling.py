@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import eventcap
-from eventcap.launch.stages import open_data
 from eventcap.launch.starting_model import starting_model
+from eventcap.launch.training import open_data
 from eventcap.pretrain.task import Pretraining
 
 VIDEOS, FRAMES, FEATURE_WIDTH, EVENTS, WORDS, VOCABULARY = 200, 100, 500, 4, 14, 10_000

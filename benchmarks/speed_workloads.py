@@ -19,11 +19,12 @@ from eventcap.core.tensors import Tensors
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.text import END, SPECIAL_TOKENS, Vocabulary
 from eventcap.finetune.task import Finetuning
-from eventcap.inference.predict import predict_videos
-from eventcap.launch.stages import open_data
+from eventcap.inference.predictor import Predictor
+from eventcap.launch.training import open_data
 from eventcap.models.decoding.settings import DecodingSettings
-from eventcap.models.model import Model, Network, Role
-from eventcap.models.uedvc.network import UEDVC
+from eventcap.models.protocol import VideoInput
+from eventcap.models.uedvc.model import UedvcModel
+from eventcap.models.uedvc.network import UEDVC, Network, Role
 from eventcap.models.uedvc.rows import Rows
 from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.pretrain.masked_task import MaskedTask
@@ -105,7 +106,9 @@ class Bench:
         network.event.classifier.register_forward_hook(lambda _, __, out: 1e3 * torch.randn_like(out))
         shards, settings = Shards([self.shards]), DecodingSettings(max_events=EVENTS, batch_size=videos)
         while True:
-            found = [events for _, events in predict_videos(model, shards, range(videos), settings, False)]
+            found = Predictor(model, settings).predict(
+                [VideoInput(shards.features(n), 1) for n in range(videos)]
+            )
             words = sum(len(event.sentence.split()) for events in found for event in events)
             assert words > 0.9 * videos * EVENTS * WORDS
             yield Done(words / (EVENTS * WORDS))  # a span may repeat by chance, which ends its video
@@ -135,11 +138,11 @@ class Bench:
         model = self._model(config.model, "captioner")
         return Finetuning(model, "captioning", data, config.finetune, 0), config.finetune
 
-    def _model(self, design: ModelSettings, role: Role) -> Model:
+    def _model(self, design: ModelSettings, role: Role) -> UedvcModel:
         torch.manual_seed(0)
         spaces = (Shards([self.shards]).feature_space,)
         network = Network(UEDVC(design, [FEATURE_WIDTH], VOCABULARY), self.vocabulary, spaces)
-        return Model("base", {role: network}, training_duration=1)
+        return UedvcModel(preset="base", networks={role: network}, training_duration=1)
 
 
 def make_bench(

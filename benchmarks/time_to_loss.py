@@ -25,10 +25,10 @@ from eventcap.datasets.shards.read import Shards
 from eventcap.finetune.rows import CausalRows
 from eventcap.finetune.task import Finetuning
 from eventcap.launch.config import Config
-from eventcap.launch.stages import open_data
 from eventcap.launch.starting_model import starting_model
-from eventcap.models.model import Network
+from eventcap.launch.training import open_data
 from eventcap.models.uedvc.losses import row_losses, row_targets
+from eventcap.models.uedvc.network import Network
 from eventcap.models.uedvc.rows import Rows
 from eventcap.training.engine import BatchPlan, Engine, OptimizerState
 from eventcap.training.loader import load_steps
@@ -134,7 +134,7 @@ def _loss_a_word(network: Network, examples: Examples) -> float:
     videos = range(len(examples.shards))
     for first in videos[::16]:
         rows = Rows.stack([layout(examples.whole(video), None) for video in videos[first : first + 16]])
-        total += row_losses(module, rows.to(module.device), label_smoothing=0)["words"].item()
+        total += row_losses(module, rows.to(module.device), label_smoothing=0).losses["words"].item()
         words += row_targets(rows, module.settings)["words"]
     return total / words
 

@@ -1,15 +1,38 @@
 """Messages and progress bars. They go to standard error, which leaves standard output to results."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from eventcap.core.files import json_bytes, read_records
 
 Item = TypeVar("Item")
 
 # Captions and file names are text, never markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+_messages_file: Path | None = None
+
+
+def record_messages_in(file: Path) -> None:
+    """From now on, also write warnings and errors to `file`, for the process that watches this one."""
+    global _messages_file
+    _messages_file = file
+
+
+def record(level: Literal["warning", "error"], message: str) -> None:
+    if _messages_file:
+        with suppress(OSError), _messages_file.open("ab") as file:  # the message is in the log in any case
+            file.write(json_bytes({"level": level, "message": message}))
+
+
+def recorded(file: Path, level: Literal["warning", "error"]) -> list[str]:
+    return [each["message"] for each in read_records(file) if each["level"] == level]
 
 
 def say(message: str) -> None:
@@ -18,6 +41,7 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     console.print(f"warning: {message}", style="yellow")
+    record("warning", message)
 
 
 def progress_bar() -> Progress:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def send(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
@@ -41,3 +41,21 @@ class Tensors:
             name: change(value) for name, value in values.items() if isinstance(value, Tensor | Tensors)
         }
         return replace(self, **changed)  # type: ignore[type-var]
+
+
+class Standardizing(nn.Module):
+    """A module that reads features, and keeps their mean and standard deviation in the training data."""
+
+    mean: Tensor
+
+    def __init__(self, feature_width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(feature_width))
+        self.register_buffer("spread", torch.ones(feature_width))  # the key of `std` in stored weights
+
+    @property
+    def std(self) -> Tensor:
+        return self.get_buffer("spread")
+
+    def standardize(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.std

@@ -5,8 +5,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
+from pathlib import Path
+from typing import Protocol, Self
 
 import regex
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.files import json_bytes, read_json
 
 PAD, START, END, MASK, UNKNOWN = range(5)
 SPECIAL_TOKENS = ("[PAD]", "[SOS]", "[EOS]", "[MASK]", "[UNK]")
@@ -30,7 +35,28 @@ def tokenize(caption: str) -> list[str]:
     return _TOKEN.findall(unicodedata.normalize("NFC", caption).lower().replace("’", "'"))
 
 
-class Vocabulary:
+class Tokenizer(Protocol):
+    """What decoding needs of a model's tokens. `Vocabulary` is the tokenizer whose tokens are words."""
+
+    end: int  # the token that ends a caption
+    special: Sequence[int]  # the other tokens that are no text, and that a caption must not hold
+
+    def __len__(self) -> int: ...
+
+    def encode(self, caption: str) -> list[int]: ...
+
+    def decode(self, ids: Iterable[int]) -> str: ...
+
+    def rarity(self, token: int) -> float:
+        """A weight above 0 that grows as a token gets rarer, like an inverse document frequency."""
+
+    def save(self, stem: Path) -> None:
+        """Write files whose paths are `stem` with extensions of the tokenizer's choice."""
+
+
+class Vocabulary(Tokenizer):
+    end, special = END, (PAD, START, MASK, UNKNOWN)
+
     def __init__(
         self, tokens: Sequence[str] = SPECIAL_TOKENS, by_frequency: Sequence[int] | None = None
     ) -> None:
@@ -56,11 +82,33 @@ class Vocabulary:
         """The log of a word's place by frequency, which by Zipf's law is its log inverse frequency."""
         return math.log(self._places[token] + 2)
 
+    def save(self, stem: Path) -> None:
+        write_words(self.tokens, stem)
+        if self.by_frequency != tuple(sorted(self.by_frequency)):
+            Path(f"{stem}.frequency.json").write_bytes(json_bytes(self.by_frequency))
+
+    @classmethod
+    def load(cls, stem: Path) -> Self:
+        order = Path(f"{stem}.frequency.json")
+        return cls(read_words(stem, SPECIAL_TOKENS), read_json(order) if order.exists() else None)
+
     def encode(self, caption: str) -> list[int]:
         return [self._ids.get(word, UNKNOWN) for word in tokenize(caption)]
 
     def decode(self, ids: Iterable[int]) -> str:
         return _SPACE_INSIDE_UNSPACED.sub("", " ".join(self.tokens[number] for number in ids))
+
+
+def write_words(words: Sequence[str], stem: Path) -> None:
+    Path(f"{stem}.vocabulary.json").write_bytes(json_bytes(words, indent=0))
+
+
+def read_words(stem: Path, first: Sequence[str] = ()) -> tuple[str, ...]:
+    """The stored list of words, which must begin with `first`."""
+    words = read_json(file := Path(f"{stem}.vocabulary.json"))
+    if not isinstance(words, list) or words[: len(first)] != list(first):
+        raise EventcapError(f"{file} is not a vocabulary. Copy the model again.")
+    return tuple(words)
 
 
 @cache

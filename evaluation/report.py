@@ -1,16 +1,39 @@
-"""What an evaluation found."""
+"""What an evaluation found, and its tables."""
 
 import json
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
 from eventcap.evaluation.baseline import BlindBaseline, FittedOn
 from eventcap.evaluation.bootstrap import Difference, Interval
+from eventcap.evaluation.metrics.detection import DESCRIPTIVE_NAMES
 from eventcap.evaluation.metrics.tally import Scores
 from eventcap.evaluation.metrics.tokenizer import TokenizerName
 from eventcap.evaluation.protocols.challenge import Protocol
+from eventcap.evaluation.protocols.given import REPORTED_THRESHOLD
 
 ScoredTask = Literal["dense_captioning", "given_events", "detection", "clip_captioning", "localisation"]
+
+_FEW_VIDEOS = 30
+_TASKS = {
+    "dense_captioning": "Dense captioning",
+    "given_events": "Captioning of given events",
+    "detection": "Event detection",
+    "clip_captioning": "Clip captioning, as one corpus with many references",
+    "localisation": "Sentence localisation, R@1",
+}
+_TOKENIZERS = {"ptb": "PTB tokenizer", "nltk": "NLTK's tokenizer, so not the official numbers"}
+_SOURCES = {
+    "train": "fitted on the training annotations",
+    "train_and_references": "fitted on annotations that include reference videos, which flatters it",
+    "held_out_references": "fitted on each half of the references and scored on the other (no --train given)",
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +80,117 @@ class Report(Results):
 
     def show(self) -> None:
         """Print the tables to standard output."""
-        from eventcap.evaluation.tables import show_report  # which imports this module
 
-        show_report(self)
+        console = Console(markup=False, emoji=False, highlight=False)
+        for part in _parts(self):
+            console.print(part, soft_wrap=not isinstance(part, Table))
+
+
+def _parts(report: Report) -> Iterator[RenderableType]:
+    heading = [_TASKS[report.task]]
+    if report.protocol:
+        heading.append(f"ActivityNet challenge {report.protocol} protocol")
+    if report.tokenizer:
+        heading.append(_TOKENIZERS[report.tokenizer])
+    yield Text("; ".join(heading), style="bold")
+    yield "Scores are times 100" + (
+        ", apart from events_per_video." if "events_per_video" in report.scores else "."
+    )
+    if report.task == "given_events":
+        yield f"They are the mean of the reference files, each on its own spans at tIoU {REPORTED_THRESHOLD}."
+        yield "The corpus scores take all of a file's segments as one corpus."
+
+    coverage = f"{report.covered_videos:,} of {report.videos:,} videos"
+    if report.covered:
+        yield Text(f"INCOMPLETE COVERAGE: predictions for only {coverage}", style="bold red")
+        yield from _scores(f"All {report.videos:,} videos, the missing ones scoring 0", report, partial=True)
+        if "soda_c" in report.scores:
+            yield "The official SODA scores skip the missing videos, so they are in the next table."
+        yield from _scores(f"Only the {report.covered_videos:,} covered videos", report.covered)
+    else:
+        yield f"Coverage: {coverage}"
+        yield from _scores(f"All {report.videos:,} videos", report)
+    if report.covered_videos < _FEW_VIDEOS:
+        yield f"With fewer than {_FEW_VIDEOS} videos, the intervals are too narrow to trust."
+    if report.by_tiou:
+        yield from _by_threshold(report)
+    if report.comparison:
+        yield from _comparison(report.scores, report.comparison)
+    if report.adverse:
+        columns = {"original": report.scores, **report.adverse}
+        rows = ([name, *(f"{scores[name]:.2f}" for scores in columns.values())] for name in report.scores)
+        yield from _table("After operations that make the predictions worse", list(columns), rows)
+
+    if report.baseline_source:
+        yield f"\nBlind baseline, {_SOURCES[report.baseline_source]}:"
+        yield from dict.fromkeys(f"  {_describe(fit, report)}" for fit in report.baseline_fits)
+    else:
+        yield "\nNo blind baseline: the references are too few to fit one on. Give --train."
+
+
+def _scores(title: str, results: Results, partial: bool = False) -> Iterator[RenderableType]:
+    rows = []
+    for name, score in results.scores.items():
+        if name.startswith("soda") and (name == "soda_c_all") != partial:
+            continue  # the official SODA scores skip missing videos; where none is, soda_c_all adds nothing
+        row = [name, f"{score:.2f}", _span(results.intervals[name])]
+        if results.baseline and results.over_baseline:
+            low, high = results.over_baseline[name].interval
+            verdict = "yes" if low > 0 else "NO" if high <= 0 else "unclear"
+            row += [f"{results.baseline[name]:.2f}", "" if name in DESCRIPTIVE_NAMES else verdict]
+        rows.append(row)
+    columns = ["score", "95% interval", *(["blind baseline", "beats it"] if results.baseline else [])]
+    yield from _table(title, columns, rows)
+
+
+def _by_threshold(results: Results) -> Iterator[RenderableType]:
+    def cell(threshold: str, name: str) -> str:
+        score = f"{results.by_tiou[threshold][name]:.2f}"
+        blind = results.baseline_by_tiou
+        return f"{score} {f'({blind[threshold][name]:.2f})':>8}" if blind else score
+
+    names = next(iter(results.by_tiou.values()))
+    rows = ([name, *(cell(threshold, name) for threshold in results.by_tiou)] for name in names)
+    title = "All videos, by tIoU" + (" (blind baseline in brackets)" if results.baseline else "")
+    yield from _table(title, list(results.by_tiou), rows)
+
+
+def _comparison(scores: Scores, other: Comparison) -> Iterator[RenderableType]:
+    rows = (
+        [
+            name,
+            f"{scores[name]:.2f}",
+            f"{other.scores[name]:.2f}",
+            f"{gap.difference:+.2f}",
+            _span(gap.interval),
+            f"{gap.p_value:.3f}",
+        ]
+        for name, gap in other.differences.items()
+    )
+    columns = ["this", "other", "difference", "95% interval", "p"]
+    yield from _table(f"Paired comparison with {other.file}", columns, rows)
+
+
+def _table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[RenderableType]:
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        table.add_column(column, justify="right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    yield Text(f"\n{title}", style="bold")
+    yield table
+
+
+def _span(interval: Interval) -> str:
+    return f"{interval[0]:z.2f} to {interval[1]:z.2f}"
+
+
+def _describe(fit: BlindBaseline, report: Report) -> str:
+    windows = ", ".join(f"{100 * start:.0f}-{end:.0%}" for start, end in fit.windows)
+    return {
+        "dense_captioning": f'windows {windows}, each captioned "{fit.caption}"',
+        "given_events": f'the annotated spans, each captioned "{fit.caption}"',
+        "detection": f"windows {windows}",
+        "clip_captioning": f'"{fit.caption}"',
+        "localisation": f"the best single window for each threshold: {windows}",
+    }[report.task]

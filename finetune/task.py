@@ -8,7 +8,8 @@ from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.finetune.rows import CausalRows
 from eventcap.finetune.settings import FinetuneSettings, Job
 from eventcap.finetune.validation import make_validator
-from eventcap.models.model import Model, Role
+from eventcap.models.uedvc.model import UedvcModel
+from eventcap.models.uedvc.network import Role
 from eventcap.pretrain.masked_task import Layout, MaskedTask
 
 ROLES: dict[Job, Role] = {"detection": "detector", "captioning": "captioner", "both": "joint"}
@@ -26,7 +27,9 @@ def choose_job(asked: Job | None, train: Mixture) -> Job:
 
 
 class Finetuning(MaskedTask):
-    def __init__(self, model: Model, job: Job, data: Data, settings: FinetuneSettings, seed: int) -> None:
+    def __init__(
+        self, model: UedvcModel, job: Job, data: Data, settings: FinetuneSettings, seed: int
+    ) -> None:
         network = model.networks[ROLES[job]]
         design = network.module.settings
         layouts = _layouts(job, CausalRows(design.all_targets, settings.mask_rate), design.shared_frames)
@@ -34,8 +37,11 @@ class Finetuning(MaskedTask):
             {"stops": "stop"} if design.event_pointer else {}
         )
         super().__init__(model, ROLES[job], data, settings, seed, layouts, names)
-        if job == "both":
-            self.loss_weights = {"detection": settings.detection_weight}
+        self.loss_weights = {
+            "captioning": settings.captioning_weight,
+            "detection": settings.detection_weight if job == "both" else 1.0,
+            "stop": settings.stop_weight,
+        }
 
         self._in_training = replace(model, networks={ROLES[job]: network})
         self._validator = make_validator(data.val, job, settings)

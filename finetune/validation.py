@@ -11,9 +11,9 @@ from eventcap.evaluation.metrics.detection import DESCRIPTIVE_NAMES, DETECTION_N
 from eventcap.evaluation.metrics.java import INSTALL_JAVA, java_available
 from eventcap.evaluation.scorer import Scorer, rehearse_java
 from eventcap.finetune.settings import FinetuneSettings, Job
-from eventcap.inference.predict import predict_videos
-from eventcap.models.decoding.settings import DecodingSettings
-from eventcap.models.model import Model, WeakModel
+from eventcap.inference.predict import predict_shards
+from eventcap.inference.predictor import Predictor
+from eventcap.models.protocol import TrainedModel
 
 
 class Validator:
@@ -51,10 +51,8 @@ class Validator:
         if self.scores_captions:
             join_world().on_leader(lambda: rehearse_java(self._meteor))
 
-    def scores(self, model: Model | WeakModel, world: World) -> dict[str, float]:
-        videos = world.share(len(self._val))
-        ours = dict(predict_videos(model, self._val, videos, DecodingSettings(), self._given_events))
-        predictions = {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
+    def scores(self, model: TrainedModel, world: World) -> dict[str, float]:
+        predictions = predict_shards(Predictor(model), self._val, world, self._given_events)
         return world.on_leader(lambda: self._score(predictions))
 
     def close(self) -> None:

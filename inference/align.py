@@ -1,23 +1,17 @@
 """`align`: from an EC-SL model and shards with captions to an annotation file with timestamps."""
 
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from eventcap.core.console import say, track, warn
+from eventcap.core.console import say, warn
 from eventcap.core.distributed.world import World, join_world
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import json_bytes, read_json
 from eventcap.core.outputs import check_file, write_file
 from eventcap.core.types import AnyPath, Prediction, Predictions
 from eventcap.datasets.shards.read import Shards
-from eventcap.inference.predict import files_read, share_of_videos
+from eventcap.inference.predict import files_read, over_all_videos
 from eventcap.inference.predictor import Predictor
-from eventcap.models.decoding.settings import DecodingSettings
-from eventcap.models.folder import load_any_model
-from eventcap.models.model import Model, WeakModel
 from eventcap.models.protocol import VideoInput
-
-_BATCH = 32  # videos
 
 
 def align(
@@ -35,17 +29,18 @@ def align(
     Under a launcher all ranks call this, and share out the videos.
     """
     videos, world = Shards([shards]), join_world()
-    loaded = require_localiser(load_any_model(Path(model), world.device), str(model))
+    predictor = Predictor.load(model, windows=windows)
+    predictor.require("localise")
     if out is not None:
         inputs = files_read(model, shards)
         world.on_leader(lambda: check_file(Path(out), _is_own_alignment, inputs=inputs, overwrite=overwrite))
-    loaded.require_features(videos.feature_space, videos.label, str(model), ignore_feature_space)
+    predictor.space_of(videos, ignore_feature_space)
     if not any(entry.captions for entry in videos.entries):
         raise EventcapError(f"{videos.label} has no captions to align. Prepare it from annotated videos.")
 
-    found = find_captions(loaded, videos, world, "align", windows)
+    found = find_captions(predictor, videos, world, "align")
     texts = [event.sentence for events in found.values() for event in events]
-    if unknown := sum(not loaded.knows_a_word(text) for text in texts):
+    if unknown := sum(not predictor.model.knows_a_word(text) for text in texts):
         warn(f"The model knows no word of {unknown:,} captions, so their times are guesses.")
     if videos.unknown_durations:
         warn(
@@ -58,38 +53,21 @@ def align(
     return found
 
 
-def require_localiser(model: Model | WeakModel, name: str) -> WeakModel:
-    if not isinstance(model, WeakModel):
-        raise EventcapError(
-            f"{name} is a UEDVC model, which cannot find a sentence. `eventcap weakly` trains one that can."
-        )
-    return model
-
-
 def find_captions(
-    model: WeakModel, shards: Shards, world: World, shown_as: str | None = None, windows: bool | None = None
+    predictor: Predictor, shards: Shards, world: World, shown_as: str | None = None
 ) -> Predictions:
     """All ranks call this, and each gets every video's captions, in their files' order."""
-    share = share_of_videos(world, len(shards), _BATCH)
-    each_video = _find(Predictor(model, DecodingSettings(windows=windows)), shards, share)
-    ours = dict(track(each_video, shown_as, len(share)) if shown_as else each_video)
-    return {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
 
-
-def _find(
-    predictor: Predictor, shards: Shards, videos: Sequence[int]
-) -> Iterator[tuple[str, list[Prediction]]]:
-    for first in range(0, len(videos), _BATCH):
-        batch = videos[first : first + _BATCH]
+    def find(videos: range) -> list[list[Prediction]]:
         inputs, texts = [], []
-        for video in batch:
+        for video in videos:
             references = shards.references(video)
             inputs.append(VideoInput(shards.features(video), references[0].video.duration))
             events = [event for reference in references for event in reference.original.events]
             texts.append([text for event in events for text in event.captions if text.strip()])
-        yield from zip(
-            (shards.entries[video].id for video in batch), predictor.localise(inputs, texts), strict=True
-        )
+        return predictor.localise(inputs, texts)
+
+    return over_all_videos(find, shards, world, predictor.settings.batch_size, shown_as)
 
 
 def _is_own_alignment(path: Path) -> bool:

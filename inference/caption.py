@@ -17,8 +17,10 @@ from eventcap.datasets.features.unannotated import StoredFeatures
 from eventcap.datasets.frames import Features
 from eventcap.datasets.ids import match_ids
 from eventcap.inference.caption_folder import CaptionFolder
+from eventcap.inference.captioner import Captioner, check_request, load_extractor
 from eventcap.inference.html_report import Section
-from eventcap.inference.loaded_model import LoadedModel
+from eventcap.inference.predictor import Predictor
+from eventcap.models.files import external_data
 from eventcap.video.files import each_readable, find_videos
 
 
@@ -57,18 +59,19 @@ def caption(
     truth = _read_references(as_paths(references), split, ids)
     durations = {name: duration or truth[name][0].duration for name in ids if duration or truth[name]}
 
-    loaded = LoadedModel(model, backbone, beam_size, windows)
-    loaded.check_request(span, clip)
-    sources = [_read_stored(each, durations, loaded, ignore_feature_space) for each in stored]
+    predictor = Predictor.load(model, beam_size=beam_size, windows=windows)
+    captioner = Captioner(predictor)
+    check_request(predictor, span, clip)
+    sources = [_read_stored(each, durations, predictor, ignore_feature_space) for each in stored]
     sections = []
-    for video_id, features, seconds in chain(*sources, _read_videos(files, loaded)):
+    for video_id, features, seconds in chain(*sources, _read_videos(files, predictor, backbone)):
         try:
-            events = loaded.events(features, seconds, span, clip)
+            events = captioner(features, duration=seconds, span=span, clip=clip)
         except EventcapError as error:
             raise EventcapError(f"{video_id}: {error}") from None
         annotated = [_events_of(video, seconds) for video in truth[video_id]]
         sections.append(Section(video_id, seconds, events, annotated))
-    return folder.add(sections, files, loaded.name, loaded.external_data)
+    return folder.add(sections, files, predictor.name, external_data(predictor.model.trained_on))
 
 
 def _read_references(paths: list[Path], split: str | None, ids: list[str]) -> dict[str, list[Video]]:
@@ -91,9 +94,11 @@ def _events_of(video: Video, duration: float) -> list[Event]:
     return [replace(event, end=duration) if video.clip else event for event in video.events]
 
 
-def _read_videos(files: dict[str, Path], model: LoadedModel) -> Iterator[tuple[str, Features, float]]:
+def _read_videos(
+    files: dict[str, Path], predictor: Predictor, backbone: AnyPath | None
+) -> Iterator[tuple[str, Features, float]]:
     if files:
-        extractor = model.extractor
+        extractor = load_extractor(predictor, backbone)
         for video_id, (features, duration) in each_readable(
             files, "caption", lambda video_id, on_progress: extractor.from_file(files[video_id], on_progress)
         ):
@@ -101,10 +106,10 @@ def _read_videos(files: dict[str, Path], model: LoadedModel) -> Iterator[tuple[s
 
 
 def _read_stored(
-    stored: StoredFeatures, durations: dict[str, float], model: LoadedModel, any_name: bool
+    stored: StoredFeatures, durations: dict[str, float], predictor: Predictor, any_name: bool
 ) -> Iterator[tuple[str, Features, float]]:
-    space = model.feature_space
-    mismatch = f"but {model.name} has features from {space}."
+    space = predictor.model.feature_spaces[0]
+    mismatch = f"but {predictor.name} has features from {space}."
     # Shards may have been given a name of the user's own, so the extraction decides where there is one.
     expected = space_name(space.extraction) if space.extraction else space.name
     if stored.extraction is None:

@@ -1,6 +1,6 @@
 """`predict`: from a model folder and shards to a file in the ActivityNet challenge's layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,10 +16,8 @@ from eventcap.datasets.frames import Seconds
 from eventcap.datasets.shards.manifest import shard_files
 from eventcap.datasets.shards.read import Shards
 from eventcap.inference.predictor import Predictor
-from eventcap.models.decoding.settings import DecodingSettings
-from eventcap.models.folder import find_model, load_any_model
-from eventcap.models.history import external_data
-from eventcap.models.model import Model, WeakModel
+from eventcap.models.files import external_data
+from eventcap.models.folder import find_model
 from eventcap.models.protocol import VideoInput, places_by_start
 
 
@@ -45,46 +43,66 @@ def predict(
 
     Under a launcher all ranks call this. They share out the videos, and each gets all predictions.
     """
-    settings = DecodingSettings.parse(
-        {"beam_size": beam_size, "samples": samples, "batch_size": batch_size, "windows": windows}, "predict"
+    if given_events and clip:
+        raise EventcapError("A clip is described whole. Give either --given-events or --clip.")
+    videos, world = Shards([shards]), join_world()
+    predictor = Predictor.load(
+        model, beam_size=beam_size, samples=samples, batch_size=batch_size, windows=windows
     )
-    videos = Shards([shards])
-    world = join_world()
-    loaded = load_any_model(Path(model), world.device)
     if out is not None:
         inputs = files_read(model, shards)
         world.on_leader(lambda: check_file(Path(out), is_own_predictions, inputs=inputs, overwrite=overwrite))
-    loaded.require_features(videos.feature_space, videos.label, str(model), ignore_feature_space)
-    _check_abilities(loaded, str(model), videos, given_events, clip)
-
-    share = share_of_videos(world, len(videos), settings.batch_size)
-    ours = dict(
-        track(predict_videos(loaded, videos, share, settings, given_events, clip), "predict", len(share))
-    )
-    predictions = {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
+    predictor.space_of(videos, ignore_feature_space)
+    _check_request(predictor, videos, given_events, clip)
+    predictions = predict_shards(predictor, videos, world, given_events, clip, shown_as="predict")
     if empty := [video_id for video_id, events in predictions.items() if not events]:
         fault = "No event is annotated" if given_events else "The model found no event"
         warn(f"{fault} in {len(empty):,} of {len(predictions):,} videos: {name_some(empty)}.")
     if out is not None:
-        world.on_leader(lambda: write_predictions(predictions, out, external_data(loaded.trained_on)))
+        world.on_leader(
+            lambda: write_predictions(predictions, out, external_data(predictor.model.trained_on))
+        )
         say(f"Wrote {sum(map(len, predictions.values())):,} events of {len(predictions):,} videos to {out}.")
     return predictions
 
 
-def predict_videos(
-    model: Model | WeakModel,
+def predict_shards(
+    predictor: Predictor,
     shards: Shards,
-    videos: Sequence[int],
-    settings: DecodingSettings,
+    world: World,
     given_events: bool,
     as_clips: bool = False,
-) -> Iterator[tuple[str, list[Prediction]]]:
-    """The id and the events of each of the numbered videos."""
-    for first in range(0, len(videos), settings.batch_size):
-        batch = videos[first : first + settings.batch_size]
-        inputs = [_read(shards, video, given_events, as_clips) for video in batch]
-        described = Predictor(model, settings).predict(inputs, shards.feature_space)
-        yield from zip((shards.entries[video].id for video in batch), described, strict=True)
+    shown_as: str | None = None,
+) -> Predictions:
+    """All ranks call this, and each gets every video's events."""
+
+    def predict_batch(videos: range) -> list[list[Prediction]]:
+        inputs = [_read(shards, video, given_events, as_clips) for video in videos]
+        return predictor.predict(inputs, shards.feature_space)
+
+    return over_all_videos(predict_batch, shards, world, predictor.settings.batch_size, shown_as)
+
+
+def over_all_videos(
+    work: Callable[[range], list[list[Prediction]]],
+    shards: Shards,
+    world: World,
+    size: int,
+    shown_as: str | None,
+) -> Predictions:
+    """Share out batches of videos among the ranks, and gather what `work` gives for each video.
+
+    Ranks take whole batches, so that their number changes no rounding.
+    """
+    numbers = range(len(shards))
+    batches = [numbers[batch * size : (batch + 1) * size] for batch in world.share(-(-len(shards) // size))]
+    each_video = (
+        (shards.entries[video].id, events)
+        for batch in batches
+        for video, events in zip(batch, work(batch), strict=True)
+    )
+    ours = dict(track(each_video, shown_as, sum(map(len, batches))) if shown_as else each_video)
+    return {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
 
 
 def files_read(model: AnyPath, shards: AnyPath) -> list[Path]:
@@ -93,32 +111,15 @@ def files_read(model: AnyPath, shards: AnyPath) -> list[Path]:
     return [*weights, *shard_files(Path(shards))]
 
 
-def share_of_videos(world: World, videos: int, batch_size: int) -> range:
-    """Ranks take whole batches, so that their number changes no rounding."""
-    batches = world.share(-(-videos // batch_size))
-    return range(videos)[batches.start * batch_size : batches.stop * batch_size]
-
-
-def _check_abilities(
-    model: Model | WeakModel, name: str, shards: Shards, given_events: bool, clip: bool
-) -> None:
-    if given_events and clip:
-        raise EventcapError("A clip is described whole. Give either --given-events or --clip.")
-    if model.detector is None and model.captioner is None:
-        raise EventcapError(f"{name} is only pretrained. Fine-tune it first: eventcap finetune --init {name}")
+def _check_request(predictor: Predictor, shards: Shards, given_events: bool, clip: bool) -> None:
     if given_events and not any(entry.events for entry in shards.entries):
         raise EventcapError(
             f"{shards.label} has no annotated events. Leave out --given-events, or pass --clip."
         )
-    if given_events or clip or all(entry.clip and not entry.untimed for entry in shards.entries):
-        if model.captioner is None:
-            raise EventcapError(f"{name} only detects events. Fine-tune it with --task captioning first.")
-    elif model.detector is None:
-        raise EventcapError(
-            f"{name} only captions. Pass --given-events or --clip, or fine-tune it with --task detection."
-        )
-    elif model.captioner is None:
-        warn(f"{name} only detects events, so every sentence is empty.")
+    spans_are_known = given_events or clip or all(each.clip and not each.untimed for each in shards.entries)
+    predictor.require("caption" if spans_are_known else "detect", instead="Pass --given-events or --clip")
+    if "caption" not in predictor.model.abilities:
+        warn(f"{predictor.name} only detects events, so every sentence is empty.")
 
 
 def _read(shards: Shards, index: int, given_events: bool, as_clip: bool) -> VideoInput:

@@ -3,34 +3,67 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import Self
 
-from eventcap.core.types import FeatureSpace, Prediction
+from eventcap.core.distributed.world import default_device
+from eventcap.core.errors import EventcapError
+from eventcap.core.types import AnyPath, FeatureSpace, Prediction
+from eventcap.datasets.features.spaces import match_space
 from eventcap.datasets.frames import Seconds, Span, to_seconds
+from eventcap.datasets.shards.read import Shards
 from eventcap.inference.windows import merge, plan_windows, window_around
 from eventcap.models.decoding.settings import DecodingSettings
-from eventcap.models.ecsl.predict import find_sentences
-from eventcap.models.model import Model, WeakModel
-from eventcap.models.protocol import VideoInput
-from eventcap.models.uedvc.predict import predict_batch
+from eventcap.models.folder import load_model
+from eventcap.models.protocol import Ability, TrainedModel, VideoInput
 
 Window = tuple[Seconds, VideoInput]  # where it lies in its video, and its content as a video of its own
 
 
 @dataclass(frozen=True)
 class Predictor:
-    model: Model | WeakModel
+    model: TrainedModel
     settings: DecodingSettings = field(default_factory=DecodingSettings)
+    name: str = "The model"  # in messages
+
+    @classmethod
+    def load(cls, model: AnyPath, **settings: object) -> Self:
+        """Load a model onto the GPU if there is one. The keywords are `DecodingSettings`."""
+        decoding = DecodingSettings.parse(settings, "The settings of decoding")
+        return cls(load_model(model, default_device()), decoding, str(model))
+
+    def require(self, ability: Ability, instead: str = "Pass --clip") -> None:
+        """Refuse what the model cannot do. `instead` says how to ask for captions without detection."""
+        model = self.model
+        if ability not in model.abilities:
+            reasons = {
+                "detect": f"only captions. {instead}, or fine-tune it with --task detection.",
+                "caption": "only detects events. Fine-tune it with --task captioning first.",
+                "localise": f"is {model.title}, which cannot find a sentence. "
+                "`eventcap weakly` trains one that can.",
+            }
+            reason = (
+                reasons[ability]
+                if model.abilities
+                else f"is {model.title} that cannot predict. {model.usage}"
+            )
+            raise EventcapError(f"{self.name} {reason}")
+
+    def space_of(self, shards: Shards, any_name: bool) -> FeatureSpace:
+        """The model's feature space that the shards are in. With `any_name`, only their width must agree."""
+        known = self.model.feature_spaces
+        return match_space(shards.feature_space, known, shards.label, f"the model {self.name}", any_name)
 
     def predict(
         self, videos: Sequence[VideoInput], space: FeatureSpace | None = None
     ) -> list[list[Prediction]]:
         """Each video's events. The features are from `space`, by default the model's main one."""
+        space = space or self.model.feature_spaces[0]
         windows = [self._windows(video) for video in videos]
         parts, size = [part for each in windows for _, part in each], self.settings.batch_size
         found = (
             events
             for first in range(0, len(parts), size)
-            for events in predict_batch(self.model, parts[first : first + size], self.settings, space)
+            for events in self.model.predict(parts[first : first + size], self.settings, space)
         )
         return [_joined(video, each, found) for video, each in zip(videos, windows, strict=True)]
 
@@ -38,7 +71,6 @@ class Predictor:
         self, videos: Sequence[VideoInput], texts: Sequence[Sequence[str]]
     ) -> list[list[Prediction]]:
         """Where each video shows each of its sentences. In a long video, the surest window answers."""
-        assert isinstance(self.model, WeakModel)
         windows = [self._windows(video) for video in videos]
         asked = [
             (part, sentences) for each, sentences in zip(windows, texts, strict=True) for _, part in each
@@ -47,7 +79,7 @@ class Predictor:
         found = (
             events
             for first in range(0, len(asked), size)
-            for events in find_sentences(self.model, *zip(*asked[first : first + size], strict=True))
+            for events in self.model.localise(*zip(*asked[first : first + size], strict=True))
         )
         return [
             [

@@ -1,4 +1,8 @@
-"""What a registered model takes and gives. A request holds numbers alone, so it can name nothing to read."""
+"""What a registered model takes and gives. A request holds numbers alone, so it can name nothing to read.
+
+The script inside each registered version imports `Video`, `Captions` and `ServedModel` from this module. In a
+process that has imported eventcap already, it gets today's code, so these names must stay here.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,9 +16,8 @@ from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import Features, Seconds
 from eventcap.inference.predictor import Predictor
 from eventcap.models.decoding.settings import DecodingSettings
-from eventcap.models.folder import ConceptConfig, load_any_model, load_concept_model, read_any_config
-from eventcap.models.model import ConceptModel, Model, WeakModel
-from eventcap.models.protocol import VideoInput
+from eventcap.models.folder import load_model
+from eventcap.models.protocol import TrainedModel, VideoInput
 
 _EXAMPLE_ROWS = 4
 
@@ -49,34 +52,26 @@ class Captions(BaseModel):
 
 class ServedModel:
     def __init__(self, folder: Path) -> None:
-        concepts = isinstance(read_any_config(folder), ConceptConfig)
-        self._model = load_concept_model(folder) if concepts else load_any_model(folder, default_device())
+        self._predictor = Predictor(load_model(folder, default_device()))
 
     @property
-    def refusal(self) -> str | None:
-        """Why it answers no request, if it is only a start for training."""
-        if isinstance(self._model, ConceptModel):
-            return "This is a concept model, which cannot caption. Train with it as --concept-model."
-        if self._model.detector is None and self._model.captioner is None:
-            return "This model is only pretrained, and cannot caption. Fine-tune from it with --init."
-        return None
+    def answers(self) -> bool:
+        """False for a model that is only a start for training, and refuses every request."""
+        return bool(self._predictor.model.abilities)
 
     def example(self) -> Video:
-        width = self._model.feature_space.width
-        features = np.random.default_rng(0).standard_normal((_EXAMPLE_ROWS, width)).round(2).tolist()
-        only_captions = isinstance(self._model, Model) and not self.refusal and not self._model.detector
-        return Video(features=features, duration=10, clip=only_captions or None)
+        model = self._predictor.model
+        shape = _EXAMPLE_ROWS, model.feature_spaces[0].width
+        features = np.random.default_rng(0).standard_normal(shape).round(2).tolist()
+        return Video(features=features, duration=10, clip=model.abilities == {"caption"} or None)
 
     def __call__(self, videos: list[Video]) -> list[Captions]:
-        if refusal := self.refusal:
-            raise EventcapError(refusal)
-        model = self._model
-        assert not isinstance(model, ConceptModel)
+        model = self._predictor.model
         alike: dict[tuple[FeatureSpace, bool | None], dict[int, VideoInput]] = {}
         for number, video in enumerate(videos):
             try:
                 space = _space(model, video.feature_space)
-                alike.setdefault((space, video.windows), {})[number] = _checked(model, video, space)
+                alike.setdefault((space, video.windows), {})[number] = _checked(self._predictor, video, space)
             except EventcapError as error:
                 raise EventcapError(f"Video {number} of the request: {error}") from None
         found: dict[int, list[Prediction]] = {}
@@ -90,26 +85,18 @@ def _event(found: Prediction) -> Event:
     return Event(sentence=found.sentence, timestamp=[found.start, found.end], confidence=found.confidence)
 
 
-def _space(model: Model | WeakModel, name: str | None) -> FeatureSpace:
-    if name is None:
-        return model.feature_space
-    known = [model.feature_space]
-    if isinstance(model, Model):
-        first, *others = (network.feature_spaces for network in model.networks.values())
-        known = [space for space in first if all(space in spaces for spaces in others)]
-    if (space := next((each for each in known if each.name == name), None)) is None:
+def _space(model: TrainedModel, name: str | None) -> FeatureSpace:
+    known = model.feature_spaces
+    if (space := next((each for each in known if name in (None, each.name)), None)) is None:
         raise EventcapError(f"the model reads {name_some(map(str, known))}, not {name!r:.60}.")
     return space
 
 
-def _checked(model: Model | WeakModel, video: Video, space: FeatureSpace) -> VideoInput:
+def _checked(predictor: Predictor, video: Video, space: FeatureSpace) -> VideoInput:
     if video.clip and video.spans is not None:
         raise EventcapError('a clip is described whole. Give either "spans" or "clip".')
-    if video.clip or video.spans is not None:
-        if model.captioner is None:
-            raise EventcapError('the model only detects events. Leave out "clip" and "spans".')
-    elif model.detector is None:
-        raise EventcapError('the model only captions. Give "spans", or "clip": true.')
+    given = video.clip or video.spans is not None
+    predictor.require("caption" if given else "detect", instead='Give "spans", or "clip": true')
     spans = None if video.spans is None else [_span(each, video.duration) for each in video.spans]
     return VideoInput(_features(video.features, space), video.duration, spans, bool(video.clip))
 

@@ -20,14 +20,15 @@ from eventcap.core.store.addresses import VersionAddress, is_address, parse_addr
 from eventcap.core.store.client import default_store_of
 from eventcap.core.types import AnyPath, as_location
 from eventcap.finetune.settings import FinetuneSettings
-from eventcap.models.folder import find_model, read_model_config
+from eventcap.models.folder import find_model, load_as
 from eventcap.models.stored import look_up
+from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.pretrain.settings import ConceptSettings, PretrainSettings
 from eventcap.training.run_folder import stored_identity, stored_versions
 from eventcap.weakly.settings import WeaklySettings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PRESETS = ("tiny", "small", "base", "paper")
 _MODELS = ("init", "concept_model")
 # These suit one job and its machines, so the next job of the same run does not inherit them.
@@ -150,11 +151,11 @@ def load_config(
     with default_store_of(run):
         versions = _fix_versions(asked.values(), run)
         given |= {key: versions.get(_spelt(model), _spelt(model)) for key, model in asked.items()}
-        start = read_model_config(Path(given["init"])) if given.get("init") else None
+        start = load_as(UedvcModel, given["init"]) if given.get("init") else None
     preset_name = given.get("preset", stored.get("preset", start.preset if start else "base"))
     defaults = _read_preset(preset_name) | {"preset": preset_name}
     if start and start.preset == preset_name:
-        defaults["model"] = next(iter(start.networks.values())).settings.model_dump()
+        defaults["model"] = next(iter(start.networks.values())).module.settings.model_dump()
     source = f"{file} and the flags" if file else "Settings"
     config = Config.parse(_merged(_overridden(defaults, stored), given), source)
     config, explicit = _with_absolute_paths(config, versions), flatten(given)
@@ -247,7 +248,7 @@ def _read_preset(name: str) -> dict[str, Any]:
 def _read_file(path: Path) -> dict[str, Any]:
     content = {"format_version": FORMAT_VERSION, **nest(read_settings_file(path), path)}
     check_format_version(content, FORMAT_VERSION, path)
-    return content
+    return content | {"format_version": FORMAT_VERSION}  # format 1 only lacks settings that came later
 
 
 def _overridden(given: dict[str, Any], settings: Mapping[str, object]) -> dict[str, Any]:

@@ -7,22 +7,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import NoReturn
 
+from eventcap.core.console import record
 from eventcap.core.distributed.environment import Place, find_place
 from eventcap.core.distributed.stopping import RESUME_ME, stop_requests
 from eventcap.core.errors import EventcapError, RunStopped
+from eventcap.launch.stages import TRAINING_COMMANDS
 
 FAILED = 1
 INTERRUPTED = 130
-
-# These heed a request to stop from their start, and so don't die of a signal that comes while they load.
-_TRAINING_COMMANDS = ("concepts", "pretrain", "finetune", "train", "weakly", "tune")
 
 
 @contextmanager
 def exit_status(arguments: Sequence[str]) -> Iterator[None]:
     command = next((word for word in arguments if not word.startswith("-")), None)
     place = Place()
-    with stop_requests.heeded() if command in _TRAINING_COMMANDS else nullcontext():
+    # Training heeds a request to stop from the start, so that a signal cannot kill it while it loads.
+    with stop_requests.heeded() if command in TRAINING_COMMANDS else nullcontext():
         try:
             place = find_place()
             yield
@@ -34,11 +34,13 @@ def exit_status(arguments: Sequence[str]) -> Iterator[None]:
             # Every rank speaks, since a launcher ends the others as soon as one has failed.
             rank = f" on rank {place.rank}" if place.size > 1 else ""
             sys.stderr.write(f"error{rank}: {error}\n")
+            record("error", str(error))
             _exit(FAILED, place)
         except KeyboardInterrupt:
             sys.stderr.write("Interrupted.\n")
             _exit(INTERRUPTED, place)
-        except Exception:
+        except Exception as error:
+            record("error", f"{type(error).__name__}: {error}")
             if place.size == 1:
                 raise
             traceback.print_exc()

@@ -71,18 +71,27 @@ def _describe_shards(shards: Shards) -> dict[str, Any]:
 
 
 def _describe_model(path: Path) -> dict[str, Any]:
-    from eventcap.launch.model_inspection import describe_model  # torch is slow to import
-    from eventcap.models.folder import find_model
+    from eventcap.models.folder import find_model, load_model, read_config
     from eventcap.models.stored import look_up
 
+    origin: dict[str, Any] = {}
     if is_address(path):
         stored = look_up(path)
+        path = stored.folder()
         origin = {"address": str(stored.address), "run": stored.run_id, "tags": stored.public_tags}
-        return describe_model(stored.folder()) | origin
     try:
         folder = find_model(path)
     except EventcapError:
         raise EventcapError(
             f"{path} holds neither shards ({MANIFEST_FILE}) nor a model (config.json)."
         ) from None
-    return describe_model(folder)
+    model = load_model(folder)
+    return {
+        "kind": "model",
+        "format_version": read_config(folder)[1].format_version,
+        "method": model.method,
+        "feature_space": model.feature_spaces[0].name,
+        "feature_width": model.feature_spaces[0].width,
+        **model.describe(),
+        **origin,
+    }

@@ -18,7 +18,8 @@ from eventcap.finetune.task import choose_job
 from eventcap.finetune.validation import make_validator
 from eventcap.inference.predict import predict
 from eventcap.launch.config import Config
-from eventcap.launch.stages import (
+from eventcap.launch.training import (
+    model_identity,
     open_data,
     run_concepts,
     run_finetuning,
@@ -26,8 +27,8 @@ from eventcap.launch.stages import (
     run_pretraining,
     training,
 )
-from eventcap.launch.starting_model import checksum_of_model
-from eventcap.models.folder import load_model, save_model
+from eventcap.models.folder import load_as, save_model
+from eventcap.models.uedvc.model import UedvcModel
 from eventcap.registry.provenance import SCORES_FILE
 from eventcap.training.engine import BatchPlan
 from eventcap.training.run_folder import set_aside, stored_identity
@@ -127,13 +128,15 @@ def _set_aside_if_stale(run: Path, config: Config) -> None:
     """When a stage has been given more steps, what was built on its earlier model cannot resume."""
     identity = stored_identity(run)
     models = {"init": config.init, "concept_model": config.concept_model}
-    if identity and any(identity[key] != checksum_of_model(model) for key, model in models.items()):
+    if identity and any(
+        identity[key] != model_identity(model, identity[key]) for key, model in models.items()
+    ):
         aside = set_aside(run)
         say(f"The model that {run} starts from has changed, so it starts again. The earlier run is {aside}.")
 
 
 def _join(folders: list[Path], out: Path) -> None:
-    models = [load_model(folder) for folder in folders]
+    models = [load_as(UedvcModel, folder) for folder in folders]
     networks = {role: network for model in models for role, network in model.networks.items()}
     save_model(replace(models[0], networks=networks), out)
 

@@ -9,23 +9,20 @@ from eventcap.core.console import say, warn
 from eventcap.core.distributed.environment import find_place
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
+from eventcap.core.settings import Settings
 from eventcap.core.types import AnyPath
 from eventcap.datasets.sampling.mixture import Data
-from eventcap.finetune.task import choose_job
-from eventcap.finetune.validation import Validator, make_validator
+from eventcap.launch import trial_rank
 from eventcap.launch.config import Config, with_settings
 from eventcap.launch.recipe import for_target_sources
-from eventcap.launch.stages import open_data, run_folder, stored_settings, training
+from eventcap.launch.stages import RECIPE, STAGES, swept_stages
+from eventcap.launch.training import open_data, run_folder, stored_settings, training
 from eventcap.training.engine import BatchPlan
 from eventcap.tune.plan import Resources
 from eventcap.tune.space import Point, Sweep
 from eventcap.tune.supervisor import SWEEP_OUTPUTS, conduct
 from eventcap.tune.trial import Trial, shown, trial_name
-from eventcap.weakly.validation import make_weak_validator
 
-STAGES = {"train": ("concepts", "pretrain", "finetune"), "finetune": ("finetune",), "weakly": ("weakly",)}
-
-_SECTIONS = ("model", "concepts", "pretrain", "finetune", "weakly")
 _NOT_SWEPT = {
     "seed": "Repeat the trials with --seeds.",
     "val": "Trials are compared on the same data.",
@@ -61,18 +58,19 @@ def run_sweep(
         raise EventcapError("Trials are judged on validation data. Pass --val SHARDS.")
     asked = {"address": address, "ranks": ranks, "cpus": cpus, "gpus": gpus, "parallel": parallel}
     resources, out = Resources.parse(asked, "The trials' resources"), Path(out).absolute()
-    judged = STAGES[sweep.command][-1]
+    judged = swept_stages(sweep.command)[-1]
     minutes = getattr(config, judged).stop_after_minutes
     with training(config, out, register, overwrite) as config:
         data = open_data(config)
         config = _for_sweeping(config, sweep, data)
         trials = _trials(config, sweep, out, ranks)
-        run = run_folder(config, data, out, f"tune {sweep.command}", list(STAGES[sweep.command]))
+        run = run_folder(
+            config, data, out, f"tune {sweep.command}", list(swept_stages(sweep.command)), overwrite
+        )
         run = replace(
             run,
             config=run.config | {"sweep": sweep.model_dump(mode="json")},
             more_outputs=SWEEP_OUTPUTS,
-            overwrite=overwrite,
         )
         with run.claimed(World(0, 1, torch.device("cpu"))):
             conduct(
@@ -80,7 +78,7 @@ def run_sweep(
                 trials,
                 resources,
                 asha=sweep.asha,
-                rank_module="eventcap.launch.trial_rank",
+                rank_program=trial_rank.__name__,
                 minutes=minutes,
             )
     return run.model
@@ -88,33 +86,20 @@ def run_sweep(
 
 def _for_sweeping(config: Config, sweep: Sweep, data: Data) -> Config:
     """The config that all trials share, with the score that judges them."""
-    stages = STAGES[sweep.command]
+    stages = swept_stages(sweep.command)
     shared: dict[str, object] = {f"{stage}.stop_after_minutes": None for stage in stages}
     if "pretrain.lambda" in sweep.space and config.pretrain.detector_lambda is not None:
         say("pretrain.detector_lambda is left out, so that a trial's λ decides its detection too.")
         shared["pretrain.detector_lambda"] = None
-    best_by = _score(config, sweep, data)
+    score = STAGES[stages[-1]].sweep_score
+    assert score
+    judged_on = open_data(for_target_sources(config, data)) if stages == RECIPE else data
+    best_by = score(config, judged_on, sweep.best_by)
     if best_by == "loss":
         warn(
             "Trials are ranked by validation loss, which misleads if a swept setting changes the loss itself."
         )
     return with_settings(config, shared | {f"{stages[-1]}.best_by": best_by}, "The sweep")
-
-
-def _score(config: Config, sweep: Sweep, data: Data) -> str:
-    assert data.val
-    if sweep.command != "weakly":
-        target = for_target_sources(config, data) if sweep.command == "train" else config
-        job = choose_job(config.finetune.task, open_data(target).train)
-        settings = config.finetune.model_copy(update={"best_by": sweep.best_by or config.finetune.best_by})
-        validator = make_validator(data.val, job, settings)
-        assert validator
-        return validator.best_by
-    best_by = sweep.best_by or config.weakly.best_by
-    if not sweep.best_by and "best_by" not in config.weakly.model_fields_set and data.val.has_timed_events:
-        best_by = Validator(data.val, "both", config.weakly.meteor, None).best_by
-    make_weak_validator(data.val, config.weakly.model_copy(update={"best_by": best_by}))
-    return best_by
 
 
 def _trials(config: Config, sweep: Sweep, out: Path, ranks: int) -> list[Trial]:
@@ -141,10 +126,10 @@ def _check_name(name: str, config: Config, sweep: Sweep) -> None:
     section, key = name.partition(".")[0], name.rpartition(".")[2]
     if key in _NOT_SWEPT:
         raise EventcapError(f"{name} cannot be swept. {_NOT_SWEPT[key]}")
-    read = {*STAGES[sweep.command], *(["model"] if sweep.command != "weakly" else [])}
+    read = {each for stage in swept_stages(sweep.command) for each in (stage, *STAGES[stage].shared_settings)}
     if not config.train_concepts and "train_concepts" not in sweep.space:
         read.discard("concepts")
-    if section in _SECTIONS and section not in read:
+    if isinstance(getattr(config, section, None), Settings) and section not in read:
         raise EventcapError(
             f"{name} has no effect on `eventcap {sweep.command}` as it is set up. "
             f"Sweep a setting under {', '.join(sorted(read))}, or name another command in the sweep's file."
@@ -154,7 +139,7 @@ def _check_name(name: str, config: Config, sweep: Sweep) -> None:
 def _trial(shared: Config, command: str, point: Point, seed: int, out: Path, ranks: int) -> Trial:
     source = f"The trial with {', '.join(f'{name}={shown(value)}' for name, value in point.items())}"
     config = with_settings(shared, point | {"seed": seed}, source)
-    stages = [stage for stage in STAGES[command] if stage != "concepts" or config.train_concepts]
+    stages = [stage for stage in swept_stages(command) if stage != "concepts" or config.train_concepts]
     try:
         world = World(0, ranks, torch.device("cpu"))
         plans = {stage: BatchPlan.make(getattr(config, stage), world) for stage in stages}

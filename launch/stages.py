@@ -1,97 +1,79 @@
-"""The stages of training: from a config to a task, and the task through the loop."""
+"""The table of stages. The commands, sweeps and Slurm jobs all follow from it.
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+Each function here imports its task when it is called, so that `eventcap --help` need not wait for torch.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from eventcap.core.distributed.world import join_world
 from eventcap.core.errors import EventcapError
-from eventcap.core.outputs import check_folder
-from eventcap.core.store.client import default_store_of
-from eventcap.core.types import AnyPath
-from eventcap.datasets.features.spaces import match_space
-from eventcap.datasets.sampling.mixture import Data, Mixture
-from eventcap.datasets.shards.locations import without_secrets
-from eventcap.datasets.shards.read import Shards
-from eventcap.finetune.task import ROLES, Finetuning, choose_job
-from eventcap.launch.config import Config, class_defaults
-from eventcap.launch.starting_model import checksum_of_model, starting_model
-from eventcap.pretrain.concept_task import ConceptTagging
-from eventcap.pretrain.task import Pretraining
-from eventcap.registry.register import check_registration, keep_model
-from eventcap.registry.register import register as register_model
-from eventcap.training.loop import fit
-from eventcap.training.run_folder import RunFolder, stored_identity
-from eventcap.training.settings import FREE_ON_RESUME
-from eventcap.weakly.task import WeakSupervision
+from eventcap.launch.flags import FinetuneFlags, PretrainFlags, TrainingFlags, WeaklyFlags
 
-# A resumed run may change these: they decide how long it runs and how, not what a step learns from.
-_FREE_ON_RESUME = FREE_ON_RESUME | {"meteor", "compile"}
+if TYPE_CHECKING:
+    from eventcap.datasets.sampling.mixture import Data
+    from eventcap.launch.config import Config
+    from eventcap.training.task import Task
 
 
-def run_concepts(
-    config: Config, out: AnyPath, *, register: str | None = None, overwrite: bool = False
-) -> Path:
-    """Train the tagger behind concept features in the run folder `out`, or resume there.
+class Stage(NamedTuple):
+    name: str  # of its command, and of its section of settings in `Config`
+    summary: str  # for --help
+    flags: type[TrainingFlags]
+    # From a config, its data and the run folder. It returns the config too, with any choice that it has made.
+    make_task: Callable[["Config", "Data", Path], tuple["Config", "Task[Any]"]]
+    slurm_template: str = "pretrain"
+    # The validation score that judges a sweep's trials, given the one asked for. None if it cannot be swept.
+    sweep_score: Callable[["Config", "Data", str | None], str] | None = None
+    shared_settings: tuple[str, ...] = ("model",)  # the sections that it reads besides its own
 
-    Returns its model folder, which the other stages take as `concept_model`.
-    """
+
+def _concept_tagging(config: "Config", data: "Data", out: Path) -> tuple["Config", "Task[Any]"]:
+    from eventcap.pretrain.concept_task import ConceptTagging
+
     if config.init or config.concept_model:
         raise EventcapError("A concept model is trained from scratch. Leave out --init and --concept-model.")
-    with training(config, Path(out), register, overwrite) as config:
-        world, data = join_world(), open_data(config)
-        task = ConceptTagging(data, config.concepts, config.model.max_frames, config.seed)
-        run = run_folder(config, data, Path(out), "concepts", ["concepts"], overwrite)
-        fit(task, config.concepts, run, world, config.seed)
-    return run.model
+    return config, ConceptTagging(data, config.concepts, config.model.max_frames, config.seed)
 
 
-def run_pretraining(
-    config: Config, out: AnyPath, *, register: str | None = None, overwrite: bool = False
-) -> Path:
-    """Pretrain in the run folder `out`, or resume there. Returns the model folder.
+def _pretraining(config: "Config", data: "Data", out: Path) -> tuple["Config", "Task[Any]"]:
+    from eventcap.launch.starting_model import starting_model
+    from eventcap.pretrain.task import Pretraining
 
-    Here and in every trainer, `register` is the name under which the finished model goes to the registry,
-    and `overwrite` deletes another run, or other files, that are in this one's way.
-    """
-    with training(config, Path(out), register, overwrite) as config:
-        world, data = join_world(), open_data(config)
-        task = Pretraining(
-            starting_model(config, data.train, "pretrained"), data, config.pretrain, config.seed
-        )
-        run = run_folder(config, data, Path(out), "pretrain", ["pretrain"], overwrite)
-        fit(task, config.pretrain, run, world, config.seed)
-    return run.model
+    return config, Pretraining(
+        starting_model(config, data.train, "pretrained"), data, config.pretrain, config.seed
+    )
 
 
-def run_finetuning(
-    config: Config, out: AnyPath, *, register: str | None = None, overwrite: bool = False
-) -> Path:
-    """Fine-tune `config.init`, or a new network, in the run folder `out`, or resume there.
+def _finetuning(config: "Config", data: "Data", out: Path) -> tuple["Config", "Task[Any]"]:
+    from eventcap.finetune.task import ROLES, Finetuning, choose_job
+    from eventcap.launch.starting_model import starting_model
+    from eventcap.training.run_folder import stored_identity
 
-    Returns the model folder.
-    """
-    with training(config, Path(out), register, overwrite) as config:
-        world, data = join_world(), open_data(config)
-        job = choose_job(config.finetune.task, data.train)
-        model = starting_model(config, data.train, ROLES[job])
-        # The default score depends on the machine's Java, so a resumed run keeps the one that it began with.
-        earlier = (stored_identity(Path(out)) or {}).get("finetune", {}).get("best_by") if data.val else None
-        settings = config.finetune.model_copy(update={"best_by": config.finetune.best_by or earlier})
-        with closing(Finetuning(model, job, data, settings, config.seed)) as task:
-            config = config.model_copy(update={"finetune": config.finetune.model_copy(update={"task": job})})
-            run = run_folder(config, data, Path(out), "finetune", ["finetune"], overwrite)
-            run.identity["finetune"]["best_by"] = task.best_by
-            fit(task, config.finetune, run, world, config.seed)
-    return run.model
+    job = choose_job(config.finetune.task, data.train)
+    config = config.model_copy(update={"finetune": config.finetune.model_copy(update={"task": job})})
+    # The default score depends on the machine's Java, so a resumed run keeps the one that it began with.
+    earlier = (stored_identity(out) or {}).get("finetune", {}) if data.val else {}
+    best_by = config.finetune.best_by or (earlier.get("best_by") if earlier.get("task") == job else None)
+    settings = config.finetune.model_copy(update={"best_by": best_by})
+    return config, Finetuning(
+        starting_model(config, data.train, ROLES[job]), job, data, settings, config.seed
+    )
 
 
-def run_weakly(config: Config, out: AnyPath, *, register: str | None = None, overwrite: bool = False) -> Path:
-    """Train EC-SL, which needs no timestamps, in the run folder `out`, or resume there.
+def _finetuning_score(config: "Config", data: "Data", asked: str | None) -> str:
+    from eventcap.finetune.task import choose_job
+    from eventcap.finetune.validation import make_validator
 
-    Returns the model folder.
-    """
+    settings = config.finetune.model_copy(update={"best_by": asked or config.finetune.best_by})
+    validator = make_validator(data.val, choose_job(settings.task, data.train), settings)
+    assert validator
+    return validator.best_by
+
+
+def _weak_supervision(config: "Config", data: "Data", out: Path) -> tuple["Config", "Task[Any]"]:
+    from eventcap.weakly.task import WeakSupervision
+
     if config.concept_model or config.train_concepts:
         raise EventcapError(
             "Concept features are learned from timestamps, so weak supervision cannot use them. "
@@ -101,76 +83,58 @@ def run_weakly(config: Config, out: AnyPath, *, register: str | None = None, ove
         raise EventcapError(
             "EC-SL is trained from scratch, on videos as they are. Leave out --init and --stitch."
         )
-    with training(config, Path(out), register, overwrite) as config:
-        world, data, settings = join_world(), open_data(config), config.weakly
-        with closing(WeakSupervision(data, settings, config.preset, config.seed)) as task:
-            run = run_folder(config, data, Path(out), "weakly", ["weakly"], overwrite)
-            fit(task, settings, run, world, config.seed)
-    return run.model
+    return config, WeakSupervision(data, config.weakly, config.preset, config.seed)
 
 
-@contextmanager
-def training(config: Config, out: Path, register: str | None, overwrite: bool = False) -> Iterator[Config]:
-    """What comes before and after every trainer. It gives the config to train by."""
-    world = join_world()
-    world.on_leader(lambda: check_folder(out))
-    with default_store_of(out):
-        if register is not None:
-            world.on_leader(lambda: check_registration(register, out))
-        yield config if overwrite else config.resumed_in(out)
-        world.on_leader(lambda: keep_model(out))
-        if register is not None:
-            try:
-                world.on_leader(lambda: register_model(out, register))
-            except EventcapError as error:
-                raise EventcapError(
-                    f"{error}\nThe model is trained. To try again: eventcap register {out} --name {register}"
-                ) from None
+def _weak_score(config: "Config", data: "Data", asked: str | None) -> str:
+    """Given timestamps, a sweep prefers a score to the loss, which a swept setting may itself change."""
+    from eventcap.finetune.validation import Validator
+    from eventcap.weakly.validation import make_weak_validator
+
+    assert data.val
+    best_by = asked or config.weakly.best_by
+    if not asked and "best_by" not in config.weakly.model_fields_set and data.val.has_timed_events:
+        best_by = Validator(data.val, "both", config.weakly.meteor, None).best_by
+    make_weak_validator(data.val, config.weakly.model_copy(update={"best_by": best_by}))
+    return best_by
 
 
-def open_data(config: Config) -> Data:
-    train = Mixture(config.train, config.weights, config.stitch, config.ignore_feature_space)
-    val = Shards([config.val]) if config.val else None
-    if val:
-        match_space(
-            val.feature_space, train.feature_spaces, val.label, train.label, config.ignore_feature_space
-        )
-        if not any(entry.events for entry in val.entries):
-            raise EventcapError(f"--val {val.label} has no annotated events to score against.")
-    return Data(train, val)
-
-
-def run_folder(
-    config: Config, data: Data, out: Path, stage: str, sections: list[str], overwrite: bool = False
-) -> RunFolder:
-    """Data and the first model count by their checksums, so a run survives their being moved."""
-    settings = stored_settings(config)
-    identity = {
-        "train": data.train.checksum,
-        "val": data.val.checksum if data.val else None,
-        "weights": config.weights,
-        "stitch": config.stitch,
-        "feature_spaces": [str(source.space) for source in data.train.sources],
-        "init": checksum_of_model(config.init),
-        "concept_model": checksum_of_model(config.concept_model),
-        "seed": config.seed,
-        "model": settings["model"],
-    }
-    for section in sections:
-        identity[section] = {
-            key: value for key, value in settings[section].items() if key not in _FREE_ON_RESUME
-        }
-    inputs = [
-        Path(place) for place in (*config.train, config.val, config.init, config.concept_model) if place
-    ]
-    return RunFolder(
-        out, stage, settings, identity, config.versions, class_defaults(), inputs, overwrite=overwrite
+STAGES = {
+    stage.name: stage
+    for stage in (
+        Stage(
+            "concepts",
+            "Train the BiLSTM whose hidden states are concept features.",
+            TrainingFlags,
+            _concept_tagging,
+        ),
+        Stage("pretrain", "Pretrain with MLM, MVFR and MEFM.", PretrainFlags, _pretraining),
+        Stage(
+            "finetune",
+            "Fine-tune for detection, captioning or both, from --init or from scratch.",
+            FinetuneFlags,
+            _finetuning,
+            slurm_template="finetune",
+            sweep_score=_finetuning_score,
+        ),
+        Stage(
+            "weakly",
+            "Train EC-SL, from captions that need no timestamps.",
+            WeaklyFlags,
+            _weak_supervision,
+            slurm_template="weakly",
+            sweep_score=_weak_score,
+            shared_settings=(),
+        ),
     )
+}
+RECIPE = ("concepts", "pretrain", "finetune")  # the stages of `eventcap train`
+TRAINING_COMMANDS = (*STAGES, "train", "tune")
 
 
-def stored_settings(config: Config) -> dict[str, Any]:
-    """These are written down and sent to MLflow, where a URL's password must not go."""
-    return config.model_dump(mode="json") | {
-        "train": list(map(without_secrets, config.train)),
-        "val": config.val and without_secrets(config.val),
-    }
+def swept_stages(command: str) -> tuple[str, ...]:
+    """The stages that a trial of a sweep runs. The last is the one that is judged."""
+    choices = {"train": RECIPE} | {name: (name,) for name, stage in STAGES.items() if stage.sweep_score}
+    if command not in choices:
+        raise EventcapError(f"A sweep's command should be one of {', '.join(choices)}, not {command!r:.60}.")
+    return choices[command]

@@ -1,37 +1,35 @@
 """The model that a run starts from: a new one, or the one that --init names, fitted to the new data."""
 
-import hashlib
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.settings import differences
-from eventcap.core.store.contents import model_files
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.spaces import find_space, match_space
 from eventcap.datasets.sampling.mixture import Mixture
 from eventcap.datasets.sampling.statistics import long_duration, mean_and_std, sample_frames
 from eventcap.datasets.text import SPECIAL_TOKENS, Vocabulary
 from eventcap.launch.config import Config
-from eventcap.models.folder import find_model, load_concept_model, load_model
-from eventcap.models.history import TrainingSet, distinct
-from eventcap.models.model import ConceptModel, Model, Network, Role, input_widths
-from eventcap.models.uedvc.network import UEDVC
+from eventcap.models.concept_tagger import ConceptModel
+from eventcap.models.files import TrainingSet, distinct
+from eventcap.models.folder import load_as
+from eventcap.models.uedvc.model import UedvcModel
+from eventcap.models.uedvc.network import UEDVC, Network, Role, input_widths
 from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.models.uedvc.settings import ADJUSTABLE
 
 
-def starting_model(config: Config, train: Mixture, role: Role) -> Model:
+def starting_model(config: Config, train: Mixture, role: Role) -> UedvcModel:
     """A model whose network `role` is ready to train. It depends on the config and the data alone."""
     duration = long_duration(train)
     if config.init is None:
         networks = {role: _new_network(config, train)}
         earlier = concepts.trained_on if (concepts := networks[role].concepts) else ()
     else:
-        start = load_model(config.init)
+        start = load_as(UedvcModel, config.init)
         earlier = start.trained_on
         start = replace(
             start, networks={name: _renamed(each, config, train) for name, each in start.networks.items()}
@@ -42,20 +40,15 @@ def starting_model(config: Config, train: Mixture, role: Role) -> Model:
             duration = start.training_duration
     if role != "detector" and len(networks[role].vocabulary) == len(SPECIAL_TOKENS) and any(train.captions()):
         raise EventcapError(f"The captions of {train.label} hold no words, only punctuation.")
-    return Model(config.preset, networks, duration, distinct(earlier, TrainingSet.all_of(train)))
+    return UedvcModel(
+        networks=networks,
+        preset=config.preset,
+        training_duration=duration,
+        trained_on=distinct(earlier, TrainingSet.all_of(train)),
+    )
 
 
-def checksum_of_model(model: Path | None) -> str | None:
-    if model is None:
-        return None
-    digest = hashlib.sha256()
-    for path in model_files(find_model(model)):
-        if path.suffix == ".safetensors":
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-def _for_the_other_job(start: Model, role: Role, train: Mixture) -> dict[Role, Network]:
+def _for_the_other_job(start: UedvcModel, role: Role, train: Mixture) -> dict[Role, Network]:
     """Fine-tuning for one job keeps the network that does the other, so the model can still do both."""
     other: Role = "captioner" if role == "detector" else "detector"
     network = start.captioner if role == "detector" else start.detector
@@ -125,7 +118,7 @@ def _measure_features(network: Network, space: FeatureSpace, train: Mixture) -> 
     )
     mean, std = mean_and_std(videos, split_at=[space.width])  # any concept features follow the video's own
     network.module.video.input(number).mean.copy_(torch.from_numpy(mean))
-    network.module.video.input(number).spread.copy_(torch.from_numpy(std))
+    network.module.video.input(number).std.copy_(torch.from_numpy(std))
 
 
 def _concept_model(config: Config, train: Mixture) -> ConceptModel | None:
@@ -136,7 +129,7 @@ def _concept_model(config: Config, train: Mixture) -> ConceptModel | None:
         )
     if config.concept_model is None:
         return None
-    model = load_concept_model(config.concept_model)
+    model = load_as(ConceptModel, config.concept_model)
     holder = f"The concept model {config.concept_model}"
     space = match_space(
         model.feature_space, train.feature_spaces, holder, "--train", config.ignore_feature_space
@@ -174,7 +167,7 @@ def _allow_new_space(space: FeatureSpace, source: Network, config: Config, train
     say(f"The model gets a new input projection, for {space}.")
 
 
-def _source(start: Model, role: Role, config: Config) -> Network:
+def _source(start: UedvcModel, role: Role, config: Config) -> Network:
     if role in start.networks:
         return start.networks[role]
     if len(start.networks) > 1:

@@ -1,18 +1,33 @@
 """Concept features (UEDVC, section 3.1): the hidden states of a BiLSTM that tags frames."""
 
 import copy
-from typing import Annotated, NamedTuple
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from eventcap.core.settings import Dropout, Settings
-from eventcap.core.tensors import send
-from eventcap.models.concept_tagger import ConceptNetworkSettings
+from eventcap.core.store.contents import CONFIG_FILE
+from eventcap.core.tensors import Standardizing, send
+from eventcap.core.types import FeatureSpace
+from eventcap.datasets.text import read_words, write_words
+from eventcap.models.files import ModelConfig, TrainingSet, count_parameters, read_weights, write_weights
+from eventcap.models.protocol import Ability, TrainedModel
 from eventcap.training.precision import LSTM
 
 BOUNDARIES = ("start", "middle", "end")
+
+
+class ConceptNetworkSettings(Settings):
+    width: Annotated[int, Field(gt=0, multiple_of=2)] = 512  # of the concept features: both directions
+    layers: PositiveInt = 1
+    dropout: Dropout = 0.2
+    folds: PositiveInt = 3  # 1 gives training videos the features of a tagger that has seen their labels
 
 
 class Tags(NamedTuple):
@@ -22,7 +37,7 @@ class Tags(NamedTuple):
     boundaries: Tensor
 
 
-class ConceptNetwork(nn.Module):
+class ConceptNetwork(Standardizing):
     """A BiLSTM for each fold of the training videos.
 
     A tagger's features are too good on the videos that it trained on. So with several folds, each BiLSTM
@@ -30,14 +45,9 @@ class ConceptNetwork(nn.Module):
     which keeps their hidden states in one space.
     """
 
-    mean: Tensor
-    spread: Tensor
-
     def __init__(self, settings: ConceptNetworkSettings, feature_width: int, concepts: int) -> None:
-        super().__init__()
+        super().__init__(feature_width)
         self.settings = settings
-        self.register_buffer("mean", torch.zeros(feature_width))
-        self.register_buffer("spread", torch.ones(feature_width))
         first = _BiLSTM(settings, feature_width)
         self.folds = nn.ModuleList(copy.deepcopy(first) for _ in range(settings.folds))
         self.dropout = nn.Dropout(settings.dropout)
@@ -46,7 +56,7 @@ class ConceptNetwork(nn.Module):
 
     def states(self, features: Tensor, present: Tensor, fold: int) -> Tensor:
         """(rows, frames, feature width) to (rows, frames, width), by the BiLSTM that leaves `fold` out."""
-        return self.folds[fold]((features - self.mean) / self.spread, present)
+        return self.folds[fold](self.standardize(features), present)
 
     def forward(self, features: Tensor, present: Tensor, folds: Tensor | None = None) -> Tensor:
         """The features of training videos, each in its fold, or without `folds` those of new videos.
@@ -89,8 +99,79 @@ class _BiLSTM(nn.Module):
         return states
 
 
-class ConceptNetworkSettings(Settings):
-    width: Annotated[int, Field(gt=0, multiple_of=2)] = 512  # of the concept features: both directions
-    layers: PositiveInt = 1
-    dropout: Dropout = 0.2
-    folds: PositiveInt = 3  # 1 gives training videos the features of a tagger that has seen their labels
+class TaggerConfig(Settings):
+    feature_space: FeatureSpace
+    max_frames: PositiveInt
+    settings: ConceptNetworkSettings
+
+
+class _Config(ModelConfig):
+    concepts: TaggerConfig
+
+
+@dataclass
+class ConceptModel(TrainedModel):
+    method: ClassVar[str] = "concepts"
+    title: ClassVar[str] = "a concept model"
+
+    module: ConceptNetwork
+    concepts: tuple[str, ...]
+    feature_space: FeatureSpace
+    max_frames: int
+    trained_on: tuple[TrainingSet, ...] = ()
+
+    @property
+    def feature_spaces(self) -> tuple[FeatureSpace, ...]:
+        return (self.feature_space,)
+
+    @property
+    def abilities(self) -> frozenset[Ability]:
+        return frozenset()
+
+    @property
+    def usage(self) -> str:
+        return "It only gives concept features. Train with it as --concept-model."
+
+    def folds(self, video_ids: Sequence[str]) -> torch.Tensor:
+        """A video's fold depends on its id alone, so it is the same in any shards."""
+        hashes = [zlib.crc32(name.encode(errors="backslashreplace")) for name in video_ids]
+        return torch.tensor(hashes) % self.module.settings.folds
+
+    @torch.no_grad()
+    def appended_to(self, features: Tensor, present: Tensor, folds: Tensor | None) -> Tensor:
+        """The features, (rows, frames, width), with the concept features after them along the width."""
+        module = self.module.eval()
+        if module.mean.device != features.device:  # on a GPU, every move lays the LSTMs out anew
+            module.to(features.device)
+        with torch.autocast(features.device.type, enabled=False):
+            states = module(features.float(), send(present, features.device), folds)
+        return torch.cat([features, states.to(features.dtype)], dim=-1)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "parameters": count_parameters(self.module),
+            "concepts": len(self.concepts),
+            "settings": self.module.settings.model_dump(),
+        }
+
+    def save(self, folder: Path) -> ModelConfig:
+        return _Config(method=self.method, concepts=self.write(folder / "concepts"))
+
+    @classmethod
+    def load(cls, folder: Path, config: dict[str, Any], device: torch.device | str) -> Self:
+        """The tagger stays on the CPU until it is given features that are elsewhere."""
+        return cls.read(folder / "concepts", _Config.parse(config, folder / CONFIG_FILE).concepts)
+
+    def write(self, stem: Path) -> TaggerConfig:
+        """A UEDVC model stores its tagger among its own files, through this and `read`."""
+        write_weights(self.module, stem)
+        write_words(self.concepts, stem)
+        return TaggerConfig(
+            feature_space=self.feature_space, max_frames=self.max_frames, settings=self.module.settings
+        )
+
+    @classmethod
+    def read(cls, stem: Path, stored: TaggerConfig) -> Self:
+        concepts, width = read_words(stem), stored.feature_space.width
+        module = read_weights(lambda: ConceptNetwork(stored.settings, width, len(concepts)), stem)
+        return cls(module, concepts, stored.feature_space, stored.max_frames)

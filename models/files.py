@@ -1,78 +1,92 @@
-"""Writing and reading the weights and word lists of a model folder, with the checks that a copy needs."""
+"""What model folders of every method share: their config's common fields, and files of weights and words."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Self, TypeVar
 
 import safetensors.torch
 import torch
+from pydantic import Field
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from eventcap.core.errors import EventcapError
-from eventcap.core.files import json_bytes, read_json
-from eventcap.datasets.text import SPECIAL_TOKENS, Vocabulary
+from eventcap.core.settings import Settings
+from eventcap.datasets.sampling.mixture import Mixture
 
-Network = TypeVar("Network", bound=nn.Module)
+FORMAT_VERSION = 2
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
-@dataclass(frozen=True)
-class ModelFiles:
-    """The files of one network in a model folder. Their names all begin with `name`."""
+class TrainingSet(Settings):
+    name: str  # the last part of its path, since a model is shared and a whole path is private
+    videos: int
+    checksum: str
 
-    folder: Path
-    name: str
+    @classmethod
+    def all_of(cls, train: Mixture) -> tuple[Self, ...]:
+        return tuple(
+            cls(
+                name=PurePosixPath(source.shards.label).name,
+                videos=len(source.shards),
+                checksum=source.shards.checksum,
+            )
+            for source in train.sources
+        )
 
-    def part(self, name: str) -> "ModelFiles":
-        return ModelFiles(self.folder, f"{self.name}.{name}")
 
-    def write_weights(self, module: nn.Module) -> None:
-        # Tensors are copied, since a GPU keeps an LSTM's weights in one buffer, which safetensors refuses.
-        weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
-        self._path("safetensors").write_bytes(safetensors.torch.save(weights))
+def distinct(*histories: Sequence[TrainingSet]) -> tuple[TrainingSet, ...]:
+    """The same shards count once, wherever they were kept."""
+    return tuple({each.checksum: each for history in histories for each in history}.values())
 
-    def read_weights(self, build: Callable[[], Network]) -> Network:
-        """The network that `build` makes, with the stored weights, in evaluation mode."""
-        file = self._path("safetensors")
-        try:
-            weights = safetensors.torch.load(file.read_bytes())
-        except (OSError, safetensors.SafetensorError) as error:
-            raise EventcapError(f"Cannot read the weights {file}: {error}. Copy the model again.") from None
-        try:
-            with _AllocationLimit(2 * sum(tensor.numel() for tensor in weights.values())):
-                module = build()
-            module.load_state_dict(weights)
-        except RuntimeError:
-            raise EventcapError(
-                f"{file} does not fit the sizes in the config.json and the vocabulary beside it. "
-                "Copy the model again."
-            ) from None
-        return module.eval()
 
-    def write_words(self, words: Sequence[str]) -> None:
-        self._path("vocabulary.json").write_bytes(json_bytes(words, indent=0))
+def external_data(trained_on: Sequence[TrainingSet]) -> dict[str, Any]:
+    """The ActivityNet challenge's declaration. Any data beyond a single training set counts as external."""
+    if not trained_on:
+        return {"used": False, "details": "Unknown: the model folder does not record its training data."}
+    names = ", ".join(f"{each.name} ({each.videos:,} videos)" for each in trained_on)
+    return {"used": len(trained_on) > 1, "details": f"Trained on {names}." if len(trained_on) > 1 else ""}
 
-    def read_words(self, first: Sequence[str] = ()) -> tuple[str, ...]:
-        """The stored list of words, which must begin with `first`."""
-        words = read_json(file := self._path("vocabulary.json"))
-        if not isinstance(words, list) or words[: len(first)] != list(first):
-            raise EventcapError(f"{file} is not a vocabulary. Copy the model again.")
-        return tuple(words)
 
-    def write_vocabulary(self, vocabulary: Vocabulary) -> None:
-        self.write_words(vocabulary.tokens)
-        if vocabulary.by_frequency != tuple(sorted(vocabulary.by_frequency)):
-            self._path("frequency.json").write_bytes(json_bytes(vocabulary.by_frequency))
+class ModelConfig(Settings):
+    """The config.json of a model folder. Each method adds its own fields."""
 
-    def read_vocabulary(self) -> Vocabulary:
-        """Where no order of frequency is stored, it is the order of the ids."""
-        order = self._path("frequency.json")
-        return Vocabulary(self.read_words(SPECIAL_TOKENS), read_json(order) if order.exists() else None)
+    format_version: int = FORMAT_VERSION
+    method: str
+    # Format 1 has neither of these.
+    trained_on: tuple[TrainingSet, ...] = ()
+    sha256: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], str] = Field(default_factory=dict)  # by file
 
-    def _path(self, suffix: str) -> Path:
-        return self.folder / f"{self.name}.{suffix}"
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def write_weights(module: nn.Module, stem: Path) -> None:
+    # Tensors are copied, since a GPU keeps an LSTM's weights in one buffer, which safetensors refuses.
+    weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
+    Path(f"{stem}.safetensors").write_bytes(safetensors.torch.save(weights))
+
+
+def read_weights(build: Callable[[], Module], stem: Path) -> Module:
+    """The network that `build` makes, with the stored weights, in evaluation mode."""
+    file = Path(f"{stem}.safetensors")
+    try:
+        weights = safetensors.torch.load(file.read_bytes())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise EventcapError(f"Cannot read the weights {file}: {error}. Copy the model again.") from None
+    try:
+        with _AllocationLimit(2 * sum(tensor.numel() for tensor in weights.values())):
+            module = build()
+        module.load_state_dict(weights)
+    except RuntimeError:
+        raise EventcapError(
+            f"{file} does not fit the sizes in the config.json and the vocabulary beside it. "
+            "Copy the model again."
+        ) from None
+    return module.eval()
 
 
 class _AllocationLimit(TorchFunctionMode):

@@ -21,7 +21,8 @@ from eventcap.core.store.contents import content_checksum, model_files
 from eventcap.core.types import AnyPath
 
 CHECKSUM_TAG = "model_checksum"  # of a version, and of a run once its model is whole in the store
-PYFUNC_ARTIFACT = "model"  # the model folder's name among a pyfunc model's artifacts
+# The model folder's name among a pyfunc model's artifacts. Registered versions import it from this module.
+PYFUNC_ARTIFACT = "model"
 
 
 @dataclass(frozen=True)

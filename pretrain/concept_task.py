@@ -17,13 +17,12 @@ from eventcap.datasets.sampling.feed import BatchKind, Feed
 from eventcap.datasets.sampling.mixture import Data, Mixture, Source
 from eventcap.datasets.sampling.statistics import mean_and_std, sample_frames
 from eventcap.datasets.text import Vocabulary, concept_of, concept_shares
-from eventcap.models.concept_tagger import BOUNDARIES, ConceptNetwork
+from eventcap.models.concept_tagger import BOUNDARIES, ConceptModel, ConceptNetwork
+from eventcap.models.files import TrainingSet
 from eventcap.models.folder import save_model
-from eventcap.models.history import TrainingSet
-from eventcap.models.model import ConceptModel
 from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.settings import ConceptSettings
-from eventcap.training.task import Batch, Task
+from eventcap.training.task import Batch, ForwardPass, Task
 
 _ALL = 10**9  # of the words, and of an event's captions
 
@@ -43,7 +42,7 @@ class ConceptTagging(Task[Labelled]):
         torch.manual_seed(seed)
         self._model = _new_model(data.train, settings, max_frames)
         self.module = self._model.module
-        self.loss_weights = {"boundaries": settings.boundary_weight}
+        self.loss_weights = {"concepts": settings.concept_weight, "boundaries": settings.boundary_weight}
         self.best_by = "loss" if data.val else None
         self._data, self._captions_an_event = data, settings.captions_an_event
 
@@ -64,22 +63,24 @@ class ConceptTagging(Task[Labelled]):
         batch = self._batch(examples, self._model.folds([example.id for example in examples]))
         return replace(batch, source=self._data.train.logged_name(source))
 
-    def loss(self, inputs: Labelled) -> dict[str, Tensor]:
+    def forward(self, inputs: Labelled) -> ForwardPass:
         rows, network = inputs.rows, self._model.module
         present = send(rows.present, rows.features.device)
         if rows.folds is None or network.settings.folds == 1:
-            return self._losses(network(rows.features, present), inputs, present)
-        parts = [
-            self._losses(
-                network.states(rows.features, present, fold),
-                inputs,
-                send(rows.present & (rows.folds != fold)[:, None], present.device),
+            states = network(rows.features, present)
+            return ForwardPass(
+                self._losses(states, inputs, present), {"frames": states, "frame_mask": present}
             )
-            for fold in range(network.settings.folds)
+        # Each BiLSTM learns from the videos outside its fold, so a video counts for all but one of them.
+        by_fold = [network.states(rows.features, present, fold) for fold in range(network.settings.folds)]
+        parts = [
+            self._losses(states, inputs, send(rows.present & (rows.folds != fold)[:, None], present.device))
+            for fold, states in enumerate(by_fold)
         ]
-        return {
+        losses = {
             name: torch.stack([part[name] for part in parts]).sum() / (len(parts) - 1) for name in parts[0]
         }
+        return ForwardPass(losses, {"frames": torch.stack(by_fold).mean(dim=0), "frame_mask": present})
 
     def validation_batches(self, world: World, size: int) -> Iterator[Batch[Labelled]]:
         assert self._val
@@ -147,7 +148,7 @@ def _new_model(train: Mixture, settings: ConceptSettings, max_frames: int) -> Co
     module = ConceptNetwork(settings.network, space.width, len(shares))
     mean, std = mean_and_std(sample_frames(train.shards_in(space), max_frames))
     module.mean.copy_(torch.from_numpy(mean))
-    module.spread.copy_(torch.from_numpy(std))
+    module.std.copy_(torch.from_numpy(std))
     # Nearly all labels are 0. Starting at their rates, the first steps go to the features instead.
     module.concept_head.bias.copy_(torch.tensor(list(shares.values())).logit(eps=1e-4))
     return ConceptModel(module, tuple(shares), space, max_frames, TrainingSet.all_of(train))

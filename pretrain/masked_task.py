@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 from numpy.random import Generator
-from torch import Tensor
 
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
@@ -18,12 +17,13 @@ from eventcap.datasets.sampling.mixture import Data, Source
 from eventcap.datasets.sampling.stitching import is_trimmed
 from eventcap.datasets.shards.read import Shards
 from eventcap.models.folder import save_model
-from eventcap.models.model import Model, Role
 from eventcap.models.uedvc.flops import useful_operations
 from eventcap.models.uedvc.losses import row_losses, row_targets
+from eventcap.models.uedvc.model import UedvcModel
+from eventcap.models.uedvc.network import Role
 from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.settings import MaskedLoopSettings
-from eventcap.training.task import Batch, Task
+from eventcap.training.task import Batch, ForwardPass, Task
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Layout:
 class MaskedTask(Task[Rows]):
     def __init__(
         self,
-        model: Model,
+        model: UedvcModel,
         role: Role,
         data: Data,
         settings: MaskedLoopSettings,
@@ -57,7 +57,6 @@ class MaskedTask(Task[Rows]):
         self.module = self._network.module
         if settings.compile:
             self._network.module.compile_layers()
-        self.loss_weights = {}
         self.best_by = "loss" if data.val else None
         self._layouts = {layout.name: layout for layout in layouts if layout.probability > 0}
         self._loss_names = loss_names
@@ -93,10 +92,10 @@ class MaskedTask(Task[Rows]):
         operations = useful_operations(self._network.module, batch.inputs, len(self._network.vocabulary))
         return replace(batch, source=self._mixture.logged_name(source), operations=operations)
 
-    def loss(self, inputs: Rows) -> dict[str, Tensor]:
+    def forward(self, inputs: Rows) -> ForwardPass:
         rows = self._network.with_concepts(inputs)
-        sums = row_losses(self._network.module, rows, self._settings.label_smoothing)
-        return {name: sums[key] for key, name in self._loss_names.items()}
+        sums, outputs = row_losses(self._network.module, rows, self._settings.label_smoothing)
+        return ForwardPass({name: sums[key] for key, name in self._loss_names.items()}, outputs)
 
     def validation_batches(self, world: World, size: int) -> Iterator[Batch[Rows]]:
         assert self._val is not None

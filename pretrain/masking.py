@@ -41,7 +41,9 @@ def three_modality_row(
         Block(
             events=[caption_event(caption.event, span)],
             words=_mask_words(caption.words, rate, vocabulary_size, rng),
-            queries=[Slot(0, frame, rank=UNSEEN, target=0) for frame in hidden if span[0] <= frame < span[1]],
+            queries=[
+                Slot(0, frame, order=UNSEEN, target=0) for frame in hidden if span[0] <= frame < span[1]
+            ],
         )
         for caption, span in zip(example.captions, spans, strict=True)
     ]

@@ -20,10 +20,14 @@ class PretrainSettings(MaskedLoopSettings):
     # If set, `train` pretrains a second time, at this λ, and fine-tunes a separate detector from that.
     detector_lambda: Probability | None = None
     mvfr: bool = True  # without it, a three-modality batch trains MLM alone
+    mlm_weight: NonNegativeFloat = 1.0
+    mvfr_weight: NonNegativeFloat = 1.0
+    mefm_weight: NonNegativeFloat = 1.0
 
 
 class ConceptSettings(LoopSettings):
     network: ConceptNetworkSettings = ConceptNetworkSettings()
     fewest_captions: PositiveInt = 6  # that a lemma must be in to be a concept
     captions_an_event: PositiveInt = 5  # drawn afresh at each visit, where an event has more
+    concept_weight: NonNegativeFloat = 1.0
     boundary_weight: NonNegativeFloat = 1.0

@@ -5,14 +5,14 @@ from functools import partial
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError
 from eventcap.datasets.sampling.mixture import Data, Mixture
-from eventcap.models.model import Model
+from eventcap.models.uedvc.model import UedvcModel
 from eventcap.pretrain.masked_task import Layout, MaskedTask
 from eventcap.pretrain.masking import three_modality_row, two_modality_row
 from eventcap.pretrain.settings import PretrainSettings
 
 
 class Pretraining(MaskedTask):
-    def __init__(self, model: Model, data: Data, settings: PretrainSettings, seed: int) -> None:
+    def __init__(self, model: UedvcModel, data: Data, settings: PretrainSettings, seed: int) -> None:
         rate, words = settings.mask_rate, len(model.networks["pretrained"].vocabulary)
         share = _three_modality_share(settings.lambda_, data.train)
         layouts = [
@@ -33,6 +33,11 @@ class Pretraining(MaskedTask):
         ]
         names = {"words": "mlm"} | ({"frames": "mvfr"} if settings.mvfr else {}) | {"events": "mefm"}
         super().__init__(model, "pretrained", data, settings, seed, layouts, names)
+        self.loss_weights = {
+            "mlm": settings.mlm_weight,
+            "mvfr": settings.mvfr_weight,
+            "mefm": settings.mefm_weight,
+        }
 
 
 def _three_modality_share(asked: float, train: Mixture) -> float:

@@ -13,7 +13,7 @@ from eventcap.models.stored import PYFUNC_ARTIFACT
 
 # What serving imports. Training and raw video need more.
 REQUIREMENTS = ("filelock", "mlflow", "numpy", "psutil", "pydantic", "regex", "rich", "safetensors", "torch")
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).resolve().parent.parent
 _SOURCE_FILES = ["*.py", "*.html", "*.yaml", "*.sbatch"]
 
 
@@ -22,10 +22,10 @@ def save_pyfunc(model: Path, out: Path) -> None:
 
     served = ServedModel(model)
     example = served.example()
-    if not served.refusal:
+    if served.answers:
         served([example])  # MLflow tries it too, but only warns if it fails
     logger = logging.getLogger("mlflow.models.signature")
-    logger.disabled = bool(served.refusal)  # and so would warn of a model that is not meant to caption
+    logger.disabled = not served.answers  # and so would warn of a model that is not meant to caption
     try:
         with TemporaryDirectory() as scratch:
             mlflow.pyfunc.save_model(

@@ -13,7 +13,7 @@ from eventcap.core.files import read_json, read_text
 from eventcap.core.store.addresses import is_address
 from eventcap.core.store.client import NOTE_FILE, read_note
 
-CONFIG_FILE = "config.yaml"
+SETTINGS_FILE = "config.yaml"
 SCORES_FILE = "scores.json"
 TAG_PREFIXES = ("score.", "data.", "trained.")
 
@@ -38,7 +38,7 @@ def read_provenance(model: Path) -> Provenance:
         return Provenance()
     inner = [file.parent for file in sorted(top.glob("*/**/run.json")) if _made(file.parent, model)]
     runs = [top, *sorted(inner, key=lambda run: len(run.parts))]
-    text = next((read_text(run / CONFIG_FILE) for run in runs if (run / CONFIG_FILE).exists()), None)
+    text = next((read_text(run / SETTINGS_FILE) for run in runs if (run / SETTINGS_FILE).exists()), None)
     identities = (read_json(run / "run.json")["identity"] for run in runs if (run / "run.json").exists())
     identity: dict[str, Any] = next(identities, {})
     config = yaml.safe_load(text or "{}")

@@ -12,10 +12,16 @@ from eventcap.core.store.addresses import RUN_ARTIFACT, VersionAddress, is_addre
 from eventcap.core.store.client import Store, find_run, if_exists, read_note
 from eventcap.core.store.contents import content_checksum, model_files
 from eventcap.core.types import AnyPath
-from eventcap.models.folder import find_model, read_any_config
+from eventcap.models.folder import find_model, load_model, read_config
 from eventcap.models.stored import CHECKSUM_TAG, PYFUNC_ARTIFACT, StoredModel, look_up
 from eventcap.registry.package import save_pyfunc
-from eventcap.registry.provenance import CONFIG_FILE, TAG_PREFIXES, Provenance, read_provenance, run_folder_of
+from eventcap.registry.provenance import (
+    SETTINGS_FILE,
+    TAG_PREFIXES,
+    Provenance,
+    read_provenance,
+    run_folder_of,
+)
 
 
 def register(model: AnyPath, name: str, *, alias: str | None = None) -> str:
@@ -27,7 +33,7 @@ def register(model: AnyPath, name: str, *, alias: str | None = None) -> str:
     _check_alias(alias)
     stored = look_up(model) if is_address(model) else None
     folder = stored.folder() if stored else find_model(Path(model))
-    read_any_config(folder)  # another library's config.json is refused before a store is made
+    load_model(folder)  # a damaged model, or another library's, is refused before a store is made
     run = run_folder_of(folder)
     store = stored.store if stored else Store.find(run)
     checksum = content_checksum(folder)
@@ -106,14 +112,14 @@ def _keep(client: Any, run: Path) -> None:
             )
     for file in files:
         client.log_artifact(run_id, str(file), RUN_ARTIFACT)
-    client.log_text(run_id, origin.config or "", CONFIG_FILE)
+    client.log_text(run_id, origin.config or "", SETTINGS_FILE)
     client.log_batch(run_id, tags=[RunTag(*tag) for tag in origin.tags.items()])
     client.set_tag(run_id, CHECKSUM_TAG, checksum)
 
 
 def _stored_provenance(stored: StoredModel) -> Provenance:
     with TemporaryDirectory() as scratch:
-        config = stored.download(CONFIG_FILE, Path(scratch)).read_text("utf-8")
+        config = stored.download(SETTINGS_FILE, Path(scratch)).read_text("utf-8")
     tags = {name: value for name, value in stored.tags.items() if name.startswith(TAG_PREFIXES)}
     return Provenance(stored.run_id, config, tags)
 
@@ -122,7 +128,7 @@ def _upload(
     client: Any, experiment_id: str, folder: Path, origin: Provenance
 ) -> tuple[str, str, dict[str, str]]:
     """Put the pyfunc model among its run's artifacts. Returns the version's source, run and tags."""
-    tags = origin.tags | {"method": read_any_config(folder).method}
+    tags = origin.tags | {"method": read_config(folder)[1].method}
     tags |= {"parent_run": origin.run_id} if origin.run_id else {}
     # A place of its own, since the run's model/ changes if it trains on, and a version never may.
     place = f"versions/{uuid.uuid4().hex[:12]}"
@@ -132,7 +138,7 @@ def _upload(
         # Of the copy, since a run that is still training may replace its model at any time.
         tags[CHECKSUM_TAG] = content_checksum(pyfunc / "artifacts" / PYFUNC_ARTIFACT)
         if origin.config:
-            (pyfunc / CONFIG_FILE).write_text(origin.config, "utf-8")
+            (pyfunc / SETTINGS_FILE).write_text(origin.config, "utf-8")
         if (run := find_run(client, origin.run_id)) is None:
             say("This store has no run that trained the model, so a new run holds its files.")
             run = client.create_run(experiment_id, run_name="register", tags={"stage": "register"})

@@ -1,10 +1,13 @@
 import ast
+import graphlib
 import tomllib
 
 import pytest
 from helpers import ROOT
 
 import eventcap
+from eventcap.launch.stages import STAGES
+from eventcap.training.settings import LoopSettings
 
 # From the top down. A folder imports only from itself and from those after it.
 LAYERS = [
@@ -13,9 +16,12 @@ LAYERS = [
     "weakly",
     "finetune",
     "pretrain",
+    "registry",
     "inference",
     "evaluation",
+    "video",
     "models",
+    "training",
     "datasets",
     "core",
 ]
@@ -28,6 +34,7 @@ def imported(path):
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
             yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names if "." in node.module)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -52,3 +59,20 @@ def test_every_folder_is_packaged():
 
 def test_every_public_name_resolves():
     assert [getattr(eventcap, name).__name__ for name in eventcap.__all__] == eventcap.__all__
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too. `static_order` raises on a circle, and names it."""
+    files = {
+        ".".join(("eventcap", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(".__init__"): path
+        for layer in LAYERS
+        for path in (ROOT / layer).rglob("*.py")
+    }
+    graph = {module: set(imported(path)) & files.keys() - {module} for module, path in files.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(files)
+
+
+def test_every_stage_has_its_settings_and_its_job_template():
+    for name, stage in STAGES.items():
+        assert issubclass(eventcap.Config.model_fields[name].annotation, LoopSettings)
+        assert (ROOT / "launch/slurm" / f"{stage.slurm_template}.sbatch").exists()

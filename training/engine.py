@@ -18,7 +18,7 @@ from eventcap.training import zero
 from eventcap.training.deepspeed_config import deepspeed_config
 from eventcap.training.precision import SMALLEST_SCALE, LossScale, computing_in
 from eventcap.training.settings import LoopSettings
-from eventcap.training.task import Batch, Result, Task
+from eventcap.training.task import Batch, ParameterGroup, Result, Task
 
 _LARGEST_CHOSEN_MICRO_BATCH = 32
 
@@ -73,6 +73,19 @@ def learning_rate(step: int, settings: LoopSettings) -> float:
     return settings.learning_rate * factor[settings.decay]
 
 
+def _optimizer_groups(groups: Sequence[ParameterGroup], settings: LoopSettings) -> list[dict[str, Any]]:
+    """Adam's groups. Weight decay applies to matrices alone, and weights at a rate of 0 are frozen here."""
+    result = []
+    for weights, rate in groups:
+        trained = [w for w in weights if w.requires_grad_(w.requires_grad and rate != 0).requires_grad]
+        factor = 1 if rate is None else rate / settings.learning_rate
+        result += [
+            {"params": [w for w in trained if w.ndim > 1], "rate_factor": factor},
+            {"params": [w for w in trained if w.ndim <= 1], "rate_factor": factor, "weight_decay": 0.0},
+        ]
+    return [group for group in result if group["params"]]
+
+
 class _Objective(nn.Module):
     """DeepSpeed wants a module whose forward pass gives the loss.
 
@@ -106,10 +119,8 @@ class Engine:
     ) -> None:
         self._task, self._settings, self._plan, self._world, self._seed = task, settings, plan, world, seed
         task.module.to(world.device)
+        groups = _optimizer_groups(task.parameter_groups(), settings)
         self._weights = {name: w for name, w in task.module.named_parameters() if w.requires_grad}
-        matrices = [weight for weight in self._weights.values() if weight.ndim > 1]
-        vectors = [weight for weight in self._weights.values() if weight.ndim <= 1]
-        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
         # A torch optimiser, since one named in DeepSpeed's config is compiled first.
         self._optimizer = torch.optim.AdamW(groups, lr=0, weight_decay=settings.weight_decay, fused=True)
         try:
@@ -148,7 +159,7 @@ class Engine:
     def queue_step(self, step: int, batches: Sequence[Batch[Any]]) -> tuple[Tensor, Tensor]:
         """Gives each micro-batch's share of each loss, and whether the weights were changed."""
         for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate(step, self._settings)
+            group["lr"] = learning_rate(step, self._settings) * group["rate_factor"]
         counts = [sum(batch.targets[name] for batch in batches) for name in batches[0].targets]
         targets = self._world.total(torch.tensor(counts)).clamp(min=1)
         self._task.module.train()

@@ -170,11 +170,15 @@ class _Job:
         optimizer = self.engine.optimizer_state()
 
         def write() -> None:
-            # The checkpoint goes last: if the job dies before it is whole, this step runs again.
             self._run.flush_log()
-            if self.state.best_step in (None, self.state.step):
+            # The checkpoint goes last, so that if the job dies before it is whole, this step runs again.
+            # At the first save it goes first, since a model with no checkpoint counts as a finished one.
+            first = not self._run.model.exists()
+            if not first and self.state.best_step in (None, self.state.step):
                 self._task.save_model(self._run.model)
             self._checkpoints.save(self.state, self._task.module, optimizer)
+            if first:
+                self._task.save_model(self._run.model)
 
         with self.engine.whole_weights():
             self._world.on_leader(write)

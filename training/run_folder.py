@@ -19,7 +19,7 @@ from eventcap.core.files import json_bytes, read_json, read_records
 from eventcap.core.outputs import check_folder, delete, not_ours, refuse_inputs, write_file
 from eventcap.core.settings import differences
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RUN_FILE = "run.json"
 _OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "config.yaml", "mlflow.json", _RUN_FILE)
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +48,16 @@ class Batch(Generic[Inputs]):
         return replace(self, inputs=self.inputs.pin_memory())
 
 
+class ForwardPass(NamedTuple):
+    losses: dict[str, Tensor]  # each summed over its targets
+    outputs: dict[str, Tensor]  # what a user's own losses may read; docs/extending.md lists the names
+
+
+class ParameterGroup(NamedTuple):
+    weights: Sequence[nn.Parameter]
+    learning_rate: float | None = None  # after warm-up. None is the run's own, and 0 freezes the weights.
+
+
 class Task(ABC, Generic[Inputs]):
     module: nn.Module
     loss_weights: Mapping[str, float]  # 1 for a loss that is not named
@@ -65,8 +75,15 @@ class Task(ABC, Generic[Inputs]):
         """
 
     @abstractmethod
+    def forward(self, inputs: Inputs) -> ForwardPass:
+        """Run the network on a micro-batch. The loop divides each loss by the targets of the global batch."""
+
     def loss(self, inputs: Inputs) -> dict[str, Tensor]:
-        """Each loss, summed over its targets. The loop divides by the targets of the global batch."""
+        return self.forward(inputs).losses
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        """The weights to train. Pretrained ones may need a lower learning rate than new ones, or none."""
+        return [ParameterGroup(list(self.module.parameters()))]
 
     def finish_step(self, world: World) -> dict[str, float]:
         """All ranks call this after each update. Returns figures to log beside the losses.
@@ -85,6 +102,9 @@ class Task(ABC, Generic[Inputs]):
 
     @abstractmethod
     def save_model(self, folder: Path) -> None: ...
+
+    def close(self) -> None:
+        """End any process that validation has started."""
 
     def total(self, losses: Mapping[str, Tensor] | Mapping[str, float]) -> Tensor | float:
         return sum(self.loss_weights.get(name, 1.0) * value for name, value in losses.items())

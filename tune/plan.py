@@ -28,7 +28,7 @@ class Plan(Settings):
     trials: list[Trial]  # those that have ended too, since ASHA measures the others against them
     resources: Resources
     asha: bool
-    rank_module: str
+    rank_program: str  # the module that each rank of a trial runs
     env: dict[str, str]  # for the ranks
     home: Path  # the user's, with any credentials. Ray may have been started with another.
     mlflow_runs: dict[str, str | None]  # by trial
@@ -41,6 +41,11 @@ class Plan(Settings):
     @property
     def log(self) -> Path:
         return self.folder / "ray.log"
+
+    @property
+    def messages(self) -> Path:
+        """The warnings and errors of Ray's driver."""
+        return self.folder / ".messages.jsonl"
 
     def waiting(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.outcome().state == "waiting"]

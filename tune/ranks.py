@@ -7,15 +7,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
+from eventcap.core.console import recorded
 from eventcap.core.distributed.environment import MEETING_FILE
 from eventcap.core.distributed.lifeline import start_on_lifeline
 from eventcap.tune.trial import Trial
 
 _SECONDS_FOR_LAST_WORDS = 5
-_TAIL_BYTES = 20_000
 
 
 class Ranks:
@@ -23,12 +24,12 @@ class Ranks:
         self, trial: Trial, module: str, order: Mapping[str, object], count: int, env: Mapping[str, str]
     ) -> None:
         """Each rank runs `module`, and reads `order` from its standard input."""
-        self._log = trial.log
+        self._trial = trial
+        trial.messages.unlink(missing_ok=True)
         # The ranks meet in a file, so that concurrent trials have no port to fight over.
         self._meeting = tempfile.TemporaryDirectory(prefix="eventcap-")
         shared = {"WORLD_SIZE": str(count), "LOCAL_SIZE": str(count), MEETING_FILE: f"{self._meeting.name}/f"}
-        with self._log.open("ab") as log:
-            self._first_byte = log.tell()
+        with trial.log.open("ab") as log:
             self._processes = [
                 start_on_lifeline(
                     [sys.executable, "-P", "-m", module],
@@ -63,14 +64,11 @@ class Ranks:
         self._meeting.cleanup()
 
     def complaint(self, status: int) -> str:
-        if status < 0:
-            return f"A rank was killed by {signal.Signals(-status).name}."
-        with self._log.open("rb") as log:
-            log.seek(max(self._first_byte, self._log.stat().st_size - _TAIL_BYTES))
-            return last_complaint(log.read().decode(errors="replace").splitlines(), status)
+        return cause_of_failure("A rank", status, self._trial.messages)
 
 
-def last_complaint(lines: Sequence[str], status: int) -> str:
-    """Our own error if there is one, and else the last words, such as those of a traceback."""
-    ours = [line.partition(": ")[2] for line in lines if line.startswith(("error: ", "error on rank "))]
-    return next(iter(ours or [line for line in reversed(lines) if line.strip()]), f"Exit status {status}.")
+def cause_of_failure(process: str, status: int, messages: Path) -> str:
+    """The first error that a failed process recorded. Later ones are from ranks that lost contact with it."""
+    if status < 0:
+        return f"{process} was killed by {signal.Signals(-status).name}."
+    return next(iter(recorded(messages, "error")), f"{process} ended with status {status}.")

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from eventcap.core.console import record, record_messages_in
 from eventcap.core.distributed.lifeline import hold_lifeline
 from eventcap.core.errors import EventcapError
 from eventcap.tune.plan import Plan
@@ -28,6 +29,7 @@ def main() -> None:
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_PATH
     scratch = Path(tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp"))
     plan = Plan.model_validate_json(hold_lifeline(lambda: _leave_nothing(scratch)))
+    record_messages_in(plan.messages)
     status = 1
     try:
         _start_ray(plan.resources.address, scratch)
@@ -36,11 +38,11 @@ def main() -> None:
         run_trials(plan)
         status = 0
     except EventcapError as error:
-        print(f"error: {error}", flush=True)
+        record("error", str(error))
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
         last_words = (str(error).strip() or repr(error)).splitlines()[-1]  # it may hold a whole traceback
-        print(f"error: Ray failed: {last_words:.300} See {plan.log}.", flush=True)
+        record("error", f"Ray failed: {last_words:.300} See {plan.log}.")
     finally:
         _leave_nothing(scratch)
         os._exit(status)

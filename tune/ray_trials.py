@@ -11,6 +11,7 @@ import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
+from eventcap.core.console import warn
 from eventcap.core.distributed.stopping import RESUME_ME
 from eventcap.core.errors import EventcapError
 from eventcap.core.store.client import sqlite_file
@@ -61,17 +62,14 @@ def _needs(resources: Resources) -> dict[str, float]:
     gpus = min(have.get("GPU", 0), 1) if resources.gpus is None else resources.gpus
     needs = {"CPU": resources.ranks * resources.cpus, "GPU": resources.ranks * gpus}
     if resources.address and resources.gpus is None and not gpus:
-        print(
-            "warning: The cluster has no GPU now, so trials use CPUs. To wait for GPUs, pass --gpus 1.",
-            flush=True,
-        )
+        warn("The cluster has no GPU now, so trials use CPUs. To wait for GPUs, pass --gpus 1.")
     for kind, need in needs.items():
         most = max(node["Resources"].get(kind, 0) for node in ray.nodes())
         if need > most:
             fault = f"A trial needs {need:g} {kind}s on one node, and the most that Ray has is {most:g}."
             if resources.address is None:
                 raise EventcapError(f"{fault} Lower --ranks or --{kind.lower()}s.")
-            print(f"warning: {fault} The sweep waits for a larger node to join.", flush=True)
+            warn(f"{fault} The sweep waits for a larger node to join.")
     return needs
 
 
@@ -96,7 +94,7 @@ class _Trainable(tune.Trainable):
             "mlflow_run": plan.mlflow_runs[self._trial.name],
             "working_folder": here,
         }
-        self._ranks = Ranks(self._trial, plan.rank_module, order, plan.resources.ranks, env)
+        self._ranks = Ranks(self._trial, plan.rank_program, order, plan.resources.ranks, env)
 
     def step(self) -> dict[str, Any]:
         trial, size = self._trial, -1

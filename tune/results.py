@@ -62,7 +62,7 @@ class Standing:
         return [result.scores[name] for result in self.counted if name in result.scores]
 
 
-def rank(trials: Sequence[Trial]) -> list[Standing]:
+def best_first(trials: Sequence[Trial]) -> list[Standing]:
     """By the mean over the seeds. A point whose seeds all finished comes before one with a lucky survivor."""
     points: dict[str, list[Result]] = {}
     for trial in trials:

@@ -67,7 +67,7 @@ class Sweep(Settings):
     """Which settings to vary, and how. Make one with `load_sweep`."""
 
     format_version: int = FORMAT_VERSION
-    command: Literal["train", "finetune", "weakly"] = "train"  # what a trial runs
+    command: str = "train"  # what a trial runs: train, or a stage that can be swept
     space: Annotated[dict[str, _Values], Field(min_length=1)]  # by dotted name
     search: Literal["grid", "random"] = "grid"
     trials: Annotated[int, Field(gt=0, le=MOST_TRIALS)] | None = None  # points; each runs once a seed

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from eventcap.core.console import say, warn
+from eventcap.core.console import recorded, say, warn
 from eventcap.core.distributed.lifeline import start_on_lifeline
 from eventcap.core.distributed.stopping import stop_requests
 from eventcap.core.errors import EventcapError, RunStopped, name_some
@@ -16,10 +16,11 @@ from eventcap.core.files import json_bytes
 from eventcap.core.outputs import new_folder, write_file
 from eventcap.core.store.contents import copy_model, model_files
 from eventcap.training.run_folder import RunFolder
+from eventcap.tune import ray_driver
 from eventcap.tune.plan import Plan, Resources
 from eventcap.tune.plot import as_png
-from eventcap.tune.ranks import last_complaint
-from eventcap.tune.results import Result, as_csv, rank, show_table
+from eventcap.tune.ranks import cause_of_failure
+from eventcap.tune.results import Result, as_csv, best_first, show_table
 from eventcap.tune.tracking import SweepTracker
 from eventcap.tune.trial import Trial
 
@@ -37,7 +38,7 @@ def conduct(
     resources: Resources,
     *,
     asha: bool,
-    rank_module: str,
+    rank_program: str,
     minutes: float | None,
 ) -> None:
     """Run the trials that have not ended, failed ones too, and make `run` the run folder of the best."""
@@ -48,7 +49,7 @@ def conduct(
             trials=trials,
             resources=resources,
             asha=asha,
-            rank_module=rank_module,
+            rank_program=rank_program,
             env=tracker.environment,
             home=Path.home(),
             mlflow_runs=tracker.trial_runs,
@@ -78,9 +79,10 @@ def _queue(run: RunFolder, trials: list[Trial], asha: bool) -> None:
 
 def _drive(plan: Plan, minutes: float | None, on_change: Callable[[Trial], object]) -> None:
     plan.stop_file.unlink(missing_ok=True)
+    plan.messages.unlink(missing_ok=True)
     watcher, cause = _Watcher(plan, on_change), None
     with plan.log.open("wb") as log:
-        command = [sys.executable, "-P", "-m", "eventcap.tune.ray_driver"]
+        command = [sys.executable, "-P", "-m", ray_driver.__name__]
         driver = start_on_lifeline(command, plan.model_dump_json(), log, os.environ)
     try:
         while driver.poll() is None:
@@ -97,7 +99,7 @@ def _drive(plan: Plan, minutes: float | None, on_change: Callable[[Trial], objec
 
     left = sum(trial.outcome().state in ("waiting", "running") for trial in plan.trials)
     if left and driver.returncode and not cause:
-        raise EventcapError(last_complaint(_lines(plan.log), driver.returncode))
+        raise EventcapError(cause_of_failure("Ray's driver", driver.returncode, plan.messages))
     if left:
         stop_requests.forget()
         raise RunStopped(
@@ -123,22 +125,22 @@ class _Watcher:
                 self._on_change(trial)
             elif state != "running" and (state != "waiting" or trial.name in self._running):
                 self._open.remove(trial)
-                self._pass_on_warnings(trial.log, f"{trial.name}: ")
+                self._pass_on_warnings(trial.messages, f"{trial.name}: ")
                 _announce(Result.of(trial))
                 self._on_change(trial)
-        self._pass_on_warnings(self._plan.log)
+        self._pass_on_warnings(self._plan.messages)
         if time.monotonic() - self._said_at > _SECONDS_BETWEEN_LINES:
             self._said_at = time.monotonic()
             for trial in self._open:
                 if trial.name in self._running and (lines := _lines(trial.log)):
                     say(f"{trial.name}: {lines[-1]:.200}")
 
-    def _pass_on_warnings(self, log: Path, source: str = "") -> None:
+    def _pass_on_warnings(self, messages: Path, source: str = "") -> None:
         """Each is said once, for the first trial that has it."""
-        for line in _lines(log):
-            if line.startswith("warning: ") and line not in self._warnings:
-                self._warnings.add(line)
-                warn(source + line.removeprefix("warning: "))
+        for message in recorded(messages, "warning"):
+            if message not in self._warnings:
+                self._warnings.add(message)
+                warn(source + message)
 
 
 def _lines(log: Path) -> list[str]:
@@ -155,7 +157,7 @@ def _announce(result: Result) -> None:
 
 
 def _sum_up(run: RunFolder, trials: Sequence[Trial]) -> Result:
-    standings = rank(trials)
+    standings = best_first(trials)
     best = standings[0].results[0]
     write_file(run.path / RESULTS_FILE, as_csv(standings))
     failed = [r for standing in standings for r in standing.results if r.outcome.state == "failed"]

@@ -46,6 +46,11 @@ class Trial(Settings):
         return self.folder / "log.txt"
 
     @property
+    def messages(self) -> Path:
+        """The warnings and errors of its latest attempt."""
+        return self.folder / "messages.jsonl"
+
+    @property
     def judged(self) -> dict[str, Any]:
         return self.config[self.stages[-1]]
 

@@ -10,16 +10,16 @@ from eventcap.core.errors import EventcapError
 from eventcap.datasets.sampling.mixture import Mixture
 from eventcap.datasets.sampling.statistics import long_duration, mean_and_std, sample_frames
 from eventcap.datasets.text import Vocabulary, concept_shares
+from eventcap.models.ecsl.model import EcslModel
 from eventcap.models.ecsl.network import ECSL
-from eventcap.models.history import TrainingSet
-from eventcap.models.model import WeakModel
+from eventcap.models.files import TrainingSet
 from eventcap.weakly.settings import WeaklySettings
 
 _FEWEST_CONCEPTS_A_CAPTION = 0.5  # on average
 
 
 @torch.no_grad()
-def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) -> tuple[WeakModel, Tensor]:
+def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) -> tuple[EcslModel, Tensor]:
     """Also returns each concept's share of the captions."""
     train.require_captions()
     space, *others = train.feature_spaces
@@ -35,13 +35,20 @@ def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) 
     if design.standardize_features:
         mean, std = mean_and_std(sample_frames(train.shards_in(space), design.frames))
         module.mean.copy_(torch.from_numpy(mean))
-        module.spread.copy_(torch.from_numpy(std))
+        module.std.copy_(torch.from_numpy(std))
     shares = torch.tensor(list(concepts.values()))
     # Nearly all labels are 0. Starting near their rates, the first steps go to the features instead.
     module.concept_learner.classifier.bias.copy_(shares.logit(eps=1e-4))
-    return WeakModel(
-        preset, module, vocabulary, tuple(concepts), space, long_duration(train), TrainingSet.all_of(train)
-    ), shares
+    model = EcslModel(
+        module=module,
+        vocabulary=vocabulary,
+        concepts=tuple(concepts),
+        feature_space=space,
+        preset=preset,
+        training_duration=long_duration(train),
+        trained_on=TrainingSet.all_of(train),
+    )
+    return model, shares
 
 
 def _concepts(train: Mixture, settings: WeaklySettings) -> dict[str, float]:

@@ -12,8 +12,8 @@ from eventcap.core.tensors import Tensors
 from eventcap.datasets.frames import Features, resample
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.text import concept_of, tokenize
+from eventcap.models.ecsl.model import EcslModel
 from eventcap.models.ecsl.network import Sentences
-from eventcap.models.model import WeakModel
 
 
 class UntimedRow(NamedTuple):
@@ -50,7 +50,7 @@ class UntimedRows(Tensors):
 class UntimedReader:
     """Numbers the sentences of its shards with the `keys` that start at `first_key`."""
 
-    def __init__(self, shards: Shards, model: WeakModel, first_key: int = 0) -> None:
+    def __init__(self, shards: Shards, model: EcslModel, first_key: int = 0) -> None:
         self.shards, self._model = shards, model
         self._concepts = {concept: number for number, concept in enumerate(model.concepts)}
         self._first_keys = np.cumsum([first_key, *(entry.captions for entry in shards.entries)])

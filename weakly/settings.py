@@ -14,6 +14,7 @@ class WeaklySettings(LoopSettings):
     fewest_captions: PositiveInt = 6  # that a lemma must be in to be a concept
     max_concepts: PositiveInt = 5000
 
+    captioning_weight: NonNegativeFloat = 1.0
     localisation_weight: NonNegativeFloat = 1.0  # Eq. 19's λ_l, λ_c and λ_m
     contrastive_weight: NonNegativeFloat = 1.0
     mil_weight: NonNegativeFloat = 10.0

@@ -19,7 +19,7 @@ from eventcap.models.ecsl.localiser import Match
 from eventcap.models.ecsl.network import Videos
 from eventcap.models.ecsl.predict import regroup
 from eventcap.models.folder import save_model
-from eventcap.training.task import Batch, Rehearsal, Task
+from eventcap.training.task import Batch, ForwardPass, Rehearsal, Task
 from eventcap.weakly.losses import concept_weights
 from eventcap.weakly.negatives import GlobalBatch, Pairs
 from eventcap.weakly.new_model import new_model
@@ -46,6 +46,7 @@ class WeakSupervision(Task[UntimedRows]):
         self._network, self._data, self._settings = self.model.module, data, settings
         self.concept_weights = concept_weights(shares)
         self.loss_weights = {  # Eq. 19
+            "captioning": settings.captioning_weight,
             "localisation": settings.localisation_weight,
             "contrastive": settings.contrastive_weight,
             "mil": settings.mil_weight,
@@ -87,7 +88,7 @@ class WeakSupervision(Task[UntimedRows]):
     def begin_step(self, world: World, rehearse: Rehearsal[UntimedRows]) -> None:
         self._global_batch = GlobalBatch(world, rehearse(self._pairs))
 
-    def loss(self, inputs: UntimedRows) -> dict[str, Tensor]:
+    def forward(self, inputs: UntimedRows) -> ForwardPass:
         network = self._network
         videos = network.encode(inputs.features)
         fresh = self._fresh_proposals(inputs, videos)
@@ -100,7 +101,8 @@ class WeakSupervision(Task[UntimedRows]):
         if network.training:
             self._renewed |= dict(zip(inputs.keys.tolist(), fresh or self._regroup(match), strict=True))
             self._figures.update(_figures(choice.spans, match))
-        return terms
+        every_frame = torch.ones(videos.states.shape[:2], dtype=torch.bool)
+        return ForwardPass(terms, {"frames": videos.states, "frame_mask": every_frame})
 
     def finish_step(self, world: World) -> dict[str, float]:
         """Proposals change only here, so a sentence that a step holds twice fares alike on any ranks."""

@@ -12,7 +12,8 @@ from eventcap.evaluation.metrics.tally import scores_of
 from eventcap.evaluation.references import References
 from eventcap.finetune.validation import Validator
 from eventcap.inference.align import find_captions
-from eventcap.models.model import WeakModel
+from eventcap.inference.predictor import Predictor
+from eventcap.models.ecsl.model import EcslModel
 from eventcap.weakly.settings import WeaklySettings
 
 
@@ -28,10 +29,12 @@ class WeakValidator:
     def check_java(self) -> None:
         self._dense.check_java()
 
-    def scores(self, model: WeakModel, world: World) -> dict[str, float]:
+    def scores(self, model: EcslModel, world: World) -> dict[str, float]:
         scores = self._dense.scores(model, world)
         if self._localises:
-            tallies = localisation_tallies(self._references, find_captions(model, self._val, world))
+            tallies = localisation_tallies(
+                self._references, find_captions(Predictor(model), self._val, world)
+            )
             scores |= scores_of(tallies, np.ones(len(self._references.ids)))
         return scores
 

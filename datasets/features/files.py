@@ -21,6 +21,7 @@ from eventcap.datasets.ids import match_ids
 
 MOST_VALUES = 250_000_000  # a video: ten hours at two rows a second and width 3,072 are 221 million
 FORMAT_VERSION = 1  # of what `extract` says about its file
+HEADER = "eventcap"  # the attribute in which it says that
 
 _NUMPY_SUFFIXES = (".npy", ".npz")
 _TSN_STREAMS = ("_resnet", "_bn")
@@ -111,14 +112,20 @@ def _archive_source(path: Path, files: ExitStack) -> FeatureStream:
     return FeatureStream(str(path), _arrays_in(archive), partial(_load_member, archive))
 
 
-def _hdf5_source(path: Path, files: ExitStack) -> FeatureStream:
-    """A video is a data set, or a group that holds just one, like C3D's <id>/c3d_features."""
+def scan_hdf5(path: Path, files: ExitStack) -> tuple[h5py.File, list[str], Origin | None]:
+    """Open an HDF5 file in `files`. Also gives its data sets' names, and its origin if `extract` wrote it."""
     try:
         file = files.enter_context(h5py.File(path, "r"))
         names: list[str] = []
         file.visit_links(lambda name: names.append(name) if _is_dataset(file, name) else None)
     except (OSError, RuntimeError) as error:
         raise EventcapError(f"Cannot read {path} as HDF5 features: {error}") from None
+    return file, names, _read_origin(file.attrs[HEADER], path) if HEADER in file.attrs else None
+
+
+def _hdf5_source(path: Path, files: ExitStack) -> FeatureStream:
+    """A video is a data set, or a group that holds just one, like C3D's <id>/c3d_features."""
+    file, names, origin = scan_hdf5(path, files)
     groups = [name.rpartition("/")[0] for name in names]
     sizes = Counter(groups)
     places = {group: name for group, name in zip(groups, names, strict=True) if group and sizes[group] == 1}
@@ -133,7 +140,7 @@ def _hdf5_source(path: Path, files: ExitStack) -> FeatureStream:
         places | {name: name for name in names},
         load,
         duration=lambda name: file[name].attrs.get("duration"),
-        origin=_read_origin(file.attrs["eventcap"], path) if "eventcap" in file.attrs else None,
+        origin=origin,
     )
 
 

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import Extraction
+from eventcap.datasets.features.files import scan_hdf5
 from eventcap.datasets.features.read import FeatureReader
-from eventcap.datasets.features.write import read_contents
 from eventcap.datasets.frames import Features
 
 EXTENSIONS = (".h5", ".hdf5", ".npy")
@@ -22,8 +23,9 @@ class StoredFeatures:
         self.path, self.ids = path, [path.stem]
         self.extraction: Extraction | None = None
         if path.suffix != ".npy":
-            contents = read_contents(path)
-            self.extraction, self.ids = contents.extraction, list(contents.videos)
+            with ExitStack() as files:
+                _, self.ids, origin = scan_hdf5(path, files)
+            self.extraction = origin.extraction if origin else None
             groups = [name.rpartition("/")[0] for name in self.ids]
             if self.extraction is None and all(groups) and len(set(groups)) == len(groups):
                 self.ids = groups  # as in C3D's <id>/c3d_features

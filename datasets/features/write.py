@@ -2,59 +2,28 @@
 
 import hashlib
 import io
-import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import h5py
 from filelock import FileLock, Timeout
 
-from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.errors import EventcapError
 from eventcap.core.outputs import not_ours, write_file
 from eventcap.core.types import Extraction
-from eventcap.datasets.features.files import FORMAT_VERSION, Origin
+from eventcap.datasets.features.files import FORMAT_VERSION, HEADER, Origin, scan_hdf5
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Features
 
-_HEADER = "eventcap"
 _PART_FILES = "[0-9a-f]" * 32 + ".h5"
-
-
-@dataclass(frozen=True)
-class Contents:
-    """What an HDF5 file holds. One from another tool has no `extraction`."""
-
-    extraction: Extraction | None
-    videos: dict[str, dict[str, Any]]  # each data set's attributes, by its name
-
-
-def read_contents(path: Path) -> Contents:
-    videos: dict[str, dict[str, Any]] = {}
-
-    def note(name: str, node: object) -> None:
-        if isinstance(node, h5py.Dataset):
-            videos[name] = dict(node.attrs)
-
-    try:
-        with h5py.File(path, "r") as file:
-            file.visititems(note)
-            if _HEADER not in file.attrs:
-                return Contents(None, videos)
-            header = json.loads(file.attrs[_HEADER])
-        check_format_version(header, FORMAT_VERSION, path)
-        return Contents(Origin.parse(header, path).extraction, videos)
-    except (OSError, RuntimeError, ValueError, TypeError) as error:
-        raise EventcapError(f"Cannot read {path} as HDF5 features: {error}") from None
 
 
 def is_extracted(path: Path) -> bool:
     """Whether `extract` wrote the file."""
     with suppress(OSError), h5py.File(path, "r") as file:
-        return _HEADER in file.attrs
+        return HEADER in file.attrs
     return False
 
 
@@ -69,13 +38,15 @@ class FeatureWriter:
         self._homes: dict[str, Path] = {}  # the file that holds each video's newest features
         self.fingerprints: dict[str, str | None] = {}  # of the video files that are done
         for path in [out] * is_extracted(out) + sorted(parts.glob(_PART_FILES)):
-            contents = read_contents(path)
-            if contents.extraction is None or space_name(contents.extraction) != space_name(extraction):
-                if overwrite:
-                    continue
-                raise self._other_features(contents.extraction, out if path == out else parts)
-            for video_id, attributes in contents.videos.items():
-                self._homes[video_id], self.fingerprints[video_id] = path, attributes.get("fingerprint")
+            with ExitStack() as files:
+                file, video_ids, origin = scan_hdf5(path, files)
+                if origin and origin.feature_space == space_name(extraction):
+                    self._homes |= dict.fromkeys(video_ids, path)
+                    self.fingerprints |= {name: file[name].attrs.get("fingerprint") for name in video_ids}
+                elif not overwrite:
+                    raise self._other_features(
+                        origin.extraction if origin else None, out if path == out else parts
+                    )
 
     def add(self, video_id: str, features: Features, duration: float, fingerprint: str) -> None:
         content = io.BytesIO()
@@ -105,7 +76,7 @@ class FeatureWriter:
         name = space_name(self._extraction)
         origin = Origin(format_version=FORMAT_VERSION, feature_space=name, extraction=self._extraction)
         file = h5py.File(stream, "w")
-        file.attrs[_HEADER] = origin.model_dump_json()
+        file.attrs[HEADER] = origin.model_dump_json()
         return file
 
     def _other_features(self, earlier: Extraction | None, place: Path) -> EventcapError:

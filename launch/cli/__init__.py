@@ -10,7 +10,7 @@ import eventcap
 from eventcap.launch.cli.data import extract, inspect, prepare
 from eventcap.launch.cli.models import align, caption, evaluate_command, predict, register
 from eventcap.launch.cli.slurm import slurm
-from eventcap.launch.cli.training import concepts, finetune, pretrain, train, tune, weakly
+from eventcap.launch.cli.training import TRAINERS
 from eventcap.launch.exit_status import exit_status
 
 
@@ -29,12 +29,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "extract": extract,
     "prepare": prepare,
     "inspect": inspect,
-    "concepts": concepts,
-    "pretrain": pretrain,
-    "finetune": finetune,
-    "train": train,
-    "weakly": weakly,
-    "tune": tune,
+    **TRAINERS,
     "predict": predict,
     "caption": caption,
     "align": align,

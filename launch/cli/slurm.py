@@ -15,13 +15,11 @@ import tyro
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError
+from eventcap.launch.cli.training import TRAINERS
+from eventcap.launch.stages import STAGES
 
-_TEMPLATES = {
-    "pretrain": "pretrain",
-    "finetune": "finetune",
+_TEMPLATES = {name: stage.slurm_template for name, stage in STAGES.items()} | {
     "train": "pretrain",
-    "concepts": "pretrain",
-    "weakly": "weakly",
     "tune": "tune",
 }
 _DIRECTIVE = re.compile(r"^#SBATCH --([\w-]+)(?:=(.*))?\n", re.MULTILINE)
@@ -129,10 +127,9 @@ def _check_time(time: str, warning_seconds: int) -> None:
 
 def _check_command(command: list[str]) -> None:
     """Find a mistake in the flags now, not after hours in the queue."""
-    from eventcap.launch.cli import COMMANDS  # which imports this module
 
     name, *flags = command
-    parse_only = wraps(COMMANDS[name])(lambda *_, **__: None)
+    parse_only = wraps(TRAINERS[name])(lambda *_, **__: None)
     tyro.cli(parse_only, args=flags, prog=f"eventcap {name}")
 
 

@@ -1,6 +1,7 @@
 """The commands that train: one for each stage, `train` and `tune`."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -8,7 +9,8 @@ import tyro
 
 import eventcap
 from eventcap.core.errors import EventcapError
-from eventcap.launch.flags import FinetuneFlags, PretrainFlags, RecipeFlags, TrainingFlags, WeaklyFlags
+from eventcap.launch.flags import RecipeFlags, TrainingFlags
+from eventcap.launch.stages import RECIPE, STAGES, Stage, swept_stages
 
 _FLAT = tyro.conf.arg(name="")
 
@@ -45,10 +47,9 @@ class TuneFlags(RecipeFlags):
         return super()._own() | ours
 
 
-def tune(flags: Annotated[TuneFlags, tyro.conf.arg(name="")]) -> None:
+def tune(flags: Annotated[TuneFlags, _FLAT]) -> None:
     """Sweep λ, the induced set's size or any other settings, with Ray Tune."""
     from eventcap.core.settings_file import parse_yaml
-    from eventcap.launch.run_sweep import STAGES
 
     sweep = eventcap.load_sweep(
         flags.sweep,
@@ -58,11 +59,11 @@ def tune(flags: Annotated[TuneFlags, tyro.conf.arg(name="")]) -> None:
         asha=flags.asha or None,
         best_by=flags.best_by,
     )
-    stages = STAGES[sweep.command]
+    stages = swept_stages(sweep.command)
     for name in flags.settings(*stages):
         if name in sweep.space:
             raise EventcapError(f"A flag sets {name}, which the sweep varies. Leave it out, or use --values.")
-        if name.partition(".")[0] in {"pretrain", "finetune", "weakly"} - {*stages}:
+        if name.partition(".")[0] in STAGES.keys() - {*stages}:
             raise EventcapError(f"A flag sets {name}, which `eventcap {sweep.command}` does not read.")
     eventcap.run_sweep(
         flags.to_config(*stages),
@@ -78,39 +79,28 @@ def tune(flags: Annotated[TuneFlags, tyro.conf.arg(name="")]) -> None:
     )
 
 
-def concepts(flags: Annotated[TrainingFlags, _FLAT]) -> None:
-    """Train the BiLSTM whose hidden states are concept features."""
-    eventcap.run_concepts(
-        flags.to_config("concepts"), flags.out, register=flags.register, overwrite=flags.overwrite
-    )
-
-
-def pretrain(flags: Annotated[PretrainFlags, _FLAT]) -> None:
-    """Pretrain with MLM, MVFR and MEFM."""
-    eventcap.run_pretraining(
-        flags.to_config("pretrain"), flags.out, register=flags.register, overwrite=flags.overwrite
-    )
-
-
-def finetune(flags: Annotated[FinetuneFlags, _FLAT]) -> None:
-    """Fine-tune for detection, captioning or both, from --init or from scratch."""
-    eventcap.run_finetuning(
-        flags.to_config("finetune"), flags.out, register=flags.register, overwrite=flags.overwrite
-    )
-
-
 def train(flags: Annotated[RecipeFlags, _FLAT]) -> None:
     """Run the whole recipe: pretrain, fine-tune, predict and evaluate."""
     eventcap.run_recipe(
-        flags.to_config("concepts", "pretrain", "finetune"),
+        flags.to_config(*RECIPE),
         flags.out,
         register=flags.register,
         overwrite=flags.overwrite,
     )
 
 
-def weakly(flags: Annotated[WeaklyFlags, _FLAT]) -> None:
-    """Train EC-SL, from captions that need no timestamps."""
-    eventcap.run_weakly(
-        flags.to_config("weakly"), flags.out, register=flags.register, overwrite=flags.overwrite
-    )
+def _stage_command(stage: Stage) -> Callable[..., None]:
+    def command(flags: TrainingFlags) -> None:
+        from eventcap.launch.training import run_stage
+
+        run_stage(stage.name, flags.to_config(stage.name), flags.out, flags.register, flags.overwrite)
+
+    # tyro reads a command's flags and help from these.
+    command.__annotations__, command.__doc__ = {"flags": Annotated[stage.flags, _FLAT]}, stage.summary
+    return command
+
+
+TRAINERS: dict[str, Callable[..., None]] = {name: _stage_command(stage) for name, stage in STAGES.items()} | {
+    "train": train,
+    "tune": tune,
+}

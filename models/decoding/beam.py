@@ -8,10 +8,10 @@ from eventcap.models.decoding.sequences import Choice, Decoder, Description, Req
 from eventcap.models.decoding.settings import DecodingSettings
 
 
-def describe(speaker: Decoder, requests: Sequence[Request], settings: DecodingSettings) -> list[Description]:
+def describe(decoder: Decoder, requests: Sequence[Request], settings: DecodingSettings) -> list[Description]:
     """A caption for each request. The place of a beam that has ended is not refilled."""
     size = settings.beam_size or 1
-    sequences = Sequences(speaker, requests, settings.no_repeat)
+    sequences = Sequences(decoder, requests, settings.no_repeat)
     while sequences.beams:
         scores = sequences.next_words()
         best = scores.topk(min(size, scores.shape[1]), dim=1)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from eventcap.datasets.text import END
 from eventcap.models.decoding.sequences import Choice, Decoder, Description, Request, Sequences, Words
 from eventcap.models.decoding.settings import DecodingSettings
 
@@ -23,25 +22,25 @@ _MOST_SEQUENCES = 512  # at a time, since each has its own cache
 
 
 def describe_by_consensus(
-    speaker: Decoder, requests: Sequence[Request], samples: int, settings: DecodingSettings, rarity: Rarity
+    decoder: Decoder, requests: Sequence[Request], samples: int, settings: DecodingSettings
 ) -> list[Description]:
     group = max(1, _MOST_SEQUENCES // samples)
     return [
-        most_central(drawn, rarity)
+        most_central(drawn, decoder.tokenizer.rarity)
         for first in range(0, len(requests), group)
-        for drawn in sample(speaker, requests[first : first + group], samples, settings)
+        for drawn in sample(decoder, requests[first : first + group], samples, settings)
     ]
 
 
 def sample(
-    speaker: Decoder, requests: Sequence[Request], samples: int, settings: DecodingSettings
+    decoder: Decoder, requests: Sequence[Request], samples: int, settings: DecodingSettings
 ) -> list[Counter[Description]]:
     """The captions drawn for each request, with their counts. Samples share a beam for as long as they agree.
 
     Every request uses the same evenly spread random numbers, so a caption depends on its video alone.
     """
     rng = np.random.default_rng(0)
-    sequences = Sequences(speaker, requests, settings.no_repeat)
+    sequences = Sequences(decoder, requests, settings.no_repeat)
     followers = [list(range(samples)) for _ in requests]  # the samples on each beam
     counts: Counter[tuple[int, Words]] = Counter()
     while sequences.beams:
@@ -56,10 +55,10 @@ def sample(
             for number in numbers:
                 branches[Choice(beam, words[beam][number], gains[beam][number])].append(number)
         for choice, numbers in branches.items():
-            if choice.word == END:
+            if choice.word == decoder.tokenizer.end:
                 request, so_far = sequences.beams[choice.beam]
                 counts[request, so_far.words] = len(numbers)
-        followers = [numbers for choice, numbers in branches.items() if choice.word != END]
+        followers = [numbers for choice, numbers in branches.items() if choice.word != decoder.tokenizer.end]
         sequences.advance(list(branches))
     return [
         Counter({each: counts[request, each.words] for each in finished})

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from eventcap.datasets.frames import Span
-from eventcap.datasets.text import END, MASK, PAD, START, UNKNOWN
+from eventcap.datasets.text import Tokenizer
 
 Words = tuple[int, ...]
 
@@ -48,6 +48,9 @@ class Decoder(Protocol):
     """A network and the videos that it has encoded. Its memory is whatever spares it reading words twice."""
 
     @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
     def max_words(self) -> int: ...
 
     def next_logits(
@@ -62,8 +65,8 @@ class Decoder(Protocol):
 class Sequences:
     """It starts with one empty beam for each request. A beam leaves the batch when it ends."""
 
-    def __init__(self, speaker: Decoder, requests: Sequence[Request], no_repeat: int) -> None:
-        self._speaker, self._requests, self._no_repeat = speaker, requests, no_repeat
+    def __init__(self, decoder: Decoder, requests: Sequence[Request], no_repeat: int) -> None:
+        self._decoder, self._requests, self._no_repeat = decoder, requests, no_repeat
         self._memory: Any = None
         self.beams = [Beam(number, Description((), 0.0)) for number in range(len(requests))]
         self.finished: list[list[Description]] = [[] for _ in requests]
@@ -73,7 +76,7 @@ class Sequences:
         """Log-probabilities, (beams, vocabulary), with -inf for a word that may not come next."""
         requests = [self._requests[beam.request] for beam in self.beams]
         said = [beam.so_far.words for beam in self.beams]
-        logits, self._memory = self._speaker.next_logits(requests, said, self._memory)
+        logits, self._memory = self._decoder.next_logits(requests, said, self._memory)
         scores = logits.float().log_softmax(dim=1)
         return scores.masked_fill(self._banned(scores.shape).to(scores.device), -math.inf)
 
@@ -81,19 +84,19 @@ class Sequences:
         earlier, self.beams, parents = self.beams, [], []
         for parent, word, gain in choices:
             request, (words, score) = earlier[parent]
-            if word == END:
+            if word == self._decoder.tokenizer.end:
                 self.finished[request].append(Description(words, score + gain))
             else:
                 self.beams.append(Beam(request, Description((*words, word), score + gain)))
                 parents.append(parent)
-        self._memory = self._speaker.carry_on(self._memory, torch.tensor(parents, dtype=torch.long))
+        self._memory = self._decoder.carry_on(self._memory, torch.tensor(parents, dtype=torch.long))
 
     def _banned(self, shape: torch.Size) -> Tensor:
         """Special tokens, empty and endless captions, and repeated phrases."""
         length = len(self.beams[0].so_far.words)
-        banned = torch.full(shape, length >= self._speaker.max_words)
-        banned[:, [PAD, START, MASK, UNKNOWN]] = True
-        banned[:, END] = length == 0
+        banned = torch.full(shape, length >= self._decoder.max_words)
+        banned[:, list(self._decoder.tokenizer.special)] = True
+        banned[:, self._decoder.tokenizer.end] = length == 0
         if run := self._no_repeat:
             for place, beam in enumerate(self.beams):
                 words = beam.so_far.words

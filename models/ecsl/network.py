@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from eventcap.core.tensors import Tensors
+from eventcap.core.tensors import Standardizing, Tensors
 from eventcap.datasets.text import END, PAD
 from eventcap.models.ecsl.captioner import EventCaptioner, confidence, log_mask
 from eventcap.models.ecsl.induced_set import AttentionBlock, Gate, InducedSetAttention, top_frames
@@ -36,15 +36,10 @@ class Sentences(Tensors):
         return cls(torch.tensor(rows), torch.tensor(words))
 
 
-class ECSL(nn.Module):
-    mean: Tensor
-    spread: Tensor
-
+class ECSL(Standardizing):
     def __init__(self, settings: EcslSettings, feature_width: int, words: int, concepts: int) -> None:
-        super().__init__()
+        super().__init__(feature_width)
         self.settings, width = settings, settings.width
-        self.register_buffer("mean", torch.zeros(feature_width))
-        self.register_buffer("spread", torch.ones(feature_width))
         self.projection = nn.Linear(feature_width, width)
         self.concept_learner = ConceptLearner(width, concepts)
         self.matcher = Matcher(settings, words if settings.word_features == "logits" else width)
@@ -62,7 +57,7 @@ class ECSL(nn.Module):
 
     def encode(self, features: Tensor) -> Videos:
         """From (videos, frames, feature width)."""
-        frames = self.projection(self.dropout((features - self.mean) / self.spread))
+        frames = self.projection(self.dropout(self.standardize(features)))
         concept_features = self.concept_learner.features(frames)
         contributions = self.concept_learner.contributions(concept_features)
 

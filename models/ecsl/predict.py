@@ -9,16 +9,15 @@ from torch import Tensor
 
 from eventcap.core.types import Prediction
 from eventcap.datasets.frames import Span, resample, to_seconds, to_span
-from eventcap.datasets.text import START
+from eventcap.datasets.text import START, Tokenizer, Vocabulary
 from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.consensus import describe_by_consensus
-from eventcap.models.decoding.sequences import Description, Request, Words
+from eventcap.models.decoding.sequences import Decoder, Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.ecsl.captioner import LstmState, log_mask
 from eventcap.models.ecsl.grouping import Proposal, group, suppress, windows
 from eventcap.models.ecsl.localiser import Match
 from eventcap.models.ecsl.network import ECSL, Sentences, Videos
-from eventcap.models.model import WeakModel
 from eventcap.models.protocol import VideoInput
 
 _WINDOWS = (3, 2, 1)  # thirds, halves and the whole
@@ -28,20 +27,20 @@ _SAME_EVENT = 0.7  # the tIoU above which the less confident of two events is dr
 
 @torch.no_grad()
 def predict_events(
-    model: WeakModel, inputs: Sequence[VideoInput], settings: DecodingSettings
+    network: ECSL, vocabulary: Vocabulary, inputs: Sequence[VideoInput], settings: DecodingSettings
 ) -> list[list[Prediction]]:
     """Each video's events: those given, or else the most confident of its proposals."""
-    network, frames = model.module, model.module.settings.frames
-    videos = _encode(network, inputs)
+    frames, videos = network.settings.frames, _encode(network, inputs)
+    decoder = _EcslDecoder(network, vocabulary, videos)
     proposed = _propose(
-        network, videos, [row for row, video in enumerate(inputs) if video.given_spans is None]
+        network, decoder, videos, [row for row, video in enumerate(inputs) if video.given_spans is None]
     )
     spans = [
         proposed.get(row) or [to_span(*each, video.duration, frames) for each in video.given_spans or ()]
         for row, video in enumerate(inputs)
     ]
     requests = [Request(row, 0, span) for row, each in enumerate(spans) for span in dict.fromkeys(each)]
-    described = dict(zip(requests, _describe(model, videos, requests, settings), strict=True))
+    described = dict(zip(requests, _describe(decoder, requests, settings), strict=True))
 
     def events(row: int, video: VideoInput) -> list[Prediction]:
         captions = {span: described[Request(row, 0, span)] for span in spans[row]}
@@ -51,7 +50,7 @@ def predict_events(
             chosen = sorted(suppress(ranked, _SAME_EVENT, network.settings.events))
             times = [to_seconds(span, video.duration, frames) for span in chosen]
         return [
-            Prediction(*time, model.vocabulary.decode(captions[span].words), captions[span].confidence)
+            Prediction(*time, vocabulary.decode(captions[span].words), captions[span].confidence)
             for span, time in zip(chosen, times, strict=True)
         ]
 
@@ -60,16 +59,16 @@ def predict_events(
 
 @torch.no_grad()
 def find_sentences(
-    model: WeakModel, inputs: Sequence[VideoInput], texts: Sequence[Sequence[str]]
+    network: ECSL, vocabulary: Vocabulary, inputs: Sequence[VideoInput], texts: Sequence[Sequence[str]]
 ) -> list[list[Prediction]]:
     """Table 2: where each video shows each of its sentences. Their order plays no part."""
-    network, settings = model.module, model.module.settings
+    settings = network.settings
     found: list[list[Prediction]] = [[] for _ in inputs]
     asked = [(row, text) for row, each in enumerate(texts) for text in each]
     videos = _encode(network, inputs)
     for first in range(0, len(asked), _SENTENCES_AT_ONCE):
         some = asked[first : first + _SENTENCES_AT_ONCE]
-        words = [model.vocabulary.encode(text)[: settings.max_words] for _, text in some]
+        words = [vocabulary.encode(text)[: settings.max_words] for _, text in some]
         match = network.match(videos, Sentences.stack([row for row, _ in some], words).to(network.device))
         cosines = (match.video * match.sentence).sum(dim=1).clamp(0, 1).tolist()
         for (row, text), [best], cosine in zip(some, regroup(network, match, 1), cosines, strict=True):
@@ -90,12 +89,12 @@ def _encode(network: ECSL, inputs: Sequence[VideoInput]) -> Videos:
     return network.encode(torch.from_numpy(features).to(network.device))
 
 
-def _propose(network: ECSL, videos: Videos, rows: Sequence[int]) -> dict[int, list[Span]]:
+def _propose(network: ECSL, decoder: Decoder, videos: Videos, rows: Sequence[int]) -> dict[int, list[Span]]:
     """Caption the windows, find each caption in its video, and group the frames that it is found in."""
     requests = [Request(row, 0, span) for row in rows for span in windows(network.settings.frames, _WINDOWS)]
     if not requests:
         return {}
-    captions = describe(_EcslDecoder(network, videos), requests, DecodingSettings())
+    captions = describe(decoder, requests, DecodingSettings())
     sentences = Sentences.stack([each.row for each in requests], [each.words for each in captions])
     sentences = sentences.to(network.device)
     spans = torch.tensor([[each.span] for each in requests], device=network.device)
@@ -106,13 +105,10 @@ def _propose(network: ECSL, videos: Videos, rows: Sequence[int]) -> dict[int, li
     return proposed
 
 
-def _describe(
-    model: WeakModel, videos: Videos, requests: Sequence[Request], settings: DecodingSettings
-) -> list[Description]:
-    speaker = _EcslDecoder(model.module, videos)
+def _describe(decoder: Decoder, requests: Sequence[Request], settings: DecodingSettings) -> list[Description]:
     if settings.samples:
-        return describe_by_consensus(speaker, requests, settings.samples, settings, model.vocabulary.rarity)
-    return describe(speaker, requests, settings)
+        return describe_by_consensus(decoder, requests, settings.samples, settings)
+    return describe(decoder, requests, settings)
 
 
 class _Past(NamedTuple):
@@ -121,7 +117,8 @@ class _Past(NamedTuple):
 
 
 class _EcslDecoder:
-    def __init__(self, network: ECSL, videos: Videos) -> None:
+    def __init__(self, network: ECSL, tokenizer: Tokenizer, videos: Videos) -> None:
+        self.tokenizer = tokenizer
         self._captioner, self._video = network.captioner, videos.states
         self.max_words = network.settings.max_words
 

@@ -37,7 +37,7 @@ class AttentionMask:
     """Who takes part and who sees whom, as rows.py describes. Each field is (blocks, slots), on the host."""
 
     present: Tensor
-    rank: Tensor
+    order: Tensor
     horizon: Tensor
     sees_itself: Tensor
 
@@ -48,7 +48,7 @@ class AttentionMask:
 
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
-        columns = zip(*((p.present, p.rank, p.horizon, p.sees_itself) for p in parts), strict=True)
+        columns = zip(*((p.present, p.order, p.horizon, p.sees_itself) for p in parts), strict=True)
         return cls(*(torch.cat(column, dim=1) for column in columns))
 
 
@@ -56,7 +56,7 @@ class Keys(NamedTuple):
     """Slots that can be read. Each field is (blocks, slots)."""
 
     place: Array  # in a layer's table of keys and values, or _NOWHERE for padding
-    rank: Array
+    order: Array
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class KVCache:
     def carry_on(self, blocks: Tensor) -> "KVCache":
         """Keep the given blocks, and forget their last slot."""
         kept = blocks.numpy()
-        own = Keys(self.own.place[kept, :-1], self.own.rank[kept, :-1])
+        own = Keys(self.own.place[kept, :-1], self.own.order[kept, :-1])
         return KVCache(self.tables, own, self.frames, None if self.row is None else self.row[kept])
 
 
@@ -100,7 +100,7 @@ def with_new_slots(memory: KVCache | None, sight: AttentionMask) -> Keys:
     present = sight.present.numpy()
     first = len(memory.tables[0]) if memory else 0
     new = Keys(
-        np.where(present, first + present.cumsum().reshape(present.shape) - 1, _NOWHERE), sight.rank.numpy()
+        np.where(present, first + present.cumsum().reshape(present.shape) - 1, _NOWHERE), sight.order.numpy()
     )
     return Keys(*map(np.hstack, zip(memory.own, new, strict=True))) if memory else new
 
@@ -127,9 +127,9 @@ class Attention:
         asks, own = asking.numpy(), memory.own
         itself = np.where(sight.sees_itself.numpy(), own.place[:, -asks.shape[1] :], _NOWHERE)
         readable = (own.place != _NOWHERE) & asks.any(axis=1, keepdims=True)
-        # A column for each packed slot: its block, how far it sees or its rank, and its own place.
+        # A column for each packed slot: its block, how far it sees or its order, and its own place.
         self._queries = np.stack([asks.nonzero()[0], sight.horizon.numpy()[asks], itself[asks]])
-        self._keys = np.stack([readable.nonzero()[0], own.rank[readable], own.place[readable]])
+        self._keys = np.stack([readable.nonzero()[0], own.order[readable], own.place[readable]])
 
         lanes = _lanes(asks.sum(axis=1), memory.row)
         query_spans, key_spans = (np.searchsorted(each[0], lanes) for each in (self._queries, self._keys))
@@ -159,12 +159,12 @@ class Attention:
         return self._fetch_answers(torch.cat(answers) if len(answers) > 1 else answers[0])
 
     def _group(self, first_blocks: Array, queries: Array, own: Array, real: Array) -> _Group:
-        askers, (owner, rank, place) = self._queries[:, queries], self._keys[:, own]
-        keys = np.stack([owner, np.where(real, rank, UNSEEN), np.where(real, place, _PADDING)])
+        askers, (owner, order, place) = self._queries[:, queries], self._keys[:, own]
+        keys = np.stack([owner, np.where(real, order, UNSEEN), np.where(real, place, _PADDING)])
         if (frames := self._memory.frames) is not None and self._memory.row is not None:
             shared = frames.place[self._memory.row[first_blocks]]
-            ranks = np.where(shared == _NOWHERE, UNSEEN, 0)
-            keys = np.dstack([np.stack(np.broadcast_arrays(_EVERYONE, ranks, _PADDING)), keys])
+            orders = np.where(shared == _NOWHERE, UNSEEN, 0)
+            keys = np.dstack([np.stack(np.broadcast_arrays(_EVERYONE, orders, _PADDING)), keys])
             place = np.hstack([shared.clip(min=0), place])
         one_block_a_lane = (askers[0] == askers[0, :, :1]).all()
         if one_block_a_lane and keys[1].max() <= askers[1].min() and self._preference is None:
@@ -173,8 +173,8 @@ class Attention:
 
     def _bias(self, askers: Tensor, keys: Tensor) -> Tensor:
         """It is large, and so is made on the device."""
-        (block, horizon, itself), (owner, rank, place) = askers[..., None], keys[:, :, None]
-        sees = ((owner == block) | (owner == _EVERYONE)) & (rank <= horizon) | (place == itself)
+        (block, horizon, itself), (owner, order, place) = askers[..., None], keys[:, :, None]
+        sees = ((owner == block) | (owner == _EVERYONE)) & (order <= horizon) | (place == itself)
         bias = torch.where(sees, 0.0, _BLOCKED)[:, None]
         if self._preference is None:
             return bias

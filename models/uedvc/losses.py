@@ -7,20 +7,23 @@ from eventcap.core.tensors import send
 from eventcap.models.uedvc.network import UEDVC
 from eventcap.models.uedvc.rows import Blocks, EventToken, Rows, Slots, inside
 from eventcap.models.uedvc.settings import ModelSettings
+from eventcap.training.task import ForwardPass
 
 
-def row_losses(network: UEDVC, rows: Rows, label_smoothing: float) -> dict[str, Tensor]:
+def row_losses(network: UEDVC, rows: Rows, label_smoothing: float) -> ForwardPass:
     """The sums over the words, frames, events and stop decisions that the rows ask for."""
     device = network.device
     video = network.encode_video(rows, for_events=rows.events is not None)
     losses = dict.fromkeys(("words", "frames", "events", "stops"), rows.features.new_zeros(()))
 
+    outputs = {"frames": video.states, "frame_mask": rows.present}
     if (blocks := rows.captions) is not None:
         captions = network.read_captions(video, blocks)
         words, queries = blocks.words, blocks.queries
         losses["words"] = word_loss(
             captions.word_logits, send(words.target[words.asked], device), label_smoothing
         )
+        outputs |= {"word_logits": captions.word_logits, "words": words.target[words.asked]}
         hidden = _row_of_targets(blocks, queries), queries.position[queries.asked]
         originals = rows.features[send(hidden[0], device), send(hidden[1], device)]
         losses["frames"] = frame_loss(
@@ -38,7 +41,8 @@ def row_losses(network: UEDVC, rows: Rows, label_smoothing: float) -> dict[str, 
             )
         spans = send(slots.target_span[slots.asked], device)
         losses["events"] = event_loss(events.frame_logits, spans, send(counted, device))
-    return losses
+        outputs["event_logits"] = events.frame_logits
+    return ForwardPass(losses, outputs)
 
 
 def row_targets(rows: Rows, settings: ModelSettings) -> dict[str, int]:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eventcap.core.tensors import send
+from eventcap.core.tensors import Standardizing, send
 from eventcap.models.uedvc.rows import EventToken, Rows, Slots, inside
 from eventcap.models.uedvc.settings import ModelSettings
 
@@ -24,21 +24,13 @@ def _modality_embedding(width: int) -> nn.Parameter:
     return nn.Parameter(0.02 * torch.randn(width))
 
 
-class FeatureInput(nn.Module):
+class FeatureInput(Standardizing):
     """One feature space's way in and out."""
 
-    mean: Tensor
-    spread: Tensor
-
     def __init__(self, feature_width: int, width: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(feature_width))
-        self.register_buffer("spread", torch.ones(feature_width))
+        super().__init__(feature_width)
         self.projection = nn.Linear(feature_width, width)
         self.regression_bias = nn.Parameter(torch.zeros(feature_width))
-
-    def standardize(self, features: Tensor) -> Tensor:
-        return (features - self.mean) / self.spread
 
     def regress(self, states: Tensor) -> Tensor:
         """p(v_m) of Eq. 3. The head is the input projection, transposed."""

@@ -1,13 +1,17 @@
 """UEDVC's network (Figure 2): a video, an event and a text encoder, and a cross encoder over all three."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from eventcap.core.tensors import pick, send
+from eventcap.core.types import FeatureSpace
+from eventcap.datasets.features.spaces import match_space
+from eventcap.datasets.text import Vocabulary
+from eventcap.models.concept_tagger import ConceptModel
 from eventcap.models.uedvc.attention import AttentionMask, KVCache
 from eventcap.models.uedvc.modalities import EventModality, TextModality, VideoModality
 from eventcap.models.uedvc.rows import Blocks, Rows, Slots, inside
@@ -16,6 +20,10 @@ from eventcap.models.uedvc.transformer import Encoder
 
 # Under `event_focus`, half the heads weigh a frame outside the event e^-6 times as much as one inside.
 _OUTSIDE_EVENT = -6.0
+
+
+# What a network was trained for. A "joint" one both detects and captions.
+Role = Literal["pretrained", "detector", "captioner", "joint"]
 
 
 @dataclass(frozen=True)
@@ -204,4 +212,31 @@ def _lines(tensor: Tensor, numbers: Tensor) -> Tensor:
 
 
 def _sight(slots: Slots, sees_itself: bool = True) -> AttentionMask:
-    return AttentionMask(slots.present, slots.rank, slots.horizon, slots.present & sees_itself)
+    return AttentionMask(slots.present, slots.order, slots.horizon, slots.present & sees_itself)
+
+
+@dataclass(frozen=True)
+class Network:
+    """A network with the words and the features that it knows."""
+
+    module: UEDVC
+    vocabulary: Vocabulary
+    feature_spaces: tuple[FeatureSpace, ...]  # one for each input projection, the main one first
+    concepts: ConceptModel | None = None  # frozen, and so kept outside the module
+
+    def input_for(self, space: FeatureSpace) -> int:
+        """Which projection reads these features. Their name has been checked, or the user has waived that."""
+        known = match_space(space, self.feature_spaces, "The input", "the model", any_name=True)
+        return self.feature_spaces.index(known)
+
+    def with_concepts(self, rows: Rows) -> Rows:
+        if self.concepts is None or self.concepts.feature_space != self.feature_spaces[rows.space]:
+            return rows
+        return replace(rows, features=self.concepts.appended_to(rows.features, rows.present, rows.folds))
+
+
+def input_widths(spaces: Sequence[FeatureSpace], concepts: ConceptModel | None) -> list[int]:
+    return [
+        space.width + (concepts.module.settings.width if concepts and concepts.feature_space == space else 0)
+        for space in spaces
+    ]

@@ -1,4 +1,4 @@
-"""Detect, then describe: from videos' features to predictions, a batch at a time."""
+"""Prediction with UEDVC: detect the events, and then describe each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,16 +9,14 @@ from torch import Tensor
 
 from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import to_frames, to_seconds, to_span
-from eventcap.datasets.text import END, MASK, START
+from eventcap.datasets.text import END, MASK, START, Tokenizer
 from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.consensus import describe_by_consensus
 from eventcap.models.decoding.sequences import Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
-from eventcap.models.ecsl import predict as weak_pipeline
-from eventcap.models.model import Model, Network, WeakModel
 from eventcap.models.protocol import VideoInput
 from eventcap.models.uedvc.detection import detect
-from eventcap.models.uedvc.network import UEDVC, DecodingCache, EncodedVideo
+from eventcap.models.uedvc.network import UEDVC, DecodingCache, EncodedVideo, Network
 from eventcap.models.uedvc.rows import (
     Block,
     Blocks,
@@ -37,16 +35,14 @@ class _Event(NamedTuple):
 
 
 @torch.no_grad()
-def predict_batch(
-    model: Model | WeakModel,
+def detect_and_describe(
+    detector: Network | None,
+    captioner: Network | None,
     inputs: Sequence[VideoInput],
     settings: DecodingSettings,
-    space: FeatureSpace | None = None,
+    space: FeatureSpace,
 ) -> list[list[Prediction]]:
-    """Each video's events. The features are from `space`, by default the model's main one."""
-    if isinstance(model, WeakModel):
-        return weak_pipeline.predict_events(model, inputs, settings)
-    detector, captioner, space = model.detector, model.captioner, space or model.feature_space
+    """Each video's events. Without a captioner their sentences are empty."""
     given = [_given_events(video) for video in inputs]
     events = [each or [] for each in given]
     encoded = None
@@ -94,12 +90,12 @@ def _describe(
     samples = settings.samples or (0 if settings.beam_size else network.module.settings.clip_samples)
     sampled = [request for request in requests if samples and (settings.samples or clips[request.row])]
     found: dict[Request, Description] = {}
-    speaker = UedvcDecoder(network.module, video)
+    decoder = UedvcDecoder(network.module, network.vocabulary, video)
     if sampled:
-        agreed = describe_by_consensus(speaker, sampled, samples, settings, network.vocabulary.rarity)
+        agreed = describe_by_consensus(decoder, sampled, samples, settings)
         found |= dict(zip(sampled, agreed, strict=True))
     searched = [request for request in requests if request not in found]
-    found |= dict(zip(searched, describe(speaker, searched, settings), strict=True))
+    found |= dict(zip(searched, describe(decoder, searched, settings), strict=True))
     return [found[request] for request in requests]
 
 
@@ -123,6 +119,7 @@ def _given_events(video: VideoInput) -> list[_Event] | None:
 @dataclass(frozen=True)
 class UedvcDecoder:
     network: UEDVC
+    tokenizer: Tokenizer
     video: EncodedVideo
 
     @property

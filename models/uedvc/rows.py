@@ -5,10 +5,10 @@ A row is a video's frames, followed by blocks that never see each other:
     frames | event, words, frame queries | event, words, frame queries | start, events, end
              a caption's block             another caption's             the event sequence's
 
-Within its block, a slot sees itself and every slot whose `rank` is at most its own `horizon`. Frames
-have rank 0, so every slot sees them. That one rule gives all the masks:
+Within its block, a slot sees itself and every slot whose `order` is at most its own `horizon`. Frames
+have order 0, so every slot sees them. That one rule gives all the masks:
 
-                                  rank     horizon
+                                  order     horizon
     both ways (pretraining)       0        0
     left to right, at position p  p        p
     a [MASK] beside position p    UNSEEN   p - 1
@@ -26,7 +26,7 @@ from torch import Tensor
 from eventcap.core.tensors import Tensors, send
 from eventcap.datasets.frames import Features, Span
 
-UNSEEN = 2**30  # a rank that no horizon reaches
+UNSEEN = 2**30  # a order that no horizon reaches
 NO_TARGET = -1
 _ABSENT = -1  # the token of a padding slot
 
@@ -43,7 +43,7 @@ class EventToken(IntEnum):
 class Slot(NamedTuple):
     token: int  # a word id or an EventToken; unused by a frame query
     position: int  # in the caption, in the event sequence, or among the frames
-    rank: int = 0
+    order: int = 0
     horizon: int = 0
     target: int = NO_TARGET  # the token to predict here
     first: int = 0  # the frames of an EventToken.SPAN
@@ -73,7 +73,7 @@ class Slots(Tensors):
 
     token: Tensor
     position: Tensor
-    rank: Tensor
+    order: Tensor
     horizon: Tensor
     target: Tensor
     span: Tensor
@@ -82,13 +82,13 @@ class Slots(Tensors):
     @classmethod
     def stack(cls, runs: Sequence[Sequence[Slot]]) -> Self:
         grid = np.empty((len(runs), max(map(len, runs)), len(Slot._fields)), dtype=np.int64)
-        grid[:] = Slot(_ABSENT, 0, rank=UNSEEN)
+        grid[:] = Slot(_ABSENT, 0, order=UNSEEN)
         for line, run in zip(grid, runs, strict=True):
             if run:
                 line[: len(run)] = run
         table = torch.from_numpy(grid)
-        token, position, rank, horizon, target = table[..., :5].unbind(-1)
-        return cls(token, position, rank, horizon, target, table[..., 5:7], table[..., 7:9])
+        token, position, order, horizon, target = table[..., :5].unbind(-1)
+        return cls(token, position, order, horizon, target, table[..., 5:7], table[..., 7:9])
 
     @property
     def present(self) -> Tensor:
@@ -162,16 +162,16 @@ def event_sequence(spans: Sequence[Span]) -> list[Slot]:
 
 def masked(slot: Slot, shown: int) -> Slot:
     """Show another token in the slot's place, and make what it held the target."""
-    return Slot(shown, slot.position, slot.rank, slot.horizon, slot.token, 0, 0, slot.first, slot.last)
+    return Slot(shown, slot.position, slot.order, slot.horizon, slot.token, 0, 0, slot.first, slot.last)
 
 
 def left_to_right(slot: Slot) -> Slot:
-    return slot._replace(rank=slot.position, horizon=slot.position)
+    return slot._replace(order=slot.position, horizon=slot.position)
 
 
 def mask_beside(slot: Slot, mask: int) -> Slot:
     """A [MASK] that predicts the slot from what precedes it, and that no other slot sees."""
-    return masked(slot, mask)._replace(rank=UNSEEN, horizon=slot.position - 1)
+    return masked(slot, mask)._replace(order=UNSEEN, horizon=slot.position - 1)
 
 
 def inside(spans: Tensor, frames: int) -> Tensor:

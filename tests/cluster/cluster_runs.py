@@ -19,7 +19,7 @@ from eventcap.training.engine import Engine
 from eventcap.training.loop import fit
 from eventcap.training.run_folder import RunFolder
 from eventcap.training.settings import LoopSettings
-from eventcap.training.task import Batch, Task
+from eventcap.training.task import Batch, ForwardPass, Task
 
 
 def small(toy, steps=8, val=True, **loop):
@@ -119,7 +119,10 @@ class Uneven(Task):
         inputs, source = _Numbers(values, (step + rows[0]) % 3), ("even", "odd@2")[step % 2]
         return Batch("any", [f"row{row}" for row in rows], 0, {"fit": len(rows)}, inputs, source)
 
-    def loss(self, inputs):
+    def forward(self, inputs):
+        return ForwardPass(self._losses(inputs), {})
+
+    def _losses(self, inputs):
         head = self.module["heads"][inputs.head]
         states = self.module["lstm"](inputs.values)[0][:, -1]
         predicted = (head(states) + states @ head.weight.T)[:, 0]

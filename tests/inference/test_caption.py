@@ -1,22 +1,23 @@
 import json
 import re
+import runpy
 import shutil
 import sys
 
 import h5py
 import numpy as np
 import pytest
-from helpers import entry, make_shards, run, tiny, write_hdf5, write_json
+from helpers import ROOT, entry, make_shards, run, tiny, write_hdf5, write_json
 from video_cases import ramp, save_backbone, write_video
 
 import eventcap
 from eventcap import Captioner, EventcapError
 from eventcap.datasets.annotations.predictions import read_predictions
-from eventcap.inference import predictor
 from eventcap.inference.serving import ServedModel, Video
 from eventcap.launch.cli import main
 from eventcap.launch.demo.videos import render_videos
 from eventcap.models.folder import load_model, save_model
+from eventcap.models.uedvc.model import UedvcModel
 from eventcap.video.io import SampledVideo
 
 
@@ -107,11 +108,18 @@ def test_python_takes_a_file_its_frames_or_its_features(shapes, captioner):
         assert outline(captioner(array, duration=annotation["duration"])) == outline(events)
 
 
+def test_the_example_prints_a_videos_events(shapes, monkeypatch, capsys):
+    video, _, annotation = first_video(shapes)
+    monkeypatch.setattr(sys, "argv", ["example", str(shapes / "run"), str(video)])
+    runpy.run_path(ROOT / "examples/caption_video.py", run_name="__main__")
+    assert [line.split(" s  ")[1] for line in capsys.readouterr().out.splitlines()] == annotation["sentences"]
+
+
 def test_a_long_video_reaches_the_model_in_windows(shapes, captioner, monkeypatch):
-    seen, original = [], predictor.predict_batch
+    seen, original = [], UedvcModel.predict
     monkeypatch.setattr(
-        predictor,
-        "predict_batch",
+        UedvcModel,
+        "predict",
         lambda model, inputs, *rest: seen.extend(inputs) or original(model, inputs, *rest),
     )
     _, features, _ = first_video(shapes)

@@ -10,6 +10,7 @@ from PIL import Image
 from video_cases import write_video
 
 from eventcap.core.types import Event, Prediction
+from eventcap.inference.caption_folder import CaptionFolder
 from eventcap.inference.html_report import Section
 
 MARKUP = '"><img src=x onerror="document.title=1"></button><script>document.title=1</script> &amp; {{ 7 }}'
@@ -29,7 +30,7 @@ def report(folder, extension="mp4"):
     frames = [np.full((32, 48, 3), colour, np.uint8) for colour in [(255, 0, 0)] * 20 + [(0, 255, 0)] * 40]
     video = write_video(folder / "videos" / f"{NAME}.{extension}", frames, rate=1)
     section = Section(NAME, 60, EVENTS, [[Event(40, 50, (MARKUP,))]])
-    write_outputs([section], {NAME: video}, MARKUP, folder / "out")
+    CaptionFolder(folder / "out", [NAME], [], overwrite=False).add([section], {NAME: video}, MARKUP, {})
     return folder / "out/report.html"
 
 

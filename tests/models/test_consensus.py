@@ -36,8 +36,8 @@ def test_samples_follow_the_models_probabilities(design):
 @torch.no_grad()
 def test_a_consensus_does_not_depend_on_the_rest_of_the_batch():
     model = lively("base")
-    together = describe_by_consensus(speaker(model), REQUESTS, 16, SETTINGS, RARITY)
-    alone = [describe_by_consensus(speaker(model), [each], 16, SETTINGS, RARITY)[0] for each in REQUESTS]
+    together = describe_by_consensus(speaker(model), REQUESTS, 16, SETTINGS)
+    alone = [describe_by_consensus(speaker(model), [each], 16, SETTINGS)[0] for each in REQUESTS]
     assert [each.words for each in together] == [each.words for each in alone]
     assert len({each.words for each in together}) > 1
 

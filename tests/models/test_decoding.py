@@ -2,12 +2,12 @@ from itertools import product
 
 import pytest
 import torch
-from helpers import DESIGNS, example, network
+from helpers import DESIGNS, WORDS, example, network
 from hypothesis import given
 from hypothesis import strategies as st
 
 from eventcap.datasets.sampling.examples import Caption, Example
-from eventcap.datasets.text import END, MASK, SPECIAL_TOKENS, UNKNOWN
+from eventcap.datasets.text import END, MASK, SPECIAL_TOKENS, UNKNOWN, Vocabulary
 from eventcap.finetune.rows import CausalRows
 from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.sequences import Request
@@ -47,7 +47,9 @@ def encoded(model):
 
 
 def speaker(model):
-    return UedvcDecoder(model, encoded(model))
+    return UedvcDecoder(
+        model, Vocabulary([*SPECIAL_TOKENS, *map(str, range(len(SPECIAL_TOKENS), WORDS))]), encoded(model)
+    )
 
 
 def uncached_log_probabilities(model, request, words):

@@ -14,11 +14,10 @@ from eventcap.datasets.text import END, SPECIAL_TOKENS, START, Vocabulary
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.ecsl.captioner import log_mask
 from eventcap.models.ecsl.induced_set import top_frames
+from eventcap.models.ecsl.model import EcslModel
 from eventcap.models.ecsl.network import ECSL, Sentences
 from eventcap.models.ecsl.settings import EcslSettings
-from eventcap.models.model import WeakModel
 from eventcap.models.protocol import VideoInput
-from eventcap.models.uedvc.predict import predict_batch
 from eventcap.weakly import losses
 from eventcap.weakly.negatives import Pairs, contrastive_loss
 from eventcap.weakly.objective import losses as all_losses
@@ -142,7 +141,7 @@ def test_eq_14_and_15_enhance_the_frames_with_concept_features(induced_set, gati
     e, combined = network.concept_learner.features(v), network.self_attention(v, v)
     if induced_set:
         points = e[:, top_frames(network.concept_learner.contributions(e), 3)[0]]
-        enhanced = network.induced_set.spread(v, network.induced_set.gather(points, e))
+        enhanced = network.induced_set.std(v, network.induced_set.gather(points, e))
         if gating:
             (u_e, u_o), bias = network.gate.logit.weight[0].chunk(2), network.gate.logit.bias
             gate = (enhanced @ u_e + combined @ u_o + bias).sigmoid()[..., None]
@@ -226,12 +225,19 @@ def test_scoring_together_gives_the_plain_loops_losses_and_gradients(design):
 def test_a_decoded_captions_confidence_is_eq_17(decoding):
     network = ecsl()
     vocabulary = Vocabulary([*SPECIAL_TOKENS, *(f"w{n}" for n in range(len(SPECIAL_TOKENS), WORDS))])
-    model = WeakModel("tiny", network, vocabulary, (), FeatureSpace("ours", WIDTH), FRAMES)
+    model = EcslModel(
+        module=network,
+        vocabulary=vocabulary,
+        concepts=(),
+        feature_space=FeatureSpace("ours", WIDTH),
+        preset="tiny",
+        training_duration=FRAMES,
+    )
     inputs = [
         VideoInput(FEATURES[0].numpy(), FRAMES),
         VideoInput(FEATURES[1].numpy(), FRAMES, [(5, 8), (0, 2)]),
     ]
-    detected, given = predict_batch(model, inputs, DecodingSettings(**decoding))
+    detected, given = model.predict(inputs, DecodingSettings(**decoding), model.feature_space)
     assert 1 <= len(detected) <= 4 and [(event.start, event.end) for event in given] == [(5, 8), (0, 2)]
     for video, events in zip(network.encode(FEATURES).states, (detected, given), strict=True):
         for event in events:

@@ -49,7 +49,7 @@ def test_eq_1_and_eq_7(layout, smoothing):
     for scores, word in zip(logits, words, strict=True):
         surprise = [math.log(sum(map(math.exp, scores))) - score for score in scores]
         expected += (1 - smoothing) * surprise[word] + smoothing * sum(surprise) / WORDS
-    assert row_losses(model, batch, smoothing)["words"].item() == pytest.approx(expected, rel=1e-5)
+    assert row_losses(model, batch, smoothing).losses["words"].item() == pytest.approx(expected, rel=1e-5)
     assert row_targets(batch, model.settings)["words"] == len(words)
 
 
@@ -57,12 +57,12 @@ def test_eq_3():
     rows = lay_out(three_modality_row, rate=0.5, vocabulary_size=WORDS)
     model, batch = network(), Rows.stack(rows)
     model.video.input(0).mean.fill_(1)
-    model.video.input(0).spread.fill_(2)
+    model.video.input(0).std.fill_(2)
     predicted = model.read_captions(model.encode_video(batch, False), batch.captions).features.numpy()
     originals = [row.features[s.position] for row in rows for block in row.captions for s in block.queries]
 
     expected = sum(np.mean((p - (r - 1) / 2) ** 2) for p, r in zip(predicted, originals, strict=True))
-    assert row_losses(model, batch, 0)["frames"].item() == pytest.approx(expected, rel=1e-5)
+    assert row_losses(model, batch, 0).losses["frames"].item() == pytest.approx(expected, rel=1e-5)
     assert row_targets(batch, model.settings)["frames"] == len(originals) > 3
 
 
@@ -85,7 +85,7 @@ def test_eq_5_and_eq_6(layout, design):
         frames = () if ends else range(*video.spans[slot.position - 1])  # the paper's end is all zeros
         if not (ends and design == "base"):
             terms.append(sum(cross_entropy(logits[n], n in frames) for n in range(len(video.features))))
-    losses, counts = row_losses(model, batch, 0), row_targets(batch, model.settings)
+    losses, counts = row_losses(model, batch, 0).losses, row_targets(batch, model.settings)
     assert losses["events"].item() == pytest.approx(sum(terms), rel=1e-5)
     assert counts["events"] == len(terms)
 
@@ -101,7 +101,7 @@ def test_every_weight_is_trained_by_some_loss(design):
     model = network(design)
     with torch.enable_grad():
         for rows in (lay_out(three_modality_row, rate=0.5, vocabulary_size=WORDS), lay_out(CAUSAL.joint)):
-            sum(row_losses(model, Rows.stack(rows), 0.1).values()).backward()
+            sum(row_losses(model, Rows.stack(rows), 0.1).losses.values()).backward()
     assert [
         name for name, weight in model.named_parameters() if weight.grad is None or not weight.grad.any()
     ] == []

@@ -96,7 +96,7 @@ def test_a_pass_reads_nothing_back_from_the_device(design, layout):
     """The meta device holds no values, so whatever would make the host wait for a GPU fails on it."""
     model = network(design, dropout=0.1, feature_noise=0.1).train().to("meta")
     with OnlyCopiesCross():
-        sum(row_losses(model, rows_for(layout).to(model.device), 0.1).values()).backward()
+        sum(row_losses(model, rows_for(layout).to(model.device), 0.1).losses.values()).backward()
     assert model.video.input(0).projection.weight.grad.is_meta
 
 
@@ -127,7 +127,7 @@ def test_the_engine_reads_nothing_back_until_the_step_is_queued(toy, tmp_path, m
 def test_the_useful_operations_are_most_of_those_that_torch_counts(design, layout):
     model, rows = network(design, width=128, feedforward=512), rows_for(layout)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # it misses the fused one
-        sum(row_losses(model, rows, 0).values()).backward()
+        sum(row_losses(model, rows, 0).losses.values()).backward()
     assert 0.93 < useful_operations(model, rows, WORDS) / counter.get_total_flops() <= 1
 
 

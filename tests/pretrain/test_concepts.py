@@ -14,9 +14,9 @@ import eventcap
 from eventcap import EventcapError
 from eventcap.core.distributed.world import World
 from eventcap.datasets.text import concept_shares
-from eventcap.launch.stages import open_data
+from eventcap.launch.training import open_data
 from eventcap.models.concept_tagger import ConceptNetwork, ConceptNetworkSettings
-from eventcap.models.folder import load_concept_model, load_model, save_model
+from eventcap.models.folder import load_model, save_model
 from eventcap.pretrain.concept_task import ConceptTagging
 
 
@@ -126,7 +126,7 @@ def test_out_of_fold_features_are_no_better_than_those_of_new_videos(tmp_path):
     right = {}
     for folds in (1, 3):
         config = tiny(shards, concepts__steps=80, concepts__network__folds=folds, concepts__batch_size=20)
-        model = load_concept_model(eventcap.run_concepts(config, tmp_path / str(folds)))
+        model = load_model(eventcap.run_concepts(config, tmp_path / str(folds)))
         batch = everything(tagging(shards))
         rows = batch.inputs.rows
         states = model.module(rows.features, rows.present, model.folds(batch.video_ids))
@@ -139,7 +139,7 @@ def test_the_tagger_learns_in_the_common_loop(tagger):
     first, *_, last = (record for record in records(tagger.parent) if "val_loss" in record)
     assert last["val_loss_concepts"] < first["val_loss_concepts"]
     assert last["val_loss_boundaries"] < first["val_loss_boundaries"]
-    assert eventcap.inspect(tagger)["concepts"] == len(load_concept_model(tagger).concepts) > 10
+    assert eventcap.inspect(tagger)["concepts"] == len(load_model(tagger).concepts) > 10
 
 
 def test_a_model_carries_its_tagger_and_applies_it(toy, tagger, tmp_path):
@@ -149,7 +149,7 @@ def test_a_model_carries_its_tagger_and_applies_it(toy, tagger, tmp_path):
     folder = eventcap.run_finetuning(tiny(toy / "train", val=toy / "val", init=pretrained), tmp_path / "two")
     model = load_model(folder)
     concepts = model.captioner.concepts.module
-    assert_close(concepts.state_dict(), load_concept_model(tagger).module.state_dict())
+    assert_close(concepts.state_dict(), load_model(tagger).module.state_dict())
 
     concepts.mean.add_(3)
     save_model(model, tmp_path / "altered")

@@ -13,8 +13,8 @@ import eventcap
 from eventcap import EventcapError
 from eventcap.core.types import Event, FeatureSpace, Video
 from eventcap.datasets.sampling.stitching import choose_clips, stitch
-from eventcap.launch.stages import open_data
 from eventcap.launch.starting_model import starting_model
+from eventcap.launch.training import open_data
 from eventcap.models.folder import load_model
 from eventcap.pretrain.task import Pretraining
 

@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 import eventcap
 from eventcap import EventcapError
 from eventcap.datasets.shards.read import Shards
-from eventcap.launch.stages import open_data
 from eventcap.launch.starting_model import starting_model
+from eventcap.launch.training import open_data
 from eventcap.pretrain.task import Pretraining
 from eventcap.training.engine import Engine, learning_rate
 from eventcap.training.settings import LoopSettings

@@ -15,7 +15,7 @@ from eventcap import EventcapError, load_sweep
 from eventcap.launch import run_sweep as launching
 from eventcap.launch.cli import main
 from eventcap.tune.plot import as_png
-from eventcap.tune.results import as_csv, rank
+from eventcap.tune.results import as_csv, best_first
 from eventcap.tune.trial import Trial, trial_name
 
 
@@ -147,7 +147,7 @@ def test_points_are_ranked_by_their_mean_and_unfinished_ones_come_last(tmp_path)
         1.0: [("failed", [90]), ("failed", [])],
     }
     trials = [ended(tmp_path, v, seed, *run) for v, each in runs.items() for seed, run in enumerate(each)]
-    standings = rank(trials)
+    standings = best_first(trials)
     assert [standing.point["pretrain.lambda"] for standing in standings] == [0.25, 0, 0.5, 0.75, 1]
 
     rows = list(csv.DictReader(io.StringIO(as_csv(standings).decode())))
@@ -161,7 +161,7 @@ def test_points_are_ranked_by_their_mean_and_unfinished_ones_come_last(tmp_path)
 
 def test_by_loss_the_lowest_wins(tmp_path):
     trials = [ended(tmp_path, value, 0, "finished", [value + 3, value + 2], "loss") for value in (1, 0)]
-    assert [standing.score("loss") for standing in rank(trials)] == [[2], [3]]
+    assert [standing.score("loss") for standing in best_first(trials)] == [[2], [3]]
 
 
 def test_more_pretraining_voids_a_trials_scores_and_less_is_refused(tmp_path):

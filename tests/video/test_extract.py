@@ -199,7 +199,7 @@ def pickled(backbone):
 
 def with_own_code(backbone):
     (backbone / "own.py").write_text(f"open({str(backbone / 'ran')!r}, 'w')")
-    classes = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    classes = {"AutoConfig": "own.Config", "AutoModel": "own.UedvcModel"}
     (backbone / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
 
 

@@ -1,0 +1,226 @@
+"""Training a stage in a run folder: from a config to a task, and the task through the loop."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from eventcap.core.distributed.world import join_world
+from eventcap.core.errors import EventcapError
+from eventcap.core.outputs import check_folder
+from eventcap.core.store.client import default_store_of
+from eventcap.core.store.contents import content_checksum, model_files
+from eventcap.core.types import AnyPath
+from eventcap.datasets.features.spaces import match_space
+from eventcap.datasets.sampling.mixture import Data, Mixture
+from eventcap.datasets.shards.locations import without_secrets
+from eventcap.datasets.shards.read import Shards
+from eventcap.launch.config import Config, class_defaults
+from eventcap.launch.stages import STAGES
+from eventcap.models.folder import find_model
+from eventcap.pretrain.own_task import OwnTask
+from eventcap.registry.register import check_registration, keep_model
+from eventcap.registry.register import register as register_model
+from eventcap.training.extra_losses import Loss, WithLosses
+from eventcap.training.loop import fit
+from eventcap.training.run_folder import RunFolder, stored_identity
+from eventcap.training.settings import FREE_ON_RESUME
+
+# A resumed run may change these: they decide how long it runs and how, not what a step learns from.
+_FREE_ON_RESUME = FREE_ON_RESUME | {"meteor", "compile"}
+
+
+def run_concepts(
+    config: Config,
+    out: AnyPath,
+    *,
+    register: str | None = None,
+    overwrite: bool = False,
+    losses: Sequence[Loss] = (),
+) -> Path:
+    """Train the tagger behind concept features in the run folder `out`, or resume there.
+
+    Returns its model folder, which the other stages take as `concept_model`.
+    """
+    return run_stage("concepts", config, out, register, overwrite, losses)
+
+
+def run_pretraining(
+    config: Config,
+    out: AnyPath,
+    *,
+    register: str | None = None,
+    overwrite: bool = False,
+    losses: Sequence[Loss] = (),
+) -> Path:
+    """Pretrain in the run folder `out`, or resume there. Returns the model folder.
+
+    Args:
+        config: From `load_config`.
+        out: The run folder.
+        register: The name under which the finished model goes to the MLflow model registry.
+        overwrite: Delete another run, or other files, that are in this one's way.
+        losses: Losses of your own, to add to the stage's.
+    """
+    return run_stage("pretrain", config, out, register, overwrite, losses)
+
+
+def run_finetuning(
+    config: Config,
+    out: AnyPath,
+    *,
+    register: str | None = None,
+    overwrite: bool = False,
+    losses: Sequence[Loss] = (),
+) -> Path:
+    """Fine-tune `config.init`, or a new network. The rest is as in `run_pretraining`."""
+    return run_stage("finetune", config, out, register, overwrite, losses)
+
+
+def run_weakly(
+    config: Config,
+    out: AnyPath,
+    *,
+    register: str | None = None,
+    overwrite: bool = False,
+    losses: Sequence[Loss] = (),
+) -> Path:
+    """Train EC-SL, which needs no timestamps. The rest is as in `run_pretraining`."""
+    return run_stage("weakly", config, out, register, overwrite, losses)
+
+
+def run_task(
+    network: nn.Module,
+    config: Config,
+    out: AnyPath,
+    *,
+    losses: Mapping[str, float],
+    learning_rates: Mapping[str, float] | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Train a network of your own on the config's data, by its `pretrain` schedule. Returns the model folder.
+
+    Args:
+        network: It is called on a list of `Sample`s, and returns each loss by name, summed over them.
+        config: From `load_config`. Videos are averaged down to its `model.max_frames`.
+        out: The run folder. The same call resumes there.
+        losses: The weight of each loss.
+        learning_rates: A rate of their own for some of the network's children, by name. 0 freezes one.
+        overwrite: Delete another run, or other files, that are in this one's way.
+    """
+    if config.init or config.concept_model or config.stitch:
+        raise EventcapError(
+            "run_task takes the videos and the network as they are. Leave out init, concept_model and stitch."
+        )
+    rates = dict(learning_rates or {})
+    with training(config, Path(out), None, overwrite) as config:
+        world, data = join_world(), open_data(config)
+        task = OwnTask(network, losses, rates, data, config.pretrain, config.model.max_frames, config.seed)
+        run = run_folder(config, data, Path(out), type(network).__name__, ["pretrain"], overwrite)
+        run.identity.update(losses=dict(losses), learning_rates=rates)
+        fit(task, config.pretrain, run, world, config.seed)
+    return run.model
+
+
+def run_stage(
+    name: str,
+    config: Config,
+    out: AnyPath,
+    register: str | None = None,
+    overwrite: bool = False,
+    losses: Sequence[Loss] = (),
+) -> Path:
+    """Train the stage of that name in `STAGES`."""
+    with training(config, Path(out), register, overwrite) as config:
+        world, data = join_world(), open_data(config)
+        config, task = STAGES[name].make_task(config, data, Path(out))
+        with closing(task):
+            run = run_folder(config, data, Path(out), name, [name], overwrite)
+            if task.best_by and "best_by" in run.identity[name]:  # the setting may have left the choice open
+                run.identity[name]["best_by"] = task.best_by
+            if losses:
+                run.identity["losses"] = {loss.name: loss.weight for loss in losses}
+            fit(WithLosses(task, losses) if losses else task, getattr(config, name), run, world, config.seed)
+    return run.model
+
+
+@contextmanager
+def training(config: Config, out: Path, register: str | None, overwrite: bool = False) -> Iterator[Config]:
+    """What comes before and after every trainer. It gives the config to train by."""
+    world = join_world()
+    world.on_leader(lambda: check_folder(out))
+    with default_store_of(out):
+        if register is not None:
+            world.on_leader(lambda: check_registration(register, out))
+        yield config if overwrite else config.resumed_in(out)
+        world.on_leader(lambda: keep_model(out))
+        if register is not None:
+            try:
+                world.on_leader(lambda: register_model(out, register))
+            except EventcapError as error:
+                raise EventcapError(
+                    f"{error}\nThe model is trained. To try again: eventcap register {out} --name {register}"
+                ) from None
+
+
+def open_data(config: Config) -> Data:
+    train = Mixture(config.train, config.weights, config.stitch, config.ignore_feature_space)
+    val = Shards([config.val]) if config.val else None
+    if val:
+        match_space(
+            val.feature_space, train.feature_spaces, val.label, train.label, config.ignore_feature_space
+        )
+        if not any(entry.events for entry in val.entries):
+            raise EventcapError(f"--val {val.label} has no annotated events to score against.")
+    return Data(train, val)
+
+
+def run_folder(
+    config: Config, data: Data, out: Path, stage: str, sections: list[str], overwrite: bool = False
+) -> RunFolder:
+    """Data and the first model count by their checksums, so a run survives their being moved."""
+    settings = stored_settings(config)
+    stored = stored_identity(out) or {}
+    identity = {
+        "train": data.train.checksum,
+        "val": data.val.checksum if data.val else None,
+        "weights": config.weights,
+        "stitch": config.stitch,
+        "feature_spaces": [str(source.space) for source in data.train.sources],
+        "init": model_identity(config.init, stored.get("init")),
+        "concept_model": model_identity(config.concept_model, stored.get("concept_model")),
+        "seed": config.seed,
+        "model": settings["model"],
+    }
+    for section in sections:
+        identity[section] = {
+            key: value for key, value in settings[section].items() if key not in _FREE_ON_RESUME
+        }
+    inputs = [
+        Path(place) for place in (*config.train, config.val, config.init, config.concept_model) if place
+    ]
+    return RunFolder(
+        out, stage, settings, identity, config.versions, class_defaults(), inputs, overwrite=overwrite
+    )
+
+
+def stored_settings(config: Config) -> dict[str, Any]:
+    """These are written down and sent to MLflow, where a URL's password must not go."""
+    return config.model_dump(mode="json") | {
+        "train": list(map(without_secrets, config.train)),
+        "val": config.val and without_secrets(config.val),
+    }
+
+
+def model_identity(model: Path | None, stored: str | None) -> str | None:
+    """The checksum by which a run knows the model that it starts from. `stored` is run.json's."""
+    if model is None:
+        return None
+    folder = find_model(model)
+    if stored and len(stored) == 16:  # format 1 of run.json has a short digest of the weights alone
+        weights = (file.read_bytes() for file in model_files(folder) if file.suffix == ".safetensors")
+        return hashlib.sha256(b"".join(weights)).hexdigest()[:16]
+    return content_checksum(folder)

@@ -1,0 +1,119 @@
+"""A trained UEDVC model: one network for both jobs, or one for each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+import torch
+from pydantic import Field, PositiveFloat
+
+from eventcap.core.settings import Settings
+from eventcap.core.store.contents import CONFIG_FILE
+from eventcap.core.types import FeatureSpace, Prediction
+from eventcap.datasets.text import Vocabulary
+from eventcap.models.concept_tagger import ConceptModel, TaggerConfig
+from eventcap.models.decoding.settings import DecodingSettings
+from eventcap.models.files import ModelConfig, TrainingSet, count_parameters, read_weights, write_weights
+from eventcap.models.protocol import Ability, TrainedModel, VideoInput
+from eventcap.models.uedvc.network import UEDVC, Network, Role, input_widths
+from eventcap.models.uedvc.predict import detect_and_describe
+from eventcap.models.uedvc.settings import ModelSettings
+
+
+class _NetworkConfig(Settings):
+    feature_spaces: Annotated[list[FeatureSpace], Field(min_length=1)]
+    settings: ModelSettings
+    concepts: TaggerConfig | None = None
+
+
+class _Config(ModelConfig):
+    preset: str
+    training_duration: PositiveFloat
+    networks: Annotated[dict[Role, _NetworkConfig], Field(min_length=1)]
+
+
+@dataclass(kw_only=True)
+class UedvcModel(TrainedModel):
+    method: ClassVar[str] = "uedvc"
+    title: ClassVar[str] = "a UEDVC model"
+
+    networks: dict[Role, Network]
+    preset: str
+    training_duration: float
+    trained_on: tuple[TrainingSet, ...] = ()
+
+    @property
+    def detector(self) -> Network | None:
+        return self.networks.get("detector") or self.networks.get("joint")
+
+    @property
+    def captioner(self) -> Network | None:
+        return self.networks.get("captioner") or self.networks.get("joint")
+
+    @property
+    def feature_spaces(self) -> tuple[FeatureSpace, ...]:
+        first, *others = (network.feature_spaces for network in self.networks.values())
+        return tuple(space for space in first if all(space in spaces for spaces in others))
+
+    @property
+    def abilities(self) -> frozenset[Ability]:
+        jobs: dict[Ability, Network | None] = {"detect": self.detector, "caption": self.captioner}
+        return frozenset(ability for ability, network in jobs.items() if network)
+
+    @property
+    def usage(self) -> str:
+        if self.abilities:
+            return "Predict with it, or train on from it with --init."
+        return "It is only pretrained. Fine-tune it first: eventcap finetune --init MODEL"
+
+    def predict(
+        self, videos: Sequence[VideoInput], settings: DecodingSettings, space: FeatureSpace
+    ) -> list[list[Prediction]]:
+        return detect_and_describe(self.detector, self.captioner, videos, settings, space)
+
+    def describe(self) -> dict[str, Any]:
+        networks = {role: _describe(network) for role, network in self.networks.items()}
+        return {"preset": self.preset, "training_duration": self.training_duration, "networks": networks}
+
+    def save(self, folder: Path) -> ModelConfig:
+        networks = {role: _write(network, folder / role) for role, network in self.networks.items()}
+        return _Config(
+            method=self.method,
+            preset=self.preset,
+            training_duration=self.training_duration,
+            networks=networks,
+        )
+
+    @classmethod
+    def load(cls, folder: Path, config: dict[str, Any], device: torch.device | str) -> Self:
+        stored = _Config.parse(config, folder / CONFIG_FILE)
+        networks = {role: _read(each, folder / role, device) for role, each in stored.networks.items()}
+        return cls(networks=networks, preset=stored.preset, training_duration=stored.training_duration)
+
+
+def _describe(network: Network) -> dict[str, Any]:
+    return {
+        "parameters": count_parameters(network.module),
+        "vocabulary": len(network.vocabulary),
+        "feature_spaces": [{"name": space.name, "width": space.width} for space in network.feature_spaces],
+        "settings": network.module.settings.model_dump(),
+        "concept_model": network.concepts.describe() if network.concepts else None,
+    }
+
+
+def _write(network: Network, stem: Path) -> _NetworkConfig:
+    write_weights(network.module, stem)
+    network.vocabulary.save(stem)
+    return _NetworkConfig(
+        feature_spaces=list(network.feature_spaces),
+        settings=network.module.settings,
+        concepts=network.concepts.write(stem.with_suffix(".concepts")) if network.concepts else None,
+    )
+
+
+def _read(stored: _NetworkConfig, stem: Path, device: torch.device | str) -> Network:
+    concepts = ConceptModel.read(stem.with_suffix(".concepts"), stored.concepts) if stored.concepts else None
+    vocabulary, widths = Vocabulary.load(stem), input_widths(stored.feature_spaces, concepts)
+    module = read_weights(lambda: UEDVC(stored.settings, widths, len(vocabulary)), stem)
+    return Network(module.to(device), vocabulary, tuple(stored.feature_spaces), concepts)

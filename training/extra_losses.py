@@ -1,0 +1,70 @@
+"""A user's own losses, added to those of a task."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from eventcap.core.distributed.world import World
+from eventcap.core.errors import EventcapError
+from eventcap.core.tensors import send
+from eventcap.training.task import Batch, ForwardPass, Inputs, ParameterGroup, Rehearsal, Task
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A loss to add to a stage's own, which is logged as `loss_NAME`.
+
+    `function` takes the network's outputs by name, and returns the loss summed over the micro-batch's rows.
+    eventcap divides it by the rows of the global batch. If `function` is a torch module, its weights are
+    trained and checkpointed too, but they are no part of the model.
+    """
+
+    name: str
+    function: Callable[[Mapping[str, Tensor]], Tensor]
+    weight: float = 1.0
+
+
+class WithLosses(Task[Inputs]):
+    def __init__(self, task: Task[Inputs], losses: Sequence[Loss]) -> None:
+        self._task, self._losses = task, losses
+        self._heads = nn.ModuleList(loss.function for loss in losses if isinstance(loss.function, nn.Module))
+        self.module, self.best_by = nn.ModuleDict({"task": task.module, "heads": self._heads}), task.best_by
+        names = [*task.loss_weights, *(loss.name for loss in losses)]
+        if len(set(names)) < len(names):
+            raise EventcapError(f"Each loss needs a name of its own, and these are {', '.join(names)}.")
+        self.loss_weights = {**task.loss_weights, **{loss.name: loss.weight for loss in losses}}
+
+    def forward(self, inputs: Inputs) -> ForwardPass:
+        losses, outputs = self._task.forward(inputs)
+        outputs = {name: send(tensor, outputs["frames"].device) for name, tensor in outputs.items()}
+        return ForwardPass(
+            losses | {loss.name: loss.function(outputs).sum() for loss in self._losses}, outputs
+        )
+
+    def batch(self, step: int, rows: range) -> Batch[Inputs]:
+        return self._with_targets(self._task.batch(step, rows))
+
+    def validation_batches(self, world: World, size: int) -> Iterator[Batch[Inputs]]:
+        return map(self._with_targets, self._task.validation_batches(world, size))
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [*self._task.parameter_groups(), ParameterGroup(list(self._heads.parameters()))]
+
+    def begin_step(self, world: World, rehearse: Rehearsal[Inputs]) -> None:
+        self._task.begin_step(world, rehearse)
+
+    def finish_step(self, world: World) -> dict[str, float]:
+        return self._task.finish_step(world)
+
+    def validation_scores(self, world: World) -> dict[str, float]:
+        return self._task.validation_scores(world)
+
+    def save_model(self, folder: Path) -> None:
+        self._task.save_model(folder)
+
+    def _with_targets(self, batch: Batch[Inputs]) -> Batch[Inputs]:
+        return replace(
+            batch, targets=batch.targets | {loss.name: len(batch.video_ids) for loss in self._losses}
+        )
