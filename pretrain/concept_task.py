@@ -72,11 +72,11 @@ class ConceptTagging(Task[Labelled]):
                 self._losses(states, inputs, present), {"frames": states, "frame_mask": present}
             )
         # Each BiLSTM learns from the videos outside its fold, so a video counts for all but one of them.
-        by_fold = [network.states(rows.features, present, fold) for fold in range(network.settings.folds)]
-        parts = [
-            self._losses(states, inputs, send(rows.present & (rows.folds != fold)[:, None], present.device))
-            for fold, states in enumerate(by_fold)
-        ]
+        by_fold, parts = [], []
+        for fold in range(network.settings.folds):
+            by_fold.append(network.states(rows.features, present, fold))
+            counted = send(rows.present & (rows.folds != fold)[:, None], present.device)
+            parts.append(self._losses(by_fold[-1], inputs, counted))
         losses = {
             name: torch.stack([part[name] for part in parts]).sum() / (len(parts) - 1) for name in parts[0]
         }

@@ -28,11 +28,14 @@ class InducedSetAttention(nn.Module):
         self.gather = AttentionBlock(settings)
         self.add_module("spread", AttentionBlock(settings))  # the key of `broadcast` in stored weights
 
+    @property
+    def broadcast(self) -> nn.Module:
+        return self.get_submodule("spread")
+
     def forward(self, frames: Tensor, concept_features: Tensor, chosen: Tensor) -> Tensor:
         """Both kinds of features are (videos, frames, width). `chosen`, (videos, K), names frames."""
         points = concept_features.take_along_dim(chosen[..., None], dim=1)
-        broadcast = self.get_submodule("spread")
-        return broadcast(frames, self.gather(points, concept_features))
+        return self.broadcast(frames, self.gather(points, concept_features))
 
 
 class Gate(nn.Module):

@@ -26,7 +26,10 @@ def test_the_example_of_an_extra_loss_lowers_it(toy, tmp_path, monkeypatch):
     first, *_, last = records(tmp_path)
     ours = first["loss_captioning"] + 0.2 * first["loss_detection"] + first["loss_stop"]
     assert first["loss"] == pytest.approx(ours + 0.1 * first["loss_roughness"])
-    assert last["loss_roughness"] < first["loss_roughness"]
+    watched = Loss("roughness", runpy.run_path(ROOT / "examples/extra_loss.py")["roughness"], weight=0)
+    config = eventcap.load_config(file=tmp_path / "config.yaml")
+    without = eventcap.run_finetuning(config, tmp_path / "without", losses=[watched]).parent
+    assert last["loss_roughness"] < records(without)[-1]["loss_roughness"]
     assert len(eventcap.predict(tmp_path, toy / "val")) == 9
 
 
