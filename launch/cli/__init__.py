@@ -7,8 +7,10 @@ from pathlib import Path
 import tyro
 
 import eventcap
+from eventcap.launch.cli.caption import caption
 from eventcap.launch.cli.data import extract, inspect, prepare
-from eventcap.launch.cli.models import align, caption, evaluate_command, predict, register
+from eventcap.launch.cli.evaluate import evaluate_command
+from eventcap.launch.cli.models import align, predict, register
 from eventcap.launch.cli.slurm import slurm
 from eventcap.launch.cli.training import TRAINERS
 from eventcap.launch.exit_status import exit_status

@@ -19,7 +19,7 @@ from eventcap.core.types import Event, Prediction, Video
 from eventcap.evaluation.evaluate import evaluate
 from eventcap.evaluation.metrics.tokenizer import tokenize
 from eventcap.evaluation.protocols.given_spans import answers_for
-from eventcap.launch.cli.models import evaluate_command
+from eventcap.launch.cli.evaluate import evaluate_command
 
 IDS = video_ids(24)
 FILES = [random_videos(0, IDS[:20]), random_videos(1, IDS[3:])]  # some spans are shared, and some repeated

@@ -14,7 +14,7 @@ from eventcap.evaluation.adverse import OPERATIONS
 from eventcap.evaluation.bootstrap import estimate
 from eventcap.evaluation.evaluate import evaluate
 from eventcap.evaluation.metrics.tally import mean_tally
-from eventcap.launch.cli.models import evaluate_command
+from eventcap.launch.cli.evaluate import evaluate_command
 
 IDS = video_ids(40)
 TRUTH = random_videos(0, IDS)
