@@ -9,12 +9,13 @@ SOURCES := __init__.py __main__.py py.typed core datasets training models video 
 
 install: $(INSTALLED)
 
-# torch goes in first, because DeepSpeed's installer looks for it.
+# torch goes in first, because DeepSpeed's installer looks for it. Compiling every module of every
+# library would take most of the time, so Python compiles the few that are used when it first imports them.
 # Editors, pyright and mypy go by folder names, so the sources get links in a folder called eventcap.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	rm -rf $(EDITABLE) && mkdir -p $(EDITABLE)/eventcap
 	ln -s $(addprefix ../../../,$(SOURCES)) $(EDITABLE)/eventcap
 	echo $(abspath $(EDITABLE)) > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/eventcap-links.pth"
