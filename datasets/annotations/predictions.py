@@ -1,6 +1,8 @@
 """Predictions files: the ActivityNet challenge's layout, and the near misses that other tools write."""
 
 import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,8 @@ from eventcap.core.types import AnyPath, Prediction, Predictions
 from eventcap.datasets.annotations.times import read_number
 
 _LAYOUT = '{"results": {id: [{"sentence": text, "timestamp": [start, end]}, ...]}}'
-_FIELDS = ("sentence", "timestamp", "confidence")  # of an event, as eventcap writes it
+_OPENING = b'{\n "version": "VERSION 1.0",\n "results": {'
+_BYTES_CHECKED = 2**20  # at each end of a file, to tell whether eventcap wrote it
 _HEADER = ("version", "external_data")
 # The challenge's name for each field, then other tools'.
 _ID = ("video_id", "image_id")
@@ -23,35 +26,58 @@ _CONFIDENCE = ("confidence", "proposal_score", "score")
 def is_own_predictions(path: Path) -> bool:
     """Whether eventcap wrote the file. Other tools share its layout, but not its fields and spacing."""
     try:
-        content = read_json(path)
-        fields = {tuple(event) for events in content["results"].values() for event in events}
-        ours = list(content) == ["version", "results", "external_data"] and fields <= {_FIELDS}
-        return ours and path.read_bytes() == json_bytes(content, indent=1)
-    except (OSError, EventcapError, LookupError, TypeError, AttributeError):
+        with path.open("rb") as file:
+            head = file.read(_BYTES_CHECKED)
+            file.seek(max(path.stat().st_size - _BYTES_CHECKED, 0))
+            tail = file.read()
+    except OSError:
         return False
+    sections = set(re.findall(rb'\n "(.*?)": ', head + tail))
+    fields = set(re.findall(rb'\n    "(.*?)": ', head.partition(b'\n "external_data": ')[0]))
+    return (
+        head.startswith(_OPENING)
+        and tail.endswith(b"}\n}\n")
+        and sections <= {b"version", b"results", b"external_data", b"durations"}
+        and fields in (set(), {b"sentence", b"timestamp", b"confidence"})
+    )
 
 
 def write_predictions(
-    predictions: Predictions, path: AnyPath, external_data: dict[str, Any] | None = None
+    predictions: Predictions | Iterable[tuple[str, Sequence[Prediction]]],
+    path: AnyPath,
+    external_data: dict[str, Any] | None = None,
+    durations: Mapping[str, float] | None = None,
 ) -> None:
-    """Write a file that the challenge's own evaluator accepts."""
-    results = {
-        video_id: [
-            {
-                "sentence": event.sentence,
-                "timestamp": [event.start, event.end],
-                "confidence": event.confidence,
-            }
-            for event in events
-        ]
-        for video_id, events in predictions.items()
-    }
-    declared = external_data or {"used": False, "details": ""}
-    content = {"version": "VERSION 1.0", "results": results, "external_data": declared}
-    write_file(Path(path), json_bytes(content, indent=1))
+    """Write a file that the challenge's own evaluator accepts. (id, events) pairs are streamed.
+
+    With each video's length in `durations`, the file also serves as annotations.
+    """
+    pairs = predictions.items() if isinstance(predictions, dict) else predictions
+    closing: dict[str, Any] = {"external_data": external_data or {"used": False, "details": ""}}
+    if durations is not None:
+        closing["durations"] = dict(durations)
+
+    def chunks() -> Iterator[bytes]:
+        yield _OPENING
+        separator = b""
+        for video_id, events in pairs:
+            entries = [
+                {
+                    "sentence": each.sentence,
+                    "timestamp": [each.start, each.end],
+                    "confidence": each.confidence,
+                }
+                for each in events
+            ]
+            member = json_bytes({video_id: entries}, indent=1).removeprefix(b"{").removesuffix(b"\n}\n")
+            yield separator + member.replace(b"\n", b"\n ")
+            separator = b","
+        yield (b"\n }," if separator else b"},") + json_bytes(closing, indent=1).removeprefix(b"{")
+
+    write_file(Path(path), b"".join(chunks()))
 
 
-def read_predictions(path: AnyPath, *, timed: bool = True) -> Predictions:
+def read_predictions(path: AnyPath, *, timed: bool = True, layout: Path | None = None) -> Predictions:
     """Read predictions in the file's order. Captions of clips need not be `timed`, and then span nothing."""
     content = read_json(Path(path))
     try:

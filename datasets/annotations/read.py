@@ -1,7 +1,7 @@
 """Reading annotation files as they are, whatever their format. `repair` makes them fit to train on."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -10,8 +10,8 @@ from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import parse_json, read_text
 from eventcap.core.types import Annotations
+from eventcap.datasets.annotations.clip_formats import Language as Language
 from eventcap.datasets.annotations.clip_formats import (
-    Language,
     is_msrvtt,
     is_tgif,
     is_vatex,
@@ -41,7 +41,9 @@ _JSON = re.compile(r'\s*+(.*\n\s*+)?(\{\s*(["\'}]|$)|\[\s*([\[\]{"]|$))')
 _JSON_LINES = re.compile(r"\s*\{.*\}[^\S\n]*\n\s*\{")
 
 
-def read_annotations(path: Path, split: str | None = None, split_flag: str = "--split") -> Annotations:
+def read_annotations(
+    path: Path, split: str | None = None, split_flag: str = "--split", layout: Path | None = None
+) -> Annotations:
     """Read a file to score against. Times, order and text stay exactly as annotated."""
     accounts = read_accounts(path, split, split_flag=split_flag)
     if untimed := [account.id for account in accounts if account.untimed]:
@@ -53,6 +55,21 @@ def read_annotations(path: Path, split: str | None = None, split_flag: str = "--
 
 def warn_untimed(source: object, video_ids: list[str]) -> None:
     warn(f"{source} has no times for {name_some(video_ids)}. Each is scored as a clip with several captions.")
+
+
+def read_videos(
+    source: Path | Iterable[Mapping[str, Any]],
+    split: str | None = None,
+    format: Format | None = None,
+    language: Language | None = None,
+    layout: Path | None = None,
+    split_flag: str = "--split",
+) -> Iterator[RawVideo]:
+    """Yield the videos of a file or of records. A video may come in pieces, for `merge_pieces` to join."""
+    if isinstance(source, Path):
+        yield from read_accounts(source, split, format, language, split_flag)
+    else:
+        yield from take_split(read_records(list(source)), Path("records"), split, split_flag, _read_file)
 
 
 def read_accounts(

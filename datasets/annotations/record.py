@@ -1,7 +1,7 @@
 """What every annotation reader gives: a file's account of a video, whose duration may still be unknown."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ class RawVideo:
     captions: tuple[str, ...] | None = None  # without times, in place of events
     untimed: bool = False  # the captions tell of an untrimmed video's events, not all of one clip
     split: str | None = None
+    model_labelled: bool = False  # a model wrote the events, and no person has corrected them
 
     def video(self, measured: float | None = None) -> Video:
         """With no duration here or `measured`, the video ends with its last event, or else at 1."""
@@ -26,6 +27,24 @@ class RawVideo:
         if self.captions is None:
             return Video(self.id, duration, self.events)
         return Video(self.id, duration, (Event(0.0, duration, self.captions),), clip=True)
+
+
+def merge_pieces(pieces: Sequence[RawVideo]) -> RawVideo:
+    """Join the pieces of one video, which come from rows that lie far apart in their file."""
+    first = pieces[0]
+    if len(pieces) == 1:
+        return first
+    events = tuple(event for piece in pieces for event in piece.events)
+    captions = tuple(caption for piece in pieces for caption in piece.captions or ())
+    return RawVideo(
+        first.id,
+        next((piece.duration for piece in pieces if piece.duration is not None), None),
+        events,
+        None if all(piece.captions is None for piece in pieces) else captions,
+        any(piece.untimed for piece in pieces),
+        next((piece.split for piece in pieces if piece.split), None),
+        any(piece.model_labelled for piece in pieces),
+    )
 
 
 def read_field(entry: object, key: str, where: str) -> Any:
