@@ -45,7 +45,7 @@ def warn(message: str) -> None:
 
 
 def progress_bar() -> Progress:
-    """A bar whose tasks have a `status` field. It is drawn only on a terminal."""
+    """Make a progress bar whose tasks have a `status` field. The bar is drawn only on a terminal."""
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),

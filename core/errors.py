@@ -1,4 +1,4 @@
-"""The error that a user can put right, helpers to word it, and the stop that is no error."""
+"""The exceptions for a user's mistake and for a requested stop, and helpers to word their messages."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,7 +9,7 @@ class EventcapError(Exception):
 
 
 class RunStopped(Exception):
-    """Training stopped on a signal or at its time budget. It is saved, and the same call resumes it."""
+    """Training stopped on a signal or at its time budget. The run is saved, and the same call resumes it."""
 
 
 def name_some(names: Iterable[str], most: int = 5) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from eventcap.core.errors import EventcapError
 
-MOST_BYTES = 10**9  # of a file that is read whole
+MOST_BYTES = 10**9  # the size limit for a file that is read whole
 MOST_NESTING = 32
 
 _NOT_TEXT = {
@@ -51,17 +51,17 @@ def read_json(path: Path) -> Any:
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """Those of a log with a JSON object a line, if it exists yet."""
+    """Read the records of a JSON Lines log. A log that does not exist yet has none."""
     records = []
     for line in path.read_bytes().splitlines() if path.exists() else []:
-        # A kill can cut a line short, and the loss of a node can leave zeros in the last ones.
+        # Skip broken lines: a kill can cut one short, and a node's crash can fill the last ones with zeros.
         with suppress(ValueError):
             records.append(json.loads(line))
     return records
 
 
 def parse_json(text: str, source: object) -> Any:
-    """A repeated key is an error, since one of its values would be lost."""
+    """Parse JSON, and name `source` in errors. A repeated key is refused, since a value would be lost."""
 
     def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping = dict(pairs)
@@ -96,7 +96,7 @@ def _nested_too_deeply(content: Any) -> bool:
 
 
 def json_bytes(value: object, indent: int | None = None) -> bytes:
-    # backslashreplace turns half a surrogate pair back into the JSON escape that it came from.
+    # backslashreplace writes a lone surrogate, which UTF-8 cannot encode, as the JSON escape it came from.
     return json.dumps(value, ensure_ascii=False, indent=indent).encode(errors="backslashreplace") + b"\n"
 
 

@@ -1,4 +1,4 @@
-"""Writing results. Each is either whole or absent, and takes the place only of eventcap's own earlier output.
+"""Writing results atomically. A result replaces only what eventcap itself wrote earlier.
 
 A command calls `check_file` or `check_folder` before it starts work, and then writes with `write_file` or
 `new_folder`.
@@ -19,7 +19,7 @@ from eventcap.core.errors import EventcapError, name_some
 
 _WRITER_LOCK = ".writing"
 _SYSTEM_FILES = ("lost+found", ".DS_Store")
-_NAME_IN_STAGING = 50  # characters of up to 4 bytes, since a file's name has 255 bytes at most
+_NAME_IN_STAGING = 50  # characters kept of a name: each takes up to 4 of the 255 bytes that a name may have
 
 OwnFiles = Callable[[Path], Iterable[Path]]  # lists what eventcap itself wrote in a folder
 
@@ -61,7 +61,7 @@ def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 
 
 def user_files(folder: Path) -> set[Path]:
-    """What a folder holds, less what systems put into any folder and what killed writers leave."""
+    """List a folder's entries, except system files and the partial files of killed writers."""
     found = set(folder.iterdir()) if folder.is_dir() else set()
     return {file for file in found if file.name not in _SYSTEM_FILES and not file.match(".*.partial")}
 
@@ -83,7 +83,7 @@ def write_file(path: Path, content: bytes) -> None:
 
 @contextmanager
 def new_folder(path: Path, own_files: OwnFiles = Path.iterdir) -> Iterator[Path]:
-    """Give an empty folder to fill. Its files take the place of `own_files(path)` if the block finishes.
+    """Yield an empty folder to fill. If the block finishes, its files replace `own_files(path)`.
 
     Anything else in `path` stays there, also if it arrives while the block runs.
     """
@@ -110,7 +110,7 @@ def delete(path: Path) -> None:
 
 
 def _recognised(path: Path, is_ours: Callable[[Path], bool]) -> bool:
-    """A file that `is_ours` cannot even read, or that has another shape than it expects, is not ours."""
+    """Whether eventcap wrote the file. A file that makes `is_ours` raise an error is taken for a user's."""
     try:
         return is_ours(path)
     except (EventcapError, LookupError, TypeError, AttributeError):
@@ -118,18 +118,18 @@ def _recognised(path: Path, is_ours: Callable[[Path], bool]) -> bool:
 
 
 def _try_writing_in(folder: Path) -> None:
-    """Only a real attempt finds a read-only disk, since root passes every check of permissions."""
+    """Test a folder by writing in it, since root passes every permission check even on a read-only disk."""
     nearest = next(place for place in (folder, *folder.parents) if place.exists())
     tempfile.TemporaryFile(dir=nearest).close()
 
 
 def _can_be_swapped(folder: Path) -> bool:
-    """A mount point cannot be renamed, and renaming the current folder would strand the user's shell."""
+    """Whether to rename the folder: a mount point can't be, and the current folder would strand a shell."""
     if not folder.exists():
         return True
     if folder.samefile(Path.cwd()):
         return False
-    # Moving something out of the folder tells a bind mount too, which os.path.ismount misses.
+    # A trial move out of the folder also detects a bind mount, which os.path.ismount misses.
     with _staging_for(folder / folder.name) as inside, suppress(OSError), _staging_for(folder) as beside:
         inside.mkdir()
         inside.rename(beside)
@@ -138,7 +138,7 @@ def _can_be_swapped(folder: Path) -> bool:
 
 
 def _swap(staging: Path, path: Path, own_files: OwnFiles) -> None:
-    """The earlier folder is deleted only once the new one is in place."""
+    """Rename `staging` to `path`. The earlier folder is deleted only once the new one is in place."""
     earlier = staging.with_suffix(".replaced")
     if path.exists():
         shutil.copymode(path, staging)
@@ -156,7 +156,7 @@ def _move_into(staging: Path, path: Path, own_files: OwnFiles) -> None:
 
 
 def _retire(earlier: Path, path: Path, own_files: OwnFiles) -> None:
-    """Hand the user's files on to the new folder, and delete the rest."""
+    """Move the user's files from the earlier folder to the new one, and delete the rest."""
     for file in set(earlier.iterdir()) - set(own_files(earlier)):
         if not os.path.lexists(path / file.name):
             path.mkdir(exist_ok=True)
@@ -165,7 +165,7 @@ def _retire(earlier: Path, path: Path, own_files: OwnFiles) -> None:
 
 
 def _clear_abandoned(path: Path, own_files: OwnFiles) -> None:
-    """Delete what a killed writer of `path` left. A live writer holds its lock."""
+    """Delete what a killed writer of `path` left behind. A running writer is recognised by its lock."""
     pattern = f".{glob.escape(path.name[:_NAME_IN_STAGING])}.{'?' * 8}"
     for place in (path.parent, path):
         for lock in list(place.glob(f"{pattern}.partial/{_WRITER_LOCK}")):
@@ -177,7 +177,7 @@ def _clear_abandoned(path: Path, own_files: OwnFiles) -> None:
 
 @contextmanager
 def _staging_for(path: Path) -> Iterator[Path]:
-    """Give an unused name beside `path`, and afterwards delete whatever is left under that name."""
+    """Yield an unused name beside `path`, and afterwards delete whatever is left under that name."""
     staging = path.with_name(f".{path.name[:_NAME_IN_STAGING]}.{uuid.uuid4().hex[:8]}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -199,7 +199,7 @@ def _target(path: Path) -> Path:
 
 
 def _inode(path: Path) -> tuple[int, int]:
-    """What all the names of one file share, whether they are links or other spellings of its path."""
+    """Identify a file by its device and inode, which are the same for every link and path to it."""
     status = path.stat()
     return status.st_dev, status.st_ino
 

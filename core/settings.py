@@ -1,4 +1,4 @@
-"""The base of all settings, and those of the training loop."""
+"""The base class of all settings, and helpers to compare, flatten and nest them."""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from eventcap.core.errors import EventcapError, name_some
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 
-MOST_LEVELS = 20  # of settings within settings
+MOST_LEVELS = 20  # the limit on how deeply settings may nest
 _SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 
@@ -26,7 +26,7 @@ Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Settings(pydantic.BaseModel):
-    """Frozen, and strict about names, so that a misspelt key is an error instead of a default."""
+    """Immutable settings that refuse unknown names, so that a misspelt key is an error."""
 
     model_config = pydantic.ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, serialize_by_alias=True
@@ -43,7 +43,7 @@ class Settings(pydantic.BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _read_numbers(cls, value: object, info: pydantic.ValidationInfo) -> object:
-        """Only a setting that holds numbers takes 1/3 for one, so that a path such as 2024/1 stays text."""
+        """Parse text such as 1/3 in numeric settings only, so that a path such as 2024/1 stays text."""
         kind = _number_type(cls, info.field_name)
         if kind is None:
             return value
@@ -57,7 +57,7 @@ def differences(
 ) -> list[str]:
     """Describe each value that differs between two nested mappings.
 
-    A setting that `before` is too old to have counts as its value in `defaults`, which is by dotted name.
+    A setting that `before` is too old to have takes its value from `defaults`, keyed by dotted name.
     """
     found = []
     for key in {**before, **after}:
@@ -101,7 +101,7 @@ def nest(settings: Mapping[str, object], source: str | Path) -> dict[str, Any]:
 
 
 def read_number(value: object, kind: type) -> object:
-    """The int or float that text such as 1/3 or 2e4 stands for. What is no number is left to pydantic."""
+    """Parse text such as 1/3 or 2e4 as an int or a float. Other values are left for pydantic to judge."""
     if isinstance(value, bool):
         raise PydanticCustomError("number", "should be a number")
     if not isinstance(value, str):
@@ -110,7 +110,7 @@ def read_number(value: object, kind: type) -> object:
         raise PydanticCustomError(
             "number", "should be a whole number without a dot, which may mark thousands"
         )
-    # The second form is what remains of 1,000 in a list.
+    # A list splits 1,000 at its comma, which leaves 000.
     if re.fullmatch(r"[-+]?0+[1-7][0-7]+|000", value):
         raise PydanticCustomError("number", "should be a number without leading zeros or a thousands comma")
     if kind is int:
@@ -125,7 +125,7 @@ def read_number(value: object, kind: type) -> object:
 
 @cache
 def _number_type(settings: type[Settings], name: str) -> type | None:
-    """int or float, for a setting that holds one of them or a list of them."""
+    """The type, int or float, of a setting that holds a number or a list of numbers. Otherwise None."""
     types: list[Any] = [settings.model_fields[name].annotation]
     for each in types:
         if get_origin(each) not in (dict, Literal):

@@ -13,10 +13,10 @@ import yaml
 from eventcap.core.errors import EventcapError
 from eventcap.core.settings import MOST_LEVELS
 
-_MOST_CHARACTERS = 2_000_000  # with every alias written out
-_CHARACTERS_A_VALUE = 10  # counted beside a value's own text, so that empty values add up too
+_MOST_CHARACTERS = 2_000_000  # the size limit of a file, with every alias expanded
+_CHARACTERS_A_VALUE = 10  # added for each value on top of its text, so that empty values count too
 _TAG = "tag:yaml.org,2002:"
-# The unquoted values that have only one reading. A float that ends in .000 may mean thousands.
+# Patterns of the unquoted values that have only one meaning. 1.000 is left out, as it may mean a thousand.
 _UNAMBIGUOUS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -33,7 +33,7 @@ class _Loader(yaml.SafeLoader):
     _characters = 0
 
     def plain_value(self, node: yaml.Node, level: int = 0) -> Any:
-        """Write the node out as dicts, lists and scalars, within limits that aliases cannot get round."""
+        """Convert a node to dicts, lists and scalars. The size and depth limits apply to expanded aliases."""
         self._characters += _CHARACTERS_A_VALUE + len(node.value)
         if self._characters > _MOST_CHARACTERS:
             raise _fault("it is too large for settings, once its aliases are written out", node)
@@ -76,7 +76,7 @@ def _fault(problem: str, node: yaml.Node) -> yaml.YAMLError:
 
 
 def parse_yaml(text: str | bytes, source: str | Path) -> Any:
-    """`source` is the file or flag that an error names."""
+    """Parse YAML into plain values. An error names `source`, the file or flag that the text came from."""
     try:
         loader = _Loader(text)
         node = loader.get_single_node()
@@ -87,7 +87,7 @@ def parse_yaml(text: str | bytes, source: str | Path) -> Any:
         fault = ", ".join(filter(None, (error.context, error.problem)))
         if mark := error.problem_mark:
             fault += f" (line {mark.line + 1}, column {mark.column + 1})"
-    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two, from a bad escape
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # a bad escape raises the last two
         fault = str(error).splitlines()[0]
     raise EventcapError(f"{source} is not valid YAML: {fault}.")
 

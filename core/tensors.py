@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 def send(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
-    """A copy from memory that is not pinned would first wait for all the work that the GPU has been given."""
+    """Copy to the device through pinned memory, since an ordinary copy waits for the GPU's queued work."""
     tensor = torch.as_tensor(values)
     if tensor.is_cpu and device.type == "cuda":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
@@ -18,12 +18,12 @@ def send(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
 
 
 def pick(grid: Tensor, chosen: Tensor) -> Tensor:
-    """`grid[chosen]`, for a mask of two dimensions on the host, which so knows the result's size."""
+    """`grid[chosen]` for a 2-D mask on the host, so that the result's size needs no wait for the GPU."""
     return grid.flatten(0, 1).index_select(0, send(chosen.flatten().nonzero()[:, 0], grid.device))
 
 
 class Tensors:
-    """A dataclass of tensors, or of more such dataclasses."""
+    """The base of dataclasses whose fields are tensors, or other such dataclasses, that move together."""
 
     def to(self, device: torch.device) -> Self:
         return self._with_each(

@@ -1,4 +1,4 @@
-"""What annotations and predictions are, whatever file they came from. Times are in seconds."""
+"""The types of annotations and predictions, whatever file they came from. Times are in seconds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -60,10 +60,10 @@ Predictions = dict[str, list[Prediction]]  # by video id
 
 
 def as_location(place: AnyPath) -> str:
-    """Shards may lie at a URL, which Path would mangle. A local path is made absolute."""
+    """Make a local path absolute, and leave a URL, which Path would mangle, as it is."""
     return str(place) if "://" in str(place) else str(Path(place).absolute())
 
 
 def as_paths(paths: AnyPath | Sequence[AnyPath]) -> list[Path]:
-    """Public functions take one path wherever they take several."""
+    """Turn one path or several into a list, since public functions accept either."""
     return [Path(paths)] if isinstance(paths, str | PathLike) else [Path(path) for path in paths]

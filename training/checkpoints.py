@@ -1,4 +1,4 @@
-"""A run's checkpoints. Each is whole or absent, and holds whole tensors, so that any ranks can resume it."""
+"""A run's checkpoints. Each is written atomically and unsharded, so any number of ranks can resume it."""
 
 import json
 import os
@@ -27,7 +27,7 @@ _MOMENTS_FILE = "optimizer.safetensors"
 
 
 class RunState(Settings):
-    """How far a run is. With the seed, that decides all that follows."""
+    """A run's progress, which together with the seed determines the rest of the run."""
 
     step: int = 0
     micro_batch_size: int | None = None
@@ -40,12 +40,12 @@ class _Stored(Settings):
     state: RunState
     updates: int
     loss_scale: LossScale | None
-    crc32: dict[str, int]  # of each file of tensors
+    crc32: dict[str, int]  # the checksum of each tensor file, by name
 
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """Any rank may load. All else is for rank 0."""
+    """The checkpoints in a folder. Any rank may load them, but only rank 0 may call the other methods."""
 
     folder: Path
     keep: int
@@ -86,7 +86,7 @@ class Checkpoints:
         return OptimizerState(stored.updates, stored.loss_scale, moments)
 
     def save(self, state: RunState, module: nn.Module, optimizer: OptimizerState) -> None:
-        """Older checkpoints are deleted only when the new one is safely on the disk."""
+        """Write a checkpoint, and delete older ones only when the new one is safely on the disk."""
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
         with new_folder(self._path(state.step)) as staging:
             crc32 = {
@@ -97,12 +97,12 @@ class Checkpoints:
                 state=state, updates=optimizer.updates, loss_scale=optimizer.loss_scale, crc32=crc32
             )
             (staging / _STATE_FILE).write_bytes(json_bytes(stored.model_dump(), indent=2))
-            _flush_names(staging)
-        _flush_names(self.folder)
+            _sync_folder(staging)
+        _sync_folder(self.folder)
         self._link(state)
         for path in self._existing()[: -self.keep]:
             if state.best_step is None or path != self._path(state.best_step):
-                shutil.rmtree(path, ignore_errors=True)  # what resists is tried again after the next save
+                shutil.rmtree(path, ignore_errors=True)  # a failed deletion is retried after the next save
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
@@ -113,7 +113,7 @@ class Checkpoints:
     def _link(self, state: RunState) -> None:
         for link, step in ((self.folder / "last", state.step), (self.folder / "best", state.best_step)):
             try:
-                if link.is_dir() and not link.is_symlink():  # a copy of the run made it a folder
+                if link.is_dir() and not link.is_symlink():  # copying the run turned the link into a folder
                     shutil.rmtree(link)
                 link.unlink(missing_ok=True)
                 if step is not None:
@@ -123,12 +123,12 @@ class Checkpoints:
 
 
 def _verified(path: Path) -> _Stored | None:
-    """None for a damaged checkpoint. One that can't be read now may yet be whole, so that is an error."""
+    """Return a checkpoint's state, or None if it is damaged. A read error may be temporary, so it raises."""
     file = path / _STATE_FILE
     try:
         content = json.loads(file.read_bytes())
         if isinstance(content, dict) and isinstance(content.get("format_version"), int):
-            check_format_version(content, FORMAT_VERSION, file)  # a newer one is not damaged
+            check_format_version(content, FORMAT_VERSION, file)  # a newer format is an error, not damage
         try:
             stored = _Stored.parse(content, file)
         except EventcapError:
@@ -143,7 +143,7 @@ def _verified(path: Path) -> _Stored | None:
 
 
 def _set_aside(path: Path) -> None:
-    """Under its own name it would count among those to keep, in the place of a whole one."""
+    """Rename a damaged checkpoint, so that it does not displace an intact one among those that are kept."""
     names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
     path.rename(next(name for name in names if not name.exists()))
 
@@ -163,9 +163,9 @@ def _read_tensors(file: Path) -> dict[str, Tensor]:
         ) from None
 
 
-def _flush_names(folder: Path) -> None:
-    """Or a node that loses power could keep the deletion of old checkpoints, and lose the new one's name."""
-    with suppress(OSError):  # not every file system can
+def _sync_folder(folder: Path) -> None:
+    """Sync a folder's entries, so that a power cut cannot lose a new checkpoint yet delete the old ones."""
+    with suppress(OSError):  # some file systems cannot sync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

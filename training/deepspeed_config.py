@@ -8,8 +8,8 @@ from eventcap.core.settings import flatten
 from eventcap.training.precision import FIRST_SCALE_POWER, SMALLEST_SCALE, STEPS_TO_DOUBLE_SCALE
 from eventcap.training.settings import LoopSettings
 
-# These tune memory, traffic and DeepSpeed's logs. It would pass over a misspelt name, and most of its other
-# settings change what a step learns or keep state that a checkpoint would lack.
+# The keys that a user may set, which tune memory, traffic and logs. DeepSpeed ignores misspelt keys, and
+# most of its other keys change what a step learns or keep state that a checkpoint would lack.
 _TUNABLE = (
     "zero_optimization.allgather_*",
     "zero_optimization.contiguous_gradients",
@@ -31,11 +31,11 @@ _REMEDIES = {
     "optimizer": "The optimiser is AdamW, set by --learning-rate and weight_decay.",
     "scheduler": "The schedule is set by warmup and decay.",
 }
-_BUCKET_SIZE = 2**25  # gradients; DeepSpeed's default takes 2 GB of every GPU
+_BUCKET_SIZE = 2**25  # gradient elements; DeepSpeed's default takes 2 GB of every GPU
 
 
 def deepspeed_config(settings: LoopSettings, micro_batch_size: int, micro_batches: int) -> dict[str, Any]:
-    """`micro_batches` is the number that each rank has in a step."""
+    """Build DeepSpeed's config for ranks that each run `micro_batches` micro-batches in a step."""
     ours = {  # each value, and what sets it
         "train_batch_size": (settings.batch_size, "--batch-size"),
         "train_micro_batch_size_per_gpu": (micro_batch_size, "--micro-batch-size"),
@@ -57,7 +57,7 @@ def deepspeed_config(settings: LoopSettings, micro_batch_size: int, micro_batche
                 'Make them agree, or set it to "auto".'
             )
     chosen |= {name: value for name, (value, _) in ours.items()}
-    # Its timer and its clipping both make the host wait for the device. Without ZeRO, Adam clips.
+    # DeepSpeed's timer and clipping both make the host wait for the device. Without ZeRO, Adam clips instead.
     chosen["timers.throughput.enabled"] = False
     return _nested(chosen if settings.zero_stage else chosen | {"gradient_clipping": 0.0})
 
@@ -71,7 +71,7 @@ def implied_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _half_precision(settings: LoopSettings) -> dict[str, tuple[object, str]]:
-    """What precision.py does, in the terms of DeepSpeed, which is not told."""
+    """Describe precision.py's behaviour in DeepSpeed's keys, only to check a user's config against it."""
     scaling = {
         "loss_scale": 0,
         "initial_scale_power": FIRST_SCALE_POWER,
@@ -86,7 +86,7 @@ def _half_precision(settings: LoopSettings) -> dict[str, tuple[object, str]]:
 
 
 def _given(config: dict[str, Any]) -> dict[str, Any]:
-    """By dotted name, without what is left to us ("auto") or is in a section that is switched off."""
+    """Flatten a user's config to dotted names, without "auto" values and sections that are switched off."""
     flat = flatten(config)
     off = [name.removesuffix("enabled") for name in flat if name.endswith(".enabled") and flat[name] is False]
     return {

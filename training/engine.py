@@ -28,12 +28,12 @@ class BatchPlan:
     """How a global batch is cut into micro-batches, and which of them are this rank's."""
 
     micro_batch_size: int
-    micro_batches: range  # their numbers in the global batch
-    deepspeed_config: dict[str, Any]  # which must agree with them
+    micro_batches: range  # the indices of this rank's micro-batches in the global batch
+    deepspeed_config: dict[str, Any]  # a config that agrees with these sizes
 
     @classmethod
     def make(cls, settings: LoopSettings, world: World, earlier_size: int | None = None) -> "BatchPlan":
-        """A resumed run keeps its `earlier_size` of micro-batch where it can, since dropout depends on it."""
+        """Plan the batch. A resumed run keeps its `earlier_size` if it can, since dropout depends on it."""
         share, left_over = divmod(settings.batch_size, world.size)
         if left_over:
             raise EventcapError(
@@ -56,11 +56,11 @@ class BatchPlan:
 
 @dataclass(frozen=True)
 class OptimizerState:
-    """The same whatever the ZeRO stage and the number of ranks."""
+    """The optimiser's state, in a form that does not depend on the ZeRO stage or the number of ranks."""
 
-    updates: int = 0  # the steps, but for those that fp16 skipped
+    updates: int = 0  # the steps taken, not counting those that fp16 skipped
     loss_scale: LossScale | None = None
-    moments: dict[str, Tensor] = field(default_factory=dict)  # by "moment/weight"
+    moments: dict[str, Tensor] = field(default_factory=dict)  # Adam's moments, keyed "moment/weight"
 
 
 def learning_rate(step: int, settings: LoopSettings) -> float:
@@ -87,9 +87,9 @@ def _optimizer_groups(groups: Sequence[ParameterGroup], settings: LoopSettings) 
 
 
 class _Objective(nn.Module):
-    """DeepSpeed wants a module whose forward pass gives the loss.
+    """A module whose forward pass returns the loss, as DeepSpeed requires.
 
-    This one holds the network's weights, not its modules. So ZeRO 3 gathers all weights for each pass, and a
+    It holds the network's weights, not its modules. So ZeRO 3 gathers all weights for each pass, and a
     network may read any of them anywhere, or skip a module on one rank.
     """
 
@@ -99,12 +99,12 @@ class _Objective(nn.Module):
             self.register_parameter(name.replace(".", "/"), weight)
 
     def forward(self, loss: Callable[[], Tensor], reach_all: bool) -> Tensor:
-        """ZeRO mixes up gradients unless all ranks have the same ones, in the same order.
+        """Compute the loss. `reach_all` adds a zero that depends on every weight, to give each a gradient.
 
-        `reach_all` adds a zero that depends on every weight. It is made first, so backward comes to it last.
+        ZeRO needs all ranks' gradients in one order. The zero is made first, so backward reaches it last.
         """
-        nothing = torch.cat([w.flatten()[:0] for w in self.parameters()]).sum() if reach_all else 0
-        return loss() + nothing
+        zero_term = torch.cat([w.flatten()[:0] for w in self.parameters()]).sum() if reach_all else 0
+        return loss() + zero_term
 
 
 class Engine:
@@ -121,7 +121,7 @@ class Engine:
         task.module.to(world.device)
         groups = _optimizer_groups(task.parameter_groups(), settings)
         self._weights = {name: w for name, w in task.module.named_parameters() if w.requires_grad}
-        # A torch optimiser, since one named in DeepSpeed's config is compiled first.
+        # Use torch's optimiser, since one named in DeepSpeed's config would have to be compiled first.
         self._optimizer = torch.optim.AdamW(groups, lr=0, weight_decay=settings.weight_decay, fused=True)
         try:
             self._engine, *_ = zero.start_deepspeed(world).initialize(
@@ -137,13 +137,13 @@ class Engine:
         self._updates = start.updates
         self.loss_scale = start.loss_scale or (LossScale() if settings.precision == "fp16" else None)
         self.skipped = False  # whether the last step's fp16 gradients overflowed, so that it changed nothing
-        # Unscaled as they reach the weights, gradients look to DeepSpeed like those of float32.
+        # These hooks undo the loss scale as gradients reach the weights, so DeepSpeed sees unscaled ones.
         self._hooks = [w.register_hook(self._unscaled) for w in self._weights.values() if self.loss_scale]
 
     def step(self, step: int, batches: Sequence[Batch[Any]]) -> dict[str, float]:
         """Update the weights from this rank's micro-batches. Returns each loss of the global batch."""
         shares, finite = self.queue_step(step, batches)
-        # Only here, with the whole step handed over, does the host wait for the device.
+        # The host waits for the device only here, once the whole step is queued.
         *values, applied = torch.cat([self._world.total(shares.sum(dim=0)), finite]).tolist()
         losses = dict(zip(batches[0].targets, values, strict=True))
         if broken := [name for name, value in losses.items() if not math.isfinite(value)]:
@@ -157,7 +157,7 @@ class Engine:
         return losses
 
     def queue_step(self, step: int, batches: Sequence[Batch[Any]]) -> tuple[Tensor, Tensor]:
-        """Gives each micro-batch's share of each loss, and whether the weights were changed."""
+        """Queue a step. Returns each micro-batch's share of each loss, and whether the weights changed."""
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate(step, self._settings) * group["rate_factor"]
         counts = [sum(batch.targets[name] for batch in batches) for name in batches[0].targets]
@@ -173,11 +173,11 @@ class Engine:
         return torch.stack(shares), self._update()[None]
 
     def whole_weights(self) -> AbstractContextManager[None]:
-        """Within the block, the task's module works as a plain one, and ranks need not keep in step."""
+        """Gather the weights, so that within the block each rank can use the task's module on its own."""
         return zero.gathered(self._weights.values())
 
     def optimizer_state(self) -> OptimizerState:
-        """All ranks call this, and the first gets the moments."""
+        """Gather the optimiser's state. All ranks must call this, and only rank 0 gets the moments."""
         moments = {}
         for name, weight in self._weights.items():
             for moment in zero.MOMENTS:
@@ -187,7 +187,7 @@ class Engine:
         return OptimizerState(self._updates, self.loss_scale, moments)
 
     def release(self) -> None:
-        """Leave the task's module a plain one, with its whole weights."""
+        """Shut DeepSpeed down, and leave the task's module with its full, unsharded weights."""
         with self.whole_weights():
             copies = [weight.data.clone() for weight in self._weights.values()]
         self._engine.destroy()
@@ -197,7 +197,7 @@ class Engine:
             hook.remove()
 
     def _restore(self, start: OptimizerState) -> None:
-        # Adam makes its moments in its first step, so take one that changes nothing: its rate is 0.
+        # Adam creates its moments in its first step, so take a step at a learning rate of 0.
         for _ in self._plan.micro_batches:
             self._engine.backward(self._engine(lambda: 0, reach_all=True))
             self._engine.step()
@@ -211,9 +211,9 @@ class Engine:
             zero.set_moment(self._optimizer, weight, moment, whole, stage, self._world)
 
     def _seed_dropout(self, step: int, micro_batch: int) -> None:
-        """It depends on the micro-batch, not on the rank that it falls to."""
+        """Seed dropout from the step and the micro-batch, so that it is the same on whichever rank."""
         seed = int(np.random.SeedSequence([self._seed, step, micro_batch]).generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a millisecond over absent devices
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed wastes 1 ms on absent devices
         if self._world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
@@ -240,7 +240,7 @@ class Engine:
             shares.update({name: sums[name].float() / count for name, count in targets.items()})
             return self._task.total(shares)
 
-        # DeepSpeed averages gradients over micro-batches and ranks, where these shares are to be added.
+        # DeepSpeed averages gradients over micro-batches and ranks, but these shares must be summed.
         undo_average = len(self._plan.micro_batches) * self._world.size
         total = self._engine(loss, reach_all=self._settings.zero_stage > 0)
         # A lone rank has nothing to reduce, yet DeepSpeed would copy all gradients there and back.
@@ -251,24 +251,24 @@ class Engine:
 
     @property
     def _scale(self) -> float:
-        """It offsets the ranks' part in `undo_average`, or their number would decide when fp16 overflows."""
+        """The loss scale over the number of ranks, so that fp16 overflows alike on any number of them."""
         return self.loss_scale.value / self._world.size if self.loss_scale else 1
 
     def _unscaled(self, gradient: Tensor) -> Tensor:
         return gradient / self._scale
 
     def _update(self) -> Tensor:
-        """Change the weights, unless a gradient is not finite. ZeRO 1 to 3 check and clip themselves."""
+        """Update the weights unless a gradient is not finite. ZeRO 1 to 3 do their own check and clipping."""
         if self._settings.zero_stage:
             self._engine.step()
             return torch.full((), self._engine.was_step_applied(), device=self._world.device)
         for weight in self._weights.values():
-            if weight.grad is None:  # as DeepSpeed's reduction leaves it
+            if weight.grad is None:  # an unused weight gets zeros, as it does from DeepSpeed's reduction
                 weight.grad = torch.zeros_like(weight)
         norm = nn.utils.get_total_norm([w.grad for w in self._weights.values() if w.grad is not None])
-        finite, most = norm.isfinite(), self._settings.clip_norm
-        # Fused Adam divides the gradients by the first as it reads them, and does nothing if the second is 1.
-        divisor = ((norm + 1e-6) / most).clamp(min=1) if most else None
+        finite, max_norm = norm.isfinite(), self._settings.clip_norm
+        # Fused Adam divides the gradients by `grad_scale`, and skips the update if `found_inf` is 1.
+        divisor = ((norm + 1e-6) / max_norm).clamp(min=1) if max_norm else None
         vars(self._optimizer).update(grad_scale=divisor, found_inf=(~finite).float())
         self._engine.step()
         return finite

@@ -25,15 +25,15 @@ class _Steps(Dataset[Any]):
         try:
             return [self._task.batch(step, rows) for rows in self._rows]
         except EventcapError as error:
-            return error  # raised in a worker, it would come back buried in a traceback
+            return error  # returned, since a worker's exception comes back buried in a traceback
 
 
 def load_steps(
     task: Task[Any], steps: range, rows: list[range], workers: int | None, device: torch.device
 ) -> Generator[list[Batch[Any]], None, None]:
-    """For each step, a micro-batch for each range of rows. Each worker keeps two steps ready."""
+    """Yield each step's micro-batches, one for each range of rows. Each worker prefetches two steps."""
     on_gpu = device.type == "cuda"
-    if workers is None:  # on a CPU they would only take cores from the network
+    if workers is None:  # on a CPU, workers would only take cores from the network
         workers = min(_MOST_CHOSEN_WORKERS, max(1, torch.get_num_threads() - 1)) if on_gpu else 0
     loader = DataLoader(
         _Steps(task, rows),
@@ -56,7 +56,7 @@ def load_steps(
 
 
 def _end_workers(loaded: Any) -> None:
-    """torch has no public way. It leaves this to SIGTERM at exit, which these don't get, and would hang."""
+    """Kill the loader's workers. They block the SIGTERM that torch sends at exit, so the exit would hang."""
     loaded._shutdown_workers()
     for worker in loaded._workers:
         worker.kill()

@@ -29,7 +29,7 @@ def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, s
     The run's model is the best one by validation, or the latest where there is no validation data.
     A signal or the time budget raises `RunStopped` on all ranks, once the step is finished and saved.
     """
-    BatchPlan.make(settings, world)  # a mistake leaves no folder behind
+    BatchPlan.make(settings, world)  # check the batch sizes first, so that a mistake leaves no folder behind
     start_deepspeed(world)
     world.require_same({**run.identity, "settings": settings.model_dump()})
     with world.watched(60 * settings.timeout_minutes) as progress, run.claimed(world):
@@ -83,7 +83,7 @@ class _Job:
                 self.state = self.state.model_copy(update={"step": step + 1})
                 self._progress()
 
-                # Signals and clocks differ by rank, so what one rank wants, all do.
+                # Signals and clocks differ by rank, so all ranks stop or save when any one of them needs to.
                 cause = stop_requests.cause(settings.stop_after_minutes)
                 overdue = time.perf_counter() - saved > 60 * settings.checkpoint_minutes
                 done = {name: sum(getattr(b, name) for b in batches) for name in ("captions", "operations")}
@@ -117,7 +117,7 @@ class _Job:
         return self._checkpoints.load_optimizer(step)
 
     def _restore_model(self) -> None:
-        """After a kill the model may be missing, or be of a best step that the checkpoint doesn't know."""
+        """Rewrite the model from its checkpoint: a kill can leave it missing, or ahead of the checkpoint."""
         model, step = self._run.model, self.state.best_step or self.state.step
         if model.exists() and (self.state.best_step is None or self.state.step == self._settings.steps):
             return
@@ -171,8 +171,8 @@ class _Job:
 
         def write() -> None:
             self._run.flush_log()
-            # The checkpoint goes last, so that if the job dies before it is whole, this step runs again.
-            # At the first save it goes first, since a model with no checkpoint counts as a finished one.
+            # Write the checkpoint last, so that this step runs again if the job dies in between. The first
+            # save is the exception, since a model without a checkpoint is taken for a finished run.
             first = not self._run.model.exists()
             if not first and self.state.best_step in (None, self.state.step):
                 self._task.save_model(self._run.model)
@@ -225,8 +225,7 @@ def _by_source(source: str | None, figures: dict[str, float]) -> Record:
 def _with_best(state: RunState, best_by: str, figures: dict[str, float]) -> RunState:
     value = figures[best_by]
     sign = -1 if best_by == "loss" else 1
-    if (
-        state.best_value is not None and not sign * value >= sign * state.best_value
-    ):  # a tie goes to the later
+    # A tie goes to the later step.
+    if state.best_value is not None and not sign * value >= sign * state.best_value:
         return state
     return state.model_copy(update={"best_step": state.step, "best_value": value})

@@ -27,7 +27,7 @@ _LARGEST_SIDE = 8192
 
 
 class LossScale(Settings):
-    """A factor on fp16's loss, so that small gradients don't vanish. It stays just below overflow."""
+    """The factor on the loss in fp16 that keeps small gradients from underflowing. It halves on overflow."""
 
     value: float = 2.0**FIRST_SCALE_POWER
     steady_steps: int = 0
@@ -47,12 +47,12 @@ class LSTM(nn.LSTM):
     of the LSTM's gradients would underflow.
     """
 
-    def forward(self, inputs: Tensor, memory: tuple[Tensor, Tensor] | None = None) -> Any:  # type: ignore[override]
+    def forward(self, inputs: Tensor, state: tuple[Tensor, Tensor] | None = None) -> Any:  # type: ignore[override]
         in_bf16 = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16
         if not (inputs.is_cuda and in_bf16):
-            return super().forward(inputs, memory)
+            return super().forward(inputs, state)
         with torch.autocast("cuda", enabled=False):
-            return super().forward(inputs.float(), memory and (memory[0].float(), memory[1].float()))
+            return super().forward(inputs.float(), state and (state[0].float(), state[1].float()))
 
 
 @contextmanager
@@ -73,8 +73,8 @@ def steady_memory(precision: Precision) -> AbstractContextManager[None]:
     """Keep memory from creeping while a CPU trains on batches of ever new shapes.
 
     oneDNN caches a kernel for each shape, and these small, lasting allocations fragment the heap. It reads
-    the size of its cache only once, at its first use in the process, so float32 does without oneDNN instead.
-    bf16 is too slow without it, and a user who has set the cache's size keeps it too.
+    its cache size only once per process, so float32 switches oneDNN off instead. oneDNN stays on for half
+    precision (bf16 is too slow without it), and for a user who has set the cache size.
     """
     chosen_by_user = any(name in os.environ for name in _ONEDNN_CACHE_VARIABLES)
     return _without_onednn() if precision == "float32" and not chosen_by_user else nullcontext()
@@ -91,18 +91,18 @@ def _without_onednn() -> Iterator[None]:
 
 
 def _onednn_trains_in(precision: Precision) -> bool:
-    """Under autocast torch hands an LSTM to oneDNN without asking this, and fails where the answer is no."""
+    """Whether oneDNN can train in this precision. Autocast hands it LSTMs even if not, and they fail."""
     return precision == "bf16" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 @cache
 def matrix_rate(device: torch.device, precision: Precision, seconds: float = 0.02) -> float:
-    """Operations a second: the best of square products that grow until one takes about `seconds`."""
+    """Measure peak FLOP/s, on square matrix products that grow until one takes about `seconds`."""
     best, side = 0.0, 128
     while True:
         matrix = torch.ones(side, side, device=device)
         with computing_in(precision, device):
-            matrix = matrix @ matrix / side  # which also casts it
+            matrix = matrix @ matrix / side  # this product also casts the matrix to the precision
         took = min(_seconds_to_square(matrix) for _ in range(3))
         best = max(best, 2 * side**3 / took)
         if 3 * took > seconds or side == _LARGEST_SIDE:

@@ -1,4 +1,4 @@
-"""Telling how a run goes: to metrics.jsonl, to MLflow and to the terminal."""
+"""Reporting a run's progress to metrics.jsonl, to MLflow and to the terminal."""
 
 import time
 from collections import deque
@@ -21,8 +21,8 @@ Record = dict[str, Any]
 
 @contextmanager
 def reporting(run: RunFolder, done: int, steps: int, world: World) -> Iterator[Callable[[Record], None]]:
-    """Give the function that reports a step's record. It does nothing on ranks other than 0."""
-    # Ranks that end well wait for the logs to close, since a launcher ends all when the first exits.
+    """Yield the function that reports a step's record. The function does nothing on ranks other than 0."""
+    # Ranks wait for rank 0 to close the logs, since a launcher kills all ranks when the first one exits.
     try:
         with _reporting(run, done, steps) if world.leads else nullcontext(lambda record: None) as report:
             yield report

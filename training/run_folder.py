@@ -27,13 +27,13 @@ _OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "config.yaml", "mlflow.json
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    stage: str  # "pretrain", say
+    stage: str  # such as "pretrain"
     config: dict[str, Any]  # complete, and reusable with --config
     identity: dict[str, Any]  # what must not change when the run resumes
-    versions: dict[str, str] = field(default_factory=dict)  # what each alias of a model stood for
+    versions: dict[str, str] = field(default_factory=dict)  # the version that each model alias resolved to
     defaults: dict[str, Any] = field(default_factory=dict)  # for settings that a stored identity predates
     inputs: Sequence[Path] = ()  # the data and the models that the run reads
-    more_outputs: Sequence[str] = ()  # the names that this kind of run writes, beyond those of every run
+    more_outputs: Sequence[str] = ()  # what this kind of run writes, besides `_OUTPUTS`
     overwrite: bool = False  # whether to delete another run, or a user's files, that are in the way
 
     @property
@@ -69,7 +69,7 @@ class RunFolder:
             file.write(json_bytes(record))
 
     def flush_log(self) -> None:
-        """The steps up to a checkpoint never run again, so their records must outlast this node."""
+        """Sync the log to disk, since the steps up to a checkpoint are never run and logged again."""
         with self._open_log() as file:
             os.fsync(file.fileno())
 
@@ -94,7 +94,7 @@ class RunFolder:
         outputs = [self.path / name for name in (*self.more_outputs, *_OUTPUTS)]
         refuse_inputs(outputs, self.inputs)
         identity = {"stage": self.stage, **self.identity}
-        if not (self.path / ".lock").exists():  # a refusal then leaves no lock file among a user's own
+        if not (self.path / ".lock").exists():  # check before locking, so that a refusal leaves no lock file
             self._must_start_afresh(identity, outputs)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -115,7 +115,7 @@ class RunFolder:
         write_file(self.path / _RUN_FILE, json_bytes(content, indent=2))
 
     def _must_start_afresh(self, identity: dict[str, Any], outputs: list[Path]) -> bool:
-        """Whether something is in this run's way. Without `overwrite`, that is an error."""
+        """Whether the folder's contents must be deleted first. Without `overwrite`, that raises an error."""
         try:
             self._check_resumable(identity, outputs)
         except EventcapError:
@@ -159,12 +159,12 @@ def stored_identity(folder: Path) -> dict[str, Any] | None:
 
 
 def _read_run_file(folder: Path) -> dict[str, Any] | None:
-    """None if there is no run.json, or it is another program's."""
+    """Read the folder's run.json. Returns None if there is none, or if another program wrote it."""
     file = folder / _RUN_FILE
     try:
         content = read_json(file)
     except EventcapError:
-        if file.exists() and any(folder.glob("checkpoints/step-*/state.json")):  # it is ours, and damaged
+        if file.exists() and any(folder.glob("checkpoints/step-*/state.json")):  # our own file, but damaged
             raise
         return None
     if not (isinstance(content, dict) and "format_version" in content and "identity" in content):
@@ -174,11 +174,11 @@ def _read_run_file(folder: Path) -> dict[str, Any] | None:
 
 
 def set_aside(folder: Path) -> Path:
-    """Make way for a run that has to start again, and lose nothing."""
+    """Rename the folder of a run that has to start again, so that nothing in it is lost."""
     names = (folder.with_name(f"{folder.name}.earlier-{number}") for number in count(1))
     return folder.rename(next(name for name in names if not name.exists()))
 
 
 def stored_versions(folder: Path) -> dict[str, str]:
-    """The fixed address that each alias stood for when the run began."""
+    """The version that each model alias resolved to when the run began."""
     return read_json(folder / _RUN_FILE).get("versions", {}) if stored_identity(folder) else {}

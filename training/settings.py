@@ -12,19 +12,19 @@ Precision = Literal["float32", "bf16", "fp16"]
 class LoopSettings(Settings):
     steps: PositiveInt = 20_000
     batch_size: PositiveInt = 64  # rows a step, over all ranks
-    micro_batch_size: PositiveInt | None = None  # rows a forward pass; None chooses
+    micro_batch_size: PositiveInt | None = None  # rows a forward pass; None chooses automatically
     learning_rate: PositiveFloat = 3e-4
     warmup: Probability = 0.05  # as a share of the steps
-    least_warmup_steps: NonNegativeInt = 0  # a wide network diverges without some, however short its run
+    least_warmup_steps: NonNegativeInt = 0  # a wide network diverges without warm-up, even in a short run
     decay: Literal["cosine", "linear", "none"] = "cosine"
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: NonNegativeFloat = 1.0  # 0 switches clipping off
     validate_every: PositiveInt = 1000
     checkpoint_every: PositiveInt = 500
     checkpoint_minutes: PositiveFloat = 15  # the longest time between checkpoints
-    keep_checkpoints: PositiveInt = 2  # the newest; the best by validation is kept as well
+    keep_checkpoints: PositiveInt = 2  # how many of the newest to keep, besides the best by validation
     stop_after_minutes: PositiveFloat | None = None  # a job's time budget
-    timeout_minutes: PositiveFloat = 30  # within which a stuck rank ends a job of several
+    timeout_minutes: PositiveFloat = 30  # a job of several ranks ends if one is stuck for this long
     workers: NonNegativeInt | None = None  # loader processes a rank; None chooses by the device
     precision: Precision = "float32"  # of the forward and backward passes; weights are always float32
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
@@ -33,7 +33,7 @@ class LoopSettings(Settings):
     @field_validator("deepspeed")
     @classmethod
     def _read_deepspeed_values(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """DeepSpeed's settings have no types here, and it would take the text "no" for true."""
+        """Parse switches and numbers in DeepSpeed's untyped settings, or it would take "no" for true."""
 
         def read(value: object) -> Any:
             if isinstance(value, dict):

@@ -27,21 +27,21 @@ class Rehearsal(Protocol[_Given]):
     def __call__(self, function: Callable[[_Given], Result], /) -> list[Result]:
         """Apply `function`, without gradients, to each of this rank's micro-batches after the first.
 
-        It runs in the precision and with the dropout that `Task.loss` will have on that micro-batch.
+        `function` runs with the precision and the dropout that `Task.loss` will have on that micro-batch.
         """
 
 
 @dataclass(frozen=True)
 class Batch(Generic[Inputs]):
-    """A micro-batch. All those of one step, on all ranks, have the same type and the same keys."""
+    """A micro-batch. All micro-batches of one step, on all ranks, have the same type and target keys."""
 
     type: str
     video_ids: Sequence[str]
     captions: int
-    targets: dict[str, int]  # what each loss is a sum over
+    targets: dict[str, int]  # for each loss, the number of targets that it sums over
     inputs: Inputs
-    source: str | None = None  # where data are mixed, the name under which its losses are logged too
-    operations: float = 0  # the useful ones of a training pass, where the task counts them
+    source: str | None = None  # when data are mixed, the source under which the losses are also logged
+    operations: float = 0  # the useful FLOPs of a training pass, if the task counts them
 
     def pin_memory(self) -> Self:
         """torch's loader calls this, on a thread of its own."""
@@ -60,7 +60,7 @@ class ParameterGroup(NamedTuple):
 
 class Task(ABC, Generic[Inputs]):
     module: nn.Module
-    loss_weights: Mapping[str, float]  # 1 for a loss that is not named
+    loss_weights: Mapping[str, float]  # a loss that is not listed has the weight 1
     best_by: str | None  # the validation figure that picks the model; None without validation data
     few_shapes = False  # whether its batches come in so few shapes that a kernel can be cached for each
 
@@ -71,7 +71,7 @@ class Task(ABC, Generic[Inputs]):
     def begin_step(self, world: World, rehearse: Rehearsal[Inputs]) -> None:
         """All ranks call this before a training step, and then `loss` on each micro-batch in order.
 
-        A loss that compares rows across micro-batches can `rehearse` here, to see those still to come.
+        A loss that compares rows across micro-batches can call `rehearse` here to preview the later ones.
         """
 
     @abstractmethod
@@ -82,13 +82,13 @@ class Task(ABC, Generic[Inputs]):
         return self.forward(inputs).losses
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        """The weights to train. Pretrained ones may need a lower learning rate than new ones, or none."""
+        """The weights to train, in groups, so that pretrained ones can have a lower learning rate or none."""
         return [ParameterGroup(list(self.module.parameters()))]
 
     def finish_step(self, world: World) -> dict[str, float]:
         """All ranks call this after each update. Returns figures to log beside the losses.
 
-        State that it changes belongs in buffers of `module`, which are checkpointed with the weights.
+        Keep any state that this changes in buffers of `module`, which are checkpointed with the weights.
         """
         return {}
 
@@ -97,7 +97,7 @@ class Task(ABC, Generic[Inputs]):
         """This rank's share of the validation data."""
 
     def validation_scores(self, world: World) -> dict[str, float]:
-        """Figures beyond the losses, where higher is better. All ranks call this, and get the same."""
+        """Validation metrics besides the losses, where higher is better. All ranks call this and agree."""
         return {}
 
     @abstractmethod

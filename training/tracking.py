@@ -24,16 +24,16 @@ _parent_run: ContextVar[str | None] = ContextVar("parent_run", default=None)
 
 
 class Tracker:
-    """Rank 0 alone has one. metrics.jsonl is the full record, so a store that fails only draws a warning."""
+    """Rank 0's MLflow logger. metrics.jsonl is the full record, so a failing store only causes a warning."""
 
     def __init__(self, run: RunFolder, records: list[dict[str, Any]], quiet: bool = False) -> None:
-        """`records` are those of the steps already done, of which the store may have missed the last."""
+        """Open the folder's MLflow run, and send those `records` of earlier steps that the store missed."""
         self._store = Store.find(run.path)
         self._run_id: str | None = None
         self._waiting: list[dict[str, Any]] = []
         self._sent_at = time.monotonic()
         self._sent_step = 0
-        with self._tolerated():
+        with self._warning_on_failure():
             self._open(run)
             if not quiet:
                 local = self._store.local_uri
@@ -43,7 +43,7 @@ class Tracker:
 
     @property
     def run_id(self) -> str | None:
-        """None once the store has failed."""
+        """The MLflow run's id, or None once the store has failed."""
         return self._run_id
 
     def log(self, record: dict[str, Any]) -> None:
@@ -51,15 +51,15 @@ class Tracker:
         if self._run_id is not None and record["step"] > self._sent_step:
             self._waiting.append({**record, "time": time.time()})
             if time.monotonic() - self._sent_at > _SECONDS_BETWEEN_SENDS:
-                with self._tolerated():
+                with self._warning_on_failure():
                     self._send()
 
     def sum_up(
         self, figures: Mapping[str, float], tags: Mapping[str, str], files: Sequence[Path] = ()
     ) -> None:
-        """Record what holds for the whole run, and for no one step."""
+        """Log the figures, tags and files that describe the whole run rather than one step."""
         if self._run_id is not None:
-            with self._tolerated():
+            with self._warning_on_failure():
                 from mlflow.entities import RunTag
 
                 self._waiting.append({**figures, "step": 0, "time": time.time()})
@@ -69,7 +69,7 @@ class Tracker:
 
     def close(self, status: str) -> None:
         if self._run_id is not None:
-            with self._tolerated():
+            with self._warning_on_failure():
                 self._send()
                 if status in ("SCHEDULED", "RUNNING"):
                     self._client.update_run(self._run_id, status)
@@ -78,12 +78,12 @@ class Tracker:
 
     def _open(self, run: RunFolder) -> None:
         note, earlier, local = run.path / NOTE_FILE, read_note(run.path), self._store.local_uri
-        # The key goes first, so that a run is found again if the job dies before it has noted the run's id.
+        # Save a search key first, so that the MLflow run is found again if the job dies before saving its id.
         key = earlier.get("key") or uuid.uuid4().hex
         noted = {"key": key, "default_uri": local}
         write_file(note, json_bytes(earlier | noted, indent=2))
         self._client, experiment_id = self._store.open_for_runs()
-        from mlflow.entities import Param, RunTag  # only now, with the environment set
+        from mlflow.entities import Param, RunTag  # imported only after MLflow's environment is set
 
         found = find_run(self._client, earlier.get("run_id")) or self._keyed_run(run, experiment_id, key)
         run_id = found.info.run_id
@@ -128,12 +128,12 @@ class Tracker:
         self._waiting, self._sent_at = [], time.monotonic()
 
     @contextmanager
-    def _tolerated(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         try:
             yield
         except EventcapError:
             raise
-        except Exception as error:  # each kind of store raises its own
+        except Exception as error:  # each kind of store raises its own exception types
             self._run_id = None
             warn(
                 "MLflow failed, so this run is logged to metrics.jsonl alone: "

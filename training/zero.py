@@ -1,4 +1,4 @@
-"""Whole tensors from the shares that ZeRO gives each rank, and back. Every rank takes part in each call."""
+"""Gathering full tensors from ZeRO's shards, and sharding them again. Every rank takes part in each call."""
 
 import os
 import sys
@@ -13,19 +13,19 @@ from torch import Tensor, nn
 
 from eventcap.core.distributed.world import World, start_process_group
 
-MOMENTS = ("exp_avg", "exp_avg_sq")  # Adam's
+MOMENTS = ("exp_avg", "exp_avg_sq")  # the names of Adam's two moments
 
 
 def start_deepspeed(world: World) -> Any:
-    """Import it, and make its group of ranks for gradients now, so that a time-out can be set on that."""
+    """Import DeepSpeed, and create its process group for gradients now, so that it can get a time-out."""
     start_process_group(world)
     os.environ.setdefault("DS_ACCELERATOR", world.device.type)
-    with redirect_stdout(sys.stderr):  # its log takes hold of standard output, which is for results
+    with redirect_stdout(sys.stderr):  # DeepSpeed would log to standard output, which is for results
         import deepspeed
 
-    # Or every start on a CPU compiles a shared-memory all-reduce, which takes minutes and needs ninja.
+    # Skip the shared-memory all-reduce, whose compilation at each start on a CPU takes minutes and ninja.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    # ZeRO 3 would draw this at every step.
+    # ZeRO 3 would trigger this warning at every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     deepspeed.init_distributed()
     deepspeed.utils.groups._clone_world_group()
@@ -33,14 +33,14 @@ def start_deepspeed(world: World) -> Any:
 
 
 def gathered(weights: Iterable[nn.Parameter]) -> AbstractContextManager[None]:
-    """Within the block, each rank has the whole weights. Below ZeRO 3 it always has."""
+    """Gather the full weights on each rank within the block. Below ZeRO 3, they are never sharded anyway."""
     from deepspeed import zero
 
     return zero.GatheredParameters(list(weights))
 
 
 def link_all_moments(engine: Any) -> None:
-    """ZeRO 1 and 2 tie weights to their moments when only the first parameter group has any. Do it again."""
+    """Link weights to their moments again: ZeRO 1 and 2 do so when only the first group has any moments."""
     engine.optimizer._hp_optimizer_states_linked = False
     engine.optimizer._lazy_init_hp_params_optimizer_state()
 
@@ -65,6 +65,6 @@ def set_moment(
         optimizer.state[weight][moment].copy_(whole)
     elif stage < 3:
         safe_set_full_optimizer_state(weight, whole, moment)
-    else:  # where that function fails on a size that the number of ranks doesn't divide
-        shares = F.pad(whole.flatten(), (0, -whole.numel() % world.size)).view(world.size, -1)
-        safe_set_local_optimizer_state(weight, shares[world.rank], moment)
+    else:  # at ZeRO 3, the call above fails on a size that the number of ranks doesn't divide
+        shards = F.pad(whole.flatten(), (0, -whole.numel() % world.size)).view(world.size, -1)
+        safe_set_local_optimizer_state(weight, shards[world.rank], moment)

@@ -1,4 +1,4 @@
-"""What the program that started this process says about it: DeepSpeed's launcher, torchrun or srun."""
+"""This process's rank, read from the variables that its launcher set: deepspeed, torchrun or srun."""
 
 import os
 import re
@@ -8,9 +8,9 @@ import psutil
 
 from eventcap.core.errors import EventcapError
 
-MEETING_FILE = "EVENTCAP_MEETING_FILE"  # the variable that names where the ranks of a sweep's trial meet
+MEETING_FILE = "EVENTCAP_MEETING_FILE"  # names the rendezvous file for the ranks of a sweep's trial
 
-_SLURM_PORTS = range(20_000, 30_000)  # below those that Linux gives to outgoing connections
+_SLURM_PORTS = range(20_000, 30_000)  # below the ports that Linux gives to outgoing connections
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Place:
 
 
 def find_place() -> Place:
-    """RANK counts before Slurm's variables, since srun may have started a launcher that started us."""
+    """Read the rank and the world size. RANK wins over Slurm's variables, as srun may start a launcher."""
     if "RANK" in os.environ:
         local_size = _number("LOCAL_SIZE", 0) or _number("LOCAL_WORLD_SIZE", 1)
         return Place(_number("RANK", 0), _number("WORLD_SIZE", 1), _number("LOCAL_RANK", 0), local_size)
-    # A batch script has SLURM_NTASKS too, but a command in it that srun did not start is alone.
+    # SLURM_NTASKS is also set for a batch script's commands that run alone, so read the step's count.
     if (size := _number("SLURM_STEP_NUM_TASKS", 1)) > 1:
         local_size = _tasks_of_nodes(os.environ["SLURM_STEP_TASKS_PER_NODE"])[_number("SLURM_NODEID", 0)]
         return Place(_number("SLURM_PROCID", 0), size, _number("SLURM_LOCALID", 0), local_size)
@@ -34,7 +34,7 @@ def find_place() -> Place:
 
 
 def meeting_point() -> tuple[str, str]:
-    """The host and port at which the ranks meet. srun names none, so they follow from its job."""
+    """The host and port of the ranks' rendezvous. srun sets neither, so they are derived from its job."""
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if nodes := os.environ.get("SLURM_STEP_NODELIST"):
         job = 10 * _number("SLURM_JOB_ID", 0) + _number("SLURM_STEP_ID", 0)
@@ -65,11 +65,11 @@ def _number(variable: str, default: int) -> int:
 
 
 def _tasks_of_nodes(counts: str) -> list[int]:
-    """Slurm writes 4, 4, 4, 1 as "4(x3),1"."""
+    """Expand Slurm's counts of tasks per node: "4(x3),1" gives 4, 4, 4, 1."""
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
     return [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
 
 
 def _first_host(nodes: str) -> str:
-    """That of "gpu[07-09,12],big1" is gpu07."""
+    """The first host of a Slurm node list: "gpu[07-09,12],big1" gives gpu07."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]

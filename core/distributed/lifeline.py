@@ -1,6 +1,6 @@
 """A child process that cannot outlive its parent, however the parent ends.
 
-The child reads its order from a pipe, which unlike a command line is private, and ends when the pipe closes.
+The child reads its request from a pipe, which unlike a command line is private, and exits when that closes.
 """
 
 import os
@@ -13,21 +13,21 @@ from typing import BinaryIO
 
 
 def start_on_lifeline(
-    command: Sequence[str], order: str, log: BinaryIO, env: Mapping[str, str]
+    command: Sequence[str], request: str, log: BinaryIO, env: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
-    """`order` is one line. The child has a session of its own, so a terminal's Ctrl-C doesn't reach it."""
+    """Start a child and send it the one-line `request`. Its own session shields the child from Ctrl-C."""
     child = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=env, start_new_session=True
     )
     assert child.stdin
-    with suppress(BrokenPipeError):  # its status will tell
-        child.stdin.write(f"{order}\n".encode())
+    with suppress(BrokenPipeError):  # the child has died, which its exit status will show
+        child.stdin.write(f"{request}\n".encode())
         child.stdin.flush()
     return child
 
 
 def hold_lifeline(last_act: Callable[[], None] = lambda: None) -> str:
-    """In the child: give the order, and from now on end as soon as the parent does."""
+    """In the child: return the parent's request, and from now on exit as soon as the parent does."""
 
     def watch() -> None:
         try:
@@ -36,6 +36,6 @@ def hold_lifeline(last_act: Callable[[], None] = lambda: None) -> str:
         finally:
             os._exit(1)
 
-    order = sys.stdin.buffer.readline().decode()
+    request = sys.stdin.buffer.readline().decode()
     threading.Thread(target=watch, daemon=True).start()
-    return order
+    return request

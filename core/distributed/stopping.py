@@ -16,7 +16,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class StopRequests:
-    """A process has one, so that a request and the clock hold across the runs of a recipe."""
+    """One per process, so that a stop request and the time budget carry across the stages of `train`."""
 
     def __init__(self) -> None:
         self._signal: signal.Signals | None = None
@@ -25,14 +25,14 @@ class StopRequests:
 
     @contextmanager
     def heeded(self) -> Iterator[None]:
-        """Take signals as requests, and start the clock. Within another such block, this does nothing."""
+        """Treat signals as requests to stop, and start the budget's clock. A nested block does nothing."""
         with ExitStack() as undo:
             if self._since is None:
                 self._since, self._launcher = time.monotonic(), launcher_processes()
                 undo.callback(setattr, self, "_since", None)
-                if threading.current_thread() is threading.main_thread():  # no other may set a handler
+                if threading.current_thread() is threading.main_thread():  # only it can set handlers
                     for number in _SIGNALS:
-                        before = signal.signal(number, self._note)  # None for one that Python didn't set
+                        before = signal.signal(number, self._note)  # None if Python set no handler
                         undo.callback(signal.signal, number, before or signal.SIG_DFL)
             yield
 
@@ -46,7 +46,7 @@ class StopRequests:
         return "the end of its launcher" if launcher_processes() != self._launcher else None
 
     def forget(self) -> None:
-        """A signal waits until it is acted on, so that one in a run's last step stops the next run."""
+        """Clear the signal once acted on. Until then it stays, so one in a last step stops the next run."""
         self._signal = None
 
     def _note(self, number: int, frame: FrameType | None) -> None:
@@ -54,7 +54,7 @@ class StopRequests:
             self.forget()
             raise KeyboardInterrupt
         self._signal = self._signal or signal.Signals(number)
-        if number == signal.SIGINT:  # not through the console, which the signal may have interrupted
+        if number == signal.SIGINT:  # bypass the console, whose own write the signal may have interrupted
             os.write(2, b"\nStopping when this step is saved. Press Ctrl-C again to stop without saving.\n")
 
 
@@ -65,7 +65,7 @@ stop_requests = StopRequests()
 def shielding_children() -> Iterator[None]:
     """Processes started in this block never get the signals that ask to stop.
 
-    A terminal, a launcher and Slurm signal all of a job's processes, and a rank needs its own to finish.
+    A terminal, a launcher and Slurm signal every process of a job, but a rank needs its children to finish.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     try:

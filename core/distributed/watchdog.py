@@ -1,6 +1,6 @@
-"""Ending a rank that makes no progress. That takes a second process, since a stuck one can do nothing.
+"""A second process that kills a rank which makes no progress, since a stuck rank cannot end itself.
 
-This file is that process's program too, so it imports the standard library alone.
+The watchdog runs this file as a script, so the file imports only the standard library.
 """
 
 import os
@@ -36,7 +36,7 @@ def _watch(parent: int, rank: int, seconds: float) -> None:
     while os.getppid() == parent:
         if silence + _TICK_SECONDS >= seconds:
             with suppress(OSError):  # the job's output may have closed
-                os.write(2, _last_words(rank, seconds).encode())
+                os.write(2, _timeout_message(rank, seconds).encode())
             os.kill(parent, signal.SIGKILL)
             return
         fed, _, _ = select.select([0], [], [], _TICK_SECONDS)
@@ -45,7 +45,7 @@ def _watch(parent: int, rank: int, seconds: float) -> None:
         silence = 0 if fed else silence + _TICK_SECONDS
 
 
-def _last_words(rank: int, seconds: float) -> str:
+def _timeout_message(rank: int, seconds: float) -> str:
     return (
         f"error on rank {rank}: No progress for {seconds:g} s, so this rank is killed. Run the same command "
         "to resume. If a step, a validation or a save can take that long, raise --timeout-minutes.\n"

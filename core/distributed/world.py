@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and the few ways in which ranks talk."""
+"""This process's rank and device, and the collective operations between ranks."""
 
 import atexit
 import os
@@ -26,12 +26,12 @@ from eventcap.core.tensors import send
 
 Value = TypeVar("Value")
 
-_PATIENCE = timedelta(minutes=30)  # for another rank, until training sets its own time-out
-# A waiting rank gives up before its watchdog would kill it, so that it can say why and close its logs.
+_TIMEOUT = timedelta(minutes=30)  # how long to wait for another rank, until training sets its own limit
+# A waiting rank times out at this share of the watchdog's limit, so that it can say why and close its logs.
 _WAITING_SHARE = 0.75
 _acting_alone = ContextVar("acting_alone", default=False)
 
-# NCCL's wordings, which differ between its versions.
+# Patterns for NCCL's error messages, whose wording differs between versions.
 _SHARED_GPU = re.compile("Duplicate GPU detected|Multiple Ranks are using the same GPU")
 _REMOTE_FAULT = re.compile("ncclRemoteError|remote process exited|closed by remote peer|reset by peer")
 
@@ -66,7 +66,7 @@ class World:
         return values
 
     def sum_any(self, values: Mapping[str, float]) -> dict[str, float]:
-        """Add up values over ranks whose keys may differ. It is slower than `sum`."""
+        """Add up values over ranks whose keys may differ. This is slower than `sum`."""
         totals: Counter[str] = Counter()
         for part in self.gather(dict(values)):
             totals.update(part)
@@ -100,7 +100,7 @@ class World:
         self.gather(None)
 
     def require_same(self, facts: dict[str, Any]) -> None:
-        """Nodes may hold different data under one path, or have been given different flags."""
+        """Refuse ranks whose `facts` differ: nodes may have other flags, or other data under one path."""
         first, *others = self.gather(facts)
         for rank, theirs in enumerate(others, start=1):
             if changes := differences(first, theirs):
@@ -111,7 +111,7 @@ class World:
 
     @contextmanager
     def watched(self, seconds: float) -> Iterator[Callable[[], None]]:
-        """Give a function that reports progress. The job ends if a rank goes `seconds` without calling it."""
+        """Yield a function that reports progress. The job ends if a rank does not call it for `seconds`."""
         if self.size == 1:
             yield lambda: None
             return
@@ -120,7 +120,7 @@ class World:
             watchdog = Watchdog(self.rank, seconds)
         with closing(watchdog), explaining_lost_contact():
             yield watchdog.feed
-        _limit_waiting(_PATIENCE)
+        _limit_waiting(_TIMEOUT)
 
 
 @contextmanager
@@ -131,7 +131,7 @@ def explaining_lost_contact() -> Iterator[None]:
     except RuntimeError as error:  # gloo's errors have no class of their own
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
-        raise EventcapError(f"{_diagnosis(str(error))} ({_gist(error)})") from None
+        raise EventcapError(f"{_diagnosis(str(error))} ({_cause(error)})") from None
 
 
 def _diagnosis(message: str) -> str:
@@ -152,7 +152,7 @@ def default_device() -> torch.device:
     place, gpus = find_place(), torch.cuda.device_count()
     if 1 < gpus <= place.local_rank:
         raise EventcapError(f"This node has {gpus} GPUs for {place.local_size} ranks. Start one rank a GPU.")
-    return torch.device("cuda", place.local_rank % gpus)  # Slurm may show each rank its own GPU alone
+    return torch.device("cuda", place.local_rank % gpus)  # Slurm may show each rank only its own GPU
 
 
 def join_world() -> World:
@@ -164,7 +164,7 @@ def join_world() -> World:
 
 
 def start_process_group(world: World) -> None:
-    """DeepSpeed needs one even in a lone process, which meets itself in memory and so needs no free port."""
+    """Start torch's process group. DeepSpeed needs one even for a lone process, which then uses no port."""
     os.environ["LOCAL_RANK"] = str(world.device.index or 0)  # DeepSpeed's way to choose the device
     if dist.is_initialized():
         return
@@ -176,14 +176,14 @@ def start_process_group(world: World) -> None:
         "nccl" if world.device.type == "cuda" else "gloo",
         rank=world.rank,
         world_size=world.size,
-        store=_meeting_store(world),
-        timeout=_PATIENCE,
+        store=_rendezvous_store(world),
+        timeout=_TIMEOUT,
     )
     atexit.register(dist.destroy_process_group)
 
 
-def _meeting_store(world: World) -> Any:
-    """None leaves it to torch, which listens on MASTER_PORT."""
+def _rendezvous_store(world: World) -> Any:
+    """The store for the ranks' rendezvous, or None for torch's default, which listens on MASTER_PORT."""
     if world.size == 1:
         return dist.HashStore()  # type: ignore[attr-defined]
     file = os.environ.get(MEETING_FILE)
@@ -206,16 +206,16 @@ def _join(place: Place) -> World:
     except RuntimeError as error:
         raise EventcapError(
             f"The ranks cannot meet at {host}:{port}. Check MASTER_ADDR and MASTER_PORT, and name the "
-            f"network in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME. ({_gist(error)})"
+            f"network in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME. ({_cause(error)})"
         ) from None
     return world
 
 
-def _gist(error: Exception) -> str:
+def _cause(error: Exception) -> str:
     """The part of an error that gives its cause.
 
-    NCCL's is its "Last error" line, or where that is empty, the line that names the kind of error.
-    Any other's is the first sentence, without the place in torch's source.
+    For NCCL, that is the "Last error" line or, if it is empty, the line that names the kind of error.
+    For other errors, it is the first sentence, without the location in torch's source.
     """
     message = str(error)
     if line := re.search(r"Last error:\n?(.+)", message) or re.search(r"\n(nccl\w+: .+)", message):
@@ -224,7 +224,7 @@ def _gist(error: Exception) -> str:
 
 
 def _limit_waiting(limit: timedelta) -> None:
-    """Set the time-out of every group. Only a private map lists those that DeepSpeed makes for gradients."""
+    """Set every process group's time-out. Only torch's private map lists the groups that DeepSpeed makes."""
     # Older versions of torch have only the private function, and newer ones warn of it.
     set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     for group in dist.distributed_c10d._world.pg_map:

@@ -1,1 +1,1 @@
-"""The MLflow store, and the addresses and checksums by which it knows models."""
+"""The MLflow store, and the addresses and checksums that identify the models in it."""

@@ -8,14 +8,14 @@ from eventcap.core.types import AnyPath
 
 RUN_ARTIFACT = "model"  # where a run keeps its model folder
 
-# One slash follows the colon, so an address passes through Path unchanged, wherever a folder's path does.
+# An address has one slash after the colon, so Path leaves it unchanged and it can stand in for a folder.
 _MODEL = re.compile(r"models:/+([^/:@]+)(?:/0*([1-9][0-9]{0,8})|[/@](?i:latest)|@([\w-]+))/?")
 _RUN = re.compile(rf"runs:/+([\w-]+)(?:/{RUN_ARTIFACT})?/?")
 
 
 @dataclass(frozen=True)
 class VersionAddress:
-    """With neither a version nor an alias, it stands for the latest version."""
+    """The address of a registered model. Without a version or an alias, it means the latest version."""
 
     name: str
     version: int | None = None

@@ -1,4 +1,4 @@
-"""The MLflow store: which one is meant, and opening it. Tracking and the registry share it."""
+"""Finding and opening the MLflow store, which tracking and the registry share."""
 
 import glob
 import logging
@@ -18,19 +18,19 @@ from filelock import FileLock
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import read_json
 
-NOTE_FILE = "mlflow.json"  # in a run folder
+NOTE_FILE = "mlflow.json"  # the file in a run folder that records its MLflow run and store
 _SQLITE = "sqlite:///"
-_DEFAULT_FILE = "mlflow.db"  # which `mlflow ui` opens when it is started in the same folder
+_DEFAULT_FILE = "mlflow.db"  # the file that `mlflow ui` opens when it is started in the same folder
 _default_file = ContextVar("default_file", default=Path(_DEFAULT_FILE))
 _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
-    # A silent server holds up all ranks, and MLflow's own limits would let it do so for many minutes.
+    # An unresponsive server holds up all ranks, and MLflow's default limits would allow many minutes of that.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_UV_AUTO_DETECT": "false",  # or a model takes along the project files of the current folder
+    "MLFLOW_UV_AUTO_DETECT": "false",  # keeps the current folder's project files out of a model
 }
 
 
@@ -41,7 +41,7 @@ class Store:
 
     @classmethod
     def find(cls, run: Path | None = None) -> Self:
-        """The one that the environment names, else the one that the run folder has used, else the default."""
+        """Find the store: the environment's, else the one that the run folder has used, else the default."""
         file = (run and _noted_file(run)) or _default_file.get().resolve()
         tracking = os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{file}"
         return cls(_absolute(tracking), _absolute(os.environ.get("MLFLOW_REGISTRY_URI") or tracking))
@@ -52,11 +52,11 @@ class Store:
 
     @property
     def local_uri(self) -> str | None:
-        """A server's address may hold a password, so only a local store's is written down."""
+        """A local store's URI, which is safe to record. None for a server's, which may hold a password."""
         return self.tracking_uri if sqlite_file(self.tracking_uri) else None
 
     def open(self) -> Any:
-        """A client, for reading. MLflow would make a store that is missing, and then find nothing in it."""
+        """Open a client for reading. A missing store is refused, where MLflow would create an empty one."""
         for file in filter(None, map(sqlite_file, (self.tracking_uri, self.registry_uri))):
             if not file.is_file():
                 raise EventcapError(
@@ -66,18 +66,18 @@ class Store:
         return _mlflow().MlflowClient(self.tracking_uri, self.registry_uri)
 
     def open_for_runs(self) -> tuple[Any, str]:
-        """A client and the id of the experiment to log to. Both are made if they are new."""
+        """Return a client and the id of the experiment to log to. A new store or experiment is created."""
         file = sqlite_file(self.tracking_uri)
         with _sqlite_store(file) if file else nullcontext():
             client = _mlflow().MlflowClient(self.tracking_uri, self.registry_uri)
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "eventcap")
             if experiment := client.get_experiment_by_name(name):
                 return client, experiment.experiment_id
-            # Left to MLflow, models would go to ./mlruns of whichever folder is the current one now.
+            # Fix the artifacts' location, or MLflow would use ./mlruns of whichever folder is current now.
             return client, client.create_experiment(name, file and f"{file}.artifacts")
 
     def open_for_models(self) -> tuple[Any, str]:
-        """As `open_for_runs`, and the registry, which may be a store of its own, is made too."""
+        """Like `open_for_runs`, but also create the registry, which may be a separate store."""
         client, experiment_id = self.open_for_runs()
         file = sqlite_file(self.registry_uri)
         with _sqlite_store(file) if file else nullcontext():
@@ -99,7 +99,7 @@ class Store:
             yield
         except EventcapError:
             raise
-        except Exception as error:  # each kind of store raises its own
+        except Exception as error:  # each kind of store raises its own exception types
             text = self.without_secrets(error)
             if re.search("Max retries exceeded|timeout exception|Connection aborted", text):
                 raise EventcapError(
@@ -110,7 +110,7 @@ class Store:
 
 
 def set_environment() -> None:
-    """Before MLflow is imported. What the user has set stays."""
+    """Set MLflow's variables, except those that the user has set. Call this before importing MLflow."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
 
@@ -120,7 +120,7 @@ def read_note(run: Path) -> dict[str, Any]:
 
 
 def find_run(client: Any, run_id: str | None) -> Any:
-    """None if the store lacks it, or it has been deleted."""
+    """Get an MLflow run by its id, or None if the store lacks it or it has been deleted."""
     found = run_id and if_exists(client.get_run, run_id)
     return found if found and found.info.lifecycle_stage == "active" else None
 
@@ -169,7 +169,7 @@ def _mlflow() -> Any:
 
 
 def _noted_file(run: Path) -> Path | None:
-    """`train` has no MLflow run of its own. Its stages have."""
+    """The SQLite store that a run folder has used. A folder of `train` records it in its stages' folders."""
     stages = sorted(run.glob(f"*/{NOTE_FILE}")) if (run / "run.json").exists() else []
     uris = (read_note(folder).get("default_uri") for folder in (run, *(note.parent for note in stages)))
     return next((sqlite_file(uri) for uri in uris if uri), None)
@@ -185,7 +185,7 @@ def _absolute(uri: str) -> str:
 
 
 def _shown(uri: str) -> str:
-    """Without a user, a password and a query."""
+    """The URI as messages show it: without its user, password and query."""
     return str(sqlite_file(uri) or re.sub(r"(?<=://).*@|^[^/]*@", "", uri).partition("?")[0])
 
 
@@ -193,7 +193,7 @@ def _shown(uri: str) -> str:
 def _sqlite_store(file: Path) -> Iterator[None]:
     """Make the store if it is new, and lock it.
 
-    Processes that make one at the same time crash, and one that a kill leaves half made never opens again.
+    Concurrent creation crashes MLflow, and a store that a kill leaves half made never opens again.
     """
     with FileLock(f"{file}.lock"):
         if not file.exists():

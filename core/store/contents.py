@@ -14,7 +14,7 @@ _UNLISTED = ("*.safetensors", "*.vocabulary.json")  # the files of format 1, who
 
 
 def model_files(folder: Path) -> list[Path]:
-    """Whatever else a user keeps in the folder is no part of the model."""
+    """List the files that belong to the model, leaving out anything else that a user keeps in the folder."""
     names: Iterable[str] = [file.name for pattern in _UNLISTED for file in folder.glob(pattern)]
     with suppress(EventcapError, LookupError, TypeError):
         names = set(read_json(folder / CONFIG_FILE)["sha256"])
@@ -30,7 +30,7 @@ def file_checksum(file: Path) -> str:
 
 
 def content_checksum(folder: Path) -> str:
-    """The checksum by which an MLflow store and the cache know a model."""
+    """The checksum that identifies a model in an MLflow store and in the cache."""
     lines = (f"{file.name} {file_checksum(file)}\n" for file in model_files(folder))
     return hashlib.sha256("".join(lines).encode()).hexdigest()
 
