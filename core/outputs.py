@@ -73,10 +73,11 @@ def not_ours(paths: Iterable[Path]) -> EventcapError:
     )
 
 
-def write_file(path: Path, content: bytes) -> None:
+def write_file(path: Path, content: bytes | Iterable[bytes]) -> None:
     """Replace the file in one step. If `path` is a link, the link stays and its target is replaced."""
     with _writing(path), _staging_for(target := _target(path)) as staging:
-        staging.write_bytes(content)
+        with staging.open("wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
         _flush(staging)
         staging.replace(target)
 
