@@ -65,7 +65,14 @@ class Predictor:
             for first in range(0, len(parts), size)
             for events in self.model.predict(parts[first : first + size], self.settings, space)
         )
-        return [_joined(video, each, found) for video, each in zip(videos, windows, strict=True)]
+        return [
+            [
+                event
+                for event in _joined(video, each, found)
+                if video.given_spans is not None or event.confidence >= self.settings.min_confidence
+            ]
+            for video, each in zip(videos, windows, strict=True)
+        ]
 
     def localise(
         self, videos: Sequence[VideoInput], texts: Sequence[Sequence[str]]

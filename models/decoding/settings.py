@@ -4,20 +4,20 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from eventcap.core.settings import Settings
+from eventcap.core.settings import Probability, Settings
 
 
 class DecodingSettings(Settings):
-    # With neither of these two, events are described greedily, and clips as the model's settings say.
+    # Without `beam_size` or `samples`, events are described greedily, and clips as the model's settings say.
     beam_size: PositiveInt | None = None  # 1 is greedy
     samples: Annotated[int, Field(ge=2)] | None = None  # captions drawn for a consensus
     length_penalty: float = 1.0  # finished beams compete by log-probability / length ** this
     no_repeat: NonNegativeInt = 3  # no run of this many words comes twice in a caption; 0 allows it
     max_events: PositiveInt = 100  # a guard against a model that never stops
-    windows: bool | None = (
-        None  # whether a long video goes through windows; None is yes, except under `paper`
-    )
-    batch_size: PositiveInt = 32  # videos
+    min_confidence: Probability = 0.0  # a detected event below this is dropped; a given one never is
+    # Whether a long video is read in overlapping windows. None means yes, except for the preset `paper`.
+    windows: bool | None = None
+    batch_size: PositiveInt = 32  # videos or windows in one pass
 
     @model_validator(mode="after")
     def _check_one_way(self) -> Self:
