@@ -1,0 +1,233 @@
+"""Splitting a command's work into parts that all write to the same --out.
+
+A part is a task of a job array, a rank of a launcher, or a lone process, which is part 1 of 1. Parts never
+talk to each other. Each keeps its work in a folder of its own, where it finds that work again after a kill,
+and the part that finishes last joins all the folders into the output.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from eventcap.core.console import say, warn
+from eventcap.core.distributed.environment import find_place
+from eventcap.core.errors import EventcapError, check_format_version, name_some
+from eventcap.core.files import json_bytes, read_json
+from eventcap.core.outputs import delete, write_file
+
+PARTS = ".parts"  # the work folder: inside an output that is a folder, and beside one that is a file
+FORMAT_VERSION = 1
+
+_PLAN_FILE = "plan.json"
+
+
+@dataclass(frozen=True)
+class Part:
+    number: int = 1  # counts from 1
+    count: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.count}"
+
+    def owns(self, video_id: str) -> bool:
+        """Whether the video is this part's. Only the id decides, so the order of the inputs is free."""
+        digest = hashlib.sha256(video_id.encode(errors="surrogatepass")).digest()
+        return int.from_bytes(digest[:8]) % self.count == self.number - 1
+
+    def share(self, total: int) -> range:
+        """This part's stretch of `range(total)`. Joined in order, the parts keep the order of the inputs."""
+        return range((self.number - 1) * total // self.count, self.number * total // self.count)
+
+
+def find_part(flag: str | None = None) -> Part:
+    """The part that `--part I/N` names. Under a launcher, each rank takes a share of that part."""
+    found = re.fullmatch(r"(\d+)/(\d+)", "1/1" if flag is None else flag)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise EventcapError(f"--part should be I/N with I from 1 to N, such as 2/8, not '{flag}'.")
+    place = find_place()
+    return Part((int(found[1]) - 1) * place.size + place.rank + 1, int(found[2]) * place.size)
+
+
+class Work:
+    """One part's work on an output. `working_on` makes it."""
+
+    def __init__(self, out: Path, root: Path, part: Part, inputs: str) -> None:
+        self.folder = root / f"part-{part.number}"  # holds whatever this part wrote before it was killed
+        self._out, self._root, self._part, self._inputs = out, root, part, inputs
+        self._lock = FileLock(self.folder.with_suffix(".lock"), blocking=False)
+        self._awaits_others = False
+
+    def finish(self, join: Callable[[list[Path]], object]) -> bool:
+        """Mark this part as done. If it is the last, call `join` with all parts' folders, and return True."""
+        with FileLock(self._root / "lock"):
+            write_file(self.folder.with_suffix(".done"), self._inputs.encode())
+            self._lock.release()
+            if missing := _missing(self._root, self._part.count, self._inputs):
+                say(f"Part {self._part} is done. {self._out} still needs {_name(missing, self._part.count)}.")
+                self._awaits_others = True
+                return False
+            join([self._root / f"part-{number}" for number in range(1, self._part.count + 1)])
+            _clear(self._root)
+        return True
+
+    def _start(self, settings: Mapping[str, object], overwrite: bool, precious: bool) -> None:
+        plan = json.loads(json.dumps({"parts": self._part.count, **settings}, default=str))
+        with FileLock(self._root / "lock"):
+            if (earlier := _read_plan(self._root)) not in (None, plan):
+                self._discard(earlier or {}, plan, overwrite, precious)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise self._in_use() from None
+            if earlier != plan:
+                write_file(self._root / _PLAN_FILE, json_bytes({"format_version": FORMAT_VERSION} | plan))
+            self.folder.mkdir(exist_ok=True)
+            self.folder.with_suffix(".done").unlink(missing_ok=True)
+
+    def _discard(
+        self, earlier: dict[str, Any], plan: dict[str, Any], overwrite: bool, precious: bool
+    ) -> None:
+        """Delete work that was done with other settings, or refuse to."""
+        changed = name_some(name for name in earlier | plan if earlier.get(name) != plan.get(name))
+        lone = earlier["parts"] == plan["parts"] == 1 and not precious
+        running = _is_running(self._root)
+        if running and plan["parts"] == 1:
+            raise self._in_use()
+        if running or (_holds_work(self._root) and not (overwrite or lone)):
+            raise EventcapError(
+                f"{self._out} was begun in {earlier['parts']:,} parts, and that work differs in: {changed}. "
+                "Finish it with the earlier command, choose another --out, "
+                "or pass --overwrite to start again once no part is running."
+            )
+        if _holds_work(self._root):
+            say(f"Starting {self._out} again, since the unfinished work on it differs in: {changed}.")
+        _clear(self._root)
+
+    def _in_use(self) -> EventcapError:
+        what = self._out if self._part.count == 1 else f"part {self._part} of {self._out}"
+        return EventcapError(f"Another job is writing to {what}. Wait, or choose another --out.")
+
+    def _stop(self) -> None:
+        """Leave the work folder behind only if there is something to resume, or to wait for."""
+        if self._awaits_others:
+            return
+        with FileLock(self._root / "lock"):
+            self._lock.release()
+            if not (
+                _holds_work(self._root) or any(self._root.glob("part-*.done")) or _is_running(self._root)
+            ):
+                _clear(self._root)
+                (self._root / "lock").unlink(missing_ok=True)
+        with suppress(OSError):
+            self._root.rmdir()
+
+
+@contextmanager
+def working_on(
+    out: Path,
+    part: Part,
+    settings: Mapping[str, object],
+    *,
+    is_folder: bool = False,
+    overwrite: bool = False,
+    precious: bool = False,
+    inputs: str = "",
+) -> Iterator[Work]:
+    """Start or resume one part of `out`. Call `finish` on the result before the block ends.
+
+    `settings` holds, as JSON, everything that decides the result, under names that a user would know. Work
+    that was done with other settings is never mixed in: it is refused, or deleted with `overwrite`. A lone
+    process simply starts again, unless its work is `precious`.
+
+    `inputs` is for commands whose work stays valid when videos are added. It is a digest of the list of
+    videos, and a part counts as done only for the list that it was given.
+    """
+    root = _work_folder(out, is_folder)
+    made_out, work = is_folder and not out.exists(), Work(out, root, part, inputs)
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        try:
+            work._start(settings, overwrite, precious)
+            yield work
+        finally:
+            work._stop()
+            if made_out:
+                with suppress(OSError):  # it stays unless it is empty
+                    out.rmdir()
+    except OSError as error:
+        raise EventcapError(f"Cannot write {out}: {error.strerror or error}.") from None
+
+
+def require_all_parts(out: Path) -> None:
+    """Call this before reading an output. If parts of it are missing, the error names them.
+
+    An earlier, whole output stays usable while parts are being added to it, and draws a warning.
+    """
+    root = _work_folder(out, is_folder=out.is_dir())
+    if (plan := _read_plan(root)) is None:
+        return
+    count = plan["parts"]
+    if count == 1:
+        fault = "the command that writes it has not finished. Wait for it, or run it again to resume"
+    elif missing := _missing(root, count):
+        fault = f"it lacks {_name(missing, count)}. Wait, or run the same command for each missing part"
+    else:
+        fault = "its parts are not joined yet. Wait, or run the same command for any one part"
+    if not (any(file != root for file in out.resolve().iterdir()) if out.is_dir() else out.exists()):
+        raise EventcapError(f"{out} is not complete: {fault}.")
+    if _holds_work(root) or _is_running(root):
+        warn(f"Reading the earlier {out}, since the new one is not complete: {fault}.")
+
+
+def _work_folder(out: Path, is_folder: bool) -> Path:
+    out = Path(os.path.realpath(out))
+    return out / PARTS if is_folder else out.with_name(out.name + PARTS)
+
+
+def _read_plan(root: Path) -> dict[str, Any] | None:
+    if not os.path.isfile(file := root / _PLAN_FILE):  # noqa: PTH113 - Path.is_file raises on a bad name
+        return None
+    check_format_version(plan := read_json(file), FORMAT_VERSION, file)
+    return {name: value for name, value in plan.items() if name != "format_version"}
+
+
+def _missing(root: Path, count: int, inputs: str | None = None) -> list[int]:
+    done = {file.name for file in root.glob("part-*.done") if inputs in (None, file.read_text())}
+    return [number for number in range(1, count + 1) if f"part-{number}.done" not in done]
+
+
+def _name(numbers: list[int], count: int) -> str:
+    return f"part{'s' * (len(numbers) > 1)} {name_some((f'{number}/{count}' for number in numbers), 10)}"
+
+
+def _holds_work(root: Path) -> bool:
+    return any(file.stat().st_size for file in root.glob("part-*/*"))
+
+
+def _is_running(root: Path) -> bool:
+    """A part holds its lock while it runs, and the system releases the lock when the part is killed."""
+    try:
+        for lock in root.glob("part-*.lock"):
+            with FileLock(lock, blocking=False):
+                pass
+    except Timeout:
+        return True
+    return False
+
+
+def _clear(root: Path) -> None:
+    """The marks go first and the plan last, so that a kill in between leaves no work that looks whole."""
+    for mark in [*root.glob("part-*.done"), *root.glob("part-*.lock"), *root.glob(".*.partial")]:
+        delete(mark)
+    for folder in root.glob("part-*"):
+        shutil.rmtree(folder)
+    (root / _PLAN_FILE).unlink(missing_ok=True)

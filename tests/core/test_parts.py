@@ -1,0 +1,102 @@
+"""Parts of one output: who does what, resuming, joining, and keeping other settings out."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from eventcap.core.distributed.journal import Journal, read_journal
+from eventcap.core.distributed.parts import Part, find_part, require_all_parts, working_on
+from eventcap.core.errors import EventcapError
+
+
+def run(out, part, model="a", finish=True, **options):
+    """A command whose part appends its own name to its journal, once."""
+
+    def join(folders):
+        out.write_text(" ".join(record for folder in folders for record, _ in read_journal(folder)))
+
+    with working_on(out, part, {"model": model}, **options) as work:
+        with Journal(work.folder) as journal:
+            if not journal.records:
+                journal.append(f"{model}{part.number}")
+        return finish and work.finish(join)
+
+
+@settings(derandomize=True, max_examples=30)
+@given(st.integers(1, 9), st.integers(0, 40), st.text())
+def test_the_parts_cover_everything_once(count, total, video_id):
+    parts = [Part(number, count) for number in range(1, count + 1)]
+    assert [item for part in parts for item in part.share(total)] == list(range(total))
+    assert sum(part.owns(video_id) for part in parts) == 1
+
+
+def test_ranks_share_out_the_part_of_their_job(monkeypatch):
+    assert (find_part(), find_part("2/3")) == (Part(1, 1), Part(2, 3))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert (find_part(), find_part("2/3")) == (Part(2, 2), Part(4, 6))
+
+
+@pytest.mark.parametrize("flag", ["0/3", "4/3", "2", "1/0", "a/b", ""])
+def test_a_bad_part_is_refused(flag):
+    with pytest.raises(EventcapError, match="--part should be I/N"):
+        find_part(flag)
+
+
+def test_the_last_part_joins_and_until_then_the_missing_are_named(tmp_path):
+    out = tmp_path / "out"
+    assert not run(out, Part(3, 3))
+    assert not run(out, Part(1, 3), finish=False)
+    with pytest.raises(EventcapError, match="lacks parts 1/3, 2/3"):
+        require_all_parts(out)
+    assert not run(out, Part(2, 3))
+    assert run(out, Part(1, 3))
+    assert out.read_text() == "a1 a2 a3"
+    assert list(tmp_path.iterdir()) == [out]
+
+
+def test_work_with_other_settings_is_never_mixed_in(tmp_path):
+    out = tmp_path / "out"
+    run(out, Part(1, 2))
+    with pytest.raises(EventcapError, match="differs in: model"):
+        run(out, Part(2, 2), model="b")
+    with pytest.raises(EventcapError, match="differs in: parts"):
+        run(out, Part(1, 1))
+    assert not run(out, Part(2, 2), model="b", overwrite=True)
+    assert run(out, Part(1, 2), model="b", overwrite=True)
+    assert out.read_text() == "b1 b2"
+
+
+def test_a_lone_process_starts_again_with_other_settings(tmp_path):
+    run(tmp_path / "out", Part(), finish=False)
+    with pytest.raises(EventcapError, match="differs in: model"):
+        run(tmp_path / "out", Part(), model="b", precious=True)
+    assert run(tmp_path / "out", Part(), model="b")
+    assert (tmp_path / "out").read_text() == "b1"
+
+
+def test_a_part_is_done_only_for_the_videos_that_it_was_given(tmp_path):
+    run(tmp_path / "out", Part(1, 2), inputs="few")
+    assert not run(tmp_path / "out", Part(2, 2), inputs="more")
+    assert run(tmp_path / "out", Part(1, 2), inputs="more")
+
+
+def test_a_running_part_is_neither_run_twice_nor_overwritten(tmp_path):
+    with working_on(tmp_path / "out", Part(1, 2), {"model": "a"}):
+        with pytest.raises(EventcapError, match="Another job is writing to part 1/2"):
+            run(tmp_path / "out", Part(1, 2))
+        with pytest.raises(EventcapError, match="differs in: model"):
+            run(tmp_path / "out", Part(2, 2), model="b", overwrite=True)
+
+
+def test_a_journal_cut_anywhere_keeps_its_whole_records_and_goes_on(tmp_path):
+    with Journal(tmp_path) as journal:
+        journal.append("first", b"12")
+        first = (tmp_path / "journal").stat().st_size
+        journal.append("second", b"345")
+    whole = (tmp_path / "journal").read_bytes()
+    for cut in range(first, len(whole)):
+        (tmp_path / "journal").write_bytes(whole[:cut] + bytes(cut % 2 * 64))
+        with Journal(tmp_path) as journal:
+            journal.append("third")
+        assert list(read_journal(tmp_path)) == [("first", b"12"), ("third", b"")]
