@@ -31,8 +31,8 @@ from eventcap.weakly.settings import WeaklySettings
 FORMAT_VERSION = 2
 PRESETS = ("tiny", "small", "base", "paper")
 _MODELS = ("init", "concept_model")
-# These suit one job and its machines, so the next job of the same run does not inherit them.
-_OF_ONE_JOB = {
+# These settings suit one job and its machines, so the next job of the same run does not inherit them.
+_PER_JOB_SETTINGS = {
     "stop_after_minutes",
     "timeout_minutes",
     "workers",
@@ -45,7 +45,7 @@ _OF_ONE_JOB = {
 
 @dataclass(frozen=True)
 class _Defaulted:
-    """The values that the user did not choose, by dotted name. Configs are equal whatever these are."""
+    """The values that the user did not choose, by dotted name. Comparisons of configs ignore them."""
 
     values: dict[str, Any] = field(default_factory=dict, compare=False)
 
@@ -56,10 +56,10 @@ class Config(Settings):
     format_version: int = FORMAT_VERSION
     preset: str
     train: list[str]  # folders of shards, by path or URL
-    weights: list[PositiveFloat] | None = None  # one for each of them; None weighs them by their sizes
+    weights: list[PositiveFloat] | None = None  # one for each source in `train`; None weighs by size
     stitch: bool = False
     val: str | None = None
-    init: Path | None = None  # a folder or an address, as is the next
+    init: Path | None = None  # this and `concept_model` are each a folder or an MLflow address
     concept_model: Path | None = None
     train_concepts: bool = False  # whether `train` begins by training a concept model
     ignore_feature_space: bool = False
@@ -75,11 +75,11 @@ class Config(Settings):
 
     @property
     def versions(self) -> dict[str, str]:
-        """The fixed address that `load_config` put in the place of each alias."""
+        """The fixed address that `load_config` resolved each model alias to."""
         return self._versions
 
     def resumed_in(self, out: Path) -> "Config":
-        """With the settings and model versions of the run in `out`, wherever the user chose no others."""
+        """This config, with the settings and model versions of the run in `out` where the user chose none."""
         config = self._with_versions_of(out)
         now = flatten(config.model_dump(mode="json"))
         defaulted = {name for name, value in self._defaulted.values.items() if now.get(name) == value}
@@ -88,11 +88,11 @@ class Config(Settings):
             return config
         kept = {name: value for name, value in stored.items() if name in defaulted and value != now.get(name)}
         _say_kept(out, kept)
-        # All of the result counts as chosen, so the stages of `train` follow it, not their own older files.
+        # The result counts as the user's choice, so the stages of `train` follow it and not their own files.
         return with_settings(config, kept, f"{out} and the settings")
 
     def _with_versions_of(self, out: Path) -> Self:
-        """With the versions that the run in `out` began from, for aliases that have moved since."""
+        """This config, with each alias resolved as it was when the run in `out` began."""
         began = {alias: fixed for alias, fixed in stored_versions(out).items() if alias in self.versions}
         moved = {self.versions[alias]: Path(fixed) for alias, fixed in began.items()}
         models = {key: getattr(self, key) for key in _MODELS}
@@ -133,7 +133,7 @@ def load_config(
 
     With `init`, the preset and the network's settings default to that model's. `out` is the run folder
     that the config is for. If it holds a run, that run's settings take the preset's place, and an alias
-    stands for the version that it did when the run began.
+    resolves to the same version as when the run began.
     """
     given = _read_file(Path(file)) if file is not None else {}
     sources = [str(each) for each in ([train] if isinstance(train, str | PathLike) else train)]
@@ -149,8 +149,8 @@ def load_config(
 
     asked = {key: str(given[key]) for key in _MODELS if given.get(key)}
     with default_store_of(run):
-        versions = _fix_versions(asked.values(), run)
-        given |= {key: versions.get(_spelt(model), _spelt(model)) for key, model in asked.items()}
+        versions = _resolve_aliases(asked.values(), run)
+        given |= {key: versions.get(_canonical(model), _canonical(model)) for key, model in asked.items()}
         start = load_as(UedvcModel, given["init"]) if given.get("init") else None
     preset_name = given.get("preset", stored.get("preset", start.preset if start else "base"))
     defaults = _read_preset(preset_name) | {"preset": preset_name}
@@ -170,12 +170,12 @@ def load_config(
 
 
 def class_defaults() -> dict[str, Any]:
-    """By dotted name. A run from before a setting existed behaved as its default here says."""
+    """Every setting's default, by dotted name. A run that predates a setting behaved as its default says."""
     return flatten(Config(preset="base", train=[]).model_dump(mode="json", exclude={"preset", "train"}))
 
 
 def _stored_run(out: Path, preset: str | None) -> dict[str, Any]:
-    """The settings that the run in `out` resumes with, by dotted name, unless `preset` is another's."""
+    """The stored settings of the run in `out`, by dotted name. Empty if `preset` is not the run's preset."""
     identity = stored_identity(out) or {}
     is_sweep = identity.get("stage", "").startswith("tune ")
     files = list(out.glob("trials/*/config.yaml" if is_sweep else "config.yaml")) if identity else []
@@ -184,8 +184,8 @@ def _stored_run(out: Path, preset: str | None) -> dict[str, Any]:
     file = max(files, key=lambda each: each.stat().st_mtime_ns)
     content = _read_file(file)
     if is_sweep:
-        # A trial has its own seed and swept values. What all trials share is in the sweep's identity, where
-        # data and models are only checksums, so those have to be given again.
+        # Each trial has its own seed and swept values, so take the shared ones from the sweep's identity.
+        # The identity holds only checksums of the data and models, so the user has to name those again.
         shared = {key: value for key, value in identity.items() if key in Config.model_fields}
         content = _merged(content, shared | {"train": [], "weights": None} | dict.fromkeys(("val", *_MODELS)))
     stored = flatten(Config.parse(content, file).model_dump(mode="json"))
@@ -193,23 +193,23 @@ def _stored_run(out: Path, preset: str | None) -> dict[str, Any]:
         stored["weights"] = identity["weights"]
     if preset not in (None, stored["preset"]):
         return {}
-    return {name: value for name, value in stored.items() if _OF_ONE_JOB.isdisjoint(name.split("."))}
+    return {name: value for name, value in stored.items() if _PER_JOB_SETTINGS.isdisjoint(name.split("."))}
 
 
 def _say_kept(out: Path, kept: dict[str, Any]) -> None:
-    """Names alone, since a value may be long."""
+    """Tell the user which stored settings the run keeps, by name only, since a value may be long."""
     if kept:
         say(f"The run in {out} keeps its own {name_some(kept)}.")
 
 
 def with_settings(config: Config, settings: Mapping[str, object], source: str) -> Config:
-    """The config with other values, by dotted name. An error names them as `source`."""
+    """Copy the config with other values, given by dotted name. An error names `source` as their origin."""
     changed = Config.parse(_overridden(config.model_dump(mode="json"), settings), source)
     return _with_absolute_paths(changed, config.versions)
 
 
 def _with_absolute_paths(config: Config, versions: dict[str, str]) -> Config:
-    """They keep the run's config.yaml usable from any folder."""
+    """Make the config's paths absolute, so that the run's config.yaml works from any folder."""
     config = config.model_copy(
         update={
             "train": [as_location(place) for place in config.train],
@@ -222,15 +222,15 @@ def _with_absolute_paths(config: Config, versions: dict[str, str]) -> Config:
     return config
 
 
-def _fix_versions(models: Iterable[str], run: Path | None) -> dict[str, str]:
-    """The version behind each alias, or latest, among `models`."""
+def _resolve_aliases(models: Iterable[str], run: Path | None) -> dict[str, str]:
+    """Resolve each address in `models` that names an alias or `latest` to a fixed version."""
     addresses = [parse_address(model) for model in models if is_address(model)]
     moving = [str(each) for each in addresses if isinstance(each, VersionAddress) and not each.version]
     began = stored_versions(run) if run and moving else {}
     return {alias: began.get(alias) or str(look_up(alias).address) for alias in moving}
 
 
-def _spelt(model: str) -> str:
+def _canonical(model: str) -> str:
     return str(parse_address(model)) if is_address(model) else model
 
 

@@ -21,7 +21,7 @@ INTERRUPTED = 130
 def exit_status(arguments: Sequence[str]) -> Iterator[None]:
     command = next((word for word in arguments if not word.startswith("-")), None)
     place = Place()
-    # Training heeds a request to stop from the start, so that a signal cannot kill it while it loads.
+    # Training handles stop signals from the start, so that one cannot kill it while it loads.
     with stop_requests.heeded() if command in TRAINING_COMMANDS else nullcontext():
         try:
             place = find_place()
@@ -31,7 +31,7 @@ def exit_status(arguments: Sequence[str]) -> Iterator[None]:
                 sys.stderr.write(f"{stop}\n")
             _exit(RESUME_ME, place)
         except EventcapError as error:
-            # Every rank speaks, since a launcher ends the others as soon as one has failed.
+            # Every rank prints its error, since a launcher kills the others as soon as one has failed.
             rank = f" on rank {place.rank}" if place.size > 1 else ""
             sys.stderr.write(f"error{rank}: {error}\n")
             record("error", str(error))
@@ -50,7 +50,7 @@ def exit_status(arguments: Sequence[str]) -> Iterator[None]:
 def _exit(status: int, place: Place) -> NoReturn:
     if place.size == 1:
         sys.exit(status)
-    # An orderly exit could wait for ever on a rank that is gone, or die of the launcher's next signal.
+    # Skip Python's shutdown, which could wait for ever on a dead rank, or die of the launcher's next signal.
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

@@ -35,7 +35,7 @@ class TrainingFlags:
     train: Annotated[list[str], tyro.conf.arg(metavar="SHARDS...")] = field(default_factory=list)
     """The shards to train on: one or more sources, by path or URL."""
     weights: Annotated[list[float], tyro.conf.arg(metavar="W...")] = field(default_factory=list)
-    """How often each source is drawn, relative to the others. By default, as its size."""
+    """How often each source is drawn, relative to the others. By default, in proportion to its size."""
     stitch: bool = False
     """Join random clips into untrimmed videos, so that they teach detection too."""
     val: Annotated[str | None, tyro.conf.arg(metavar="SHARDS")] = None
@@ -51,13 +51,13 @@ class TrainingFlags:
     steps: int | None = None
     """Optimiser steps, for each stage."""
     seed: int | None = None
-    """Decides the first weights, the order of the data, the masks and dropout."""
+    """The seed of the initial weights, the order of the data, the masks and dropout."""
     batch_size: int | None = None
-    """Rows a step, over all ranks."""
+    """Rows per step, over all ranks."""
     micro_batch_size: int | None = None
-    """Rows a forward pass. It changes the memory used, not what is learned."""
+    """Rows per forward pass. This changes the memory used, not what is learned."""
     learning_rate: float | None = None
-    """The rate after warm-up."""
+    """The learning rate after warm-up."""
     validate_every: int | None = None
     """Steps between validations."""
     checkpoint_every: int | None = None
@@ -65,23 +65,23 @@ class TrainingFlags:
     checkpoint_minutes: float | None = None
     """The longest time between checkpoints."""
     keep_checkpoints: int | None = None
-    """How many of the newest checkpoints to keep, beside the best."""
+    """How many of the newest checkpoints to keep, besides the best one."""
     stop_after_minutes: float | None = None
     """A time budget, after which the job saves and exits with status 75."""
     timeout_minutes: float | None = None
-    """The time within which a stuck rank ends a job of several."""
+    """End a job of several ranks if one of them is stuck for this long."""
     workers: int | None = None
     """Data-loading processes for each rank: by default none on a CPU, and up to 4 for a GPU."""
     precision: Literal["float32", "bf16", "fp16"] | None = None
-    """Of the forward and backward passes. The weights are always float32."""
+    """The precision of the forward and backward passes. The weights are always float32."""
     zero_stage: Literal[0, 1, 2, 3] | None = None
-    """What the ranks share out: nothing, the optimiser, the gradients too, or the weights too."""
+    """What ZeRO shards over the ranks: 0 nothing, 1 the optimiser, 2 also gradients, 3 also weights."""
     deepspeed_config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
     """A DeepSpeed JSON of your own. A value that conflicts with these settings is an error."""
     ignore_feature_space: bool = False
     """Accept features of the right width whose feature space has another name."""
     register: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
-    """Make the finished model a version of this name in the MLflow model registry."""
+    """Register the finished model under this name in the MLflow model registry."""
     set: Annotated[list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="NAME=VALUE...")] = (
         field(default_factory=list)
     )
@@ -110,7 +110,7 @@ class TrainingFlags:
         return settings | {name: value for name, value in flags.items() if value is not None}
 
     def _own(self) -> dict[str, object]:
-        """The settings behind a subclass's flags."""
+        """The settings that a subclass's flags give, by dotted name."""
         return {}
 
 
@@ -121,9 +121,9 @@ class ModelFlags(TrainingFlags):
     new_feature_space: bool = False
     """Give the model in --init a new input projection for any features that it has not seen."""
     concept_model: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
-    """A model from `eventcap concepts`, whose concept features a new network gets too."""
+    """A model from `eventcap concepts`, whose concept features are added to a new network's input."""
     compile: bool = False
-    """Run UEDVC's layers through torch.compile. It takes a minute at the start."""
+    """Run UEDVC's layers through torch.compile, which takes about a minute at the start."""
 
     def settings(self, *stages: str) -> dict[str, object]:
         compiled = [stage for stage in stages if stage != "concepts"] if self.compile else []
@@ -155,7 +155,7 @@ class PretrainFlags(ModelFlags):
 @dataclass(frozen=True, kw_only=True)
 class FinetuneFlags(ModelFlags):
     task: Literal["detection", "captioning", "both"] | None = None
-    """What to learn: both, or captioning where the data are clips."""
+    """What to learn. The default is both, or captioning where the data are clips."""
     best_by: Annotated[str | None, tyro.conf.arg(metavar="SCORE")] = None
     """The validation score that picks the model: loss, f1, cider, meteor, soda_c and so on."""
 
@@ -184,7 +184,7 @@ class WeaklyFlags(TrainingFlags):
 
 
 def _read_deepspeed_config(path: Path) -> dict[str, object]:
-    """The settings that the file stands for. They hold its content, so that config.yaml is complete."""
+    """Turn a DeepSpeed config file into settings. They hold its content, so that config.yaml is complete."""
     from eventcap.training.deepspeed_config import implied_settings
 
     content = read_json(path)

@@ -57,7 +57,7 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
     if job == "both" and config.pretrain.detector_lambda is not None:
         jobs = ["detection", "captioning"]
 
-    # Whatever would stop fine-tuning is found now, not after hours of pretraining.
+    # Check now for whatever would stop fine-tuning, and not after hours of pretraining.
     for settings in (config.pretrain, config.finetune):
         BatchPlan.make(settings, world)
     for each in jobs:
@@ -74,13 +74,13 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
             concepts = run_concepts(target, out / "concepts").absolute()
             config = config.model_copy(update={"concept_model": concepts, "train_concepts": False})
         models = [_train_for(each, config, target, out, f"-{each}" if len(jobs) > 1 else "") for each in jobs]
-        world.on_leader(lambda: _join(models, run.model))
+        world.on_leader(lambda: _merge_models(models, run.model))
         _score(target, job, run.model, out)
     return run.model
 
 
 def _check_result_files(out: Path, overwrite: bool) -> None:
-    """A user may have put files of these names into a run folder since it was made."""
+    """Refuse to replace a user's own predictions.json or scores.json in the run folder."""
     check_file(out / PREDICTIONS_FILE, is_own_predictions, overwrite=overwrite)
     check_file(out / SCORES_FILE, lambda file: "baseline_fits" in read_json(file), overwrite=overwrite)
 
@@ -88,7 +88,7 @@ def _check_result_files(out: Path, overwrite: bool) -> None:
 def for_target_sources(config: Config, data: Data) -> Config:
     """The config with only the sources to fine-tune on (section 4.4): those like the validation data.
 
-    Without any, they are those like the first source with timed events.
+    Without validation data, they are the sources like the first one that has timed events.
     """
     sources = data.train.sources
     example = data.val or next((s.shards for s in sources if s.shards.has_timed_events), sources[0].shards)
@@ -125,7 +125,7 @@ def _run_stage(stage: Callable[[Config, Path], Path], config: Config, run: Path)
 
 
 def _set_aside_if_stale(run: Path, config: Config) -> None:
-    """When a stage has been given more steps, what was built on its earlier model cannot resume."""
+    """Set a stage's folder aside if the model that it started from has changed, as it then cannot resume."""
     identity = stored_identity(run)
     models = {"init": config.init, "concept_model": config.concept_model}
     if identity and any(
@@ -135,7 +135,7 @@ def _set_aside_if_stale(run: Path, config: Config) -> None:
         say(f"The model that {run} starts from has changed, so it starts again. The earlier run is {aside}.")
 
 
-def _join(folders: list[Path], out: Path) -> None:
+def _merge_models(folders: list[Path], out: Path) -> None:
     models = [load_as(UedvcModel, folder) for folder in folders]
     networks = {role: network for model in models for role, network in model.networks.items()}
     save_model(replace(models[0], networks=networks), out)
@@ -151,7 +151,7 @@ def _score(config: Config, job: Job, model: Path, out: Path) -> None:
         out=out / PREDICTIONS_FILE,
         given_events=job == "captioning",
         ignore_feature_space=config.ignore_feature_space,
-        overwrite=True,  # it was checked before the training
+        overwrite=True,  # `_check_result_files` checked this path before training
     )
     join_world().on_leader(lambda: _evaluate(config, val, out, given_events=job == "captioning"))
 

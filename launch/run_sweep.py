@@ -28,7 +28,7 @@ _NOT_SWEPT = {
     "val": "Trials are compared on the same data.",
     "best_by": "Trials are compared by the same score.",
     "preset": "Sweep the settings in which the presets differ.",
-    "format_version": "It is no setting.",
+    "format_version": "It is not a training setting.",
     "stop_after_minutes": "It is the budget of the whole sweep.",
 }
 
@@ -48,9 +48,9 @@ def run_sweep(
 ) -> Path:
     """Run a sweep around `config` in the folder `out`, or resume it there. Returns the best model's folder.
 
-    Ray is started on this machine, unless `address` names a cluster. A trial has `ranks`, each with `cpus`
-    and `gpus`, and at most `parallel` trials run at once. `overwrite` lets the sweep replace files in `out`
-    that it did not write.
+    Ray is started on this machine, unless `address` names a cluster. A trial has `ranks` processes, each
+    with `cpus` cores and `gpus` GPUs. At most `parallel` trials run at once. `overwrite` lets the sweep
+    replace files in `out` that it did not write.
     """
     if find_place().size > 1:
         raise EventcapError("A sweep starts its own ranks. Run it without a launcher, and pass --ranks.")
@@ -107,7 +107,7 @@ def _trials(config: Config, sweep: Sweep, out: Path, ranks: int) -> list[Trial]:
         _check_name(name, config, sweep)
     trials: dict[str, Trial] = {}
     points = sweep.points(config.seed)
-    for seed in range(config.seed, config.seed + sweep.seeds):  # a first answer comes before its repeats
+    for seed in range(config.seed, config.seed + sweep.seeds):  # every point runs once before any repeats
         for point in points:
             trial = _trial(config, sweep.command, point, seed, out, ranks)
             trials[trial.name] = trial
@@ -122,7 +122,7 @@ def _trials(config: Config, sweep: Sweep, out: Path, ranks: int) -> list[Trial]:
 
 
 def _check_name(name: str, config: Config, sweep: Sweep) -> None:
-    """A setting that no trial reads would give a table of one result, over and over."""
+    """Refuse a setting that cannot be swept, or that no trial reads, so that all would score the same."""
     section, key = name.partition(".")[0], name.rpartition(".")[2]
     if key in _NOT_SWEPT:
         raise EventcapError(f"{name} cannot be swept. {_NOT_SWEPT[key]}")
@@ -154,10 +154,10 @@ def _trial(shared: Config, command: str, point: Point, seed: int, out: Path, ran
             "With pretrain.detector_lambda, `train` makes two networks, and a trial is judged by one. "
             "Pass --task detection or --task captioning, or --set pretrain.detector_lambda=null."
         )
-    if ranks > 1:  # so that one process, given the trial's config, draws the same dropout
+    if ranks > 1:  # record the sizes, so that one process given this config draws the same dropout
         sizes = {f"{stage}.micro_batch_size": plan.micro_batch_size for stage, plan in plans.items()}
         config = with_settings(config, sizes, source)
-    # The values as they were understood, so that 1e-3 and 0.001 are one trial.
+    # Use the parsed values, so that 1e-3 and 0.001 are the same trial.
     settings = stored_settings(config)
     point = {name: _look_up(settings, name) for name in point}
     return Trial(

@@ -1,4 +1,4 @@
-"""The table of stages. The commands, sweeps and Slurm jobs all follow from it.
+"""The table of stages, from which the commands, sweeps and Slurm jobs are built.
 
 Each function here imports its task when it is called, so that `eventcap --help` need not wait for torch.
 """
@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 
 
 class Stage(NamedTuple):
-    name: str  # of its command, and of its section of settings in `Config`
+    name: str  # the name of its command, and of its section of settings in `Config`
     summary: str  # for --help
     flags: type[TrainingFlags]
-    # From a config, its data and the run folder. It returns the config too, with any choice that it has made.
+    # Builds the task from a config, its data and the run folder. Also returns the config, with any choices.
     make_task: Callable[["Config", "Data", Path], tuple["Config", "Task[Any]"]]
     slurm_template: str = "pretrain"
-    # The validation score that judges a sweep's trials, given the one asked for. None if it cannot be swept.
+    # Chooses the score that judges a sweep's trials, given the user's choice. None if it cannot be swept.
     sweep_score: Callable[["Config", "Data", str | None], str] | None = None
     shared_settings: tuple[str, ...] = ("model",)  # the sections that it reads besides its own
 
@@ -87,7 +87,7 @@ def _weak_supervision(config: "Config", data: "Data", out: Path) -> tuple["Confi
 
 
 def _weak_score(config: "Config", data: "Data", asked: str | None) -> str:
-    """Given timestamps, a sweep prefers a score to the loss, which a swept setting may itself change."""
+    """Choose a sweep's score. With timestamps, avoid the loss, which a swept setting may itself change."""
     from eventcap.finetune.validation import Validator
     from eventcap.weakly.validation import make_weak_validator
 

@@ -29,7 +29,7 @@ from eventcap.training.loop import fit
 from eventcap.training.run_folder import RunFolder, stored_identity
 from eventcap.training.settings import FREE_ON_RESUME
 
-# A resumed run may change these: they decide how long it runs and how, not what a step learns from.
+# A resumed run may change these settings, since they do not affect what a step learns from.
 _FREE_ON_RESUME = FREE_ON_RESUME | {"meteor", "compile"}
 
 
@@ -76,7 +76,7 @@ def run_finetuning(
     overwrite: bool = False,
     losses: Sequence[Loss] = (),
 ) -> Path:
-    """Fine-tune `config.init`, or a new network. The rest is as in `run_pretraining`."""
+    """Fine-tune `config.init`, or a new network. The arguments and result are as in `run_pretraining`."""
     return run_stage("finetune", config, out, register, overwrite, losses)
 
 
@@ -88,7 +88,7 @@ def run_weakly(
     overwrite: bool = False,
     losses: Sequence[Loss] = (),
 ) -> Path:
-    """Train EC-SL, which needs no timestamps. The rest is as in `run_pretraining`."""
+    """Train EC-SL, which needs no timestamps. The arguments and result are as in `run_pretraining`."""
     return run_stage("weakly", config, out, register, overwrite, losses)
 
 
@@ -104,11 +104,11 @@ def run_task(
     """Train a network of your own on the config's data, by its `pretrain` schedule. Returns the model folder.
 
     Args:
-        network: It is called on a list of `Sample`s, and returns each loss by name, summed over them.
+        network: A module that takes a list of `Sample`s, and returns each loss by name, summed over them.
         config: From `load_config`. Videos are averaged down to its `model.max_frames`.
         out: The run folder. The same call resumes there.
         losses: The weight of each loss.
-        learning_rates: A rate of their own for some of the network's children, by name. 0 freezes one.
+        learning_rates: Separate rates for some of the network's child modules, by name. 0 freezes one.
         overwrite: Delete another run, or other files, that are in this one's way.
     """
     if config.init or config.concept_model or config.stitch:
@@ -139,7 +139,7 @@ def run_stage(
         config, task = STAGES[name].make_task(config, data, Path(out))
         with closing(task):
             run = run_folder(config, data, Path(out), name, [name], overwrite)
-            if task.best_by and "best_by" in run.identity[name]:  # the setting may have left the choice open
+            if task.best_by and "best_by" in run.identity[name]:  # record the score that the task chose
                 run.identity[name]["best_by"] = task.best_by
             if losses:
                 run.identity["losses"] = {loss.name: loss.weight for loss in losses}
@@ -149,7 +149,7 @@ def run_stage(
 
 @contextmanager
 def training(config: Config, out: Path, register: str | None, overwrite: bool = False) -> Iterator[Config]:
-    """What comes before and after every trainer. It gives the config to train by."""
+    """Wrap a training command: check `out` and `register`, yield the config, and then upload the model."""
     world = join_world()
     world.on_leader(lambda: check_folder(out))
     with default_store_of(out):
@@ -181,7 +181,7 @@ def open_data(config: Config) -> Data:
 def run_folder(
     config: Config, data: Data, out: Path, stage: str, sections: list[str], overwrite: bool = False
 ) -> RunFolder:
-    """Data and the first model count by their checksums, so a run survives their being moved."""
+    """Describe a run. Its data and starting models are identified by checksums, so they may be moved."""
     settings = stored_settings(config)
     stored = stored_identity(out) or {}
     identity = {
@@ -208,7 +208,7 @@ def run_folder(
 
 
 def stored_settings(config: Config) -> dict[str, Any]:
-    """These are written down and sent to MLflow, where a URL's password must not go."""
+    """The settings to write to disk and to MLflow, without the passwords in their URLs."""
     return config.model_dump(mode="json") | {
         "train": list(map(without_secrets, config.train)),
         "val": config.val and without_secrets(config.val),
@@ -216,7 +216,7 @@ def stored_settings(config: Config) -> dict[str, Any]:
 
 
 def model_identity(model: Path | None, stored: str | None) -> str | None:
-    """The checksum by which a run knows the model that it starts from. `stored` is run.json's."""
+    """The checksum of a run's starting model, in the same format as `stored`, the one in run.json."""
     if model is None:
         return None
     folder = find_model(model)

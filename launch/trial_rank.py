@@ -17,12 +17,12 @@ from eventcap.tune.trial import Trial
 
 
 def main() -> None:
-    order = json.loads(hold_lifeline())
-    trial = Trial.model_validate(order["trial"])
+    request = json.loads(hold_lifeline())
+    trial = Trial.model_validate(request["trial"])
     record_messages_in(trial.messages)
-    with suppress(OSError):  # another node may lack it. The config's paths are absolute in any case.
-        os.chdir(order["working_folder"])
-    with exit_status([trial.command]), under_run(order["mlflow_run"]):
+    with suppress(OSError):  # this node may lack the folder, and the config's paths are absolute anyway
+        os.chdir(request["working_folder"])
+    with exit_status([trial.command]), under_run(request["mlflow_run"]):
         train = partial(run_stage, trial.command) if trial.command in STAGES else run_recipe
         train(Config.parse(trial.config, trial.name), trial.folder)
 

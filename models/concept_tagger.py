@@ -24,14 +24,14 @@ BOUNDARIES = ("start", "middle", "end")
 
 
 class ConceptNetworkSettings(Settings):
-    width: Annotated[int, Field(gt=0, multiple_of=2)] = 512  # of the concept features: both directions
+    width: Annotated[int, Field(gt=0, multiple_of=2)] = 512  # the hidden size of both directions together
     layers: PositiveInt = 1
     dropout: Dropout = 0.2
     folds: PositiveInt = 3  # 1 gives training videos the features of a tagger that has seen their labels
 
 
 class Tags(NamedTuple):
-    """Logits, (rows, frames, tags). Overlapping events can give a frame several of each."""
+    """Logits of shape (rows, frames, tags). Overlapping events can give a frame several tags of each kind."""
 
     concepts: Tensor
     boundaries: Tensor
@@ -41,8 +41,8 @@ class ConceptNetwork(Standardizing):
     """A BiLSTM for each fold of the training videos.
 
     A tagger's features are too good on the videos that it trained on. So with several folds, each BiLSTM
-    leaves one fold out, and gives that fold's features. They start equal and share their output layers,
-    which keeps their hidden states in one space.
+    leaves one fold out, and gives that fold's features. The BiLSTMs start equal and share their output
+    layers, which keeps their hidden states in one space.
     """
 
     def __init__(self, settings: ConceptNetworkSettings, feature_width: int, concepts: int) -> None:
@@ -55,13 +55,13 @@ class ConceptNetwork(Standardizing):
         self.boundary_head = nn.Linear(settings.width, len(BOUNDARIES))
 
     def states(self, features: Tensor, present: Tensor, fold: int) -> Tensor:
-        """(rows, frames, feature width) to (rows, frames, width), by the BiLSTM that leaves `fold` out."""
+        """Hidden states, (rows, frames, width), from the BiLSTM that was trained without `fold`."""
         return self.folds[fold](self.standardize(features), present)
 
     def forward(self, features: Tensor, present: Tensor, folds: Tensor | None = None) -> Tensor:
-        """The features of training videos, each in its fold, or without `folds` those of new videos.
+        """Compute concept features. `folds`, on the host, gives each training video's fold.
 
-        `folds` is on the host.
+        New videos have no `folds`, and get the mean of all the BiLSTMs.
         """
         if folds is None:
             return torch.stack([self.states(features, present, k) for k in range(len(self.folds))]).mean(0)
@@ -77,7 +77,7 @@ class ConceptNetwork(Standardizing):
 
 
 class _BiLSTM(nn.Module):
-    """Two one-way LSTMs a layer, since packed sequences would take torch off its fast path on a CPU."""
+    """A BiLSTM made of one-way LSTMs, since packed sequences would take torch off its fast path on a CPU."""
 
     def __init__(self, settings: ConceptNetworkSettings, feature_width: int) -> None:
         super().__init__()
@@ -133,7 +133,7 @@ class ConceptModel(TrainedModel):
         return "It only gives concept features. Train with it as --concept-model."
 
     def folds(self, video_ids: Sequence[str]) -> torch.Tensor:
-        """A video's fold depends on its id alone, so it is the same in any shards."""
+        """Assign each video to a fold by its id alone, so that it has the same fold in any shards."""
         hashes = [zlib.crc32(name.encode(errors="backslashreplace")) for name in video_ids]
         return torch.tensor(hashes) % self.module.settings.folds
 
@@ -141,7 +141,7 @@ class ConceptModel(TrainedModel):
     def appended_to(self, features: Tensor, present: Tensor, folds: Tensor | None) -> Tensor:
         """The features, (rows, frames, width), with the concept features after them along the width."""
         module = self.module.eval()
-        if module.mean.device != features.device:  # on a GPU, every move lays the LSTMs out anew
+        if module.mean.device != features.device:  # on a GPU, each `to` repacks the LSTMs' weights
             module.to(features.device)
         with torch.autocast(features.device.type, enabled=False):
             states = module(features.float(), send(present, features.device), folds)
@@ -159,11 +159,11 @@ class ConceptModel(TrainedModel):
 
     @classmethod
     def load(cls, folder: Path, config: dict[str, Any], device: torch.device | str) -> Self:
-        """The tagger stays on the CPU until it is given features that are elsewhere."""
+        """Load the tagger on the CPU. It moves to another device when it is given features that are there."""
         return cls.read(folder / "concepts", _Config.parse(config, folder / CONFIG_FILE).concepts)
 
     def write(self, stem: Path) -> TaggerConfig:
-        """A UEDVC model stores its tagger among its own files, through this and `read`."""
+        """Write the tagger's files. A UEDVC model calls this too, to store its tagger in its own folder."""
         write_weights(self.module, stem)
         write_words(self.concepts, stem)
         return TaggerConfig(

@@ -21,7 +21,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 class TrainingSet(Settings):
-    name: str  # the last part of its path, since a model is shared and a whole path is private
+    name: str  # only the last part of its path, since models are shared and a full path is private
     videos: int
     checksum: str
 
@@ -38,12 +38,12 @@ class TrainingSet(Settings):
 
 
 def distinct(*histories: Sequence[TrainingSet]) -> tuple[TrainingSet, ...]:
-    """The same shards count once, wherever they were kept."""
+    """Merge lists of training sets. The same shards count once, wherever they were kept."""
     return tuple({each.checksum: each for history in histories for each in history}.values())
 
 
 def external_data(trained_on: Sequence[TrainingSet]) -> dict[str, Any]:
-    """The ActivityNet challenge's declaration. Any data beyond a single training set counts as external."""
+    """The ActivityNet challenge's `external_data` entry. More than one training set counts as external."""
     if not trained_on:
         return {"used": False, "details": "Unknown: the model folder does not record its training data."}
     names = ", ".join(f"{each.name} ({each.videos:,} videos)" for each in trained_on)
@@ -55,7 +55,7 @@ class ModelConfig(Settings):
 
     format_version: int = FORMAT_VERSION
     method: str
-    # Format 1 has neither of these.
+    # Format 1 has neither of the fields below.
     trained_on: tuple[TrainingSet, ...] = ()
     sha256: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], str] = Field(default_factory=dict)  # by file
 
@@ -90,9 +90,9 @@ def read_weights(build: Callable[[], Module], stem: Path) -> Module:
 
 
 class _AllocationLimit(TorchFunctionMode):
-    """Stops a constructor before it allocates more values than the weights could fill.
+    """Stops a constructor before it allocates far more values than the stored weights could fill.
 
-    Building on torch's meta device would find that too, but its first use takes seconds.
+    Building on torch's meta device would catch wrong sizes too, but its first use takes seconds.
     """
 
     def __init__(self, values: int) -> None:

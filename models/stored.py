@@ -1,6 +1,6 @@
-"""From an address to a model in an MLflow store, and on to a folder on this machine.
+"""Looking up a model's address in an MLflow store, and downloading the model to a local cache.
 
-A copy is named by the checksum of its content, so none is stale when an alias moves or a run trains on.
+A cached copy is named by its checksum, so it cannot go stale when an alias moves or a run trains further.
 """
 
 import os
@@ -20,7 +20,7 @@ from eventcap.core.store.client import Store, find_run, if_exists
 from eventcap.core.store.contents import content_checksum, model_files
 from eventcap.core.types import AnyPath
 
-CHECKSUM_TAG = "model_checksum"  # of a version, and of a run once its model is whole in the store
+CHECKSUM_TAG = "model_checksum"  # tags a version, and a run once its model is fully uploaded
 # The model folder's name among a pyfunc model's artifacts. Registered versions import it from this module.
 PYFUNC_ARTIFACT = "model"
 
@@ -28,7 +28,7 @@ PYFUNC_ARTIFACT = "model"
 @dataclass(frozen=True)
 class StoredModel:
     store: Store
-    address: Address  # of a fixed version, where an alias was asked for
+    address: Address  # an alias is resolved to its fixed version
     run_id: str | None
     source: str  # the URI of the version's pyfunc model, or of the run's artifacts
     tags: dict[str, str]
@@ -42,7 +42,7 @@ class StoredModel:
         return {name: value for name, value in sorted(self.tags.items()) if not name.startswith("mlflow.")}
 
     def folder(self) -> Path:
-        """Its copy in the cache. Every use checks it, since cleaners of /tmp delete single files."""
+        """The model's folder in the cache. It is verified at every use, as /tmp cleaners delete files."""
         cache = cache_folder()
         copy = cache / "models" / self.checksum
         try:
@@ -131,5 +131,5 @@ def _of_version(store: Store, client: Any, address: VersionAddress) -> StoredMod
 
 
 def _has_checksum(tags: dict[str, str]) -> bool:
-    """It becomes a folder's name, so nothing but a checksum will do."""
+    """Whether the tags hold a valid checksum. The check is strict, since the value names a cache folder."""
     return bool(re.fullmatch("[0-9a-f]{64}", tags.get(CHECKSUM_TAG, "")))

@@ -11,7 +11,7 @@ from eventcap.core.store.contents import copy_model
 from eventcap.inference.serving import ServedModel
 from eventcap.models.stored import PYFUNC_ARTIFACT
 
-# What serving imports. Training and raw video need more.
+# The packages that serving imports. Training and raw video need more.
 REQUIREMENTS = ("filelock", "mlflow", "numpy", "psutil", "pydantic", "regex", "rich", "safetensors", "torch")
 _PACKAGE = Path(__file__).resolve().parent.parent
 _SOURCE_FILES = ["*.py", "*.html", "*.yaml", "*.sbatch"]
@@ -23,9 +23,9 @@ def save_pyfunc(model: Path, out: Path) -> None:
     served = ServedModel(model)
     example = served.example()
     if served.answers:
-        served([example])  # MLflow tries it too, but only warns if it fails
+        served([example])  # MLflow runs the example too, but only warns if it fails
     logger = logging.getLogger("mlflow.models.signature")
-    logger.disabled = not served.answers  # and so would warn of a model that is not meant to caption
+    logger.disabled = not served.answers  # silence that warning for a model that is not meant to caption
     try:
         with TemporaryDirectory() as scratch:
             mlflow.pyfunc.save_model(
@@ -34,7 +34,7 @@ def save_pyfunc(model: Path, out: Path) -> None:
                 artifacts={PYFUNC_ARTIFACT: str(copy_model(model, Path(scratch, PYFUNC_ARTIFACT)))},
                 code_paths=[str(_copy_package(Path(scratch, "eventcap")))],
                 input_example=[example.model_dump(exclude_none=True)],
-                # No index has a build's label, such as torch's +cpu.
+                # Drop local version labels, such as torch's +cpu, which package indexes do not have.
                 pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in REQUIREMENTS],
             )
     finally:
@@ -42,9 +42,9 @@ def save_pyfunc(model: Path, out: Path) -> None:
 
 
 def _copy_package(copy: Path) -> Path:
-    """eventcap is on no package index, and its name there could be anyone's. So a version carries its code.
+    """Copy eventcap's source for a version to carry, since the name on a package index could be anyone's.
 
-    In a clone, the package's folder is the repository, which also holds tests, runs and environments.
+    Only source files are copied: in a clone, the package's folder also holds tests, runs and environments.
     """
     folders = [file.parent for file in _PACKAGE.glob("*/__init__.py")]
     folders.append(_PACKAGE / "datasets")  # which has no __init__.py
@@ -58,7 +58,7 @@ def _copy_package(copy: Path) -> Path:
 
 
 def _with_subpackages(folder: Path) -> list[Path]:
-    """A folder without an __init__.py is no code of ours: a user may well keep data in datasets/."""
+    """List a folder and its subpackages. Other subfolders are left out, since they may hold a user's data."""
     return [
         folder,
         *(each for file in folder.glob("*/__init__.py") for each in _with_subpackages(file.parent)),

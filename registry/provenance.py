@@ -1,4 +1,4 @@
-"""Where a model came from: the run, settings, data and scores that its folder, or its store, tells of."""
+"""Where a model came from: its MLflow run, settings, data and scores."""
 
 import filecmp
 import json
@@ -20,23 +20,25 @@ TAG_PREFIXES = ("score.", "data.", "trained.")
 
 @dataclass(frozen=True)
 class Provenance:
-    run_id: str | None = None  # of the MLflow run that made the model
+    run_id: str | None = None  # the MLflow run that made the model
     config: str | None = None  # the text of config.yaml
     tags: dict[str, str] = field(default_factory=dict)
 
 
 def run_folder_of(model: Path) -> Path | None:
-    """Only a run's own model/ is its work: a copy under another name may be any model."""
+    """The run folder whose model/ this is, or None. A folder under another name could hold any model."""
     model = model.resolve()
     is_run = any((model.parent / name).exists() for name in ("run.json", NOTE_FILE))
     return model.parent if is_run and model.name == "model" else None
 
 
 def read_provenance(model: Path) -> Provenance:
-    """Each fact is the run folder's own, or else that of the stage or trial in it that made the weights."""
+    """Read each fact from the model's run folder, or else from the stage or trial that made its weights."""
     if (top := run_folder_of(model)) is None:
         return Provenance()
-    inner = [file.parent for file in sorted(top.glob("*/**/run.json")) if _made(file.parent, model)]
+    inner = [
+        file.parent for file in sorted(top.glob("*/**/run.json")) if _has_same_weights(file.parent, model)
+    ]
     runs = [top, *sorted(inner, key=lambda run: len(run.parts))]
     text = next((read_text(run / SETTINGS_FILE) for run in runs if (run / SETTINGS_FILE).exists()), None)
     identities = (read_json(run / "run.json")["identity"] for run in runs if (run / "run.json").exists())
@@ -59,14 +61,14 @@ def read_provenance(model: Path) -> Provenance:
     return Provenance(run_id, text, {name: str(value) for name, value in tags.items() if value is not None})
 
 
-def _made(run: Path, model: Path) -> bool:
+def _has_same_weights(run: Path, model: Path) -> bool:
     weights = list((run / "model").glob("*.safetensors"))
     _, different, missing = filecmp.cmpfiles(run / "model", model, [w.name for w in weights], shallow=False)
     return bool(weights) and not different and not missing
 
 
 def _scores(run: Path) -> dict[str, float]:
-    """Those of `train`'s evaluation, or else the validation figures of the step that gave the model."""
+    """The scores from `train`'s evaluation, or else the validation figures of the model's step."""
     if (run / SCORES_FILE).exists():
         return {
             name: value for name, value in read_json(run / SCORES_FILE).items() if isinstance(value, float)

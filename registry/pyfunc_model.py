@@ -21,9 +21,9 @@ class EventcapModel(PythonModel):
     def predict(self, context: Any, model_input: list[Video], params: Any = None) -> list[Captions]:
         try:
             answers = self._model(model_input)
-        except EventcapError as error:  # the server gives any other kind a traceback
+        except EventcapError as error:  # the server would answer any other exception with a traceback
             raise MlflowException.invalid_parameter_value(str(error)) from None
-        plain: list[Any] = [answer.model_dump() for answer in answers]  # the same in Python as in JSON
+        plain: list[Any] = [answer.model_dump() for answer in answers]  # dicts, to match the JSON answer
         return plain
 
 

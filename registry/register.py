@@ -25,9 +25,9 @@ from eventcap.registry.provenance import (
 
 
 def register(model: AnyPath, name: str, *, alias: str | None = None) -> str:
-    """Make a model folder, a run folder or an address a version of `name`. Returns models:/NAME/VERSION.
+    """Register a model folder, a run folder or an address as `name`. Returns models:/NAME/VERSION.
 
-    A model that is a version of that name already stays that version, and only gets the alias.
+    A model that is already a version of that name gets no new version, only the alias.
     """
     check_name(name)
     _check_alias(alias)
@@ -48,12 +48,12 @@ def register(model: AnyPath, name: str, *, alias: str | None = None) -> str:
             origin = _stored_provenance(stored) if stored else read_provenance(folder)
             number = _add_version(client, name, *_upload(client, experiment_id, folder, origin))
             if run:
-                _keep(client, run)  # a sweep's parent run gets its model no other way
+                _upload_run_model(client, run)  # only here does a sweep's parent run get its model
         if alias:
             client.set_registered_model_alias(name, alias, str(number))
     address = str(VersionAddress(name, number))
     also = f", and {VersionAddress(name, alias=alias)}" if alias else ""
-    say(f"{'It is already' if same else 'Registered as'} {address}{also}, in {store.label}.")
+    say(f"{'The model is already' if same else 'Registered as'} {address}{also}, in {store.label}.")
     return address
 
 
@@ -66,7 +66,7 @@ def check_name(name: str) -> None:
 
 
 def check_registration(name: str, run: Path | None = None) -> None:
-    """Find now what would stop `register` after hours of training in the run folder `run`."""
+    """Check the name and the store before training in `run`, so that `register` cannot fail on them later."""
     check_name(name)
     store = Store.find(run)
     with store.explained(f"register {name}"):
@@ -74,13 +74,13 @@ def check_registration(name: str, run: Path | None = None) -> None:
 
 
 def keep_model(run: Path) -> None:
-    """Give a finished run's model to its MLflow run, as runs:/RUN_ID/model. A failure only warns."""
+    """Upload a finished run's model to its MLflow run, as runs:/RUN_ID/model. A failure only warns."""
     if "run_id" not in read_note(run):
         return
     store = Store.find(run)
     try:
         with store.explained("keep the model"):
-            _keep(store.open_for_runs()[0], run)
+            _upload_run_model(store.open_for_runs()[0], run)
     except EventcapError as error:
         warn(f"{error}\nThe model is safe in {run}. Run the same command again later to send it.")
 
@@ -93,7 +93,7 @@ def _check_alias(alias: str | None) -> None:
         )
 
 
-def _keep(client: Any, run: Path) -> None:
+def _upload_run_model(client: Any, run: Path) -> None:
     from mlflow.entities import RunTag
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
@@ -101,7 +101,7 @@ def _keep(client: Any, run: Path) -> None:
     if found is None or found.data.tags.get(CHECKSUM_TAG) == checksum:
         return
     run_id, origin = found.info.run_id, read_provenance(run / "model")
-    # The checksum goes first and comes back last, so that half a model is never taken for one.
+    # Remove the checksum tag first and set it last, so that a half-uploaded model is never used.
     if CHECKSUM_TAG in found.data.tags:
         client.delete_tag(run_id, CHECKSUM_TAG)
     files = model_files(run / "model")
@@ -130,12 +130,12 @@ def _upload(
     """Put the pyfunc model among its run's artifacts. Returns the version's source, run and tags."""
     tags = origin.tags | {"method": read_config(folder)[1].method}
     tags |= {"parent_run": origin.run_id} if origin.run_id else {}
-    # A place of its own, since the run's model/ changes if it trains on, and a version never may.
+    # A version gets its own folder, since it must never change and the run's model/ may.
     place = f"versions/{uuid.uuid4().hex[:12]}"
     with TemporaryDirectory() as scratch:
         pyfunc = Path(scratch, "pyfunc")
         save_pyfunc(folder, pyfunc)
-        # Of the copy, since a run that is still training may replace its model at any time.
+        # Checksum the copy, since a run that is still training may replace its model at any time.
         tags[CHECKSUM_TAG] = content_checksum(pyfunc / "artifacts" / PYFUNC_ARTIFACT)
         if origin.config:
             (pyfunc / SETTINGS_FILE).write_text(origin.config, "utf-8")
@@ -154,6 +154,6 @@ def _add_version(client: Any, name: str, source: str, run_id: str | None, tags: 
         if if_exists(client.get_registered_model, name) is None:
             client.create_registered_model(name)
     except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another job was quicker
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another job has just created it
             raise
     return int(client.create_model_version(name, source, run_id, tags).version)

@@ -1,4 +1,4 @@
-"""All that Ray's driver is told: the trials to run, what each gets, and where."""
+"""The plan that Ray's driver is given: the trials to run, their resources, and the cluster."""
 
 from pathlib import Path
 from typing import Self
@@ -10,10 +10,10 @@ from eventcap.tune.trial import Trial
 
 
 class Resources(Settings):
-    address: str | None = None  # of a Ray cluster; None starts Ray on this machine
-    ranks: PositiveInt = 1  # of a trial, all on one node
-    cpus: PositiveInt = 1  # of a rank
-    gpus: NonNegativeFloat | None = None  # of a rank; None is 1 where Ray has any
+    address: str | None = None  # a Ray cluster's address; None starts Ray on this machine
+    ranks: PositiveInt = 1  # per trial, all on one node
+    cpus: PositiveInt = 1  # per rank
+    gpus: NonNegativeFloat | None = None  # per rank; None is 1 where Ray has any
     parallel: PositiveInt | None = None  # trials at once; None is as many as fit
 
     @model_validator(mode="after")
@@ -25,17 +25,17 @@ class Resources(Settings):
 
 class Plan(Settings):
     folder: Path
-    trials: list[Trial]  # those that have ended too, since ASHA measures the others against them
+    trials: list[Trial]  # including those that have ended, since ASHA compares the others with them
     resources: Resources
     asha: bool
     rank_program: str  # the module that each rank of a trial runs
-    env: dict[str, str]  # for the ranks
-    home: Path  # the user's, with any credentials. Ray may have been started with another.
-    mlflow_runs: dict[str, str | None]  # by trial
+    env: dict[str, str]  # environment variables for the ranks
+    home: Path  # the user's home folder, with any credentials; Ray may have been started with another
+    mlflow_runs: dict[str, str | None]  # each trial's MLflow run id, by the trial's name
 
     @property
     def stop_file(self) -> Path:
-        """While it exists, trials save and stop. Being a file, it reaches every node."""
+        """The file whose existence tells trials to save and stop. Unlike a signal, it reaches every node."""
         return self.folder / ".stop"
 
     @property

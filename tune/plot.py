@@ -41,7 +41,7 @@ def _draw(panel: Axes, standings: Sequence[Standing], setting: str, score: str) 
     for finished, label, face in ((True, "trial", "C0"), (False, "stopped early", "none")):
         if chosen := [(x, y) for x, y, done in dots if done == finished]:
             panel.plot(*zip(*chosen, strict=True), "o", color="C0", markerfacecolor=face, label=label)
-    if len(standings[0].point) == 1:  # with more settings, neighbours differ in those too
+    if len(standings[0].point) == 1:  # with several swept settings, a line along one would mislead
         xs = sorted({x for x, _, done in dots if done})
         panel.plot(xs, [mean(y for x, y, done in dots if done and x == at) for at in xs], color="C0")
     if best := standings[0].score(score):
@@ -51,7 +51,7 @@ def _draw(panel: Axes, standings: Sequence[Standing], setting: str, score: str) 
 
 
 def _lay_out_axis(panel: Axes, values: list[Any]) -> list[float]:
-    """Where each value goes. Values that are no numbers are spaced evenly."""
+    """Set up the x axis and return each value's position. Non-numeric values are spaced evenly."""
     labels = [shown(value).replace("$", r"\$") for value in values]
     if all(type(value) in (int, float) for value in values):
         places, fractions = values, [Fraction(value).limit_denominator(10) for value in values]

@@ -16,24 +16,24 @@ from eventcap.core.distributed.environment import MEETING_FILE
 from eventcap.core.distributed.lifeline import start_on_lifeline
 from eventcap.tune.trial import Trial
 
-_SECONDS_FOR_LAST_WORDS = 5
+_SECONDS_TO_REPORT_ERRORS = 5
 
 
 class Ranks:
     def __init__(
-        self, trial: Trial, module: str, order: Mapping[str, object], count: int, env: Mapping[str, str]
+        self, trial: Trial, module: str, request: Mapping[str, object], count: int, env: Mapping[str, str]
     ) -> None:
-        """Each rank runs `module`, and reads `order` from its standard input."""
+        """Start `count` ranks. Each runs `module`, and reads `request` from its standard input."""
         self._trial = trial
         trial.messages.unlink(missing_ok=True)
-        # The ranks meet in a file, so that concurrent trials have no port to fight over.
+        # The ranks' rendezvous is a file, so that concurrent trials do not compete for a port.
         self._meeting = tempfile.TemporaryDirectory(prefix="eventcap-")
         shared = {"WORLD_SIZE": str(count), "LOCAL_SIZE": str(count), MEETING_FILE: f"{self._meeting.name}/f"}
         with trial.log.open("ab") as log:
             self._processes = [
                 start_on_lifeline(
                     [sys.executable, "-P", "-m", module],
-                    json.dumps(order),
+                    json.dumps(request),
                     log,
                     {**os.environ, **env, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
                 )
@@ -41,10 +41,10 @@ class Ranks:
             ]
 
     def status(self) -> int | None:
-        """None while they run. Otherwise 0, or the status of the first to fail, which ends the others."""
+        """The ranks' exit status, or None while they run. The first failure gives it, and ends the others."""
         statuses = [process.poll() for process in self._processes]
         if failure := next(filter(None, statuses), None):
-            self.close(_SECONDS_FOR_LAST_WORDS)
+            self.close(_SECONDS_TO_REPORT_ERRORS)
             return failure
         return None if None in statuses else 0
 
@@ -53,7 +53,7 @@ class Ranks:
             process.terminate()
 
     def close(self, seconds: float) -> None:
-        """Wait so long for them to end, and then kill them."""
+        """Wait up to `seconds` for the ranks to exit, and then kill them."""
         deadline = time.monotonic() + seconds
         for process in self._processes:
             with suppress(subprocess.TimeoutExpired):
@@ -63,7 +63,7 @@ class Ranks:
         self._processes = []
         self._meeting.cleanup()
 
-    def complaint(self, status: int) -> str:
+    def failure_message(self, status: int) -> str:
         return cause_of_failure("A rank", status, self._trial.messages)
 
 

@@ -1,7 +1,7 @@
 """The process that starts Ray and drives the trials.
 
-Ray wants its settings before it is imported, takes over signals, and is talkative. In a process of its own
-it does all that without touching the user's.
+Ray needs its settings before it is imported, takes over signals, and prints a lot. Running it in a separate
+process keeps all of that out of the user's.
 """
 
 import os
@@ -21,14 +21,14 @@ from eventcap.core.errors import EventcapError
 from eventcap.tune.plan import Plan
 
 _LONGEST_TEMPORARY_PATH = 20  # Ray's sockets go below it, and a socket's path has 107 bytes at most
-_OBJECT_STORE_BYTES = 100 * 2**20  # it holds the plan alone, and the default is a third of the memory
+_OBJECT_STORE_BYTES = 100 * 2**20  # the store holds only the plan; Ray's default is a third of RAM
 _SECONDS_TO_CONNECT = 10
 
 
 def main() -> None:
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_PATH
     scratch = Path(tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp"))
-    plan = Plan.model_validate_json(hold_lifeline(lambda: _leave_nothing(scratch)))
+    plan = Plan.model_validate_json(hold_lifeline(lambda: _clean_up(scratch)))
     record_messages_in(plan.messages)
     status = 1
     try:
@@ -41,15 +41,16 @@ def main() -> None:
         record("error", str(error))
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
-        last_words = (str(error).strip() or repr(error)).splitlines()[-1]  # it may hold a whole traceback
-        record("error", f"Ray failed: {last_words:.300} See {plan.log}.")
+        last_line = (str(error).strip() or repr(error)).splitlines()[-1]  # the error may hold a traceback
+        record("error", f"Ray failed: {last_line:.300} See {plan.log}.")
     finally:
-        _leave_nothing(scratch)
+        _clean_up(scratch)
         os._exit(status)
 
 
 def _start_ray(address: str | None, scratch: Path) -> None:
-    """Left to itself, Ray probes the clouds' metadata addresses, and posts a report even with reports off."""
+    """Start or join Ray, without its probes of cloud metadata addresses or its usage report."""
+    # Ray posts one report even with reports off, so point it at a closed local port.
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:1")
     if address is not None:
         _check_reachable(address)
@@ -64,7 +65,7 @@ def _start_ray(address: str | None, scratch: Path) -> None:
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
     home = str(Path.home())
-    (scratch / "ray_bootstrap_config.yaml").write_text("{}")  # with a cluster config, it doesn't probe
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")  # a cluster config stops Ray's probes
     os.environ["HOME"] = str(scratch)
     import ray
 
@@ -80,7 +81,7 @@ def _start_ray(address: str | None, scratch: Path) -> None:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would go on trying for many minutes."""
+    """Fail quickly if no cluster answers at `address`, where Ray would retry for many minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")
@@ -95,13 +96,13 @@ def _check_reachable(address: str) -> None:
         raise EventcapError(f"No Ray cluster answers at {address} ({error}). Check --address.") from None
 
 
-def _leave_nothing(scratch: Path) -> None:
-    """Ray's own shutdown leaves some of its processes to notice in their own time."""
-    family = psutil.Process().children(recursive=True)
-    for process in family:
+def _clean_up(scratch: Path) -> None:
+    """Kill all child processes and delete `scratch`. Ray's own shutdown leaves some running for a while."""
+    children = psutil.Process().children(recursive=True)
+    for process in children:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    psutil.wait_procs(family, timeout=1)
+    psutil.wait_procs(children, timeout=1)
     shutil.rmtree(scratch, ignore_errors=True)
 
 

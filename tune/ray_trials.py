@@ -19,9 +19,9 @@ from eventcap.tune.plan import Plan, Resources
 from eventcap.tune.ranks import Ranks
 from eventcap.tune.trial import Trial
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
 _SECONDS_TO_SAVE = 300
-_RETRIES = 2  # of a trial that Ray has lost, with its node for instance. One that fails by itself gets none.
+_RETRIES = 2  # for a trial that Ray has lost, as when its node dies; one that fails by itself is not retried
 
 
 def run_trials(plan: Plan) -> None:
@@ -33,7 +33,7 @@ def run_trials(plan: Plan) -> None:
     )
     needs, trials = _needs(plan.resources), {trial.name: trial for trial in plan.trials}
     trainable = tune.with_parameters(_Trainable, plan=plan, here=str(Path.cwd()), has_gpu=needs["GPU"] > 0)
-    # A sweep resumes from its trials' folders. Ray's own record is pickled, and tied to its version.
+    # A sweep resumes from its trials' folders, since Ray's own record is pickled and tied to Ray's version.
     storage = plan.folder / ".ray"
     shutil.rmtree(storage, ignore_errors=True)
     tune.Tuner(
@@ -48,7 +48,7 @@ def run_trials(plan: Plan) -> None:
             name="sweep",
             storage_path=str(storage),
             stop=_WhenAllHaveSaved(plan),
-            callbacks=[_Notes(trials)],
+            callbacks=[_StateWriter(trials)],
             failure_config=tune.FailureConfig(max_failures=_RETRIES),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             verbose=0,
@@ -77,7 +77,7 @@ class _Trainable(tune.Trainable):
     """Starts a trial's ranks, and tells Tune of each validation that they log."""
 
     def setup(self, config: dict[str, Any], plan: Plan, here: str, has_gpu: bool) -> None:  # type: ignore[override]
-        self._plan, self._told, self._asked_to_stop = plan, 0, False
+        self._plan, self._reported, self._asked_to_stop = plan, 0, False
         self._trial = next(trial for trial in plan.trials if trial.name == config["name"])
         env = plan.env | {"OMP_NUM_THREADS": str(plan.resources.cpus)}
         if not has_gpu:
@@ -89,12 +89,12 @@ class _Trainable(tune.Trainable):
         store = sqlite_file(env["MLFLOW_TRACKING_URI"])
         if store and plan.mlflow_runs[self._trial.name] and not store.exists():
             raise EventcapError(f"This node cannot see {store}. Set MLFLOW_TRACKING_URI to a shared store.")
-        order = {
+        request = {
             "trial": self._trial.model_dump(mode="json"),
             "mlflow_run": plan.mlflow_runs[self._trial.name],
             "working_folder": here,
         }
-        self._ranks = Ranks(self._trial, plan.rank_program, order, plan.resources.ranks, env)
+        self._ranks = Ranks(self._trial, plan.rank_program, request, plan.resources.ranks, env)
 
     def step(self) -> dict[str, Any]:
         trial, size = self._trial, -1
@@ -103,15 +103,15 @@ class _Trainable(tune.Trainable):
                 self._ranks.ask_to_stop()
                 self._asked_to_stop = True
             if self._plan.asha and trial.metrics.exists() and size != (size := trial.metrics.stat().st_size):
-                for report in _reports(trial)[self._told :]:
-                    self._told += 1
+                for report in _reports(trial)[self._reported :]:
+                    self._reported += 1
                     return report
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
         if status == 0:
             return {"done": True, "state": "finished"}
         if self._asked_to_stop or status == RESUME_ME:
             return {"done": True, "state": "waiting"}
-        return {"done": True, "state": "failed", "error": self._ranks.complaint(status)}
+        return {"done": True, "state": "failed", "error": self._ranks.failure_message(status)}
 
     def cleanup(self) -> None:
         self._ranks.ask_to_stop()
@@ -119,25 +119,25 @@ class _Trainable(tune.Trainable):
 
 
 def _reports(trial: Trial) -> list[dict[str, Any]]:
-    """All but the last validation, after which there is nothing left to save by stopping."""
+    """ASHA's reports: one for each validation but the last, after which stopping would save no time."""
     early = [record for record in trial.validations() if record["step"] < trial.judged["steps"]]
     return [{"validation": number + 1, "merit": trial.merit(record)} for number, record in enumerate(early)]
 
 
 class Asha(ASHAScheduler):
-    """At validations 1, 2, 4 and so on, it stops a trial that is in the worse half of those seen there.
+    """At validations 1, 2, 4 and so on, stops a trial that is in the worse half of those seen there.
 
-    It knows trials by their names, not by Tune's ids, and so a resumed sweep picks up where it was.
+    Trials are identified by their names, not by Tune's ids, so that a resumed sweep keeps earlier results.
     """
 
     def __init__(self, trials: list[Trial]) -> None:
         most = max(trial.planned_validations for trial in trials)
         super().__init__("validation", "merit", "max", most, reduction_factor=2, stop_last_trials=False)
         for trial in trials:
-            as_tune_has_it = SimpleNamespace(config={"name": trial.name})
-            self.on_trial_add(None, as_tune_has_it)
+            tune_trial = SimpleNamespace(config={"name": trial.name})
+            self.on_trial_add(None, tune_trial)
             for report in _reports(trial):
-                self.on_trial_result(None, as_tune_has_it, report)
+                self.on_trial_result(None, tune_trial, report)
 
     def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
         super().on_trial_add(tune_controller, _by_name(trial))
@@ -146,17 +146,17 @@ class Asha(ASHAScheduler):
         return super().on_trial_result(tune_controller, _by_name(trial), result)
 
     def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
-        """Its validations have all been counted."""
+        """Do nothing, since all of the trial's validations have been counted already."""
 
     def on_trial_remove(self, tune_controller: Any, trial: Any) -> None:
-        """What it has scored still counts."""
+        """Do nothing, so that the removed trial's scores still count."""
 
 
 def _by_name(trial: Any) -> Any:
     return SimpleNamespace(trial_id=trial.config["name"])
 
 
-class _Notes(tune.Callback):
+class _StateWriter(tune.Callback):
     """Writes each trial's state into its folder."""
 
     def __init__(self, trials: dict[str, Trial]) -> None:

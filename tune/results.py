@@ -1,4 +1,4 @@
-"""A sweep's results: its points in order of merit, as a table and as CSV."""
+"""A sweep's results: its points from best to worst, as a table and as CSV."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ from rich.table import Table
 from eventcap.tune.space import Point
 from eventcap.tune.trial import Outcome, Scores, Trial, shown
 
-_BESIDE = ("f1", "cider", "meteor", "soda_c", "r1_tiou_0.5")
+_USUAL_SCORES = ("f1", "cider", "meteor", "soda_c", "r1_tiou_0.5")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Result:
     def of(cls, trial: Trial) -> Self:
         outcome = trial.outcome()
         records = trial.validations() if outcome.state in ("finished", "stopped") else []
-        # As in the loop, a tie goes to the later.
+        # As in the training loop, a tie goes to the later step.
         return cls(trial, outcome, max(reversed(records), key=trial.merit, default=None))
 
     @property
@@ -47,14 +47,14 @@ class Result:
 
 @dataclass(frozen=True)
 class Standing:
-    """A point's trials, one a seed, the best first."""
+    """The results of one point: a trial for each seed, the best first."""
 
     point: Point
     results: list[Result]
 
     @property
     def counted(self) -> list[Result]:
-        """A trial that ASHA stopped has had fewer steps, so it counts only where none finished."""
+        """The results to average. Trials that ASHA cut short count only if no trial finished."""
         scored = [result for result in self.results if result.best]
         return [result for result in scored if result.finished] or scored
 
@@ -63,7 +63,7 @@ class Standing:
 
 
 def best_first(trials: Sequence[Trial]) -> list[Standing]:
-    """By the mean over the seeds. A point whose seeds all finished comes before one with a lucky survivor."""
+    """Rank the points by their mean over seeds. Points whose seeds all finished come before the others."""
     points: dict[str, list[Result]] = {}
     for trial in trials:
         points.setdefault(json.dumps(trial.point), []).append(Result.of(trial))
@@ -81,9 +81,11 @@ def best_first(trials: Sequence[Trial]) -> list[Standing]:
 
 
 def headline_scores(standings: Sequence[Standing]) -> list[str]:
-    """The score that ranks, and then the usual others."""
+    """The names of the scores to show: the one that ranks the trials, and then the usual others."""
     best_by = standings[0].results[0].trial.judged["best_by"]
-    return [name for name in dict.fromkeys([best_by, *_BESIDE]) if any(s.score(name) for s in standings)]
+    return [
+        name for name in dict.fromkeys([best_by, *_USUAL_SCORES]) if any(s.score(name) for s in standings)
+    ]
 
 
 def show_table(standings: Sequence[Standing]) -> None:
@@ -94,7 +96,7 @@ def show_table(standings: Sequence[Standing]) -> None:
         table.add_row(
             str(place),
             *map(shown, standing.point.values()),
-            *(_mean_and_spread(standing.score(name)) for name in names),
+            *(_mean_and_std(standing.score(name)) for name in names),
             ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states)),
         )
     # A table that is cut to fit loses digits, so let the terminal wrap it instead.
@@ -102,7 +104,7 @@ def show_table(standings: Sequence[Standing]) -> None:
 
 
 def as_csv(standings: Sequence[Standing]) -> bytes:
-    """A line a trial, with every validation score of its model."""
+    """The results as CSV: a line for each trial, with every validation score of its model."""
     rows = [
         {"rank": place, "trial": result.trial.name}
         | {name: v if isinstance(v, str) else json.dumps(v) for name, v in standing.point.items()}
@@ -120,7 +122,7 @@ def as_csv(standings: Sequence[Standing]) -> bytes:
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _mean_and_spread(values: Sequence[float]) -> str:
+def _mean_and_std(values: Sequence[float]) -> str:
     if len(values) < 2:
         return f"{values[0]:.2f}" if values else ""
     return f"{mean(values):.2f} ± {stdev(values):.2f}"

@@ -19,7 +19,7 @@ MOST_TRIALS = 10_000
 
 Point = dict[str, Any]  # a value for each swept setting
 
-_PATHS = ("train", "val", "init", "concept_model")  # the settings for which 2024/1 is no fraction
+_PATHS = ("train", "val", "init", "concept_model")  # in these settings, 2024/1 is a path, not a fraction
 _PAPERS = {
     # UEDVC's Figure 3
     "lambda": {"command": "train", "space": {"pretrain.lambda": [0, 1 / 4, 1 / 3, 1 / 2, 3 / 4, 1]}},
@@ -29,7 +29,7 @@ _PAPERS = {
 
 
 class Range(Settings):
-    integer: bool = False  # it comes first, since it decides how the ends are read
+    integer: bool = False  # declared first, since it decides how `low` and `high` are parsed
     low: float
     high: float
     log: bool = False
@@ -70,7 +70,7 @@ class Sweep(Settings):
     command: str = "train"  # what a trial runs: train, or a stage that can be swept
     space: Annotated[dict[str, _Values], Field(min_length=1)]  # by dotted name
     search: Literal["grid", "random"] = "grid"
-    trials: Annotated[int, Field(gt=0, le=MOST_TRIALS)] | None = None  # points; each runs once a seed
+    trials: Annotated[int, Field(gt=0, le=MOST_TRIALS)] | None = None  # the number of points, not of runs
     seeds: PositiveInt = 1
     asha: bool = False
     best_by: str | None = None
@@ -92,7 +92,7 @@ class Sweep(Settings):
         return self
 
     def points(self, seed: int) -> list[Point]:
-        """A sweep that is given more trials keeps the points that it has."""
+        """Choose the points to try. Raising `trials` adds points and keeps the earlier ones."""
         if self.search == "random":
             generators = (np.random.default_rng([seed, number]) for number in range(self.trials or 0))
             return [{name: _draw(each, rng) for name, each in self.space.items()} for rng in generators]
@@ -100,9 +100,8 @@ class Sweep(Settings):
         size = math.prod(map(len, lists))
         if self.trials is None or self.trials >= size:
             return [dict(zip(self.space, values, strict=True)) for values in product(*lists)]
-        chosen = sorted(
-            _first_different(_spread(size) if len(lists) == 1 else _drawn(size, seed), self.trials)
-        )
+        indices = _bisecting_indices(size) if len(lists) == 1 else _random_indices(size, seed)
+        chosen = sorted(_first_different(indices, self.trials))
         places = (np.unravel_index(number, [len(values) for values in lists]) for number in chosen)
         return [{n: each[i] for n, each, i in zip(self.space, lists, at, strict=True)} for at in places]
 
@@ -119,9 +118,9 @@ def load_sweep(
     asha: bool | None = None,
     best_by: str | None = None,
 ) -> Sweep:
-    """`sweep` is "lambda", "induced-set", a YAML file, or such a file's content. The rest overrides it.
+    """Load a sweep from "lambda", "induced-set", a YAML file, or a mapping with such a file's content.
 
-    `values` replaces those of a sweep over one setting.
+    The other arguments override the sweep's own. `values` applies only to a sweep over one setting.
     """
     source = "The sweep"
     if isinstance(sweep, Mapping):
@@ -148,7 +147,7 @@ def load_sweep(
 
 
 def _flat(space: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Settings may be nested, as in a config. Fractions such as 1/3 become numbers."""
+    """Flatten a search space to dotted names, and turn fractions such as 1/3 into numbers."""
     flat: dict[str, Any] = {}
     for key, values in space.items():
         name = f"{prefix}{key}"
@@ -168,13 +167,13 @@ def _fraction(value: object) -> object:
     return read_number(value, float) if isinstance(value, str) and "/" in value else value
 
 
-def _spread(size: int) -> Iterator[int]:
-    """The middle of a list, then its quarters, its eighths and so on."""
+def _bisecting_indices(size: int) -> Iterator[int]:
+    """Indices that cover a list ever more finely: its middle, then its quarters, its eighths and so on."""
     return (odd * size // 2**level for level in count(1) for odd in range(1, 2**level, 2))
 
 
-def _drawn(size: int, seed: int) -> Iterator[int]:
-    """For a grid of several settings, where even steps could fall on one value of a setting every time."""
+def _random_indices(size: int, seed: int) -> Iterator[int]:
+    """Random indices into a grid of several settings, where even steps could always hit the same value."""
     rng = np.random.default_rng(seed)
     return (int(rng.integers(size)) for _ in count())
 

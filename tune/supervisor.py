@@ -1,4 +1,4 @@
-"""Seeing a sweep through: Ray's driver runs the trials, and this process watches, logs and sums up."""
+"""Supervising a sweep: Ray's driver runs the trials, and this process watches, logs and summarises them."""
 
 import os
 import subprocess
@@ -28,7 +28,7 @@ RESULTS_FILE = "results.csv"
 PLOT_FILE = "results.png"
 SWEEP_OUTPUTS = ("trials", RESULTS_FILE, PLOT_FILE, "scores.json", "ray.log")
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
 _SECONDS_BETWEEN_LINES = 60
 
 
@@ -41,7 +41,7 @@ def conduct(
     rank_program: str,
     minutes: float | None,
 ) -> None:
-    """Run the trials that have not ended, failed ones too, and make `run` the run folder of the best."""
+    """Run the unfinished and failed trials, and copy the best one's model and config into `run`."""
     _queue(run, trials, asha)
     with SweepTracker(run, trials) as tracker:
         plan = Plan(
@@ -89,13 +89,13 @@ def _drive(plan: Plan, minutes: float | None, on_change: Callable[[Trial], objec
             if cause is None and (cause := stop_requests.cause(minutes)):
                 say("Waiting for the running trials to save.")
                 plan.stop_file.touch()
-            watcher.look()
+            watcher.poll()
             with suppress(subprocess.TimeoutExpired):
-                driver.wait(_SECONDS_BETWEEN_LOOKS)
+                driver.wait(_POLL_SECONDS)
     finally:
-        driver.communicate()  # closes its lifeline, so that it ends all it has started
+        driver.communicate()  # closing the driver's pipe makes it end everything that it has started
         plan.stop_file.unlink(missing_ok=True)
-    watcher.look()
+    watcher.poll()
 
     left = sum(trial.outcome().state in ("waiting", "running") for trial in plan.trials)
     if left and driver.returncode and not cause:
@@ -116,7 +116,7 @@ class _Watcher:
         self._warnings: set[str] = set()
         self._said_at = time.monotonic()
 
-    def look(self) -> None:
+    def poll(self) -> None:
         for trial in list(self._open):
             state = trial.outcome().state
             if state == "running" and trial.name not in self._running:
@@ -136,7 +136,7 @@ class _Watcher:
                     say(f"{trial.name}: {lines[-1]:.200}")
 
     def _pass_on_warnings(self, messages: Path, source: str = "") -> None:
-        """Each is said once, for the first trial that has it."""
+        """Show each recorded warning once, for the first trial that has it."""
         for message in recorded(messages, "warning"):
             if message not in self._warnings:
                 self._warnings.add(message)

@@ -30,7 +30,7 @@ class SweepTracker:
 
     @property
     def environment(self) -> dict[str, str]:
-        """What takes a rank on any node to the same store."""
+        """The environment variables that point a rank on any node to the same MLflow store."""
         store, ours = Store.find(self._run.path), os.environ.items()
         return {name: value for name, value in ours if name.startswith("MLFLOW_")} | {
             "MLFLOW_TRACKING_URI": store.tracking_uri,
@@ -38,7 +38,7 @@ class SweepTracker:
         }
 
     def update(self, trial: Trial) -> str | None:
-        """Bring the trial's run up to date, and return its id. A trial of one stage logs its steps there."""
+        """Update the trial's MLflow run, and return its id. A trial of one stage logs its steps there too."""
         if self._parent.run_id is None:
             return None
         result = Result.of(trial)

@@ -1,4 +1,4 @@
-"""A trial: one run of a sweep, and what its folder says of it."""
+"""A trial, which is one run of a sweep, and the state that its folder records."""
 
 import hashlib
 import json
@@ -18,14 +18,14 @@ from eventcap.tune.space import Point
 FORMAT_VERSION = 1
 _LONGEST_NAME = 100
 
-State = Literal["waiting", "running", "finished", "stopped", "failed"]  # only ASHA stops one for good
+State = Literal["waiting", "running", "finished", "stopped", "failed"]  # "stopped" means stopped by ASHA
 Scores = dict[str, float]
 
 
 class Outcome(Settings):
     format_version: int = FORMAT_VERSION
     state: State = "waiting"
-    steps: dict[str, int] = Field(default_factory=dict)  # that each stage was to take
+    steps: dict[str, int] = Field(default_factory=dict)  # the steps planned for each stage
     error: str | None = None
 
 
@@ -33,9 +33,9 @@ class Trial(Settings):
     folder: Path
     command: str
     point: Point
-    config: dict[str, Any]  # complete
+    config: dict[str, Any]  # every setting of the trial's run
     public_config: dict[str, Any]  # without the passwords in its URLs
-    stages: list[str]  # the last is judged
+    stages: list[str]  # the last stage's scores judge the trial
 
     @property
     def name(self) -> str:
@@ -47,7 +47,7 @@ class Trial(Settings):
 
     @property
     def messages(self) -> Path:
-        """The warnings and errors of its latest attempt."""
+        """The file of warnings and errors from the trial's latest attempt."""
         return self.folder / "messages.jsonl"
 
     @property
@@ -63,7 +63,7 @@ class Trial(Settings):
         return -(-self.judged["steps"] // self.judged["validate_every"])
 
     def validations(self) -> list[dict[str, Any]]:
-        """The records of the judged stage's validations. Pretraining's never count."""
+        """The validation records of the last stage, which judges the trial. Pretraining's never count."""
         return [record for record in read_records(self.metrics) if "val_loss" in record]
 
     def merit(self, record: dict[str, Any]) -> float:
@@ -72,7 +72,7 @@ class Trial(Settings):
         return record[f"val_{best_by}"] * (-1 if best_by == "loss" else 1)
 
     def outcome(self) -> Outcome:
-        """A trial that has since been given other steps is waiting again."""
+        """The trial's stored outcome. If its steps have changed since, the trial is waiting again."""
         stored = self._stored()
         return stored if stored.steps == self._steps() else Outcome()
 
@@ -86,7 +86,7 @@ class Trial(Settings):
                 )
 
     def queue(self) -> None:
-        """If an earlier stage has more steps now, the judged one starts again, and its scores are void."""
+        """Mark the trial as waiting. If an earlier stage's steps changed, the last stage starts again."""
         before, now, judged = self._stored().steps, self._steps(), self.metrics.parent
         if any(before.get(stage, now[stage]) != now[stage] for stage in self.stages[:-1]) and judged.exists():
             set_aside(judged)
@@ -115,7 +115,7 @@ def shown(value: object) -> str:
 
 
 def trial_name(point: Point, seed: int) -> str:
-    """It depends on the point and the seed alone, so a sweep that is given more finds its trials."""
+    """Name a trial from its point and seed alone, so that an extended sweep finds its earlier trials."""
     words = ",".join(f"{name.rpartition('.')[2]}={shown(value)}" for name, value in point.items())
     digest = hashlib.sha256(json.dumps(point, sort_keys=True).encode()).hexdigest()[:6]
     return f"{re.sub(r'[^A-Za-z0-9=,.+-]+', '_', words)[:_LONGEST_NAME]},seed={seed}-{digest}"

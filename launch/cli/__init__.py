@@ -46,7 +46,7 @@ def run_command(arguments: Sequence[str]) -> None:
         COMMANDS,
         prog="eventcap",
         description=eventcap.__doc__,
-        # DeepSpeed's launcher adds --local_rank, which the environment says as well.
+        # DeepSpeed's launcher adds --local_rank. Drop it, since the environment has the same number.
         args=[word for word in arguments if not word.startswith("--local_rank=")] or ["--help"],
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
     )

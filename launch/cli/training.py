@@ -22,23 +22,23 @@ class TuneFlags(RecipeFlags):
     values: Annotated[list[str], tyro.conf.arg(metavar="VALUE...")] = field(default_factory=list)
     """The values to try, such as 0 1/3 1, in a sweep over one setting."""
     trials: int | None = None
-    """How many points to try: of a grid, so many from all over it."""
+    """How many points to try. In a grid search, they are picked from all over the grid."""
     seeds: int | None = None
-    """Run each point with so many seeds, from --seed on, and rank the means."""
+    """Run each point with this many seeds, counting up from --seed, and rank the means."""
     asha: bool = False
     """Stop the worse half of the trials at validations 1, 2, 4 and so on."""
     best_by: Annotated[str | None, tyro.conf.arg(metavar="SCORE")] = None
     """The validation score that judges the trials: f1, cider, meteor, soda_c, r1_tiou_0.5 and so on."""
     induced_set_size: Annotated[int | None, tyro.conf.arg(metavar="K")] = None
-    """As in `weakly`, for a sweep over its other settings."""
+    """The induced set's size, as in `weakly`, for a sweep over EC-SL's other settings."""
     ranks: int = 1
-    """DeepSpeed ranks a trial."""
+    """DeepSpeed ranks per trial."""
     cpus: int = 1
-    """Cores a rank."""
+    """CPU cores per rank."""
     gpus: float | None = None
-    """GPUs a rank: 1 where there are any, or 0, or a share such as 0.5."""
+    """GPUs per rank: 0, 1, or a fraction such as 0.5. The default is 1 where there are any."""
     parallel: int | None = None
-    """The most trials at once. By default, as many as fit."""
+    """The most trials to run at once. By default, as many as fit."""
     address: Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT")] = None
     """A Ray cluster to run on. The default is RAY_ADDRESS, and without that, this machine."""
 
@@ -95,7 +95,7 @@ def _stage_command(stage: Stage) -> Callable[..., None]:
 
         run_stage(stage.name, flags.to_config(stage.name), flags.out, flags.register, flags.overwrite)
 
-    # tyro reads a command's flags and help from these.
+    # tyro reads a command's flags from its annotations, and its help from its docstring.
     command.__annotations__, command.__doc__ = {"flags": Annotated[stage.flags, _FLAT]}, stage.summary
     return command
 
