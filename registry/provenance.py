@@ -36,9 +36,7 @@ def read_provenance(model: Path) -> Provenance:
     """Read each fact from the model's run folder, or else from the stage or trial that made its weights."""
     if (top := run_folder_of(model)) is None:
         return Provenance()
-    inner = [
-        file.parent for file in sorted(top.glob("*/**/run.json")) if _has_same_weights(file.parent, model)
-    ]
+    inner = [file.parent for file in sorted(top.glob("*/**/run.json")) if _same_weights(file.parent, model)]
     runs = [top, *sorted(inner, key=lambda run: len(run.parts))]
     text = next((read_text(run / SETTINGS_FILE) for run in runs if (run / SETTINGS_FILE).exists()), None)
     identities = (read_json(run / "run.json")["identity"] for run in runs if (run / "run.json").exists())
@@ -61,7 +59,7 @@ def read_provenance(model: Path) -> Provenance:
     return Provenance(run_id, text, {name: str(value) for name, value in tags.items() if value is not None})
 
 
-def _has_same_weights(run: Path, model: Path) -> bool:
+def _same_weights(run: Path, model: Path) -> bool:
     weights = list((run / "model").glob("*.safetensors"))
     _, different, missing = filecmp.cmpfiles(run / "model", model, [w.name for w in weights], shallow=False)
     return bool(weights) and not different and not missing

@@ -15,7 +15,7 @@ from rich.table import Table
 from eventcap.tune.space import Point
 from eventcap.tune.trial import Outcome, Scores, Trial, shown
 
-_USUAL_SCORES = ("f1", "cider", "meteor", "soda_c", "r1_tiou_0.5")
+_MAIN_SCORES = ("f1", "cider", "meteor", "soda_c", "r1_tiou_0.5")
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,7 @@ def best_first(trials: Sequence[Trial]) -> list[Standing]:
 def headline_scores(standings: Sequence[Standing]) -> list[str]:
     """The names of the scores to show: the one that ranks the trials, and then the usual others."""
     best_by = standings[0].results[0].trial.judged["best_by"]
-    return [
-        name for name in dict.fromkeys([best_by, *_USUAL_SCORES]) if any(s.score(name) for s in standings)
-    ]
+    return [name for name in dict.fromkeys([best_by, *_MAIN_SCORES]) if any(s.score(name) for s in standings)]
 
 
 def show_table(standings: Sequence[Standing]) -> None:
