@@ -5,17 +5,21 @@ INSTALLED := $(VENV)/installed
 EDITABLE := $(VENV)/editable
 SOURCES := __init__.py __main__.py py.typed core datasets training models video evaluation inference registry pretrain finetune weakly tune launch
 
+# The tests start many processes, each of which would compile eventcap again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test trials versions gpu-test lint format
 
 install: $(INSTALLED)
 
-# torch goes in first, because DeepSpeed's installer looks for it. Compiling every module of every
-# library would take most of the time, so Python compiles the few that are used when it first imports them.
+# torch goes in first, because DeepSpeed's installer looks for it.
+# pip would compile the libraries on one core, their own tests too, which is most of an install's time.
 # Editors, pyright and mypy go by folder names, so the sources get links in a folder called eventcap.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests/' $(VENV)/lib || true # some are for newer Pythons
 	rm -rf $(EDITABLE) && mkdir -p $(EDITABLE)/eventcap
 	ln -s $(addprefix ../../../,$(SOURCES)) $(EDITABLE)/eventcap
 	echo $(abspath $(EDITABLE)) > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/eventcap-links.pth"
