@@ -1,4 +1,4 @@
-"""Between a video's seconds and rows of features, and the frames that a network sees."""
+"""Converting a video's seconds and rows of features to the frames that a network reads, and back."""
 
 import math
 
@@ -13,8 +13,8 @@ Seconds = tuple[float, float]
 
 def resample(features: Features, count: int) -> Features:
     """Cut the video into `count` equal stretches and average the rows of each, in float32."""
-    # Most of the loader's time goes here. torch widens float16 and sums stretches in a third of NumPy's.
-    import torch  # late, since `evaluate` and `inspect` do without it
+    # Most of the loader's time goes here. torch converts and sums rows three times as fast as NumPy.
+    import torch  # imported here, so that `evaluate` and `inspect` start without it
 
     kept = np.float16 if features.dtype == np.float16 else np.float32
     rows = torch.from_numpy(np.require(features, kept, ["C", "W"])).to(torch.float32, copy=True)

@@ -32,7 +32,7 @@ class CausalRows:
         return Row(example.features, captions=self._captions(example, rng))
 
     def joint(self, example: Example, rng: Generator) -> Row:
-        """Both jobs from one pass over the frames."""
+        """A row that trains detection and captioning from one pass over the frames."""
         events = None if example.clip else self._events(example, rng)
         return Row(example.features, self._captions(example, rng), events)
 

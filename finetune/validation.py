@@ -17,12 +17,12 @@ from eventcap.models.protocol import TrainedModel
 
 
 class Validator:
-    """Making one checks the settings and starts nothing."""
+    """Scores a model on the validation videos. Creating one only checks the settings, and starts no Java."""
 
     def __init__(
         self, val: Shards, job: Job, meteor: bool, best_by: str | None, other_scores: Sequence[str] = ()
     ) -> None:
-        """`other_scores` are computed by the caller, and may pick the model too."""
+        """`other_scores` names scores that the caller computes itself, which `best_by` may also name."""
         if job != "captioning" and not val.has_timed_events:
             raise EventcapError(
                 f"--val {val.label} has no timed events, so detection cannot be scored on it. "
@@ -39,8 +39,8 @@ class Validator:
             files, meteor=meteor, captions=job != "detection", given_events=self._given_events
         )
         self.scores_captions = self._evaluator.scores_captions
-        # Detection scores say nothing about given spans, but a stored run may be picked by one and has to
-        # resume. That score alone is then computed.
+        # Detection scores say nothing about given spans. But a stored run may have one as its `best_by` and
+        # must still resume, so that one score is computed for it.
         self.picks_by_constant = self._given_events and val.has_timed_events and best_by in DETECTION_NAMES
         self._detection = Scorer(files, captions=False) if self.picks_by_constant else None
         also_accepted = DETECTION_NAMES if self.picks_by_constant else ()

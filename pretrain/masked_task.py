@@ -1,4 +1,4 @@
-"""What UEDVC's pretraining and fine-tuning share: all but the layout of a row."""
+"""The task behind UEDVC's pretraining and fine-tuning, which differ only in how they lay out a row."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class Layout:
     row: Callable[[Example, Generator], Row]
 
     def suits(self, captions: int, clip: bool) -> bool:
-        """A clip has no boundaries to learn from."""
+        """Whether such a video gives this layout any target. A clip has no boundaries to learn from."""
         return (self.has_captions and captions > 0) or (self.has_events and not clip)
 
 

@@ -27,7 +27,7 @@ class PretrainSettings(MaskedLoopSettings):
 
 class ConceptSettings(LoopSettings):
     network: ConceptNetworkSettings = ConceptNetworkSettings()
-    fewest_captions: PositiveInt = 6  # that a lemma must be in to be a concept
-    captions_an_event: PositiveInt = 5  # drawn afresh at each visit, where an event has more
+    fewest_captions: PositiveInt = 6  # a lemma in fewer captions than this is not a concept
+    captions_an_event: PositiveInt = 5  # an event with more gets a new random choice in each epoch
     concept_weight: NonNegativeFloat = 1.0
     boundary_weight: NonNegativeFloat = 1.0

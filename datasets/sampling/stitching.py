@@ -10,7 +10,8 @@ from eventcap.datasets.frames import Features
 from eventcap.datasets.shards.index import Entry
 
 FEWEST_CLIPS, MOST_CLIPS = 2, 6
-_SHORTEST_CROP = 0.25  # of a clip. Uncropped, clips of one length would give boundaries away by position.
+# The least share of a clip that a crop keeps. Whole clips of one length would give the boundaries away.
+_SHORTEST_CROP = 0.25
 
 
 def is_trimmed(entry: Entry) -> bool:
@@ -26,7 +27,7 @@ def choose_clips(first: int, clips: Sequence[int], rng: Generator) -> list[int]:
 
 
 def stitch(clips: Sequence[tuple[Video, Features]], rng: Generator) -> tuple[Video, Features]:
-    """A random stretch of each clip, end to end, with an event for each. Times are in rows."""
+    """Join a random crop of each clip into a video with an event for each. Its times count rows."""
     pieces, events, start = [], [], 0
     for clip, features in clips:
         rows = max(1, round(len(features) * rng.uniform(_SHORTEST_CROP, 1)))

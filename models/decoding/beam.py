@@ -9,7 +9,7 @@ from eventcap.models.decoding.settings import DecodingSettings
 
 
 def describe(decoder: Decoder, requests: Sequence[Request], settings: DecodingSettings) -> list[Description]:
-    """A caption for each request. The place of a beam that has ended is not refilled."""
+    """A caption for each request. The beam narrows by one for each caption that has ended."""
     size = settings.beam_size or 1
     sequences = Sequences(decoder, requests, settings.no_repeat)
     while sequences.beams:

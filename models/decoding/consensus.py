@@ -14,11 +14,11 @@ import torch
 from eventcap.models.decoding.sequences import Choice, Decoder, Description, Request, Sequences, Words
 from eventcap.models.decoding.settings import DecodingSettings
 
-Rarity = Callable[[int], float]  # of a token
+Rarity = Callable[[int], float]  # how rare a token is, from its id
 
 _TEMPERATURE = 0.7
 _LONGEST_PHRASE = 4
-_MOST_SEQUENCES = 512  # at a time, since each has its own cache
+_MOST_SEQUENCES = 512  # decoded at a time, which bounds the size of the KV cache
 
 
 def describe_by_consensus(
@@ -37,7 +37,7 @@ def sample(
 ) -> list[Counter[Description]]:
     """The captions drawn for each request, with their counts. Samples share a beam for as long as they agree.
 
-    Every request uses the same evenly spread random numbers, so a caption depends on its video alone.
+    Every request uses the same evenly spaced random numbers, so a caption depends on its video alone.
     """
     rng = np.random.default_rng(0)
     sequences = Sequences(decoder, requests, settings.no_repeat)

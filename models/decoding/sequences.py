@@ -1,4 +1,4 @@
-"""Captions that grow a word at a time, from any network. Search and sampling both use them."""
+"""The unfinished captions of beam search or of sampling, which grow a word at a time from any network."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ Words = tuple[int, ...]
 class Request(NamedTuple):
     """An event to describe."""
 
-    row: int
+    row: int  # its video's place in the batch
     number: int  # its place among the video's events
     span: Span
 
@@ -45,7 +45,7 @@ class Choice(NamedTuple):
 
 
 class Decoder(Protocol):
-    """A network and the videos that it has encoded. Its memory is whatever spares it reading words twice."""
+    """A network and the videos that it has encoded. Its cache, of any type, saves reading words twice."""
 
     @property
     def tokenizer(self) -> Tokenizer: ...
@@ -54,20 +54,20 @@ class Decoder(Protocol):
     def max_words(self) -> int: ...
 
     def next_logits(
-        self, requests: Sequence[Request], said: Sequence[Words], memory: Any
+        self, requests: Sequence[Request], prefixes: Sequence[Words], cache: Any, /
     ) -> tuple[Tensor, Any]:
-        """(beams, vocabulary) and the new memory, from each beam's request and words. It starts as None."""
+        """The logits of each beam's next word, (beams, vocabulary), and the new cache. The first is None."""
 
-    def carry_on(self, memory: Any, parents: Tensor) -> Any:
-        """The memory of the beams that continue these earlier ones."""
+    def carry_on(self, cache: Any, parents: Tensor, /) -> Any:
+        """The cache for the next step, in which beam i continues the earlier beam `parents[i]`."""
 
 
 class Sequences:
-    """It starts with one empty beam for each request. A beam leaves the batch when it ends."""
+    """The beams being decoded. Each request starts with an empty one, and a beam leaves when it ends."""
 
     def __init__(self, decoder: Decoder, requests: Sequence[Request], no_repeat: int) -> None:
         self._decoder, self._requests, self._no_repeat = decoder, requests, no_repeat
-        self._memory: Any = None
+        self._cache: Any = None
         self.beams = [Beam(number, Description((), 0.0)) for number in range(len(requests))]
         self.finished: list[list[Description]] = [[] for _ in requests]
 
@@ -75,8 +75,8 @@ class Sequences:
     def next_words(self) -> Tensor:
         """Log-probabilities, (beams, vocabulary), with -inf for a word that may not come next."""
         requests = [self._requests[beam.request] for beam in self.beams]
-        said = [beam.so_far.words for beam in self.beams]
-        logits, self._memory = self._decoder.next_logits(requests, said, self._memory)
+        prefixes = [beam.so_far.words for beam in self.beams]
+        logits, self._cache = self._decoder.next_logits(requests, prefixes, self._cache)
         scores = logits.float().log_softmax(dim=1)
         return scores.masked_fill(self._banned(scores.shape).to(scores.device), -math.inf)
 
@@ -89,10 +89,10 @@ class Sequences:
             else:
                 self.beams.append(Beam(request, Description((*words, word), score + gain)))
                 parents.append(parent)
-        self._memory = self._decoder.carry_on(self._memory, torch.tensor(parents, dtype=torch.long))
+        self._cache = self._decoder.carry_on(self._cache, torch.tensor(parents, dtype=torch.long))
 
     def _banned(self, shape: torch.Size) -> Tensor:
-        """Special tokens, empty and endless captions, and repeated phrases."""
+        """Special tokens, and words that would make a caption empty, too long or repeat a phrase."""
         length = len(self.beams[0].so_far.words)
         banned = torch.full(shape, length >= self._decoder.max_words)
         banned[:, list(self._decoder.tokenizer.special)] = True

@@ -15,7 +15,7 @@ def useful_operations(network: UEDVC, rows: Rows, vocabulary_size: int) -> float
     width, feature_width = settings.width, network.video.input(rows.space).projection.in_features
 
     def encoder(layers: int, given: Tensor, wanted: Tensor, seen: Tensor | int = 0) -> int:
-        """Multiplications, from each block's slots, those that the last layer works on, and its frames."""
+        """An encoder's multiplications. A block has `given` slots, `wanted` outputs and `seen` frames."""
         after_keys = 2 * width * (width + settings.feedforward + seen)
         return int((layers * given * 2 * width**2 + ((layers - 1) * given + wanted) * after_keys).sum())
 
@@ -38,5 +38,5 @@ def useful_operations(network: UEDVC, rows: Rows, vocabulary_size: int) -> float
         events = blocks.events.present.sum(dim=1)
         total += encoder(settings.event_layers, events, events)
         total += crossing(blocks.row, events, blocks.events.asked.sum(dim=1), pointing)
-    # A multiplication comes with an addition, and twice more going backward. Features need no gradient.
+    # A multiply-add is 2 operations and its backward pass 4, or only 2 where the input needs no gradient.
     return 6.0 * total + 4.0 * int(frames.sum()) * feature_width * width

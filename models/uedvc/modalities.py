@@ -1,4 +1,4 @@
-"""Each modality's way into the network and out of it (UEDVC, sections 3.1 and 3.2)."""
+"""The input embeddings and output heads of frames, events and words (UEDVC, sections 3.1 and 3.2)."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from eventcap.models.uedvc.settings import ModelSettings
 
 
 def sinusoids(positions: Tensor, width: int, longest_wave: float = 10_000) -> Tensor:
-    """(...) to (..., width). Being computed, they put no limit on the number of events or words."""
+    """Sinusoidal position embeddings, (...) to (..., width). They set no limit on a sequence's length."""
     rates = longest_wave ** -(torch.arange(0, width, 2, device=positions.device) / width)
     angles = positions[..., None] * rates
     return torch.cat([angles.sin(), angles.cos()], dim=-1)
@@ -25,7 +25,7 @@ def _modality_embedding(width: int) -> nn.Parameter:
 
 
 class FeatureInput(Standardizing):
-    """One feature space's way in and out."""
+    """The input projection of one feature space, and MVFR's head for it."""
 
     def __init__(self, feature_width: int, width: int) -> None:
         super().__init__(feature_width)
@@ -52,7 +52,7 @@ class VideoModality(nn.Module):
         """(rows, frames, feature width) to (rows, frames, width). A hidden frame becomes all zeros."""
         reader = self.input(rows.space)
         features = reader.standardize(rows.features)
-        if self.training and self.noise:  # noise drawn frame by frame would just be averaged away
+        if self.training and self.noise:  # one offset a video: noise on each frame would be averaged away
             features = features + self.noise * torch.randn_like(features[:, :1])
         if rows.hidden.any():
             features = features * send(~rows.hidden[..., None], features.device)
@@ -63,7 +63,7 @@ class VideoModality(nn.Module):
 
 
 class _FramePositions(nn.Module):
-    """A frame's distance from the start in one half of the width, and from the end in the other."""
+    """Learned position embeddings. One half counts frames from the start, and the other from the end."""
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ class EventModality(nn.Module):
         self.pointer = _Pointer(settings.width) if settings.event_pointer else None
 
     def forward(self, slots: Slots, frames: Tensor, rows: Tensor) -> Tensor:
-        """`frames` holds the encoded videos, (rows, frames, width), and `rows` each block's."""
+        """`frames` holds the encoded videos, (rows, frames, width), and `rows` the row of each block."""
         slots = slots.to(frames.device)
         vectors = inside(slots.span, self.projection.in_features).to(frames.dtype)
         states = self.projection(vectors) + self.modality
@@ -109,13 +109,13 @@ class EventModality(nn.Module):
         return logits + self.pointer.query(states) @ frames.transpose(1, 2) / math.sqrt(states.shape[-1])
 
     def stop_logits(self, states: Tensor) -> Tensor | None:
-        """Whether the sequence ends here. The paper has no such head: it ends at an all-zeros vector."""
+        """The logit that no event follows. The paper has no such head: it ends at an all-zeros vector."""
         return None if self.pointer is None else self.pointer.stop(states).squeeze(-1)
 
 
 def _weighted_frames(weights: Tensor, frames: Tensor, rows: Tensor) -> Tensor:
-    """`weights @ frames[rows]`. A row's blocks are stacked, so that no block needs a copy of the frames."""
-    before = (rows[:, None] == rows).tril(-1).sum(dim=1)  # blocks of the same row
+    """`weights @ frames[rows]`, computed a row at a time so that no block needs a copy of the frames."""
+    before = (rows[:, None] == rows).tril(-1).sum(dim=1)  # for each block, the earlier blocks of its row
     most = int(before.max()) + 1
     places = send(rows * most + before, frames.device)
     stacked = weights.new_zeros(len(frames) * most, *weights.shape[1:]).index_copy_(0, places, weights)

@@ -18,7 +18,7 @@ from eventcap.models.uedvc.rows import Blocks, Rows, Slots, inside
 from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.models.uedvc.transformer import Encoder
 
-# Under `event_focus`, half the heads weigh a frame outside the event e^-6 times as much as one inside.
+# Under `event_focus`, half the heads add this to the attention logit of each frame outside the event.
 _OUTSIDE_EVENT = -6.0
 
 
@@ -29,11 +29,11 @@ Role = Literal["pretrained", "detector", "captioner", "joint"]
 @dataclass(frozen=True)
 class EncodedVideo:
     states: Tensor  # (rows, frames, width), from the video encoder
-    present: Tensor  # (rows, frames), on the host
-    space: int
-    # Shared frames go through the cross encoder once, whatever number of blocks reads them.
-    memory: KVCache | None = None
-    final: Tensor | None = None
+    present: Tensor  # (rows, frames), on the CPU: False for padding
+    space: int  # the number of the input projection that read the features
+    # With `shared_frames`, the frames go through the cross encoder once, and all blocks read the result.
+    kv_cache: KVCache | None = None
+    final: Tensor | None = None  # the frames' last states, which only `event_pointer` needs
 
 
 @dataclass(frozen=True)
@@ -41,17 +41,17 @@ class DecodingCache:
     """What the next step of decoding needs from the earlier ones."""
 
     own: KVCache  # of the text encoder for a caption, and of the event encoder for an event sequence
-    cross: KVCache
-    preference: Tensor | None = None
-    final_frames: Tensor | None = None
+    cross: KVCache  # of the cross encoder
+    frame_bias: Tensor | None = None  # (blocks, heads, frames), from `event_focus`
+    final_frames: Tensor | None = None  # (blocks, frames, width), for `event_pointer`
 
     def carry_on(self, blocks: Tensor) -> "DecodingCache":
         """Keep the given blocks, and forget their last slot: the [MASK] that has now been filled."""
         return DecodingCache(
             self.own.carry_on(blocks),
             self.cross.carry_on(blocks),
-            None if self.preference is None else _lines(self.preference, blocks),
-            None if self.final_frames is None else _lines(self.final_frames, blocks),
+            None if self.frame_bias is None else _select(self.frame_bias, blocks),
+            None if self.final_frames is None else _select(self.final_frames, blocks),
         )
 
 
@@ -75,8 +75,8 @@ class _Part(NamedTuple):
     """One modality's share of the cross encoder's input."""
 
     states: Tensor  # (blocks, slots, width)
-    sight: AttentionMask
-    wanted: Tensor  # (blocks, slots)
+    mask: AttentionMask
+    wanted: Tensor  # (blocks, slots): the slots whose last states are needed
 
 
 class UEDVC(nn.Module):
@@ -102,36 +102,36 @@ class UEDVC(nn.Module):
             encoder.compiles = True
 
     def encode_video(self, rows: Rows, for_events: bool) -> EncodedVideo:
-        """Do all the work on the frames that doesn't depend on a block."""
-        sight = AttentionMask.of_frames(rows.present)
-        states, _ = self.video_encoder(self.video(rows), sight)
+        """Do the work on the frames that all blocks share. `for_events` prepares detection too."""
+        mask = AttentionMask.of_frames(rows.present)
+        states, _ = self.video_encoder(self.video(rows), mask)
         if not self.settings.shared_frames:
             return EncodedVideo(states, rows.present, rows.space)
-        pointed_at = for_events and self.settings.event_pointer  # nothing else reads frames' last states
-        final, memory = self.cross_encoder(states, sight, wanted=rows.present & pointed_at)
+        pointed_at = for_events and self.settings.event_pointer  # only the pointer reads the last states
+        final, kv_cache = self.cross_encoder(states, mask, wanted=rows.present & pointed_at)
         return EncodedVideo(
-            states, rows.present, rows.space, memory, self.final_norm(final) if pointed_at else None
+            states, rows.present, rows.space, kv_cache, self.final_norm(final) if pointed_at else None
         )
 
     def read_captions(
         self, video: EncodedVideo, blocks: Blocks, cache: DecodingCache | None = None
     ) -> CaptionOutputs:
         """Predict the masked words and frames of captions' blocks, which may continue those in a cache."""
-        sight = _sight(blocks.words)
-        states, own = self.text_encoder(self.text(blocks.words), sight, cache.own if cache else None)
-        words = _Part(states, sight, blocks.words.asked)
+        mask = _attention_mask(blocks.words)
+        states, own = self.text_encoder(self.text(blocks.words), mask, cache.own if cache else None)
+        words = _Part(states, mask, blocks.words.asked)
         queries = self._frame_queries(video, blocks)
         if cache is None:
             parts = [self._encode_events(video, blocks, None)[0], words, queries]
-            preference = self._focus(video, blocks) if self.settings.event_focus else None
+            frame_bias = self._focus(video, blocks) if self.settings.event_focus else None
         else:
-            parts, preference = [words, queries], cache.preference
+            parts, frame_bias = [words, queries], cache.frame_bias
 
-        (*_, word_states, query_states), cross = self._cross(video, blocks, parts, cache, preference)
+        (*_, word_states, query_states), cross = self._cross(video, blocks, parts, cache, frame_bias)
         return CaptionOutputs(
             self.text.logits(self.final_norm(pick(word_states, words.wanted))),
             self.video.input(video.space).regress(self.final_norm(pick(query_states, queries.wanted))),
-            DecodingCache(own, cross, preference=preference),
+            DecodingCache(own, cross, frame_bias=frame_bias),
         )
 
     def read_events(
@@ -144,7 +144,7 @@ class UEDVC(nn.Module):
         if cache is not None or not pointing:
             frames = cache.final_frames if cache else None
         elif video.final is not None:
-            frames = _lines(video.final, blocks.row)
+            frames = _select(video.final, blocks.row)
         else:
             frames = self.final_norm(states[0])
 
@@ -158,19 +158,19 @@ class UEDVC(nn.Module):
     def _encode_events(
         self, video: EncodedVideo, blocks: Blocks, past: KVCache | None
     ) -> tuple[_Part, KVCache]:
-        sight = _sight(blocks.events)
+        mask = _attention_mask(blocks.events)
         embedded = self.event(blocks.events, video.states, blocks.row)
-        states, memory = self.event_encoder(embedded, sight, past)
-        return _Part(states, sight, blocks.events.asked), memory
+        states, kv_cache = self.event_encoder(embedded, mask, past)
+        return _Part(states, mask, blocks.events.asked), kv_cache
 
     def _frame_queries(self, video: EncodedVideo, blocks: Blocks) -> _Part:
-        """A query starts as its hidden frame, and sees what that frame does in the paper.
+        """The slots from which MVFR restores masked frames, since shared frames cannot attend to a caption.
 
-        That is the frames, itself among them, and the caption. So MVFR works with shared frames too.
+        A query starts as a copy of its masked frame, and attends to all frames and to the caption.
         """
         frame = blocks.row[:, None] * video.states.shape[1] + blocks.queries.position
-        states = _lines(video.states.flatten(0, 1), frame.flatten()).unflatten(0, frame.shape)
-        return _Part(states, _sight(blocks.queries, sees_itself=False), blocks.queries.asked)
+        states = _select(video.states.flatten(0, 1), frame.flatten()).unflatten(0, frame.shape)
+        return _Part(states, _attention_mask(blocks.queries, sees_itself=False), blocks.queries.asked)
 
     def _cross(
         self,
@@ -178,40 +178,40 @@ class UEDVC(nn.Module):
         blocks: Blocks,
         parts: list[_Part],
         cache: DecodingCache | None,
-        preference: Tensor | None = None,
+        frame_bias: Tensor | None = None,
         want_frames: bool = False,
     ) -> tuple[list[Tensor], KVCache]:
         """Run the cross encoder, with the frames as its first keys. Returns each part's states."""
         if cache is not None:
-            memory = cache.cross
-        elif video.memory is not None:
-            memory = video.memory.shared_by(blocks.row)
+            past = cache.cross
+        elif video.kv_cache is not None:
+            past = video.kv_cache.shared_by(blocks.row)
         else:  # The paper's layout: frames see the block too, so each block gets its own copy of them.
-            memory, present = None, video.present[blocks.row]
-            frames = _lines(video.states, blocks.row)
+            past, present = None, video.present[blocks.row]
+            frames = _select(video.states, blocks.row)
             parts = [_Part(frames, AttentionMask.of_frames(present), present & want_frames), *parts]
 
-        states, memory = self.cross_encoder(
+        states, kv_cache = self.cross_encoder(
             torch.cat([part.states for part in parts], dim=1),
-            AttentionMask.join([part.sight for part in parts]),
-            memory,
+            AttentionMask.join([part.mask for part in parts]),
+            past,
             wanted=torch.cat([part.wanted for part in parts], dim=1),
-            preference=preference,
+            frame_bias=frame_bias,
         )
-        return states.split([part.wanted.shape[1] for part in parts], dim=1), memory
+        return states.split([part.wanted.shape[1] for part in parts], dim=1), kv_cache
 
     def _focus(self, video: EncodedVideo, blocks: Blocks) -> Tensor:
-        """(blocks, heads, frames): draws half the heads to the frames of the caption's event."""
+        """An attention bias, (blocks, heads, frames), that draws half the heads to the caption's event."""
         outside = ~inside(blocks.events.span[:, 0], video.present.shape[1]) & video.present[blocks.row]
         focused = torch.arange(self.settings.heads) < self.settings.heads / 2
         return _OUTSIDE_EVENT * send(outside[:, None, :] & focused[None, :, None], self.device)
 
 
-def _lines(tensor: Tensor, numbers: Tensor) -> Tensor:
+def _select(tensor: Tensor, numbers: Tensor) -> Tensor:
     return tensor.index_select(0, send(numbers, tensor.device))
 
 
-def _sight(slots: Slots, sees_itself: bool = True) -> AttentionMask:
+def _attention_mask(slots: Slots, sees_itself: bool = True) -> AttentionMask:
     return AttentionMask(slots.present, slots.order, slots.horizon, slots.present & sees_itself)
 
 
@@ -225,17 +225,19 @@ class Network:
     concepts: ConceptModel | None = None  # frozen, and so kept outside the module
 
     def input_for(self, space: FeatureSpace) -> int:
-        """Which projection reads these features. Their name has been checked, or the user has waived that."""
+        """The number of the projection that reads these features. The caller has checked their name."""
         known = match_space(space, self.feature_spaces, "The input", "the model", any_name=True)
         return self.feature_spaces.index(known)
 
     def with_concepts(self, rows: Rows) -> Rows:
+        """The rows with concept features appended to each frame, if the tagger reads their feature space."""
         if self.concepts is None or self.concepts.feature_space != self.feature_spaces[rows.space]:
             return rows
         return replace(rows, features=self.concepts.appended_to(rows.features, rows.present, rows.folds))
 
 
 def input_widths(spaces: Sequence[FeatureSpace], concepts: ConceptModel | None) -> list[int]:
+    """The width that each input projection reads, with any concept features."""
     return [
         space.width + (concepts.module.settings.width if concepts and concepts.feature_space == space else 0)
         for space in spaces

@@ -1,12 +1,14 @@
-"""How a row is laid out, and who may see whom.
+"""The layout of UEDVC's input, and the rule that gives its attention masks.
 
-A row is a video's frames, followed by blocks that never see each other:
+A *slot* is one position in the transformer: a word, an event or a masked frame. A *block* is the slots of one
+caption, or of one sequence of events. A *row* is a video's frames and its blocks, which never attend to each
+other, so one pass over the frames serves them all:
 
     frames | event, words, frame queries | event, words, frame queries | start, events, end
              a caption's block             another caption's             the event sequence's
 
-Within its block, a slot sees itself and every slot whose `order` is at most its own `horizon`. Frames
-have order 0, so every slot sees them. That one rule gives all the masks:
+A slot attends to the frames, to itself, and to each slot of its block whose `order` is at most its own
+`horizon`. That one rule gives all the attention masks:
 
                                   order     horizon
     both ways (pretraining)       0        0
@@ -26,7 +28,7 @@ from torch import Tensor
 from eventcap.core.tensors import Tensors, send
 from eventcap.datasets.frames import Features, Span
 
-UNSEEN = 2**30  # a order that no horizon reaches
+UNSEEN = 2**30  # an order beyond every horizon, for a slot that no other attends to
 NO_TARGET = -1
 _ABSENT = -1  # the token of a padding slot
 
@@ -41,14 +43,16 @@ class EventToken(IntEnum):
 
 
 class Slot(NamedTuple):
+    """One position of a block: what it shows to the network, and what the network must predict there."""
+
     token: int  # a word id or an EventToken; unused by a frame query
     position: int  # in the caption, in the event sequence, or among the frames
     order: int = 0
     horizon: int = 0
     target: int = NO_TARGET  # the token to predict here
-    first: int = 0  # the frames of an EventToken.SPAN
+    first: int = 0  # an EventToken.SPAN covers the frames from `first` up to, but not including, `last`
     last: int = 0
-    target_first: int = 0  # the frames to predict here
+    target_first: int = 0  # the span to predict here, in the same form
     target_last: int = 0
 
 
@@ -69,7 +73,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Slots(Tensors):
-    """The slots of one modality in many blocks. Each field is (blocks, slots), and a span has 2 more."""
+    """The slots of one modality in many blocks. Fields are (blocks, slots), and spans (blocks, slots, 2)."""
 
     token: Tensor
     position: Tensor
@@ -96,12 +100,13 @@ class Slots(Tensors):
 
     @property
     def asked(self) -> Tensor:
+        """Which slots have a target."""
         return self.target != NO_TARGET
 
 
 @dataclass(frozen=True)
 class Blocks(Tensors):
-    row: Tensor  # (blocks,): whose frames each block reads
+    row: Tensor  # (blocks,): the row that each block belongs to
     events: Slots
     words: Slots
     queries: Slots
@@ -118,7 +123,7 @@ class Blocks(Tensors):
 
 @dataclass(frozen=True)
 class Rows(Tensors):
-    """Only the features go to the device. The layout stays on the host, which plans the work from it."""
+    """A batch of rows. Only the features go to the GPU: the CPU plans attention from the other fields."""
 
     features: Tensor  # (rows, frames, width)
     present: Tensor  # (rows, frames): False for padding
@@ -126,7 +131,7 @@ class Rows(Tensors):
     captions: Blocks | None
     events: Blocks | None
     space: int = 0  # which of the network's input projections reads the features
-    folds: Tensor | None = None  # (rows,): for the concept features of training videos
+    folds: Tensor | None = None  # (rows,): in training, the concept tagger's fold that each video is in
 
     @classmethod
     def stack(cls, rows: Sequence[Row], space: int = 0) -> Self:
@@ -156,21 +161,23 @@ def caption_event(number: int, span: Span) -> Slot:
 
 
 def event_sequence(spans: Sequence[Span]) -> list[Slot]:
+    """A video's events between the start and end markers."""
     events = [caption_event(number, span) for number, span in enumerate(spans)]
     return [Slot(EventToken.START, 0), *events, Slot(EventToken.END, len(spans) + 1)]
 
 
 def masked(slot: Slot, shown: int) -> Slot:
-    """Show another token in the slot's place, and make what it held the target."""
+    """The slot with the token `shown` in place of its content, which becomes its target."""
     return Slot(shown, slot.position, slot.order, slot.horizon, slot.token, 0, 0, slot.first, slot.last)
 
 
 def left_to_right(slot: Slot) -> Slot:
+    """The slot under a causal mask: it attends only to earlier positions."""
     return slot._replace(order=slot.position, horizon=slot.position)
 
 
 def mask_beside(slot: Slot, mask: int) -> Slot:
-    """A [MASK] that predicts the slot from what precedes it, and that no other slot sees."""
+    """A [MASK] that predicts the slot from what precedes it, and that no other slot attends to."""
     return masked(slot, mask)._replace(order=UNSEEN, horizon=slot.position - 1)
 
 

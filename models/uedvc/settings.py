@@ -1,4 +1,4 @@
-"""The settings of the networks. The defaults are the `base` preset."""
+"""The settings of a UEDVC network."""
 
 from typing import Self
 
@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_valida
 
 from eventcap.core.settings import Dropout, Settings
 
-# These shape no weight, so fine-tuning may change them.
+# These settings decide no weight's shape, so a run that starts from --init may change them.
 ADJUSTABLE = {
     "clip_samples",
     "dropout",
@@ -27,13 +27,14 @@ class ModelSettings(Settings):
     text_layers: PositiveInt = 1
     cross_layers: PositiveInt = 4
     dropout: Dropout = 0.1
-    # For small data sets, whose videos a network would otherwise learn by heart.
-    feature_noise: NonNegativeFloat = 0.0  # the spread of an offset that all frames of a row share
+    # The standard deviation of a random offset that training adds to all frames of a video alike. It keeps a
+    # network from learning a small data set's videos by heart.
+    feature_noise: NonNegativeFloat = 0.0
 
     max_frames: PositiveInt = 100
     max_words: PositiveInt = 30
     max_vocabulary: PositiveInt = 10_000
-    captions_an_event: PositiveInt = 5  # drawn afresh at each visit, where an event has more
+    captions_an_event: PositiveInt = 5  # an event with more gets a new random choice in each epoch
 
     # The departures from the paper. docs/method.md gives the reason for each.
     frame_positions: bool = True

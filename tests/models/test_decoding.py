@@ -46,7 +46,7 @@ def encoded(model):
     return model.encode_video(Rows.stack([Row(video.features) for video in VIDEOS]), for_events=True)
 
 
-def speaker(model):
+def decoder(model):
     return UedvcDecoder(
         model, Vocabulary([*SPECIAL_TOKENS, *map(str, range(len(SPECIAL_TOKENS), WORDS))]), encoded(model)
     )
@@ -73,7 +73,7 @@ def uncached_score(model, request, words):
 def test_cached_greedy_captions_equal_uncached(design):
     model = lively(design)
     model.text.output_bias[END] = 1
-    found = describe(speaker(model), REQUESTS, DecodingSettings(no_repeat=0))
+    found = describe(decoder(model), REQUESTS, DecodingSettings(no_repeat=0))
     for request, description in zip(REQUESTS, found, strict=True):
         words = []
         while len(words) < model.settings.max_words:
@@ -92,7 +92,7 @@ def test_cached_greedy_captions_equal_uncached(design):
 @pytest.mark.parametrize("design", DESIGNS)
 def test_cached_beams_keep_their_own_history(design):
     model = lively(design)
-    found = describe(speaker(model), REQUESTS, DecodingSettings(beam_size=4))
+    found = describe(decoder(model), REQUESTS, DecodingSettings(beam_size=4))
     expected = [
         uncached_score(model, request, each.words) for request, each in zip(REQUESTS, found, strict=True)
     ]
@@ -102,7 +102,7 @@ def test_cached_beams_keep_their_own_history(design):
 def test_a_beam_wide_enough_finds_the_best_caption():
     model = lively("base", max_words=3)
     model.text.output_bias[8:] = -50  # leaves the words 5, 6 and 7
-    found = describe(speaker(model), REQUESTS[:3], DecodingSettings(beam_size=200, no_repeat=0))
+    found = describe(decoder(model), REQUESTS[:3], DecodingSettings(beam_size=200, no_repeat=0))
     captions = [words for length in (1, 2, 3) for words in product((5, 6, 7), repeat=length)]
     for request, description in zip(REQUESTS[:3], found, strict=True):
         assert description.words == max(
@@ -114,7 +114,7 @@ def test_a_beam_wide_enough_finds_the_best_caption():
 def test_no_special_token_and_no_repeated_phrase(beam_size):
     model = network(max_words=30)
     model.text.output_bias[[UNKNOWN, MASK, 5, 6, END]] = torch.tensor([30.0, 30, 20, 10, -30])
-    for words, _ in describe(speaker(model), REQUESTS, DecodingSettings(beam_size=beam_size)):
+    for words, _ in describe(decoder(model), REQUESTS, DecodingSettings(beam_size=beam_size)):
         phrases = list(zip(words, words[1:], words[2:], strict=False))
         assert len(words) == 30 and min(words) >= len(SPECIAL_TOKENS)
         assert len(set(phrases)) == len(phrases)
@@ -123,7 +123,7 @@ def test_no_special_token_and_no_repeated_phrase(beam_size):
 def test_a_caption_is_never_empty():
     model = network()
     model.text.output_bias[END] = 30
-    assert {len(words) for words, _ in describe(speaker(model), REQUESTS, DecodingSettings())} == {1}
+    assert {len(words) for words, _ in describe(decoder(model), REQUESTS, DecodingSettings())} == {1}
 
 
 @pytest.mark.parametrize("design", DESIGNS)

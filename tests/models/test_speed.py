@@ -41,9 +41,9 @@ def test_lanes_and_groups_equal_each_slot_attending_on_its_own(blocks, slots, in
     asking = present & (torch.rand(blocks, slots) < 0.8)
     present[0, 0] = asking[0, 0] = True
     rank = torch.randint(4, present.shape).masked_fill(torch.rand(present.shape) < 0.2, UNSEEN)
-    sight = AttentionMask(present, rank, torch.randint(4, present.shape), torch.rand(present.shape) < 0.5)
+    mask = AttentionMask(present, rank, torch.randint(4, present.shape), torch.rand(present.shape) < 0.5)
     frames = torch.arange(5) < torch.tensor([[5], [1], [3]])
-    rows, preference = torch.randint(3, (blocks,)), torch.randn(blocks, 2, 5)
+    rows, frame_bias = torch.randint(3, (blocks,)), torch.randn(blocks, 2, 5)
     rows = rows.sort().values if in_order else rows
 
     queries, frame_table, own_table = (
@@ -54,14 +54,14 @@ def test_lanes_and_groups_equal_each_slot_attending_on_its_own(blocks, slots, in
     before = KVCache([frame_table[frames]], with_new_slots(None, AttentionMask.of_frames(frames))).shared_by(
         rows
     )
-    memory = KVCache([], with_new_slots(before, sight), before.frames, before.row)
-    attention = Attention(sight, asking, memory, preference, torch.device("cpu"))
+    cache = KVCache([], with_new_slots(before, mask), before.frames, before.row)
+    attention = Attention(mask, asking, cache, frame_bias, torch.device("cpu"))
     found = attention(queries[asking], torch.cat([frame_table[frames], own_table[present]]), heads=2)
 
     keys, values = torch.cat([frame_table[rows], own_table], dim=1).unflatten(2, (2, 2, 2)).unbind(2)
     logits = torch.einsum("bshd,bkhd->bshk", queries.unflatten(2, (2, 2)), keys) / 2**0.5
-    logits[..., :5] += preference[:, None]
-    sees = (rank[:, None] <= sight.horizon[..., None]) | torch.diag_embed(sight.sees_itself)
+    logits[..., :5] += frame_bias[:, None]
+    sees = (rank[:, None] <= mask.horizon[..., None]) | torch.diag_embed(mask.sees_itself)
     sees = torch.cat([frames[rows, None].expand(-1, slots, -1), sees & present[:, None]], dim=2)
     weights = logits.masked_fill(~sees[:, :, None], -torch.inf).softmax(dim=3)
     assert_close(found, torch.einsum("bshk,bkhd->bshd", weights, values).flatten(2)[asking])
