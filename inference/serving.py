@@ -1,7 +1,7 @@
-"""What a registered model takes and gives. A request holds numbers alone, so it can name nothing to read.
+"""The requests and answers of a registered model. A request holds only numbers, never a path or a URL.
 
-The script inside each registered version imports `Video`, `Captions` and `ServedModel` from this module. In a
-process that has imported eventcap already, it gets today's code, so these names must stay here.
+The script inside each registered version imports `Video`, `Captions` and `ServedModel` from this module. An old
+version's script may run against today's eventcap, so these names must stay here.
 """
 
 from pathlib import Path
@@ -27,8 +27,8 @@ class Video(BaseModel):
 
     features: list[list[float]]  # (rows, width), spread evenly over the duration
     duration: Annotated[float, Field(gt=0)]
-    clip: bool | None = None  # describe it whole, as `predict --clip`
-    spans: list[list[float]] | None = None  # describe these, as `predict --given-events`
+    clip: bool | None = None  # describe the video whole, as `predict --clip`
+    spans: list[list[float]] | None = None  # describe these spans, as `predict --given-events`
     windows: bool | None = None  # whether a long video goes through windows, as `predict --windows`
     feature_space: str | None = None  # for a model that reads several; by default its main one
 
@@ -39,7 +39,7 @@ class Video(BaseModel):
 
 
 class Event(BaseModel):
-    """As in a predictions file."""
+    """An event, with the same fields as in a predictions file."""
 
     sentence: str
     timestamp: list[float]
@@ -56,7 +56,7 @@ class ServedModel:
 
     @property
     def answers(self) -> bool:
-        """False for a model that is only a start for training, and refuses every request."""
+        """Whether the model can answer requests. One that is only a start for training cannot."""
         return bool(self._predictor.model.abilities)
 
     def example(self) -> Video:
@@ -67,15 +67,15 @@ class ServedModel:
 
     def __call__(self, videos: list[Video]) -> list[Captions]:
         model = self._predictor.model
-        alike: dict[tuple[FeatureSpace, bool | None], dict[int, VideoInput]] = {}
+        batches: dict[tuple[FeatureSpace, bool | None], dict[int, VideoInput]] = {}
         for number, video in enumerate(videos):
             try:
                 space = _space(model, video.feature_space)
-                alike.setdefault((space, video.windows), {})[number] = _checked(self._predictor, video, space)
+                batches.setdefault((space, video.windows), {})[number] = _checked(self._predictor, video, space)
             except EventcapError as error:
                 raise EventcapError(f"Video {number} of the request: {error}") from None
         found: dict[int, list[Prediction]] = {}
-        for (space, windows), inputs in alike.items():
+        for (space, windows), inputs in batches.items():
             predictor = Predictor(model, DecodingSettings(windows=windows))
             found |= dict(zip(inputs, predictor.predict(list(inputs.values()), space), strict=True))
         return [Captions(events=list(map(_event, found[number]))) for number in range(len(videos))]

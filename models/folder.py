@@ -1,4 +1,4 @@
-"""The model folder: all that passes between stages. It loads without pickle, DeepSpeed or MLflow."""
+"""Saving and loading model folders. Loading needs no pickle, DeepSpeed or MLflow."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,7 +38,7 @@ def write_config(config: ModelConfig, folder: Path) -> None:
 
 
 def load_model(path: AnyPath, device: torch.device | str = "cpu") -> TrainedModel:
-    """The model in a model folder, in a run folder or at an address, whatever its method."""
+    """Load a model of any method from a model folder, a run folder or a registry address."""
     folder = find_model(Path(path))  # once, since an alias may move between two look-ups
     content, config = read_config(folder)
     if config.method not in METHODS:
@@ -58,7 +58,7 @@ def load_model(path: AnyPath, device: torch.device | str = "cpu") -> TrainedMode
 
 
 def load_as(kind: type[Kind], path: AnyPath) -> Kind:
-    """For a method's own training, which can start from no other method's model."""
+    """Load a model that must be of one method, as when training continues from it."""
     model = load_model(path)
     if not isinstance(model, kind):
         raise EventcapError(f"{path} is {model.title}, not {kind.title}. {model.usage}")
@@ -66,7 +66,7 @@ def load_as(kind: type[Kind], path: AnyPath) -> Kind:
 
 
 def find_model(path: Path) -> Path:
-    """A run folder stands for the model inside it, and an address for its copy on this machine."""
+    """The model folder that a path names: itself, a run's model/, or the local copy of an address."""
     if is_address(path):
         return look_up(path).folder()
     for folder in (path, path / "model"):
@@ -78,7 +78,7 @@ def find_model(path: Path) -> Path:
 
 
 def read_config(folder: Path) -> tuple[dict[str, Any], ModelConfig]:
-    """The whole content of config.json, and the fields of it that every method has."""
+    """Return the whole of config.json, and its fields that every method shares."""
     content = read_json(file := folder / CONFIG_FILE)
     check_format_version(content, FORMAT_VERSION, file)
     common = {name: value for name, value in content.items() if name in ModelConfig.model_fields}
