@@ -11,7 +11,7 @@ class Operation(NamedTuple):
     drop_later: float  # the chance that each of its other events is removed
 
     def runs(self, predictions: Predictions, seed: int) -> list[Predictions]:
-        """Three draws, as in the paper, or one if nothing is left to chance."""
+        """The changed predictions: three random draws, as in the paper, or one if nothing is random."""
         draws = 1 if set(self) <= {0, 1} else 3
         return [self.apply(predictions, random.Random(f"{seed} {draw}")) for draw in range(draws)]
 

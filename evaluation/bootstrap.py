@@ -1,4 +1,4 @@
-"""How much a score, or the gap between two systems, owes to the choice of videos."""
+"""Bootstrap confidence intervals over the videos, for a score or for the gap between two systems."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

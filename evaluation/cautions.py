@@ -1,4 +1,4 @@
-"""What a reader of the scores should be told about the inputs."""
+"""Warnings about predictions and references that would make the scores misleading."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,15 +8,15 @@ from eventcap.core.types import Predictions
 from eventcap.evaluation.metrics.detection import MOST_PREDICTIONS
 from eventcap.evaluation.metrics.localisation import count_answered
 from eventcap.evaluation.protocols.challenge import PLACEHOLDER
-from eventcap.evaluation.protocols.given_spans import answers_for
+from eventcap.evaluation.protocols.given import answers_for
 from eventcap.evaluation.references import References, has_caption
 
 
 def about_videos(references: References, as_read: Predictions, matched: Predictions) -> Iterator[str]:
     if len(matched) < len(references.ids):
         yield f"Predictions for only {len(matched):,} of the {len(references.ids):,} reference videos."
-    if strangers := len(as_read) - len(matched):
-        yield f"{strangers:,} of its {len(as_read):,} videos are in no reference, and were left out."
+    if unknown := len(as_read) - len(matched):
+        yield f"{unknown:,} of its {len(as_read):,} videos are in no reference, and were left out."
     if respelled := [video_id for video_id in matched if video_id not in as_read]:
         yield f"Ids matched apart from an extension or 'v_': {name_some(respelled, 3)}."
     if empty := [video_id for video_id, events in matched.items() if not events]:
@@ -37,10 +37,10 @@ def about_counts(references: References, predictions: Predictions) -> Iterator[s
 
 
 def about_given_spans(references: References, predictions: Predictions, path: Path) -> Iterator[str]:
-    """A file may lack some spans, or hold those of a further reference. Where it does both, it is refused."""
+    """Warn of missing spans and of extra ones. A file where most are both holds detected events: an error."""
     annotated = 0
-    unanswered: list[str] = []  # a video's id for each such span
-    unused: list[str] = []  # and for each such prediction
+    unanswered: list[str] = []  # the video's id, for each span without a prediction
+    unused: list[str] = []  # the video's id, for each prediction that is on no span
     for video_id, events in predictions.items():
         versions = references.versions(video_id)
         answers = [answer for video in versions for answer in answers_for(video, events)]
@@ -68,7 +68,7 @@ def about_given_spans(references: References, predictions: Predictions, path: Pa
 
 
 def about_pooled_spans(references: References, predictions: Predictions) -> Iterator[str]:
-    """Captions of given events that are scored as detected ones would pool the files' spans."""
+    """Without --given-events, one reference file's spans would count as guesses at another's events."""
     if len(references.files) > 1 and all(
         {(event.start, event.end) for event in events}
         == {(event.start, event.end) for video in references.versions(video_id) for event in video.events}

@@ -36,11 +36,11 @@ class References:
             yield from file.values()
 
     def versions(self, video_id: str) -> list[Video]:
-        """The video as each file that lists it describes it."""
+        """The video's annotations, one from each file that lists it."""
         return [file[video_id] for file in self.files if video_id in file]
 
     def places(self, video_ids: Iterable[str]) -> list[int]:
-        """Where each video is in `ids`, and so in a tally."""
+        """Each video's index in `ids`, which is also its row in a tally."""
         place = {video_id: number for number, video_id in enumerate(self.ids)}
         return [place[video_id] for video_id in video_ids]
 
@@ -53,9 +53,9 @@ class References:
             yield from event.captions
 
     def captioned(self) -> "References":
-        """The files that sentences are scored against. A file of times alone is not among them.
+        """The files that have captions, which are those that sentences are scored against.
 
-        In the others, an event without a caption has an empty one, as the official tools would see it.
+        An event without a caption gets an empty one, as in the official tools.
         """
         if self.clips:
             return self

@@ -1,4 +1,4 @@
-"""Scoring predictions against fixed references, as often as a training run likes."""
+"""Scoring predictions against fixed references, once for `evaluate` or repeatedly during training."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -19,9 +19,8 @@ from eventcap.evaluation.metrics.overlap import line_up
 from eventcap.evaluation.metrics.soda import soda_names
 from eventcap.evaluation.metrics.tally import Scores, Tallies, scores_of
 from eventcap.evaluation.metrics.tokenizer import TokenizerName, tokenize
-from eventcap.evaluation.protocols.challenge import PLACEHOLDER, Protocol
+from eventcap.evaluation.protocols.challenge import PLACEHOLDER, DenseScorer, Protocol
 from eventcap.evaluation.protocols.corpus import CorpusScorer, clip_corpus
-from eventcap.evaluation.protocols.dense import DenseScorer
 from eventcap.evaluation.protocols.given import CORPUS_NAMES, GivenEventScorer
 from eventcap.evaluation.references import References
 
@@ -29,7 +28,7 @@ _SENTENCE = "a man opens a door"
 
 
 class Scorer:
-    """Keeps METEOR's process and the tokenised references from one call to the next. It prints nothing.
+    """Scores predictions, reusing METEOR's process and the tokenised references between calls.
 
     Args:
         references: One or more annotations of the videos.
@@ -113,9 +112,9 @@ class Scorer:
         self.close()
 
     def _caption_tallies(self, systems: Sequence[Predictions]) -> list[Tallies]:
-        """These have a row for each video of the files that have captions."""
+        """Each system's caption tallies, with a row for each video of the files that have captions."""
         if self._meteor:
-            self._meteor.start()  # it loads while the rest gets ready
+            self._meteor.start()  # METEOR loads in the background while the sentences are tokenised
         words = self._tokenize(systems)
         scorers = [self._scorer(predictions, words) for predictions in systems]
         if not self._meteor:
@@ -146,7 +145,7 @@ class Scorer:
 
 
 def rehearse_java(meteor: bool) -> None:
-    """Raise the error that scoring captions would. Having no Java at all is none, as scores do without it."""
+    """Check that Java works, before training relies on it. No Java at all is fine: scoring can do without."""
     if java := shutil.which("java"):
         _rehearse(java, meteor)
 

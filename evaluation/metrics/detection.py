@@ -8,9 +8,9 @@ from eventcap.evaluation.metrics.overlap import ScoredVideo, spans, tiou
 from eventcap.evaluation.metrics.tally import Array, Scores, Tallies, Tally, mean_tally, ratio, scores_of
 
 THRESHOLDS = np.array([0.3, 0.5, 0.7, 0.9])
-MOST_PREDICTIONS = 1000  # of a video; the challenge ignores the rest
+MOST_PREDICTIONS = 1000  # the challenge ignores a video's predictions after this many
 DETECTION_NAMES = ("recall", "precision", "f1")
-DESCRIPTIVE_NAMES = ("self_tiou", "events_per_video")  # not better for being higher
+DESCRIPTIVE_NAMES = ("self_tiou", "events_per_video")  # for these two, higher is not better
 
 
 def threshold_tallies(name: str, values: Array) -> Tallies:
@@ -22,7 +22,7 @@ def threshold_tallies(name: str, values: Array) -> Tallies:
 
 
 def scores_by_threshold(tallies: Tallies, names: Sequence[str], weights: Array) -> dict[str, Scores]:
-    """Those of the named scores that have a value at each threshold. Clips and localisation have none."""
+    """The named scores at each tIoU threshold. It is empty for clips and localisation."""
     names = [name for name in names if _at_threshold(name, THRESHOLDS[0]) in tallies]
     return {
         f"{threshold:g}": scores_of(
@@ -52,7 +52,7 @@ def _at_threshold(name: str, threshold: float) -> str:
 
 
 def _recall_and_precision(video: ScoredVideo) -> Array:
-    """Each at its own best reference file: (2, thresholds)."""
+    """Recall and precision, each against the reference file that suits it best: (2, thresholds)."""
     best = np.zeros((2, len(THRESHOLDS)))
     for reference in video.references:
         if reference.tiou.size:

@@ -14,7 +14,7 @@ INSTALL_JAVA = "Install Java with `apt install default-jre-headless` or `conda i
 
 # The user's locale would otherwise decide how words are lower-cased and numbers written.
 _FIXED_LOCALE = ("-Duser.language=en", "-Duser.country=US", "-Dfile.encoding=UTF-8")
-# The performance file lives in /tmp, and a complaint about it would land among the answers.
+# Java keeps a performance file in /tmp, and would print warnings about it among the program's answers.
 _NO_FILES = ("-XX:-UsePerfData",)
 _PATIENCE_SECONDS = 300
 _PIPE_BYTES = 2**16
@@ -34,7 +34,7 @@ class JavaProcess:
 
     def __init__(self, name: str, arguments: Sequence[str]) -> None:
         self._name = name
-        self._complaints = b""
+        self._error_output = b""
         pipe = subprocess.PIPE
         command = ["java", "-Xrs", *_FIXED_LOCALE, *_NO_FILES, *arguments]  # -Xrs leaves the signals blocked
         try:
@@ -61,7 +61,7 @@ class JavaProcess:
             while answered < len(lines):
                 if not pipes.get_map():
                     raise self.failure("ended before it had answered")
-                # Counted in ticks, not by the clock, so that a suspended job is not taken for a stuck one.
+                # Silence is counted in timeouts, not by the clock, so a suspended job does not look stuck.
                 ready = pipes.select(timeout=1)
                 silent_seconds = 0 if ready else silent_seconds + 1
                 if silent_seconds >= _PATIENCE_SECONDS:
@@ -80,14 +80,14 @@ class JavaProcess:
                         received += chunk
                         answered += chunk.count(b"\n")
                     else:
-                        self._complaints = (self._complaints + chunk)[-_PIPE_BYTES:]
+                        self._error_output = (self._error_output + chunk)[-_PIPE_BYTES:]
         if answered > len(lines):
             raise self.failure(f"gave {answered:,} answers to {len(lines):,} lines")
         return received.decode(errors="replace").split("\n")[:-1]
 
     def failure(self, what: str) -> EventcapError:
-        """The error for a program that went wrong, with the last thing it said that is not a stack frame."""
-        lines = self._complaints.decode(errors="replace").splitlines()
+        """The error for a program that went wrong, with its last error line that is not a stack frame."""
+        lines = self._error_output.decode(errors="replace").splitlines()
         said = [f" It said: {line:.200}" for line in lines if line and not line[0].isspace()]
         return EventcapError(
             f"Java ({self._name}) {what}. Check that `java -version` works, and that 2 GB of memory are "

@@ -42,7 +42,7 @@ def meteor_score(statistics: Array) -> Array:
 
 @dataclass(frozen=True)
 class Alignments:
-    """What METEOR found for each distinct pair."""
+    """METEOR's alignment statistics for each distinct pair of sentences."""
 
     rows: dict[Pair, int]
     table: Array  # (pairs, 23)
@@ -66,7 +66,7 @@ class Meteor:
 
     @contextmanager
     def aligning(self, pairs: Iterable[Pair]) -> Iterator[Callable[[], Alignments]]:
-        """Align the pairs while the block does other work. The function given waits for the result."""
+        """Align the pairs while the block does other work. It yields a function that waits for them."""
         java = self.start()
         rows = {pair: row for row, pair in enumerate(dict.fromkeys(pairs))}
         try:

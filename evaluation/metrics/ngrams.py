@@ -17,7 +17,7 @@ BLEU_COUNTS = 10
 
 _ORDERS = 4
 _CIDER_SIGMA = 6.0
-# A video's pairs come again at each threshold, and then never, so the caches need hold only one video's.
+# A video's pairs are scored once for each threshold and never again, so the caches hold about one video's.
 _CACHED = 2**12
 
 _Ngram = tuple[str, ...]
@@ -55,21 +55,21 @@ def cider(corpus: Sequence[Pair]) -> list[float]:
     for _, references in corpus:
         documents.update(set().union(*map(_ngrams, references)))
     # An n-gram that no document has counts as being in one.
-    rarity = [math.log(len(corpus) / max(count, 1)) for count in range(len(corpus) + 1)]
+    idf = [math.log(len(corpus) / max(count, 1)) for count in range(len(corpus) + 1)]
     known_norms: dict[str, list[float]] = {}
 
     def norms(sentence: str) -> list[float]:
         if sentence not in known_norms:
             squares = [0.0] * _ORDERS
             for ngram, count in _ngrams(sentence).items():
-                squares[len(ngram) - 1] += (count * rarity[documents.get(ngram, 0)]) ** 2
+                squares[len(ngram) - 1] += (count * idf[documents.get(ngram, 0)]) ** 2
             known_norms[sentence] = [math.sqrt(square) for square in squares]
         return known_norms[sentence]
 
     def similarity(hypothesis: str, reference: str) -> float:
         cosines = 0.0
         for ngram, product in _shared_ngrams(hypothesis, reference):
-            if weight := rarity[documents[ngram]]:
+            if weight := idf[documents[ngram]]:
                 order = len(ngram) - 1
                 cosines += product * weight**2 / (norms(hypothesis)[order] * norms(reference)[order])
         gap = len(hypothesis.split()) - len(reference.split())

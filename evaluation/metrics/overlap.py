@@ -35,7 +35,7 @@ class Overlaps:
 @dataclass(frozen=True)
 class ScoredVideo:
     id: str
-    listed: bool  # in the predictions, if only with no events
+    listed: bool  # whether the predictions list the video, even with no events
     predictions: list[Prediction]
     references: list[Overlaps]  # for each file that lists the video
 

@@ -25,7 +25,7 @@ def best_ordered_matching(weights: Array) -> float:
 
 
 class Soda:
-    """`words` maps every sentence to its tokenised form."""
+    """SODA's scores. `words` maps every sentence to its tokenised form."""
 
     def __init__(self, videos: Sequence[ScoredVideo], words: Mapping[str, str], files: int) -> None:
         self._videos, self._words, self._files = videos, words, files
@@ -74,7 +74,7 @@ def _by_start(times: Array) -> list[int]:
 
 
 def _mean_over_files(values: Array, sizes: Array) -> Tally:
-    """Each file's values over its sizes, both (videos, files); then the mean of the files that have any."""
+    """Each file's summed values over its summed sizes, averaged over files. Both are (videos, files)."""
 
     def formula(sums: Array) -> Array:
         value, size = sums[..., 0], sums[..., 1]

@@ -1,4 +1,4 @@
-"""A score kept as each video's share of it, so that any subset or resample of videos costs one sum."""
+"""A tally keeps a score as counts for each video, so that any subset or resample is scored by one sum."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Tally:
         return self.formula(np.tensordot(weights, self.counts, axes=1))
 
     def regrouped(self, places: Sequence[int], videos: int) -> "Tally":
-        """Add each row to the video at its place. A video that gets no row does not count in the score."""
+        """A tally of `videos` rows, with row i added to row `places[i]`. Empty rows do not count."""
         counts = np.zeros((videos, *self.counts.shape[1:]))
         np.add.at(counts, list(places), self.counts)
         return Tally(counts, self.formula)
@@ -38,7 +38,7 @@ def ratio(above: ArrayLike, below: ArrayLike) -> Array:
 
 
 def mean_tally(values: ArrayLike, sizes: ArrayLike = 1.0) -> Tally:
-    """The videos' values over their sizes, both summed. A video of size 0 and value 0 does not count."""
+    """The sum of the values divided by the sum of the sizes. A video with 0 for both does not count."""
     counts = np.stack(np.broadcast_arrays(values, sizes), axis=-1).astype(float)
     return Tally(counts, lambda sums: ratio(sums[..., 0], sums[..., 1]))
 

@@ -43,7 +43,7 @@ def _split_with_nltk(lines: list[str]) -> list[str]:
     from nltk.tokenize import TreebankWordTokenizer  # takes a second, and only those without Java need it
 
     treebank = TreebankWordTokenizer()
-    # It parts a full stop from its word only at the end of the text, so it gets one sentence at a time.
+    # NLTK splits off a full stop only at the end of its text, so it is given one sentence at a time.
     return [
         " ".join(
             word.lower()

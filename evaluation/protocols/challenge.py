@@ -1,13 +1,15 @@
-"""The ActivityNet challenge's caption scores: at each threshold, a video's pairs are one corpus."""
+"""The ActivityNet challenge's caption scores, with SODA. At each tIoU, a video's pairs are one corpus."""
 
 import random
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import chain
 from typing import Literal
 
 import numpy as np
 
+from eventcap.core.types import Predictions
 from eventcap.evaluation.metrics.detection import MOST_PREDICTIONS, THRESHOLDS, threshold_tallies
 from eventcap.evaluation.metrics.meteor import STATISTICS, Alignments, Pair, meteor_score
 from eventcap.evaluation.metrics.ngrams import (
@@ -18,27 +20,36 @@ from eventcap.evaluation.metrics.ngrams import (
     cider,
     rouge_l,
 )
-from eventcap.evaluation.metrics.overlap import ScoredVideo
+from eventcap.evaluation.metrics.overlap import ScoredVideo, line_up
+from eventcap.evaluation.metrics.soda import Soda
 from eventcap.evaluation.metrics.tally import Tallies
+from eventcap.evaluation.references import References
 
 Protocol = Literal[2018, 2021]
 
 PLACEHOLDER = "abc123!@#"  # the 2018 protocol's reference for a prediction that overlaps no event enough
 
 
-class ChallengeCaptions:
-    """`words` maps every sentence, and the placeholder, to its tokenised form."""
+class DenseScorer:
+    """Scores dense captions. `words` maps every sentence, and the placeholder, to its tokenised form."""
 
     def __init__(
-        self, videos: Sequence[ScoredVideo], words: Mapping[str, str], protocol: Protocol, seed: int
+        self,
+        references: References,
+        predictions: Predictions,
+        words: Mapping[str, str],
+        protocol: Protocol,
+        seed: int,
     ) -> None:
         self._words, self._protocol, self._seed = words, protocol, seed
-        self._corpora = [self._pair_up(video) for video in videos]  # by video, then by threshold
+        self._videos, self._files = line_up(references, predictions), len(references.files)
+        self._corpora = [self._pair_up(video) for video in self._videos]  # by video, then by threshold
 
     def meteor_pairs(self) -> Iterator[Pair]:
-        return chain.from_iterable(chain.from_iterable(self._corpora))
+        return chain(chain.from_iterable(chain.from_iterable(self._corpora)), self._soda.meteor_pairs())
 
-    def ngram_tallies(self) -> Tallies:
+    def quick_tallies(self) -> Tallies:
+        """The scores that need no METEOR."""
         shape = (len(self._corpora), len(THRESHOLDS))
         counts, rouge, consensus = np.zeros((*shape, BLEU_COUNTS)), np.zeros(shape), np.zeros(shape)
         for place, corpus in self._filled_corpora():
@@ -55,7 +66,11 @@ class ChallengeCaptions:
         pooled = np.zeros((len(self._corpora), len(THRESHOLDS), STATISTICS))
         for place, corpus in self._filled_corpora():
             pooled[place] = alignments.statistics(corpus).sum(axis=0)
-        return threshold_tallies("meteor", meteor_score(pooled))
+        return threshold_tallies("meteor", meteor_score(pooled)) | self._soda.meteor_tallies(alignments)
+
+    @cached_property
+    def _soda(self) -> Soda:
+        return Soda(self._videos, self._words, self._files)
 
     def _filled_corpora(self) -> Iterator[tuple[tuple[int, int], list[Pair]]]:
         for video, corpora in enumerate(self._corpora):

@@ -12,7 +12,7 @@ from eventcap.evaluation.references import References
 
 
 class CorpusScorer:
-    """Its tallies have a row for each pair of the corpus."""
+    """Scores (hypothesis, references) pairs as one corpus. The tallies have a row for each pair."""
 
     def __init__(self, corpus: Sequence[Pair]) -> None:
         self._corpus = corpus

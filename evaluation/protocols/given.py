@@ -1,17 +1,17 @@
 """Caption scores for given events: each reference file on its own spans, then the mean over the files."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
 
-from eventcap.core.types import Annotations, Predictions
+from eventcap.core.types import Annotations, Prediction, Predictions, Video
 from eventcap.evaluation.metrics.meteor import Alignments, Pair
+from eventcap.evaluation.metrics.overlap import spans
 from eventcap.evaluation.metrics.tally import Tallies, Tally, mean_of_tallies
-from eventcap.evaluation.protocols.challenge import Protocol
+from eventcap.evaluation.protocols.challenge import DenseScorer, Protocol
 from eventcap.evaluation.protocols.corpus import CorpusScorer
-from eventcap.evaluation.protocols.dense import DenseScorer
-from eventcap.evaluation.protocols.given_spans import on_annotated_spans
 from eventcap.evaluation.references import References
 
 CORPUS_NAMES = ("corpus_bleu_4", "corpus_meteor", "corpus_rouge_l", "corpus_cider")
@@ -19,7 +19,7 @@ REPORTED_THRESHOLD = 0.9  # the tIoU at which UEDVC's Table 3 gives the challeng
 
 
 class GivenEventScorer:
-    """`words` maps every sentence, the empty one and the challenge's placeholder to its tokenised form."""
+    """Scores captions of given events. `words` is as for `DenseScorer`, and also has the empty sentence."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class GivenEventScorer:
         tallies = {}
         for name in each_file[0]:
             parts = [file[name].regrouped(rows, videos) for file, rows in zip(each_file, places, strict=True)]
-            if name == "soda_c_mr":  # which takes each video's best file, where the others take the mean
+            if name == "soda_c_mr":  # this score takes each video's best file, not the mean
                 tallies[name] = Tally(np.max([part.counts for part in parts], axis=0), parts[0].formula)
             else:
                 tallies[name] = mean_of_tallies(parts)
@@ -98,3 +98,46 @@ class _OneFile:
             f"corpus_{name}": tally.regrouped(self._video_of_segment, len(self.ids))
             for name, tally in by_segment.items()
         }
+
+
+def answers_for(video: Video, predictions: Sequence[Prediction]) -> list[Prediction | None]:
+    """For each of the video's events, the prediction on its span, or None if there is none.
+
+    A span that the video has n times takes the first n predictions on it, and repeats the last if there are
+    fewer. Each reference file asks separately, so one prediction serves all the files that share its span.
+    """
+    on_span: dict[tuple[float, float], list[Prediction]] = defaultdict(list)
+    for prediction in predictions:
+        on_span[prediction.start, prediction.end].append(prediction)
+    if not on_span:
+        return [None] * len(video.events)
+
+    groups, predicted = list(on_span.values()), np.array(list(on_span), dtype=float)
+    annotated = spans(video.events)[:, None]  # (events, 1, 2)
+    # Other tools cut a span to the video's length. The added microsecond prefers one that is as written.
+    gaps = np.minimum(
+        np.abs(annotated - predicted).max(axis=-1),
+        np.abs(annotated.clip(0, video.duration) - predicted).max(axis=-1) + 1e-6,
+    )
+    # Other tools also round times, up or down: to whole seconds, or to tenths or something finer.
+    rounding = np.where((predicted == predicted.round()).all(axis=-1), 1.0, 0.1)
+    gaps[gaps >= rounding] = np.inf
+
+    answers: list[Prediction | None] = []
+    turns: Counter[int] = Counter()
+    for row in gaps:
+        nearest = int(row.argmin())
+        if np.isinf(row[nearest]):
+            answers.append(None)
+        else:
+            answers.append(groups[nearest][min(turns[nearest], len(groups[nearest]) - 1)])
+            turns[nearest] += 1
+    return answers
+
+
+def on_annotated_spans(video: Video, predictions: Sequence[Prediction]) -> list[Prediction]:
+    """One prediction for each event, with exactly its times. An event without an answer gets no words."""
+    return [
+        Prediction(event.start, event.end, answer.sentence if answer else "")
+        for event, answer in zip(video.events, answers_for(video, predictions), strict=True)
+    ]

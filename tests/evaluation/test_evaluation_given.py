@@ -18,7 +18,7 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.types import Event, Prediction, Video
 from eventcap.evaluation.evaluate import evaluate
 from eventcap.evaluation.metrics.tokenizer import tokenize
-from eventcap.evaluation.protocols.given_spans import answers_for
+from eventcap.evaluation.protocols.given import answers_for
 from eventcap.launch.cli.evaluate import evaluate_command
 
 IDS = video_ids(24)
