@@ -3,97 +3,87 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import combinations, pairwise, permutations
+from dataclasses import asdict, dataclass
+from itertools import combinations, pairwise
 from statistics import fmean, median_high
-from typing import Literal
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 
-from eventcap.core.errors import EventcapError
-from eventcap.core.types import Annotations, Prediction, Video
+from eventcap.core.types import Prediction, Video
+from eventcap.evaluation.folds import Example
 from eventcap.evaluation.metrics.detection import THRESHOLDS
+from eventcap.evaluation.metrics.localisation import LOCALISATION_THRESHOLDS
 from eventcap.evaluation.metrics.overlap import spans, tiou
 from eventcap.evaluation.metrics.tally import Array, ratio
-from eventcap.evaluation.references import References, has_caption
+from eventcap.evaluation.references import ScoredTask
 
 Window = tuple[float, float]  # a start and an end, as shares of the duration
-FittedOn = Literal["train", "train_and_references", "held_out_references"]
 
 _CANDIDATES = np.array(list(combinations(np.arange(21) / 20, 2)))  # every window on a 5% grid
 
 
 @dataclass(frozen=True)
 class BlindBaseline:
-    windows: tuple[Window, ...]  # none for given events, whose spans it is told
+    """The rival that every task has. `rivals.Rival` describes its methods."""
+
+    name: ClassVar[str] = "blind_baseline"
+    tasks: ClassVar[tuple[ScoredTask, ...]] = get_args(ScoredTask)
+    reads_features: ClassVar[bool] = False
+
+    windows: tuple[Window, ...]  # none for given events; for localisation, one for each tIoU threshold
     caption: str  # empty if it was fitted on times alone
 
+    @classmethod
+    def fit(cls, examples: Sequence[Example], task: ScoredTask) -> "BlindBaseline":
+        videos = [example.video for example in examples]
+        if task == "localisation":  # no one window is good at all the thresholds
+            return cls(tuple(_best_single_window(videos, at) for at in LOCALISATION_THRESHOLDS.values()), "")
+        return cls((), _fit_caption(videos)) if task == "given_events" else fit_baseline(videos)
+
+    def answer(self, examples: Sequence[Example]) -> list[list[Prediction]]:
+        return [self.predict(example.video) for example in examples]
+
     def predict(self, video: Video) -> list[Prediction]:
+        if not self.windows:
+            return [Prediction(event.start, event.end, self.caption) for event in video.events]
         length = video.duration
         return [Prediction(start * length, end * length, self.caption) for start, end in self.windows]
 
-
-@dataclass(frozen=True)
-class Fold:
-    """A baseline is fitted on the first videos, and answers for the second."""
-
-    fitted_on: list[Video]
-    answers_for: list[Video]
-
-    @property
-    def has_captions(self) -> bool:
-        return any(has_caption(event) for video in self.fitted_on for event in video.events)
-
-
-def plan_folds(references: References, train: Sequence[Annotations]) -> tuple[FittedOn, list[Fold]]:
-    """One fold from training annotations. Without them, each half of the references answers for the other.
-
-    There are no folds if the references are too few to halve.
-    """
-    videos = [references.versions(video_id)[0] for video_id in references.ids]
-    if train:
-        usable = [video for file in train for video in file.values() if _can_fit_on(video)]
-        alike = [video for video in usable if video.clip == references.clips] or usable
-        if not alike:
-            raise EventcapError(
-                "The annotations given with --train hold no captioned events to fit on, and no timed ones."
-            )
-        seen = any(references.versions(video.id) for video in alike)
-        return "train_and_references" if seen else "train", [Fold(alike, videos)]
-
-    folds = []
-    for half, other_half in permutations([videos[::2], videos[1::2]]):
-        versions = (version for video in other_half for version in references.versions(video.id))
-        folds.append(Fold(list(filter(_can_fit_on, versions)), half))
-    return "held_out_references", folds if all(fold.fitted_on for fold in folds) else []
+    def summary(self, task: ScoredTask) -> dict[str, Any]:
+        windows = ", ".join(f"{100 * start:.0f}-{end:.0%}" for start, end in self.windows)
+        description = {
+            "dense_captioning": f'windows {windows}, each captioned "{self.caption}"',
+            "given_events": f'the annotated spans, each captioned "{self.caption}"',
+            "detection": f"windows {windows}",
+            "clip_captioning": f'"{self.caption}"',
+            "localisation": f"the best single window for each threshold: {windows}",
+        }[task]
+        return asdict(self) | {"description": description}
 
 
 def fit_baseline(videos: Sequence[Video]) -> BlindBaseline:
     windows = ((0.0, 1.0),) if all(video.clip for video in videos) else _best_windows(videos)
-    return BlindBaseline(windows, fit_caption(videos))
+    return BlindBaseline(windows, _fit_caption(videos))
 
 
-def fit_caption(videos: Sequence[Video]) -> str:
+def _fit_caption(videos: Sequence[Video]) -> str:
     written = (caption for video in videos for event in video.events for caption in event.captions)
     captions = Counter(" ".join(caption.split()) for caption in written if caption.strip())
     if not captions:
         return ""
     if all(video.clip for video in videos):
         return max(sorted(captions), key=captions.__getitem__)
-    # Long videos' captions rarely repeat, and those that do are about title screens: too easy to beat.
-    return _most_central(captions)
+    # Long videos' captions rarely repeat, and the commonest is about a title screen, which scores badly.
+    return most_central(Counter(dict(sorted(captions.items()))))
 
 
-def best_single_window(videos: Sequence[Video], threshold: float) -> Window:
+def _best_single_window(videos: Sequence[Video], threshold: float) -> Window:
     """The window that overlaps the most events by at least `threshold`."""
     events = _relative_spans(videos)
     hits = [np.count_nonzero(tiou(window[None], events) >= threshold) for window in _CANDIDATES]
     start, end = _CANDIDATES[np.argmax(hits)].tolist()
     return start, end
-
-
-def _can_fit_on(video: Video) -> bool:
-    return video.duration > 0 and any(has_caption(event) or not video.clip for event in video.events)
 
 
 def _best_windows(videos: Sequence[Video]) -> tuple[Window, ...]:
@@ -127,9 +117,9 @@ def _best_windows(videos: Sequence[Video]) -> tuple[Window, ...]:
     return tuple((start, end) for start, end in _CANDIDATES[sorted(chosen)].tolist())
 
 
-def _most_central(captions: Counter[str]) -> str:
-    """The caption that shares the most words and word pairs with the others, for its length."""
-    words = {caption: re.findall(r"\w+", caption.lower()) for caption in sorted(captions)}
+def most_central(captions: Counter[str]) -> str:
+    """The caption sharing most words and word pairs with the rest, for its length. The first wins a tie."""
+    words = {caption: re.findall(r"\w+", caption.lower()) for caption in captions}
     terms = {caption: {*sequence, *pairwise(sequence)} for caption, sequence in words.items()}
     captions_with = Counter(term for caption in captions.elements() for term in terms[caption])
     mean_length = fmean(len(words[caption]) for caption in captions.elements()) or 1

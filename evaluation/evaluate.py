@@ -1,28 +1,32 @@
-"""From a predictions file to a report: its scores, their uncertainty, and a blind baseline's."""
+"""From a predictions file to a report: its scores, their uncertainty, and the rivals' scores."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from os import PathLike
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError
-from eventcap.core.types import AnyPath, Prediction, Predictions, as_paths
+from eventcap.core.types import AnyPath, Predictions
 from eventcap.evaluation.adverse import OPERATIONS
-from eventcap.evaluation.baseline import BlindBaseline, Fold, Window, fit_baseline, fit_caption, plan_folds
-from eventcap.evaluation.inputs import read_references, read_submissions, read_train
+from eventcap.evaluation.baseline import BlindBaseline
+from eventcap.evaluation.bootstrap import Estimate, estimate
+from eventcap.evaluation.folds import Contest
+from eventcap.evaluation.inputs import predictions_file, read_references, read_submissions, read_train
+from eventcap.evaluation.metrics.detection import scores_by_threshold
 from eventcap.evaluation.metrics.localisation import (
     LOCALISATION_THRESHOLDS,
-    fit_single_windows,
     fixed_window_tallies,
     localisation_tallies,
 )
+from eventcap.evaluation.metrics.tally import Array, Scores, Tallies
 from eventcap.evaluation.protocols.challenge import Protocol
-from eventcap.evaluation.references import References
-from eventcap.evaluation.report import Report
-from eventcap.evaluation.scoreboard import Scoreboard
+from eventcap.evaluation.report import Comparison, Report, Results, RivalFit, RivalResults
+from eventcap.evaluation.rivals import enter_rivals
 from eventcap.evaluation.scorer import Scorer
 
 
@@ -40,13 +44,15 @@ def evaluate(
     compare: AnyPath | None = None,
     adverse: bool = False,
     seed: int = 0,
+    layout: AnyPath | None = None,
 ) -> Report:
     """Score a predictions file. Warnings go to standard error, and into the report.
 
     Args:
-        predictions: A file in the ActivityNet challenge's layout, or near it.
-        references: Annotation files, or shards on disk or at a URL.
-        train: Annotation files or shard folders to fit the blind baseline on. Without them, it is fitted
+        predictions: A file in the ActivityNet challenge's layout or near it, or a run folder of `train`.
+        references: Annotation files, or shards on disk or at a URL. Shards have features, so with them
+            change points or nearest neighbours are scored too, beside the blind baseline.
+        train: Annotation files or shard folders to fit those rivals on. Without them, each is fitted
             on each half of the references and scored on the other.
         split: The references' split, for files that have several.
         train_split: The same for `train`.
@@ -55,16 +61,18 @@ def evaluate(
         given_events: The predictions describe the annotated spans: score each reference file on its own
             spans, and take the mean. It changes nothing for clips.
         localisation: The predictions place the references' own sentences in time: give R@1.
-        compare: A second predictions file, for a paired comparison.
+        compare: A second predictions file or run folder, for a paired comparison.
         adverse: Also score the predictions after each operation of UEDVC's Table 1.
         seed: For the bootstrap, the adverse operations and the 2021 protocol's random words.
+        layout: A YAML file that says where the ids, times and captions are, in files of your own layout.
     """
     if seed < 0:
         raise EventcapError(f"--seed should be 0 or more, not {seed}.")
     modes = {"--given-events": given_events, "--localisation": localisation, "--adverse": adverse}
     if len(chosen := [flag for flag, is_set in modes.items() if is_set]) > 1:
         raise EventcapError(f"{chosen[0]} and {chosen[1]} are for different tasks. Leave out either.")
-    truth = read_references(_listed(references), split)
+    layout = None if layout is None else Path(layout)
+    truth, stored = read_references(_listed(references), split, layout)
     if truth.clips and (localisation or adverse):
         raise EventcapError(
             f"{chosen[0]} needs untrimmed videos, and the references are clips. Leave it out."
@@ -73,11 +81,13 @@ def evaluate(
         raise EventcapError(
             f"{chosen[0]} needs captions, and the references have none. Leave it out to score detection."
         )
-    source, folds = plan_folds(truth, read_train(_listed(train), train_split))
-    paths = as_paths(predictions if compare is None else [predictions, compare])
-    submitted = read_submissions(paths, truth, localisation, given_events)
+    training = read_train(_listed(train), train_split, layout)
+    paths = [predictions_file(place) for place in (predictions, compare) if place is not None]
+    submitted = read_submissions(paths, truth, localisation, given_events, layout)
     systems, task, warnings = submitted.systems, submitted.task, submitted.warnings
-    if task not in ("detection", "localisation") and not all(fold.has_captions for fold in folds):
+    entries, absent = enter_rivals(Contest(task, truth, stored, training))
+    blind_fits = [fit for entry in entries.values() for fit in entry.fits if isinstance(fit, BlindBaseline)]
+    if task not in ("detection", "localisation") and not all(fit.caption for fit in blind_fits):
         warnings.append(
             "The blind baseline had no captions to fit on, so its caption scores say nothing. "
             "Give --train annotations that have some."
@@ -85,85 +95,105 @@ def evaluate(
     for warning in warnings:
         warn(warning)
 
+    answers = {name: entry.predictions for name, entry in entries.items()}
     if localisation:
-        board = _score_localisation(truth, systems, folds)
+        tallies = [localisation_tallies(truth, system) for system in systems]
+        windows = {name: fixed_window_tallies(truth, answer) for name, answer in answers.items()}
+        board, tokenizer = _Scoreboard(list(LOCALISATION_THRESHOLDS), tallies, windows, {}, seed), None
     else:
         runs = {name: operation.runs(systems[0], seed) for name, operation in OPERATIONS.items() if adverse}
-        evaluator = Scorer(
+        with Scorer(
             truth.files,
             meteor=meteor,
             captions=task != "detection",
             given_events=given_events,
             protocol=protocol,
             seed=seed,
-        )
-        with evaluator:
-            board = _score_events(evaluator, systems, folds, runs, task == "given_events")
+        ) as scorer:
+            board, tokenizer = _tally(scorer, systems, answers, runs, seed), scorer.tokenizer
 
     everything = np.ones(len(truth.ids))
     listed = np.array([video_id in systems[0] for video_id in truth.ids], dtype=float)
     return Report(
-        **vars(board.results(everything, seed)),
+        **vars(board.results(everything)),
         task=task,
         protocol=protocol if task in ("dense_captioning", "given_events", "detection") else None,
-        tokenizer=None if task == "detection" else board.tokenizer,
+        tokenizer=None if task == "detection" else tokenizer,
         covered_videos=len(systems[0]),
-        covered=None if listed.all() else board.results(listed, seed),
-        baseline_source=source if folds else None,
-        baseline_fits=board.blind_fits,
-        comparison=None if compare is None else board.comparison(Path(compare), everything, seed),
+        covered=None if listed.all() else board.results(listed),
+        baseline_source=entries[BlindBaseline.name].source if blind_fits else None,
+        baseline_fits=blind_fits,
+        rival_fits={
+            name: RivalFit(entry.source, [fit.summary(task) for fit in entry.fits])
+            for name, entry in entries.items()
+        },
+        absent_rivals=absent,
+        comparison=None if compare is None else board.comparison(paths[1], everything),
         adverse=board.adverse(everything) if adverse else None,
         warnings=warnings,
     )
 
 
 def _listed(places: AnyPath | Sequence[AnyPath]) -> list[AnyPath]:
-    """Not as paths, since Path would mangle a URL."""
+    """One location or several, as a list. They are not made into a Path, which would mangle a URL."""
     return [places] if isinstance(places, str | PathLike) else list(places)
 
 
-def _score_events(
-    evaluator: Scorer,
+@dataclass(frozen=True)
+class _Scoreboard:
+    """Everyone's tallies on the same videos. `included` is 1 for the videos to score and 0 for the rest."""
+
+    names: list[str]  # the headline scores
+    systems: list[Tallies]  # the predictions, then any to compare with
+    rivals: dict[str, Tallies]
+    adverse_runs: Mapping[str, Sequence[Tallies]]
+    seed: int
+
+    def results(self, included: Array) -> Results:
+        ours, rivals = self._estimate(self.systems[0], included), {}
+        for name, tallies in self.rivals.items():
+            theirs = self._estimate(tallies, included)
+            by_tiou = scores_by_threshold(tallies, self.names, included)
+            rivals[name] = RivalResults(theirs.scores, by_tiou, ours.minus(theirs))
+        blind = rivals.get(BlindBaseline.name)
+        return Results(
+            videos=int(included.sum()),
+            scores=ours.scores,
+            by_tiou=scores_by_threshold(self.systems[0], self.names, included),
+            intervals=ours.intervals(),
+            rivals=rivals,
+            baseline=blind.scores if blind else None,
+            baseline_by_tiou=blind.by_tiou if blind else None,
+            over_baseline=blind.differences if blind else None,
+        )
+
+    def comparison(self, file: Path, included: Array) -> Comparison:
+        ours, theirs = (self._estimate(tallies, included) for tallies in self.systems)
+        return Comparison(str(file), theirs.scores, ours.minus(theirs))
+
+    def adverse(self, included: Array) -> dict[str, Scores]:
+        return {
+            operation: {name: fmean(float(run[name].score(included)) for run in runs) for name in self.names}
+            for operation, runs in self.adverse_runs.items()
+        }
+
+    def _estimate(self, tallies: Tallies, included: Array) -> Estimate:
+        return estimate({name: tallies[name] for name in self.names}, included, self.seed)
+
+
+def _tally(
+    scorer: Scorer,
     systems: list[Predictions],
-    folds: Sequence[Fold],
+    rivals: Mapping[str, Predictions],
     adverse_runs: Mapping[str, list[Predictions]],
-    given_events: bool,
-) -> Scoreboard:
-    fits = []
-    blind: Predictions = {}
-    for fold in folds:
-        if given_events:
-            fit = BlindBaseline((), fit_caption(fold.fitted_on))
-            for video in fold.answers_for:
-                events = (event for each in evaluator.references.versions(video.id) for event in each.events)
-                blind[video.id] = [Prediction(event.start, event.end, fit.caption) for event in events]
-        else:
-            fit = fit_baseline(fold.fitted_on)
-            blind |= {video.id: fit.predict(video) for video in fold.answers_for}
-        fits.append(fit)
-
-    # All in one call, so that the pairs of sentences that they share are aligned once.
-    tallies = iter(evaluator.tally([*systems, *([blind] if blind else []), *chain(*adverse_runs.values())]))
-    return Scoreboard(
-        names=evaluator.score_names,
+    seed: int,
+) -> _Scoreboard:
+    """All the predictions are scored in one call, so that METEOR aligns a shared pair of sentences once."""
+    tallies = iter(scorer.tally([*systems, *rivals.values(), *chain(*adverse_runs.values())]))
+    return _Scoreboard(
+        names=scorer.score_names,
         systems=[next(tallies) for _ in systems],
-        blind=next(tallies) if blind else None,
-        blind_fits=fits,
+        rivals={name: next(tallies) for name in rivals},
         adverse_runs={name: [next(tallies) for _ in runs] for name, runs in adverse_runs.items()},
-        tokenizer=evaluator.tokenizer,
-    )
-
-
-def _score_localisation(truth: References, systems: list[Predictions], folds: Sequence[Fold]) -> Scoreboard:
-    fits = [fit_single_windows(fold.fitted_on) for fold in folds]
-    windows: dict[str, tuple[Window, ...]] = {}
-    for fit, fold in zip(fits, folds, strict=True):
-        windows |= {video.id: fit for video in fold.answers_for}
-    return Scoreboard(
-        names=list(LOCALISATION_THRESHOLDS),
-        systems=[localisation_tallies(truth, system) for system in systems],
-        blind=fixed_window_tallies(truth, windows) if windows else None,
-        blind_fits=[BlindBaseline(fit, caption="") for fit in fits],
-        adverse_runs={},
-        tokenizer=None,
+        seed=seed,
     )

@@ -1,48 +1,81 @@
 """Reading the files that `evaluate` is given, and working out which task the predictions answer."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from heapq import nsmallest
 from pathlib import Path
 
 from eventcap.core.errors import EventcapError
-from eventcap.core.types import Annotations, AnyPath, Predictions
+from eventcap.core.types import AnyPath, Predictions
 from eventcap.datasets.annotations.predictions import read_predictions
 from eventcap.datasets.annotations.read import read_annotations, warn_untimed
 from eventcap.datasets.shards.locations import is_url, without_secrets
+from eventcap.datasets.shards.manifest import MANIFEST_FILE
 from eventcap.datasets.shards.read import Shards
 from eventcap.evaluation import cautions
+from eventcap.evaluation.folds import Example, sampling_order
 from eventcap.evaluation.metrics.java import INSTALL_JAVA, java_available
-from eventcap.evaluation.references import References
-from eventcap.evaluation.report import ScoredTask
+from eventcap.evaluation.references import References, ScoredTask
+
+PREDICTIONS_FILE = "predictions.json"  # in a run folder
+_MOST_TRAIN = 50_000  # the most videos whose annotations are read from one folder of training shards
 
 
 @dataclass(frozen=True)
 class Submissions:
-    systems: list[Predictions]  # each file's, for the reference videos and under their ids
+    systems: list[Predictions]  # each file's predictions for the reference videos, under the references' ids
     task: ScoredTask
     warnings: list[str]
 
 
-def read_references(paths: list[AnyPath], split: str | None) -> References:
+def read_references(
+    paths: list[AnyPath], split: str | None, layout: Path | None
+) -> tuple[References, dict[str, Example]]:
+    """The references, and by id, those of their videos whose features are at hand."""
     if not paths:
         raise EventcapError("Give at least one annotation file or shard folder with --references.")
-    files = _read_sources(paths, split, "--split")
+    files = [file for path in paths for file in _read_source(path, split, "--split", layout)]
     try:
-        return References(files)
+        references = References([{each.video.id: each.video for each in file} for file in files])
     except EventcapError as error:
         raise EventcapError(f"{', '.join(map(without_secrets, paths))}: {error}") from None
+    return references, {each.video.id: each for file in files for each in file if each.shards}
 
 
-def read_train(paths: list[AnyPath], split: str | None) -> list[Annotations]:
+def read_train(paths: list[AnyPath], split: str | None, layout: Path | None) -> list[Example]:
+    """The training videos that rivals can be fitted on. Very large shard folders are sampled."""
     if split is not None and not paths:
         raise EventcapError("--train-split needs --train, the annotation file to take that split from.")
-    return _read_sources(paths, split, "--train-split")
+    files = [
+        file for path in paths for file in _read_source(path, split, "--train-split", layout, _MOST_TRAIN)
+    ]
+    usable = [example for file in files for example in file if example.can_be_fitted_on]
+    if paths and not usable:
+        raise EventcapError(
+            "The annotations given with --train hold no captioned events to fit on, and no timed ones."
+        )
+    return usable
+
+
+def predictions_file(place: AnyPath) -> Path:
+    """A run folder stands for the predictions that `train` left in it."""
+    path = Path(place)
+    if (path / PREDICTIONS_FILE).is_file():
+        return path / PREDICTIONS_FILE
+    if (path / "run.json").is_file():
+        raise EventcapError(
+            f"The run folder {path} has no {PREDICTIONS_FILE}, which `train` writes when it finishes with "
+            f"--val. Make one with `eventcap predict {path} SHARDS --out {path / PREDICTIONS_FILE}`."
+        )
+    return path
 
 
 def read_submissions(
-    paths: Sequence[Path], references: References, localisation: bool, given_events: bool
+    paths: Sequence[Path], references: References, localisation: bool, given_events: bool, layout: Path | None
 ) -> Submissions:
-    as_read = [read_predictions(path, timed=not references.clips) for path in paths]
+    as_read = [read_predictions(path, timed=not references.clips, layout=layout) for path in paths]
     systems = [references.match(system, path) for system, path in zip(as_read, paths, strict=True)]
     task = "localisation" if localisation else _task_answered(references, systems[0], given_events)
     has_sentences = task not in ("detection", "localisation")
@@ -85,19 +118,30 @@ def _task_answered(references: References, predictions: Predictions, given_event
     return "detection" if sentences and not any(sentences) else "dense_captioning"
 
 
-def _read_sources(paths: Sequence[AnyPath], split: str | None, split_flag: str) -> list[Annotations]:
-    """Read annotation files and shards. Shards give each file that they were prepared from."""
-    files = []
-    for path in paths:
-        if not (is_url(path) or Path(path).is_dir()):
-            files.append(read_annotations(Path(path), split, split_flag))
-        elif split is None:
-            shards = Shards([path])
-            if untimed := [entry.id for entry in shards.entries if entry.untimed]:
-                warn_untimed(shards.label, untimed)
-            files += shards.annotations()
-        else:
-            raise EventcapError(
-                f"{without_secrets(path)} is a folder, and shards have no splits. Leave out {split_flag}."
-            )
-    return files
+def _read_source(
+    path: AnyPath, split: str | None, split_flag: str, layout: Path | None, most_videos: int | None = None
+) -> list[list[Example]]:
+    """The videos of each annotation file. Shards give the files that they were prepared from, unrepaired."""
+    if not _is_shards(path):
+        return [list(map(Example, read_annotations(Path(path), split, split_flag, layout).values()))]
+    if split is not None:
+        raise EventcapError(
+            f"{without_secrets(path)} is a folder, and shards have no splits. Leave out {split_flag}."
+        )
+    shards = Shards([path])
+    if untimed := [entry.id for entry in shards.entries if entry.untimed]:
+        warn_untimed(shards.label, untimed)
+    sample = nsmallest(most_videos or len(shards), range(len(shards)), key=partial(sampling_order, shards))
+    files = defaultdict(list)
+    for index in sorted(sample):
+        for reference in shards.references(index):
+            files[reference.file].append(Example(reference.original, shards, index))
+    return list(files.values())
+
+
+def _is_shards(path: AnyPath) -> bool:
+    """Any other folder holds annotation files. An empty one counts as shards, for the clearer error."""
+    if is_url(path) or not Path(path).is_dir():
+        return is_url(path)
+    names = [file.name for file in Path(path).iterdir()]
+    return not names or any(name == MANIFEST_FILE or name.endswith(".tar") for name in names)

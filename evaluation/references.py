@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import Annotations, Event, Predictions, Video
 from eventcap.datasets.ids import match_ids
+
+ScoredTask = Literal["dense_captioning", "given_events", "detection", "clip_captioning", "localisation"]
 
 
 def has_caption(event: Event) -> bool:

@@ -2,23 +2,23 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from eventcap.evaluation.baseline import BlindBaseline, FittedOn
+from eventcap.evaluation.baseline import BlindBaseline
 from eventcap.evaluation.bootstrap import Difference, Interval
+from eventcap.evaluation.folds import FittedOn
 from eventcap.evaluation.metrics.detection import DESCRIPTIVE_NAMES
 from eventcap.evaluation.metrics.tally import Scores
 from eventcap.evaluation.metrics.tokenizer import TokenizerName
 from eventcap.evaluation.protocols.challenge import Protocol
 from eventcap.evaluation.protocols.given import REPORTED_THRESHOLD
-
-ScoredTask = Literal["dense_captioning", "given_events", "detection", "clip_captioning", "localisation"]
+from eventcap.evaluation.references import ScoredTask
 
 _FEW_VIDEOS = 30
 _TASKS = {
@@ -32,8 +32,23 @@ _TOKENIZERS = {"ptb": "PTB tokenizer", "nltk": "NLTK's tokenizer, so not the off
 _SOURCES = {
     "train": "fitted on the training annotations",
     "train_and_references": "fitted on annotations that include reference videos, which flatters it",
-    "held_out_references": "fitted on each half of the references and scored on the other (no --train given)",
+    "held_out_references": "fitted on each half of the references and scored on the other",
 }
+
+
+@dataclass(frozen=True)
+class RivalResults:
+    """A rival's scores, and the predictions' scores minus them."""
+
+    scores: Scores
+    by_tiou: dict[str, Scores]
+    differences: dict[str, Difference]
+
+
+@dataclass(frozen=True)
+class RivalFit:
+    source: FittedOn
+    fits: list[dict[str, Any]]  # each fold's fitted values, and their "description"
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,7 @@ class Results:
     scores: Scores
     by_tiou: dict[str, Scores]
     intervals: dict[str, Interval]  # 95%, by bootstrap over the videos
+    rivals: dict[str, RivalResults]  # by name; the next three fields repeat the blind baseline's
     baseline: Scores | None
     baseline_by_tiou: dict[str, Scores] | None
     over_baseline: dict[str, Difference] | None
@@ -51,7 +67,7 @@ class Results:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Another file's scores over all the videos, and ours minus them."""
+    """Another file's scores over all the videos, and the predictions' scores minus them."""
 
     file: str
     scores: Scores
@@ -69,6 +85,8 @@ class Report(Results):
     covered: Results | None  # over the videos that the predictions list, if those are not all
     baseline_source: FittedOn | None
     baseline_fits: list[BlindBaseline]
+    rival_fits: dict[str, RivalFit]
+    absent_rivals: dict[str, str] = field(compare=False)  # why each is missing
     comparison: Comparison | None
     adverse: dict[str, Scores] | None
     warnings: list[str]
@@ -80,7 +98,6 @@ class Report(Results):
 
     def show(self) -> None:
         """Print the tables to standard output."""
-
         console = Console(markup=False, emoji=False, highlight=False)
         for part in _parts(self):
             console.print(part, soft_wrap=not isinstance(part, Table))
@@ -121,11 +138,21 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         rows = ([name, *(f"{scores[name]:.2f}" for scores in columns.values())] for name in report.scores)
         yield from _table("After operations that make the predictions worse", list(columns), rows)
 
-    if report.baseline_source:
-        yield f"\nBlind baseline, {_SOURCES[report.baseline_source]}:"
-        yield from dict.fromkeys(f"  {_describe(fit, report)}" for fit in report.baseline_fits)
-    else:
-        yield "\nNo blind baseline: the references are too few to fit one on. Give --train."
+    for name, fit in report.rival_fits.items():
+        why = (
+            "no --train given"
+            if name == BlindBaseline.name
+            else "no --train shards of other videos like them"
+        )
+        note = f" ({why})" if fit.source == "held_out_references" else ""
+        yield f"\n{_title(name).capitalize()}, {_SOURCES[fit.source]}{note}:"
+        yield from dict.fromkeys(f"  {each['description']}" for each in fit.fits)
+    for name, reason in report.absent_rivals.items():
+        yield f"\nNo {_title(name)} to compare with. {reason}"
+
+
+def _title(rival: str) -> str:
+    return rival.replace("_", " ")
 
 
 def _scores(title: str, results: Results, partial: bool = False) -> Iterator[RenderableType]:
@@ -134,24 +161,27 @@ def _scores(title: str, results: Results, partial: bool = False) -> Iterator[Ren
         if name.startswith("soda") and (name == "soda_c_all") != partial:
             continue  # the official SODA scores skip missing videos; where none is, soda_c_all adds nothing
         row = [name, f"{score:.2f}", _span(results.intervals[name])]
-        if results.baseline and results.over_baseline:
-            low, high = results.over_baseline[name].interval
+        for rival in results.rivals.values():
+            low, high = rival.differences[name].interval
             verdict = "yes" if low > 0 else "NO" if high <= 0 else "unclear"
-            row += [f"{results.baseline[name]:.2f}", "" if name in DESCRIPTIVE_NAMES else verdict]
+            row += [f"{rival.scores[name]:.2f}", "" if name in DESCRIPTIVE_NAMES else verdict]
         rows.append(row)
-    columns = ["score", "95% interval", *(["blind baseline", "beats it"] if results.baseline else [])]
-    yield from _table(title, columns, rows)
+    rivals = [column for name in results.rivals for column in (_title(name), "beats it")]
+    if len(results.rivals) > 1:  # headings of two lines keep the table within 80 columns
+        rivals = [column.replace(" ", "\n") for column in rivals]
+    yield from _table(title, ["score", "95% interval", *rivals], rows)
 
 
 def _by_threshold(results: Results) -> Iterator[RenderableType]:
     def cell(threshold: str, name: str) -> str:
         score = f"{results.by_tiou[threshold][name]:.2f}"
-        blind = results.baseline_by_tiou
-        return f"{score} {f'({blind[threshold][name]:.2f})':>8}" if blind else score
+        rivals = [rival.by_tiou[threshold][name] for rival in results.rivals.values()]
+        return f"{score} {f'({max(rivals):.2f})':>8}" if rivals else score
 
     names = next(iter(results.by_tiou.values()))
     rows = ([name, *(cell(threshold, name) for threshold in results.by_tiou)] for name in names)
-    title = "All videos, by tIoU" + (" (blind baseline in brackets)" if results.baseline else "")
+    bracketed = "the best rival's score" if len(results.rivals) > 1 else "".join(map(_title, results.rivals))
+    title = "All videos, by tIoU" + (f" ({bracketed} in brackets)" if bracketed else "")
     yield from _table(title, list(results.by_tiou), rows)
 
 
@@ -183,14 +213,3 @@ def _table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) ->
 
 def _span(interval: Interval) -> str:
     return f"{interval[0]:z.2f} to {interval[1]:z.2f}"
-
-
-def _describe(fit: BlindBaseline, report: Report) -> str:
-    windows = ", ".join(f"{100 * start:.0f}-{end:.0%}" for start, end in fit.windows)
-    return {
-        "dense_captioning": f'windows {windows}, each captioned "{fit.caption}"',
-        "given_events": f'the annotated spans, each captioned "{fit.caption}"',
-        "detection": f"windows {windows}",
-        "clip_captioning": f'"{fit.caption}"',
-        "localisation": f"the best single window for each threshold: {windows}",
-    }[report.task]

@@ -81,7 +81,7 @@ def _search(features: Features, mean: NDArray[np.float64], prices: NDArray[np.fl
             totals = best[:, None, starts] + costs[group]
             best[:, ends[group]] = totals.min(axis=2) + prices[:, None]
             last_starts[:, ends[group]] = starts[totals.argmin(axis=2)]
-        if len(block) == BLOCK_ROWS:
+        if ends[-1] < len(features):
             excess = best[:, starts] + costs[-MIN_ROWS] - best[:, ends[-MIN_ROWS], None]
             kept = _worth_keeping(excess.min(axis=0), lengths[-MIN_ROWS])
             starts, sums = starts[kept], sums[kept]

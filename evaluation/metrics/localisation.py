@@ -1,12 +1,12 @@
 """Sentence localisation: given an annotated sentence, does the top answer find its event?"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from eventcap.core.types import Event, Prediction, Predictions, Video
-from eventcap.evaluation.baseline import Window, best_single_window
 from eventcap.evaluation.metrics.overlap import spans, tiou
 from eventcap.evaluation.metrics.tally import Tallies, Tally, mean_tally
 from eventcap.evaluation.references import References, has_caption
@@ -19,19 +19,14 @@ def localisation_tallies(references: References, predictions: Predictions) -> Ta
     return {name: _recall(references, predictions, least) for name, least in LOCALISATION_THRESHOLDS.items()}
 
 
-def fit_single_windows(videos: Sequence[Video]) -> tuple[Window, ...]:
-    """The best blind answer for each threshold. No one window is good at all three."""
-    return tuple(best_single_window(videos, least) for least in LOCALISATION_THRESHOLDS.values())
-
-
-def fixed_window_tallies(references: References, windows: Mapping[str, Sequence[Window]]) -> Tallies:
-    """R@1 when all of a video's sentences get the same answer: its window for that threshold."""
+def fixed_window_tallies(references: References, windows: Predictions) -> Tallies:
+    """R@1 when all of a video's sentences get the same answer. `windows` has one for each threshold."""
     tallies = {}
     for place, (name, least) in enumerate(LOCALISATION_THRESHOLDS.items()):
         predictions: Predictions = defaultdict(list)
         for video in references.videos():
-            start, end = (share * video.duration for share in windows[video.id][place])
-            predictions[video.id] += [Prediction(start, end, event.captions[0]) for event in _asked(video)]
+            window = windows[video.id][place]
+            predictions[video.id] += [replace(window, sentence=event.captions[0]) for event in _asked(video)]
         tallies[name] = _recall(references, predictions, least)
     return tallies
 
@@ -41,7 +36,7 @@ def count_answered(references: References, predictions: Predictions) -> int:
 
 
 def _asked(video: Video) -> list[Event]:
-    """An event without a caption has no sentence to find."""
+    """The events whose sentences are to be found: those that have a caption."""
     return list(filter(has_caption, video.events))
 
 

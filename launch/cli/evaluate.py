@@ -20,23 +20,27 @@ def evaluate_command(
     compare: Path | None = None,
     adverse: bool = False,
     seed: int = 0,
+    layout: Path | None = None,
     json: bool = False,
 ) -> None:
-    """Score predictions by the official protocols, with confidence intervals and a blind baseline.
+    """Score predictions by the official protocols, with confidence intervals and simple rivals' scores.
 
     Args:
-        predictions: A file in the ActivityNet challenge's layout, or near it.
-        references: Annotation files to score against, or shards on disk or at a URL.
-        train: Annotations or shards to fit the blind baseline on, in place of held-out references.
+        predictions: A file in the ActivityNet challenge's layout or near it, or a run folder of `train`.
+        references: Annotation files to score against, or shards on disk or at a URL. With shards, change
+            points or nearest neighbours are scored too, beside the blind baseline.
+        train: Annotations or shards to fit those rivals on, in place of held-out references.
         split: The split to take from reference files that have several.
         train_split: The split to take from training files that have several.
         protocol: The year of the ActivityNet challenge whose caption scores to give.
         no_meteor: Leave out METEOR and SODA, which take most of the time.
         given_events: Score captions of the annotated spans, each reference file on its own spans.
         localisation: Give R@1, for predictions that place the references' own sentences in time.
-        compare: A second predictions file, for a paired comparison.
+        compare: A second predictions file or run folder, for a paired comparison.
         adverse: Also score the predictions after each of four operations that make them worse.
         seed: For the bootstrap, the adverse operations and the 2021 protocol's random words.
+        layout: A YAML file that says where the ids, times and captions are, for files in a layout of your
+            own. See docs/data.md.
         json: Print JSON in place of the tables.
     """
     from eventcap.evaluation.evaluate import evaluate
@@ -54,6 +58,7 @@ def evaluate_command(
         compare=compare,
         adverse=adverse,
         seed=seed,
+        layout=layout,
     )
     if json:
         print(dumps(report.to_json(), indent=2))

@@ -49,7 +49,7 @@ def run_demo(out: AnyPath = "eventcap-demo", *, overwrite: bool = False) -> None
         run("pretrain", *training, "--out", out / "pretrain")
         run("finetune", *training, "--init", out / "pretrain/model", "--out", out / "finetune")
     run("predict", model, shards / "test", "--out", predictions)
-    _run("evaluate", predictions, "--references", data / "test.json", "--train", data / "train.json")
+    _run("evaluate", predictions, "--references", shards / "test", "--train", shards / "train")
 
     shown = sorted((data / "videos").glob("test_*"))[:_VIDEOS_SHOWN]
     run("caption", model, *shown, "--references", data / "test.json", "--out", out / "report")

@@ -43,7 +43,7 @@ class Scene:
     colour: str
     shape: str
     action: str
-    place: tuple[float, float, float]  # x, y and radius, half-way through
+    place: tuple[float, float, float]  # the shape's x, y and radius half-way through the event
 
     @property
     def sentence(self) -> str:
@@ -51,7 +51,7 @@ class Scene:
 
 
 def render_videos(folder: Path, videos: dict[str, int], seed: int = 0, events: range = range(1, 5)) -> None:
-    """For each split, write so many videos to videos/, and their annotations in ActivityNet's layout."""
+    """Write each split's number of videos to videos/, and its annotations in ActivityNet's layout."""
     rng = np.random.default_rng(seed)
     for split, count in videos.items():
         annotations = {}

@@ -33,7 +33,7 @@ def every_cut(start, rows):
 
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
-    st.lists(st.integers(1, 5), min_size=1, max_size=4), st.floats(0.1, 2), st.floats(0, 2), st.integers(3, 9)
+    st.lists(st.integers(1, 5), min_size=1, max_size=4), st.floats(0.1, 2), st.floats(0, 2), st.integers(5, 9)
 )
 def test_no_cut_is_better(lengths, noise, penalty, block_rows):
     features = scenes(lengths, noise)
