@@ -1,0 +1,1 @@
+"""Captions without training: change points find the events, and a vision-language model describes each."""
