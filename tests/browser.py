@@ -21,8 +21,11 @@ _FLAGS = [
     "--disable-component-update",
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND",
-    "--window-size=1100,900",
+    "--window-size=1300,900",
 ]
+# WebDriver's characters for the keys that type nothing.
+ENTER, TAB, DELETE, SHIFT, CONTROL, ALT = "\ue007", "\ue004", "\ue017", "\ue008", "\ue009", "\ue00a"
+UP, RIGHT, DOWN = "\ue013", "\ue014", "\ue015"
 
 
 class Browser:
@@ -43,6 +46,51 @@ class Browser:
 
     def click(self, selector):
         self._send("POST", f"{self._element(selector)}/click")
+
+    def reload(self):
+        self._send("POST", "/refresh")
+
+    def press(self, keys, holding=""):
+        """Press the keys one after another, on whatever has the focus."""
+        strokes = [(kind, key) for key in keys for kind in ("keyDown", "keyUp")]
+        strokes = [*(("keyDown", key) for key in holding), *strokes, *(("keyUp", key) for key in holding)]
+        actions = [{"type": kind, "value": key} for kind, key in strokes]
+        self._send("POST", "/actions", actions=[{"type": "key", "id": "keyboard", "actions": actions}])
+
+    def fill(self, selector, text):
+        """Type over the text of a field."""
+        self.value(f"document.querySelector({json.dumps(selector)}).focus()")
+        self.press("a", holding=CONTROL)
+        self.press(text)
+
+    def drag(self, selector, pixels, pointer="mouse"):
+        """Drag an element to the right in two moves, with the "mouse" or by "touch"."""
+        box = self.value(f"document.querySelector({json.dumps(selector)}).getBoundingClientRect()")
+        x, y = round(box["x"] + box["width"] / 2), round(box["y"] + box["height"] / 2)
+        first, *rest = (
+            {"type": "pointerMove", "x": x + round(pixels * part), "y": y} for part in (0, 0.5, 1)
+        )
+        actions = [first, {"type": "pointerDown", "button": 0}, *rest, {"type": "pointerUp", "button": 0}]
+        source = {
+            "type": "pointer",
+            "id": pointer,
+            "parameters": {"pointerType": pointer},
+            "actions": actions,
+        }
+        self._send("POST", "/actions", actions=[source])
+
+    def download(self, selector, file):
+        """Click an element, and wait for the download of `file`."""
+        self.devtools("Browser.setDownloadBehavior", behavior="allow", downloadPath=str(file.parent))
+        self.click(selector)
+        _wait(lambda: file.exists() and file.stat().st_size, file)
+        return file
+
+    def upload(self, selector, file):
+        self._send("POST", f"{self._element(selector)}/value", text=str(file))
+
+    def devtools(self, command, **parameters):
+        return self._send("POST", "/goog/cdp/execute", cmd=command, params=parameters)
 
     def screenshot(self):
         return base64.b64decode(self._send("GET", "/screenshot"))

@@ -1,22 +1,29 @@
 """The report, in a real browser."""
 
 import io
+import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from browser import chromium
+from browser import CONTROL, DELETE, DOWN, ENTER, RIGHT, SHIFT, TAB, UP, chromium
+from helpers import random_features, write_hdf5, write_json
 from PIL import Image
 from video_cases import write_video
 
+import eventcap
 from eventcap.core.types import Event, Prediction
+from eventcap.datasets.shards.read import Shards
 from eventcap.inference.caption_folder import CaptionFolder
-from eventcap.inference.html_report import Section
+from eventcap.inference.html_report import Section, is_own_report, render_report
 
-MARKUP = '"><img src=x onerror="document.title=1"></button><script>document.title=1</script> &amp; {{ 7 }}'
+MARKUP = '"><img src=x onerror="document.title=1"></textarea></noscript></script><!--<script> &amp; {{ 7 }}'
 NAME = "<b>a#1?%20 \"猫'"
 EVENTS = [Prediction(0, 25, "a red screen", 0.875), Prediction(20, 60, MARKUP, 0.5)]
 VIDEO = "document.querySelector('video')"
+DRAFTS = [[0, 20, "a man runs"], [20, 40, "a dog sits"]]
+FIRST, SECOND = "#events .event:nth-child(1)", "#events .event:nth-child(2)"
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +33,7 @@ def browser():
 
 
 def report(folder, extension="mp4"):
-    """Of a video that is red for 20 seconds, and then green for 40."""
+    """Write the report of a video that is red for 20 seconds, and then green for 40."""
     frames = [np.full((32, 48, 3), colour, np.uint8) for colour in [(255, 0, 0)] * 20 + [(0, 255, 0)] * 40]
     video = write_video(folder / "videos" / f"{NAME}.{extension}", frames, rate=1)
     section = Section(NAME, 60, EVENTS, [[Event(40, 50, (MARKUP,))]])
@@ -34,8 +41,37 @@ def report(folder, extension="mp4"):
     return folder / "out/report.html"
 
 
+def drafted(video_id="a", events=DRAFTS):
+    return Section(video_id, 60, [Prediction(*event) for event in events], [])
+
+
+def page(folder, *sections):
+    """Write a report whose videos have no player."""
+    folder.mkdir(exist_ok=True)
+    (folder / "report.html").write_text(render_report("a model", sections or [drafted()], {}), "utf-8")
+    return folder / "report.html"
+
+
 def texts(browser, selector):
-    return browser.value(f"[...document.querySelectorAll('{selector}')].map(node => node.textContent.trim())")
+    nodes = f"[...document.querySelectorAll('{selector}')]"
+    return browser.value(f"{nodes}.map(node => node.matches('textarea') ? node.value : node.textContent)")
+
+
+def events(browser):
+    return browser.value(
+        "[...document.querySelectorAll('#events .event')]"
+        ".map(row => [+row.dataset.start, +row.dataset.end, row.querySelector('textarea').value])"
+    )
+
+
+def visible_text(browser):
+    return browser.value("document.body.innerText")
+
+
+def download(browser, file):
+    browser.click("[data-action=files]")
+    action = {"annotations.json": "downloadAll", "corrected.json": "downloadDone"}[file.name]
+    return json.loads(browser.download(f"[data-action={action}]", file).read_text("utf-8"))
 
 
 @pytest.mark.parametrize("extension", ["mp4", "avi"])
@@ -43,7 +79,7 @@ def test_a_click_on_an_event_plays_it(browser, tmp_path, extension):
     report(tmp_path / "first", extension)
     browser.open(shutil.move(tmp_path / "first", tmp_path / "moved") / "out/report.html")
     browser.wait_for(f"{VIDEO}.readyState > 0")
-    browser.click(".track.predicted button:nth-child(2)")
+    browser.click(".track.predicted .bar:nth-child(2)")
     browser.wait_for(f"{VIDEO}.currentTime > 20.2")
     assert browser.value(f"{VIDEO}.played.start(0)") == pytest.approx(20, abs=0.1)
     assert MARKUP in texts(browser, ".predicted .now .sentence") and not texts(browser, ".reference .now")
@@ -56,27 +92,179 @@ def test_a_click_on_an_event_plays_it(browser, tmp_path, extension):
     browser.click(".axis")  # in its middle
     browser.wait_for(f"{VIDEO}.currentTime > 29.5 && {VIDEO}.played.length == 2")
 
+    browser.fill(f"{SECOND} [name=end]", f"20.3{ENTER}r")  # an event that is played stops at its end
+    browser.wait_for(f"{VIDEO}.paused && Math.abs({VIDEO}.currentTime - 20.3) < 0.001")
 
-def test_captions_and_names_stay_text(browser, tmp_path):
-    browser.open(report(tmp_path))
+
+def test_text_stays_text_and_events_lie_at_their_times(browser, tmp_path):
+    path = report(tmp_path)
+    shutil.rmtree(tmp_path / "videos")
+    browser.open(path)
+    browser.wait_for("document.body.innerText.includes('The video cannot be played')")
     assert texts(browser, "h2") == [NAME] and texts(browser, ".sentence") == ["a red screen", MARKUP, MARKUP]
-    assert browser.value("document.title") == f"Captions by {MARKUP}"
-    assert browser.value("document.querySelectorAll('img, b, script').length") == 1
-    assert texts(browser, ".facts span") == ["confidence 0.88", "confidence 0.50"]
+    assert texts(browser, ".confidence") == ["0.88", "0.50"]
+    browser.press("/<img")
+    browser.wait_for("document.querySelector('mark')?.textContent == '<img'")
+    assert browser.value("document.title") == f"Captions by {MARKUP}" and not texts(browser, "img, b")
 
-
-def test_events_lie_at_their_times_and_hide_no_other(browser, tmp_path):
-    browser.open(report(tmp_path))
     line, first, second, reference = browser.value(
-        "[...document.querySelectorAll('.timeline, .track button')].map(node => node.getBoundingClientRect())"
+        "[...document.querySelectorAll('.timeline, .bar')].map(node => node.getBoundingClientRect())"
     )
     sides = [box[side] for box in (first, second, reference) for side in ("left", "right")]
     seconds = [60 * (side - line["left"]) / line["width"] for side in sides]
     assert seconds == pytest.approx([0, 25, 20, 60, 40, 50], abs=0.1) and first["bottom"] <= second["top"]
 
 
-def test_a_missing_video_is_said_to_be(browser, tmp_path):
-    page = report(tmp_path)
-    shutil.rmtree(tmp_path / "videos")
-    browser.open(page)
-    browser.wait_for("document.body.innerText.includes('The video cannot be played')")
+def test_a_correction_survives_a_reload_and_reaches_the_shards(browser, tmp_path):
+    ids = ["__proto__", "</script>", "constructor"]
+    browser.open(page(tmp_path, *map(drafted, ids)))
+    browser.fill(f"{SECOND} textarea", 'a "café" </script>')
+    browser.fill(f"{SECOND} [name=end]", f"0:45,5{ENTER}nc")
+    browser.reload()
+    assert texts(browser, "h2, #status") == ["</script>", "Checked"]
+
+    everything = download(browser, tmp_path / "annotations.json")
+    assert [everything[name].get("model_labelled") for name in ids] == [None, None, True]
+    assert download(browser, tmp_path / "corrected.json") == {name: everything[name] for name in ids[:2]}
+
+    features = write_hdf5(tmp_path / "features.h5", random_features(["__proto__", "constructor"]))
+    shards = eventcap.prepare(
+        tmp_path / "annotations.json", features=features, out=tmp_path / "shards", skip_missing=True
+    )
+    [stored] = Shards([shards]).annotations()
+    assert stored["__proto__"].events == (
+        Event(0, 20, ("a man runs",)),
+        Event(20, 45.5, ('a "café" </script>',)),
+    )
+    assert stored["constructor"].events[1] == Event(20, 40, ("a dog sits",))
+
+
+def test_every_edit_works_by_keyboard_and_can_be_undone(browser, tmp_path):
+    browser.open(page(tmp_path))
+    states = [DRAFTS]
+    for keys, expected in [
+        (f"{ENTER} off{ENTER}", [[0, 20, "a man runs off"], [20, 40, "a dog sits"]]),
+        (f"{RIGHT * 2}i", [[2, 20, "a man runs off"], [20, 40, "a dog sits"]]),
+        (
+            f"{RIGHT * 3}s{ENTER}",
+            [[2, 5, "a man runs off"], [5, 20, "a man runs off"], [20, 40, "a dog sits"]],
+        ),
+        (DELETE, [[2, 5, "a man runs off"], [20, 40, "a dog sits"]]),
+        (f"{TAB * 3}{UP * 2}{ENTER}", [[2, 5, "a man runs off"], [20, 40.2, "a dog sits"]]),
+        (f"a{ENTER}", [[2, 5, "a man runs off"], [20, 40.2, "a dog sits"], [40.2, 45.2, ""]]),
+        (f"{UP * 2}{DOWN}{RIGHT}o", [[2, 5, "a man runs off"], [20, 21, "a dog sits"], [40.2, 45.2, ""]]),
+    ]:
+        browser.press(keys)
+        assert events(browser) == expected
+        states.append(expected)
+    for expected in reversed(states[:-1]):
+        browser.press("z", holding=CONTROL)
+        assert events(browser) == expected
+    assert texts(browser, "#status") == ["Draft"]
+    browser.press("zz", holding=CONTROL + SHIFT)
+    assert events(browser) == states[2]
+
+
+def test_an_impossible_time_is_refused_and_a_later_start_reorders_the_events(browser, tmp_path):
+    browser.open(page(tmp_path))
+    for side, typed, message in [
+        ("start", "soon", "is not a time"),
+        ("start", "20", "must start before"),
+        ("end", "1:01", "The video ends at 1:00.00"),
+    ]:
+        browser.fill(f"{FIRST} [name={side}]", typed + ENTER)
+        assert message in visible_text(browser) and events(browser) == DRAFTS
+    browser.fill(f"{FIRST} [name=end]", "50" + ENTER)
+    browser.fill(f"{FIRST} [name=start]", f"41{TAB}55{ENTER}")
+    assert events(browser) == [DRAFTS[1], [41, 55, "a man runs"]]
+
+
+@pytest.mark.parametrize("pointer", ["mouse", "touch"])
+def test_dragging_a_shared_boundary_moves_both_events(browser, tmp_path, pointer):
+    browser.open(page(tmp_path))
+    second = browser.value("document.querySelector('.timeline').clientWidth") / 60
+    browser.drag(".handle.end", 10 * second, pointer)
+    browser.wait_for("document.querySelector('.bar').dataset.end > 29")
+    first, other = events(browser)
+    assert first[1] == other[0] == pytest.approx(30, abs=0.1) and (first[0], other[1]) == (0, 40)
+    browser.drag(".handle.end", 20 * second, pointer)  # it stops short of the other event's end
+    browser.wait_for("document.querySelector('.bar').dataset.end == 39.95")
+    browser.press("zz", holding=CONTROL)
+    assert events(browser) == DRAFTS
+
+
+def test_corrections_outlast_later_batches_and_stay_in_their_folder(browser, tmp_path):
+    mine, redrafted = [DRAFTS[1]], [[5, 9, "a cat"]]
+    browser.open(page(tmp_path / "one"))
+    browser.press(DELETE)
+    browser.open(page(tmp_path / "two"))
+    assert events(browser) == DRAFTS
+
+    browser.open(page(tmp_path / "one", drafted(), drafted("b")))
+    assert events(browser) == mine and "new drafts" not in visible_text(browser)
+
+    page(tmp_path / "one", drafted(events=redrafted))
+    browser.reload()
+    assert events(browser) == mine and texts(browser, ".redrafted .sentence") == ["a cat"]
+    browser.click("#choice [data-action=revert]")
+    assert events(browser) == redrafted
+    browser.press("z", holding=CONTROL)
+    browser.click("[data-action=keep]")
+    assert events(browser) == mine and texts(browser, "#status") == ["Corrected"]
+
+    page(tmp_path / "one", replace(drafted(), duration=90))  # another video under the same id
+    browser.reload()
+    assert events(browser) == DRAFTS
+    rescued = browser.download("[data-action=downloadOrphans]", tmp_path / "earlier-corrections.json")
+
+    browser.open(tmp_path / "two/report.html")
+    browser.upload("#file", write_json(tmp_path / "wrong.json", {"a": {"duration": 60}}))
+    browser.wait_for("document.body.innerText.includes('Nothing was loaded from wrong.json')")
+    browser.upload("#file", rescued)
+    browser.wait_for("document.body.innerText.includes('Loaded the corrections of 1 video.')")
+    assert events(browser) == mine
+
+
+def test_the_page_says_when_the_browser_cannot_store_a_correction(browser, tmp_path):
+    browser.open(page(tmp_path))
+    assert "cannot store" not in visible_text(browser)
+    browser.value(
+        "[22, 20, 18, 16, 14, 12, 10, 8, 6].forEach(power => { try {"
+        "for (let i = 0; ; i++) localStorage.setItem(`${power} ${i}`, 'x'.repeat(2 ** power)) } catch {} })"
+    )
+    try:
+        browser.press(DELETE)
+        assert "cannot store" in visible_text(browser)
+        assert download(browser, tmp_path / "corrected.json")["a"]["sentences"] == ["a dog sits"]
+    finally:
+        browser.value("localStorage.clear()")
+    browser.press("z", holding=CONTROL)
+    assert "cannot store" not in visible_text(browser)
+
+
+def test_a_thousand_videos_are_searched_and_fit_a_phone(browser, tmp_path):
+    sections = [drafted(f"video {number}") for number in range(1000)]
+    sections[700] = drafted("x" * 200, [DRAFTS[0], [30, 40, "A Zebra (young) grazes"]])
+    browser.open(page(tmp_path, *sections))
+    browser.press(f"/(you zebra{ENTER}")
+    assert texts(browser, "#found, h2, .selected textarea") == [
+        "1 of 1,000 videos",
+        "x" * 200,
+        "A Zebra (young) grazes",
+    ]
+    browser.press(f"{ENTER} okapi{ENTER}/okapi")  # the search sees corrections
+    browser.wait_for("document.querySelector('mark')?.textContent == 'okapi'")
+
+    browser.devtools(
+        "Emulation.setDeviceMetricsOverride", width=360, height=700, deviceScaleFactor=1, mobile=True
+    )
+    width = browser.value("document.documentElement.scrollWidth")
+    browser.devtools("Emulation.clearDeviceMetricsOverride")
+    assert width == 360
+
+
+def test_only_our_pages_are_ours_whichever_version_wrote_them(tmp_path):
+    assert is_own_report(page(tmp_path))
+    for title, expected in [("Captions by run", True), ("My holiday", False)]:
+        (tmp_path / "old.html").write_text(f'\n<!doctype html>\n<html lang="en">\n<title>{title}</title>')
+        assert is_own_report(tmp_path / "old.html") == expected
