@@ -25,7 +25,7 @@ from eventcap.models.stored import look_up
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.pretrain.settings import ConceptSettings, PretrainSettings
-from eventcap.training.run_folder import stored_identity, stored_versions
+from eventcap.training.run_folder import refuse_as_config, stored_identity, stored_versions
 from eventcap.weakly.settings import WeaklySettings
 
 FORMAT_VERSION = 2
@@ -44,10 +44,11 @@ _PER_JOB_SETTINGS = {
 
 
 @dataclass(frozen=True)
-class _Defaulted:
-    """The values that the user did not choose, by dotted name. Comparisons of configs ignore them."""
+class _Origin:
+    """Where a config's values came from. Comparisons of configs ignore this."""
 
-    values: dict[str, Any] = field(default_factory=dict, compare=False)
+    file: Path | None = field(default=None, compare=False)
+    defaulted: dict[str, Any] = field(default_factory=dict, compare=False)  # not the user's choice, by name
 
 
 class Config(Settings):
@@ -71,18 +72,22 @@ class Config(Settings):
     concepts: ConceptSettings = ConceptSettings()
     weakly: WeaklySettings = WeaklySettings()
     _versions: dict[str, str] = PrivateAttr(default_factory=dict)
-    _defaulted: _Defaulted = PrivateAttr(default_factory=_Defaulted)
+    _origin: _Origin = PrivateAttr(default_factory=_Origin)
 
     @property
     def versions(self) -> dict[str, str]:
         """The fixed address that `load_config` resolved each model alias to."""
         return self._versions
 
-    def resumed_in(self, out: Path) -> "Config":
+    def resumed_in(self, out: Path, overwrite: bool = False) -> "Config":
         """This config, with the settings and model versions of the run in `out` where the user chose none."""
+        if self._origin.file:
+            refuse_as_config(self._origin.file, out)
+        if overwrite:
+            return self
         config = self._with_versions_of(out)
         now = flatten(config.model_dump(mode="json"))
-        defaulted = {name for name, value in self._defaulted.values.items() if now.get(name) == value}
+        defaulted = {name for name, value in self._origin.defaulted.items() if now.get(name) == value}
         stored = _stored_run(out, None if "preset" in defaulted else self.preset) if defaulted else {}
         if not stored:
             return config
@@ -160,7 +165,8 @@ def load_config(
     config = Config.parse(_merged(_overridden(defaults, stored), given), source)
     config, explicit = _with_absolute_paths(config, versions), flatten(given)
     values = flatten(config.model_dump(mode="json"))
-    config._defaulted = _Defaulted({name: value for name, value in values.items() if name not in explicit})
+    defaulted = {name: value for name, value in values.items() if name not in explicit}
+    config._origin = _Origin(None if file is None else Path(file).absolute(), defaulted)
     if run:
         fresh = class_defaults() | flatten(defaults) | explicit
         _say_kept(

@@ -43,7 +43,7 @@ class TrainingFlags:
     out: Annotated[Path, tyro.conf.arg(metavar="RUN")]
     """The run folder. The same command, run again, resumes there."""
     overwrite: bool = False
-    """Replace files in --out that this run did not write."""
+    """Delete a run with other settings in --out, or any other file that is in this run's way."""
     preset: Literal["tiny", "small", "base", "paper"] | None = None
     """The settings to start from: base, unless --init or --config names another."""
     config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None

@@ -1,6 +1,5 @@
 """`train`: pretrain, fine-tune, predict and evaluate, each stage in a run folder of its own."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,15 +17,7 @@ from eventcap.finetune.task import choose_job
 from eventcap.finetune.validation import make_validator
 from eventcap.inference.predict import predict
 from eventcap.launch.config import Config
-from eventcap.launch.training import (
-    model_identity,
-    open_data,
-    run_concepts,
-    run_finetuning,
-    run_folder,
-    run_pretraining,
-    training,
-)
+from eventcap.launch.training import model_identity, open_data, run_folder, run_stage, training
 from eventcap.models.folder import load_as, save_model
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.registry.provenance import SCORES_FILE
@@ -67,22 +58,24 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
     run = run_folder(config, data, out, "train", stages, overwrite)
     run = replace(run, more_outputs=[PREDICTIONS_FILE, SCORES_FILE, *_STAGE_FOLDERS])
     with run.claimed(world):
-        if data.val:
-            world.on_leader(lambda: _check_result_files(out, overwrite))
+        world.on_leader(lambda: _check_result_files(config, out, overwrite))
         world.on_leader(run.write_config)
         if config.train_concepts:
-            concepts = run_concepts(target, out / "concepts").absolute()
+            concepts = run_stage("concepts", target, out / "concepts", overwrite=overwrite).absolute()
             config = config.model_copy(update={"concept_model": concepts, "train_concepts": False})
-        models = [_train_for(each, config, target, out, f"-{each}" if len(jobs) > 1 else "") for each in jobs]
+        suffixes = {each: f"-{each}" if len(jobs) > 1 else "" for each in jobs}
+        models = [_train_for(each, config, target, out, suffixes[each], overwrite) for each in jobs]
         world.on_leader(lambda: _merge_models(models, run.model))
+        world.on_leader(lambda: _check_result_files(config, out, overwrite))  # one may have come since
         _score(target, job, run.model, out)
     return run.model
 
 
-def _check_result_files(out: Path, overwrite: bool) -> None:
+def _check_result_files(config: Config, out: Path, overwrite: bool) -> None:
     """Refuse to replace a user's own predictions.json or scores.json in the run folder."""
-    check_file(out / PREDICTIONS_FILE, is_own_predictions, overwrite=overwrite)
-    check_file(out / SCORES_FILE, lambda file: "baseline_fits" in read_json(file), overwrite=overwrite)
+    if config.val:
+        check_file(out / PREDICTIONS_FILE, is_own_predictions, overwrite=overwrite)
+        check_file(out / SCORES_FILE, lambda file: "baseline_fits" in read_json(file), overwrite=overwrite)
 
 
 def for_target_sources(config: Config, data: Data) -> Config:
@@ -107,21 +100,20 @@ def for_target_sources(config: Config, data: Data) -> Config:
     )
 
 
-def _train_for(job: Job, config: Config, target: Config, out: Path, suffix: str) -> Path:
+def _train_for(job: Job, config: Config, target: Config, out: Path, suffix: str, overwrite: bool) -> Path:
     if job == "detection" and (share := config.pretrain.detector_lambda) is not None:
         say(f"The detector is pretrained at pretrain.detector_lambda, {share:.3g}, not at --lambda.")
         config = config.model_copy(update={"pretrain": config.pretrain.model_copy(update={"lambda_": share})})
-    pretrained = _run_stage(run_pretraining, config, out / f"pretrain{suffix}")
+    pretrained = _run_stage("pretrain", config, out / f"pretrain{suffix}", overwrite)
     finetune = target.finetune.model_copy(update={"task": job})
     start = {"init": pretrained.absolute(), "concept_model": None, "train_concepts": False}
-    return _run_stage(
-        run_finetuning, target.model_copy(update={"finetune": finetune, **start}), out / f"finetune{suffix}"
-    )
+    config = target.model_copy(update={"finetune": finetune, **start})
+    return _run_stage("finetune", config, out / f"finetune{suffix}", overwrite)
 
 
-def _run_stage(stage: Callable[[Config, Path], Path], config: Config, run: Path) -> Path:
+def _run_stage(stage: str, config: Config, run: Path, overwrite: bool) -> Path:
     join_world().on_leader(lambda: _set_aside_if_stale(run, config))
-    return stage(config, run)
+    return run_stage(stage, config, run, overwrite=overwrite)
 
 
 def _set_aside_if_stale(run: Path, config: Config) -> None:
@@ -151,7 +143,7 @@ def _score(config: Config, job: Job, model: Path, out: Path) -> None:
         out=out / PREDICTIONS_FILE,
         given_events=job == "captioning",
         ignore_feature_space=config.ignore_feature_space,
-        overwrite=True,  # `_check_result_files` checked this path before training
+        overwrite=True,  # `_check_result_files` has just checked this path
     )
     join_world().on_leader(lambda: _evaluate(config, val, out, given_events=job == "captioning"))
 

@@ -155,7 +155,7 @@ def training(config: Config, out: Path, register: str | None, overwrite: bool = 
     with default_store_of(out):
         if register is not None:
             world.on_leader(lambda: check_registration(register, out))
-        yield config if overwrite else config.resumed_in(out)
+        yield config.resumed_in(out, overwrite)
         world.on_leader(lambda: keep_model(out))
         if register is not None:
             try:

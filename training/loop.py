@@ -119,12 +119,12 @@ class _Job:
     def _restore_model(self) -> None:
         """Rewrite the model from its checkpoint: a kill can leave it missing, or ahead of the checkpoint."""
         model, step = self._run.model, self.state.best_step or self.state.step
-        if model.exists() and (self.state.best_step is None or self.state.step == self._settings.steps):
+        if self._run.has_model and (self.state.best_step is None or self.state.step == self._settings.steps):
             return
         if self._checkpoints.is_whole(step):
             self._checkpoints.load_weights(step, self._task.module)
             self._task.save_model(model)
-        elif not model.exists():
+        elif not self._run.has_model:
             raise EventcapError(
                 f"{model} is missing, and so is a whole checkpoint of the best step, {step}. "
                 "Put one of them back, or give --out a new folder."
@@ -173,7 +173,7 @@ class _Job:
             self._run.flush_log()
             # Write the checkpoint last, so that this step runs again if the job dies in between. The first
             # save is the exception, since a model without a checkpoint is taken for a finished run.
-            first = not self._run.model.exists()
+            first = not self._run.has_model
             if not first and self.state.best_step in (None, self.state.step):
                 self._task.save_model(self._run.model)
             self._checkpoints.save(self.state, self._task.module, optimizer)

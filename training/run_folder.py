@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,10 +18,13 @@ from eventcap.core.errors import EventcapError, check_format_version, name_some
 from eventcap.core.files import json_bytes, read_json, read_records
 from eventcap.core.outputs import check_folder, delete, not_ours, refuse_inputs, write_file
 from eventcap.core.settings import differences
+from eventcap.core.store.client import NOTE_FILE, read_note
+from eventcap.core.store.contents import CONFIG_FILE, replaceable_files
 
 FORMAT_VERSION = 2
 _RUN_FILE = "run.json"
-_OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "config.yaml", "mlflow.json", _RUN_FILE)
+_OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "config.yaml", NOTE_FILE, _RUN_FILE)
+CHECKPOINT = "step-" + "[0-9]" * 8  # the pattern of a checkpoint's name
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,10 @@ class RunFolder:
     @property
     def model(self) -> Path:
         return self.path / "model"
+
+    @property
+    def has_model(self) -> bool:
+        return (self.model / CONFIG_FILE).exists()
 
     @property
     def metrics(self) -> Path:
@@ -101,7 +108,7 @@ class RunFolder:
             held.enter_context(FileLock(self.path / ".lock", blocking=False))
             if self._must_start_afresh(identity, outputs):
                 for path in outputs:
-                    delete(path)
+                    _delete_output(path)
             self._clear_unfinished()
         except Timeout:
             raise EventcapError(
@@ -127,12 +134,11 @@ class RunFolder:
     def _check_resumable(self, identity: dict[str, Any], outputs: list[Path]) -> None:
         if _read_run_file(self.path) is None:
             # A sweep notes its trial's MLflow run in the folder before the trial begins.
-            if in_the_way := [
-                path for path in outputs if os.path.lexists(path) and path.name != "mlflow.json"
-            ]:
+            ours = self.path / NOTE_FILE if read_note(self.path) else None
+            if in_the_way := [path for path in outputs if os.path.lexists(path) and path != ours]:
                 raise not_ours(in_the_way)
         elif (stored := stored_identity(self.path)) is None:
-            if self.model.exists():
+            if self.has_model:
                 raise EventcapError(
                     f"{self.path} holds a trained model, but no checkpoint to resume from. "
                     "Give --out a new folder, or pass --overwrite to train again."
@@ -152,10 +158,37 @@ class RunFolder:
 
 def stored_identity(folder: Path) -> dict[str, Any] | None:
     """The identity of the run that can be resumed in `folder`: None if it has no checkpoint yet."""
-    # A sweep resumes from its finished trials, whether or not they still have checkpoints.
-    work = chain(folder.glob("**/checkpoints/step-*"), folder.glob("trials/*/model"))
-    stored = _read_run_file(folder)
-    return stored["identity"] if stored and any(work) else None
+    if (stored := _read_run_file(folder)) is None:
+        return None
+    # Look only where this kind of run saves, since a user may keep another run inside the folder.
+    stage, saved = stored["identity"]["stage"], f"checkpoints/{CHECKPOINT}"
+    work = [f"*/{saved}" if stage == "train" else saved]
+    if stage.startswith("tune "):  # a sweep also resumes from finished trials that have no checkpoints left
+        work = [f"trials/**/{saved}", "trials/*/model"]
+    return stored["identity"] if any(any(folder.glob(pattern)) for pattern in work) else None
+
+
+def refuse_as_config(file: Path, folder: Path) -> None:
+    """Refuse a user's config file that a run in `folder` would write its own config.yaml over."""
+    if file.resolve() == (folder / "config.yaml").resolve() and _read_run_file(folder) is None:
+        raise EventcapError(f"The run would write its own settings over {file}. Rename that file.")
+
+
+def _delete_output(path: Path) -> None:
+    """Delete what a run writes under this name. In a folder, a user's other files stay."""
+    if not path.is_dir():
+        return delete(path)
+    own = {
+        "model": replaceable_files(path),
+        "checkpoints": [*path.glob(f"{CHECKPOINT}*"), path / "last", path / "best"],
+        "trials": list(path.glob("*,seed=*")),
+    }
+    for file in own.get(path.name, [path / ".lock"]):
+        delete(file)
+    for name in () if path.name in own else _OUTPUTS:  # any other folder is a stage's run
+        _delete_output(path / name)
+    with suppress(OSError):  # it is not empty, or it is a link
+        path.rmdir()
 
 
 def _read_run_file(folder: Path) -> dict[str, Any] | None:
@@ -170,7 +203,7 @@ def _read_run_file(folder: Path) -> dict[str, Any] | None:
     if not (isinstance(content, dict) and "format_version" in content and "identity" in content):
         return None
     check_format_version(content, FORMAT_VERSION, file)
-    return content
+    return content if isinstance(content["identity"], dict) and "stage" in content["identity"] else None
 
 
 def set_aside(folder: Path) -> Path:

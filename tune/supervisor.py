@@ -14,7 +14,7 @@ from eventcap.core.distributed.stopping import stop_requests
 from eventcap.core.errors import EventcapError, RunStopped, name_some
 from eventcap.core.files import json_bytes
 from eventcap.core.outputs import new_folder, write_file
-from eventcap.core.store.contents import copy_model, model_files
+from eventcap.core.store.contents import copy_model, replaceable_files
 from eventcap.training.run_folder import RunFolder
 from eventcap.tune import ray_driver
 from eventcap.tune.plan import Plan, Resources
@@ -166,7 +166,7 @@ def _sum_up(run: RunFolder, trials: Sequence[Trial]) -> Result:
         raise EventcapError(f"No trial finished.{fault} The trials' logs are in {run.path}/trials.")
 
     write_file(run.path / PLOT_FILE, as_png(standings))
-    with new_folder(run.model, model_files) as staging:
+    with new_folder(run.model, replaceable_files) as staging:
         copy_model(best.trial.folder / "model", staging)
     write_file(run.path / "config.yaml", (best.trial.folder / "config.yaml").read_bytes())
     write_file(run.path / "scores.json", json_bytes(best.scores, indent=2))

@@ -116,7 +116,9 @@ def set_environment() -> None:
 
 
 def read_note(run: Path) -> dict[str, Any]:
-    return read_json(run / NOTE_FILE) if (run / NOTE_FILE).exists() else {}
+    """Read the run folder's mlflow.json. It is empty if there is none, or if another program wrote it."""
+    note = read_json(run / NOTE_FILE) if (run / NOTE_FILE).is_file() else None
+    return note if isinstance(note, dict) and "default_uri" in note else {}
 
 
 def find_run(client: Any, run_id: str | None) -> Any:

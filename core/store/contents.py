@@ -10,15 +10,25 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.files import read_json
 
 CONFIG_FILE = "config.json"
-_UNLISTED = ("*.safetensors", "*.vocabulary.json")  # the files of format 1, whose config lists none
+_UNLISTED = (
+    ".safetensors",
+    ".vocabulary.json",
+)  # the endings of the files of format 1, whose config lists none
+_FORMAT_1_NETWORKS = ("pretrained", "joint", "detector", "captioner", "concepts", "ecsl")
 
 
-def model_files(folder: Path) -> list[Path]:
+def model_files(folder: Path, stems: Iterable[str] = ("*",)) -> list[Path]:
     """List the files that belong to the model, leaving out anything else that a user keeps in the folder."""
-    names: Iterable[str] = [file.name for pattern in _UNLISTED for file in folder.glob(pattern)]
+    patterns = [stem + ending for stem in stems for ending in _UNLISTED]
+    names: Iterable[str] = [file.name for pattern in patterns for file in folder.glob(pattern)]
     with suppress(EventcapError, LookupError, TypeError):
         names = set(read_json(folder / CONFIG_FILE)["sha256"])
     return sorted(file for file in folder.glob("*") if file.name in {CONFIG_FILE, *names})
+
+
+def replaceable_files(folder: Path) -> list[Path]:
+    """The files that a new model replaces. Unlike a format 1 checksum, they never include a user's weights."""
+    return model_files(folder, [name + part for name in _FORMAT_1_NETWORKS for part in ("", ".concepts")])
 
 
 def file_checksum(file: Path) -> str:

@@ -13,7 +13,9 @@ from video_cases import ramp, write_video
 import eventcap
 from eventcap import EventcapError
 from eventcap.core.outputs import new_folder
+from eventcap.core.store.contents import replaceable_files
 from eventcap.datasets.features.read import FeatureReader
+from eventcap.launch import recipe
 
 REFUSED = "which it did not write"
 
@@ -42,16 +44,63 @@ def test_a_model_outlives_its_checkpoints(toy, run, seed):
 
 
 def test_overwrite_replaces_another_run_and_resumes_the_same_one(toy, run, capsys):
-    (run / "notes.txt").write_text("mine")
+    mine = [write_json(run / name, "mine") for name in ("notes.txt", "model/README.md", "checkpoints/a.txt")]
     for steps in (1, 2):
         eventcap.run_finetuning(tiny(toy / "train", steps, seed=1), run, overwrite=True)
     assert capsys.readouterr().err.count("Resuming") == 1
     assert json.loads((run / "run.json").read_text())["identity"]["seed"] == 1
-    assert (run / "notes.txt").read_text() == "mine"
+    assert [file.read_text() for file in mine] == ['"mine"'] * 3
+    assert eventcap.inspect(run)["kind"] == "model"
+
+
+def test_overwrite_reaches_the_stages_of_train_and_spares_a_users_files_there(toy, tmp_path):
+    mine = [write_json(tmp_path / name, "mine") for name in ("pretrain/task.py", "finetune/model/README.md")]
+    eventcap.run_recipe(tiny(toy / "train", 1), tmp_path, overwrite=True)
+    shutil.rmtree(tmp_path / "pretrain/checkpoints")
+    eventcap.run_recipe(tiny(toy / "train", 1), tmp_path, overwrite=True)
+    assert (tmp_path / "pretrain/checkpoints/last").exists()
+    assert [file.read_text() for file in mine] == ['"mine"'] * 2
+
+
+def test_the_checkpoints_of_a_run_inside_it_do_not_make_a_run_resumable(toy, trained, run):
+    shutil.copytree(trained, run / "another", symlinks=True)
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(EventcapError, match="trained model, but no checkpoint"):
+        eventcap.run_finetuning(tiny(toy / "train", 1), run)
+
+
+def test_a_model_folder_with_only_a_users_file_left_gets_its_model_back(toy, run):
+    shutil.rmtree(run / "model")
+    write_json(run / "model/README.md", "mine")
+    assert eventcap.inspect(eventcap.run_finetuning(tiny(toy / "train", 2), run))["kind"] == "model"
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_training_never_replaces_the_users_config(toy, tmp_path, overwrite):
+    (file := tmp_path / "config.yaml").write_text("preset: tiny  # mine\npretrain.steps: 1")
+    with pytest.raises(EventcapError, match="Rename that file"):
+        config = eventcap.load_config(file=file, train=toy / "train")
+        eventcap.run_pretraining(config, tmp_path, overwrite=overwrite)
+    assert "# mine" in file.read_text()
+
+
+def test_train_spares_predictions_that_arrive_while_it_runs(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "_merge_models", lambda *_: write_json(tmp_path / "predictions.json", "mine"))
+    with pytest.raises(EventcapError, match=REFUSED):
+        eventcap.run_recipe(tiny(toy / "train", 1, val=toy / "val", finetune__task="detection"), tmp_path)
+    assert (tmp_path / "predictions.json").read_text() == '"mine"'
+
+
+def test_a_users_weights_are_no_part_of_what_replaces_a_format_1_model(tmp_path):
+    ours = ["config.json", "joint.concepts.safetensors", "joint.safetensors", "joint.vocabulary.json"]
+    for name in (*ours, "best.safetensors", "joint.old.safetensors"):
+        write_json(tmp_path / name, {"format_version": 1})
+    assert [file.name for file in replaceable_files(tmp_path)] == ours
 
 
 @pytest.mark.parametrize(
-    "names", [["run.json", "model/mine.py"], ["predictions.json"], ["scores.json"], ["pretrain/notes.txt"]]
+    "names",
+    [["run.json", "model/mine.py"], ["predictions.json"], ["scores.json"], ["mlflow.json"], ["pretrain/a"]],
 )
 def test_training_leaves_a_users_files_alone(toy, tmp_path, names):
     for name in names:
