@@ -20,7 +20,7 @@ from eventcap.core.settings import Settings
 from eventcap.training.engine import OptimizerState
 from eventcap.training.precision import LossScale
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 has the same files, but its best value is from an earlier way of validating
 _STATE_FILE = "state.json"
 _WEIGHTS_FILE = "weights.safetensors"
 _MOMENTS_FILE = "optimizer.safetensors"
@@ -69,6 +69,9 @@ class Checkpoints:
 
     def is_whole(self, step: int) -> bool:
         return _verified(self._path(step)) is not None
+
+    def has_outdated_score(self, step: int) -> bool:
+        return read_json(self._path(step) / _STATE_FILE)["format_version"] < 2
 
     def load_weights(self, step: int, module: nn.Module) -> None:
         file = self._path(step) / _WEIGHTS_FILE

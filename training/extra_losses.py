@@ -31,6 +31,7 @@ class WithLosses(Task[Inputs]):
         self._task, self._losses = task, losses
         self._heads = nn.ModuleList(loss.function for loss in losses if isinstance(loss.function, nn.Module))
         self.module, self.best_by = nn.ModuleDict({"task": task.module, "heads": self._heads}), task.best_by
+        self.few_shapes = task.few_shapes
         names = [*task.loss_weights, *(loss.name for loss in losses)]
         if len(set(names)) < len(names):
             raise EventcapError(f"Each loss needs a name of its own, and these are {', '.join(names)}.")

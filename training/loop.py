@@ -113,8 +113,19 @@ class _Job:
                 "numbers than they would have. The data and their order stay the same."
             )
         self._world.on_leader(self._restore_model)
+        if step < self._settings.steps and self._checkpoints.has_outdated_score(step):
+            self._validate_best_again()
         self._checkpoints.load_weights(step, self._task.module)
         return self._checkpoints.load_optimizer(step)
+
+    def _validate_best_again(self) -> None:
+        """Score the best step as later steps will be scored, so that the two can be compared."""
+        best, best_by = self.state.best_step, self._task.best_by
+        if best and best_by and self._checkpoints.is_whole(best):
+            self._checkpoints.load_weights(best, self._task.module.to(self._world.device))
+            value = _validate(self._task, self._world, self._plan.micro_batch_size)[best_by]
+            say(f"An earlier release validated the best step, {best}. Its {best_by} is now {value:.2f}.")
+            self.state = self.state.model_copy(update={"best_value": value})
 
     def _restore_model(self) -> None:
         """Rewrite the model from its checkpoint: a kill can leave it missing, or ahead of the checkpoint."""

@@ -177,7 +177,8 @@ def refuse_as_config(file: Path, folder: Path) -> None:
 def _delete_output(path: Path) -> None:
     """Delete what a run writes under this name. In a folder, a user's other files stay."""
     if not path.is_dir():
-        return delete(path)
+        delete(path)
+        return
     own = {
         "model": replaceable_files(path),
         "checkpoints": [*path.glob(f"{CHECKPOINT}*"), path / "last", path / "best"],

@@ -172,6 +172,12 @@ def _sum_up(run: RunFolder, trials: Sequence[Trial]) -> Result:
     write_file(run.path / "scores.json", json_bytes(best.scores, indent=2))
 
     show_table(standings)
+    earlier = [trial.name for trial in trials if trial.scored_by_first_release]
+    if 0 < len(earlier) < len(trials):
+        warn(
+            f"An earlier release validated {name_some(earlier)}. It scored given events and long videos "
+            "otherwise, so for a fair ranking on those, delete these trials' folders and run the sweep again."
+        )
     for result in failed:
         warn(
             f"A trial failed: {result.outcome.error} See {result.trial.log}. The same command tries it again."

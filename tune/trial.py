@@ -66,6 +66,11 @@ class Trial(Settings):
         """The validation records of the last stage, which judges the trial. Pretraining's never count."""
         return [record for record in read_records(self.metrics) if "val_loss" in record]
 
+    @property
+    def scored_by_first_release(self) -> bool:
+        run_file = self.metrics.with_name("run.json")
+        return run_file.exists() and read_json(run_file)["format_version"] == 1
+
     def merit(self, record: dict[str, Any]) -> float:
         """The score that judges the trial, signed so that higher is better."""
         best_by = self.judged["best_by"]

@@ -27,7 +27,7 @@ def model_files(folder: Path, stems: Iterable[str] = ("*",)) -> list[Path]:
 
 
 def replaceable_files(folder: Path) -> list[Path]:
-    """The files that a new model replaces. Unlike a format 1 checksum, they never include a user's weights."""
+    """The files that a new model replaces. Unlike `model_files`, they never include a user's weights."""
     return model_files(folder, [name + part for name in _FORMAT_1_NETWORKS for part in ("", ".concepts")])
 
 

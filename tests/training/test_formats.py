@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import yaml
-from helpers import tiny
+from helpers import records, tiny
 
 import eventcap
 from eventcap import EventcapError
@@ -84,3 +84,16 @@ def test_predictions_declare_other_data_that_the_model_was_trained_on(finished, 
     assert declared(same) == {"used": False, "details": ""}
     other = eventcap.run_finetuning(tiny(toy / "val", 1, init=finished / "run"), tmp_path / "other")
     assert declared(other) == {"used": True, "details": "Trained on shards (40 videos), val (9 videos)."}
+
+
+@pytest.mark.parametrize(("version", "validated_again"), [(1, True), (2, False)])
+def test_a_best_score_on_an_earlier_scale_is_computed_again(toy, tmp_path, version, validated_again):
+    def train(steps):
+        eventcap.run_pretraining(tiny(toy / "train", steps, val=toy / "val"), tmp_path)
+        return json.loads((tmp_path / "checkpoints/last/state.json").read_text())
+
+    stored = train(1)
+    true_loss, stored["state"]["best_value"] = stored["state"]["best_value"], 0.0  # which no step can beat
+    (tmp_path / "checkpoints/last/state.json").write_text(json.dumps(stored | {"format_version": version}))
+    best = train(2)["state"]["best_value"]
+    assert best == pytest.approx(min(true_loss, records(tmp_path)[-1]["val_loss"]) if validated_again else 0)
