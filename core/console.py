@@ -14,8 +14,6 @@ Item = TypeVar("Item")
 
 # Captions and file names are text, never markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
 _messages_file: Path | None = None
 
 

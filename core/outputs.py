@@ -28,7 +28,7 @@ def check_file(
     path: Path, is_ours: Callable[[Path], bool], *, inputs: Iterable[Path] = (), overwrite: bool = False
 ) -> None:
     """Refuse a path that cannot be written, or that holds an input or a file that eventcap did not write."""
-    with _writing(path):
+    with writing(path):
         if path.is_dir():
             raise EventcapError(f"Cannot write the file {path}: it is a folder. Choose another --out.")
         if path.exists():
@@ -42,7 +42,7 @@ def check_file(
 
 def check_folder(path: Path) -> None:
     """Refuse a path where no folder can be made or written to."""
-    with _writing(path):
+    with writing(path):
         if path.exists() and not path.is_dir():
             raise EventcapError(f"Cannot write the folder {path}: it is a file. Choose another --out.")
         _try_writing_in(_target(path))
@@ -75,7 +75,7 @@ def not_ours(paths: Iterable[Path]) -> EventcapError:
 
 def write_file(path: Path, content: bytes | Iterable[bytes]) -> None:
     """Replace the file in one step. If `path` is a link, the link stays and its target is replaced."""
-    with _writing(path), _staging_for(target := _target(path)) as staging:
+    with writing(path), _staging_for(target := _target(path)) as staging:
         with staging.open("wb") as file:
             file.writelines([content] if isinstance(content, bytes) else content)
         _flush(staging)
@@ -89,7 +89,7 @@ def new_folder(path: Path, own_files: OwnFiles = Path.iterdir) -> Iterator[Path]
     Anything else in `path` stays there, also if it arrives while the block runs.
     """
     target = _target(path)
-    with _writing(path):
+    with writing(path):
         _clear_abandoned(target, own_files)
         swappable = _can_be_swapped(target)
         with _staging_for(target if swappable else target / target.name) as staging:
@@ -188,7 +188,8 @@ def _staging_for(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Report a system error in the block as a failure to write `path`."""
     try:
         yield
     except OSError as error:

@@ -8,21 +8,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import pydantic
-from pydantic import (
-    Field,
-    field_validator,
-)
+from pydantic import Field, field_validator
 from pydantic_core import PydanticCustomError
 
 from eventcap.core.errors import EventcapError, name_some
 
 Probability = Annotated[float, Field(ge=0, le=1)]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 MOST_LEVELS = 20  # the limit on how deeply settings may nest
-_SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
-
-
-Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Settings(pydantic.BaseModel):

@@ -18,10 +18,9 @@ from eventcap.launch.recipe import for_target_sources
 from eventcap.launch.stages import RECIPE, STAGES, swept_stages
 from eventcap.launch.training import open_data, run_folder, stored_settings, training
 from eventcap.training.engine import BatchPlan
-from eventcap.tune.plan import Resources
 from eventcap.tune.space import Point, Sweep
 from eventcap.tune.supervisor import SWEEP_OUTPUTS, conduct
-from eventcap.tune.trial import Trial, shown, trial_name
+from eventcap.tune.trial import Resources, Trial, shown, trial_name
 
 _NOT_SWEPT = {
     "seed": "Repeat the trials with --seeds.",
@@ -58,29 +57,17 @@ def run_sweep(
         raise EventcapError("Trials are judged on validation data. Pass --val SHARDS.")
     asked = {"address": address, "ranks": ranks, "cpus": cpus, "gpus": gpus, "parallel": parallel}
     resources, out = Resources.parse(asked, "The trials' resources"), Path(out).absolute()
-    judged = swept_stages(sweep.command)[-1]
-    minutes = getattr(config, judged).stop_after_minutes
+    stages = swept_stages(sweep.command)
+    minutes = getattr(config, stages[-1]).stop_after_minutes
     with training(config, out, register, overwrite) as config:
         data = open_data(config)
         config = _for_sweeping(config, sweep, data)
         trials = _trials(config, sweep, out, ranks)
-        run = run_folder(
-            config, data, out, f"tune {sweep.command}", list(swept_stages(sweep.command)), overwrite
-        )
-        run = replace(
-            run,
-            config=run.config | {"sweep": sweep.model_dump(mode="json")},
-            more_outputs=SWEEP_OUTPUTS,
-        )
+        run = run_folder(config, data, out, f"tune {sweep.command}", list(stages), overwrite)
+        settings = run.config | {"sweep": sweep.model_dump(mode="json")}
+        run = replace(run, config=settings, more_outputs=SWEEP_OUTPUTS)
         with run.claimed(World(0, 1, torch.device("cpu"))):
-            conduct(
-                run,
-                trials,
-                resources,
-                asha=sweep.asha,
-                rank_program=trial_rank.__name__,
-                minutes=minutes,
-            )
+            conduct(run, trials, resources, sweep.asha, trial_rank.__name__, minutes)
     return run.model
 
 

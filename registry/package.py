@@ -3,7 +3,6 @@
 import logging
 import shutil
 from importlib.metadata import version
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -46,20 +45,12 @@ def _copy_package(copy: Path) -> Path:
 
     Only source files are copied: in a clone, the package's folder also holds tests, runs and environments.
     """
-    folders = [file.parent for file in _PACKAGE.glob("*/__init__.py")]
-    folders.append(_PACKAGE / "datasets")  # which has no __init__.py
-    for folder in (_PACKAGE, *chain.from_iterable(map(_with_subpackages, folders))):
+    folders = [_PACKAGE, _PACKAGE / "datasets"]  # the second has no __init__.py
+    for folder in folders:
+        folders += [file.parent for file in folder.glob("*/__init__.py")]
         target = copy / folder.relative_to(_PACKAGE)
         target.mkdir(parents=True)
         for pattern in ["__init__.py", "__main__.py"] if folder == _PACKAGE else _SOURCE_FILES:
             for file in folder.glob(pattern):
                 shutil.copyfile(file, target / file.name)
     return copy
-
-
-def _with_subpackages(folder: Path) -> list[Path]:
-    """List a folder and its subpackages. Other subfolders are left out, since they may hold a user's data."""
-    return [
-        folder,
-        *(each for file in folder.glob("*/__init__.py") for each in _with_subpackages(file.parent)),
-    ]

@@ -1,17 +1,16 @@
 """Where a model came from: its MLflow run, settings, data and scores."""
 
 import filecmp
-import json
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from eventcap.core.files import read_json, read_text
+from eventcap.core.files import read_json, read_records, read_text
 from eventcap.core.store.addresses import is_address
 from eventcap.core.store.client import NOTE_FILE, read_note
+from eventcap.training.run_folder import CHECKPOINT, validation_scores
 
 SETTINGS_FILE = "config.yaml"
 SCORES_FILE = "scores.json"
@@ -71,13 +70,7 @@ def _scores(run: Path) -> dict[str, float]:
         return {
             name: value for name, value in read_json(run / SCORES_FILE).items() if isinstance(value, float)
         }
-    states, log = sorted(run.glob(f"checkpoints/step-{'[0-9]' * 8}/state.json")), run / "metrics.jsonl"
-    if not states or not log.exists():
+    if not (states := sorted(run.glob(f"checkpoints/{CHECKPOINT}/state.json"))):
         return {}
     best = read_json(states[-1])["state"]["best_step"]
-    for line in log.read_bytes().splitlines():
-        with suppress(ValueError):  # a kill can cut a line short
-            if (record := json.loads(line))["step"] == best:
-                names = [name for name in record if name.startswith("val_") and name != "val_videos"]
-                return {name.removeprefix("val_"): record[name] for name in names}
-    return {}
+    return validation_scores(next((r for r in read_records(run / "metrics.jsonl") if r["step"] == best), {}))

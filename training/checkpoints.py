@@ -6,7 +6,6 @@ import shutil
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 import safetensors.torch
@@ -15,10 +14,11 @@ from torch import Tensor, nn
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError, check_format_version
 from eventcap.core.files import json_bytes, read_json
-from eventcap.core.outputs import new_folder
+from eventcap.core.outputs import delete, new_folder, writing
 from eventcap.core.settings import Settings
 from eventcap.training.engine import OptimizerState
 from eventcap.training.precision import LossScale
+from eventcap.training.run_folder import CHECKPOINT, set_aside
 
 FORMAT_VERSION = 2  # format 1 has the same files, but its best value is from an earlier way of validating
 _STATE_FILE = "state.json"
@@ -57,7 +57,7 @@ class Checkpoints:
             if (stored := _verified(path)) is not None:
                 for each in damaged:
                     warn(f"The checkpoint {each} is damaged, so {path.name} is used.")
-                    _set_aside(each)
+                    set_aside(each, "damaged")  # or it could displace a whole one among those kept
                 self._link(stored.state)
                 return stored.state
             damaged.append(path)
@@ -111,18 +111,14 @@ class Checkpoints:
         return self.folder / f"step-{step:08d}"
 
     def _existing(self) -> list[Path]:
-        return sorted(self.folder.glob("step-" + "[0-9]" * 8))
+        return sorted(self.folder.glob(CHECKPOINT))
 
     def _link(self, state: RunState) -> None:
         for link, step in ((self.folder / "last", state.step), (self.folder / "best", state.best_step)):
-            try:
-                if link.is_dir() and not link.is_symlink():  # copying the run turned the link into a folder
-                    shutil.rmtree(link)
-                link.unlink(missing_ok=True)
+            with writing(link):
+                delete(link)  # which is a folder if the run has been copied
                 if step is not None:
                     link.symlink_to(self._path(step).name)
-            except OSError as error:
-                raise EventcapError(f"Cannot write the link {link}: {error.strerror}.") from None
 
 
 def _verified(path: Path) -> _Stored | None:
@@ -143,12 +139,6 @@ def _verified(path: Path) -> _Stored | None:
         return None
     except OSError as error:
         raise EventcapError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None
-
-
-def _set_aside(path: Path) -> None:
-    """Rename a damaged checkpoint, so that it does not displace an intact one among those that are kept."""
-    names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
-    path.rename(next(name for name in names if not name.exists()))
 
 
 def _write_tensors(file: Path, tensors: dict[str, Tensor]) -> int:

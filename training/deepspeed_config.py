@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from eventcap.core.errors import EventcapError
-from eventcap.core.settings import flatten
+from eventcap.core.settings import flatten, nest
 from eventcap.training.precision import FIRST_SCALE_POWER, SMALLEST_SCALE, STEPS_TO_DOUBLE_SCALE
 from eventcap.training.settings import LoopSettings
 
@@ -59,7 +59,7 @@ def deepspeed_config(settings: LoopSettings, micro_batch_size: int, micro_batche
     chosen |= {name: value for name, (value, _) in ours.items()}
     # DeepSpeed's timer and clipping both make the host wait for the device. Without ZeRO, Adam clips instead.
     chosen["timers.throughput.enabled"] = False
-    return _nested(chosen if settings.zero_stage else chosen | {"gradient_clipping": 0.0})
+    return nest(chosen if settings.zero_stage else chosen | {"gradient_clipping": 0.0}, "DeepSpeed's config")
 
 
 def implied_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -102,14 +102,3 @@ def _require_tunable(name: str, value: object) -> None:
     if not any(fnmatchcase(name, pattern) for pattern in _TUNABLE):
         remedy = _REMEDIES.get(name.partition(".")[0], "docs/clusters.md lists what it may set.")
         raise EventcapError(f"The DeepSpeed config cannot set {name}. Take it out. {remedy}")
-
-
-def _nested(flat: dict[str, Any]) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    for name, value in flat.items():
-        *sections, key = name.split(".")
-        section = config
-        for each in sections:
-            section = section.setdefault(each, {})
-        section[key] = value
-    return config

@@ -150,11 +150,13 @@ class _Job:
         waited: float,
     ) -> Record:
         figures, scale = _loss_figures(self._task, losses), self.engine.loss_scale
+        if source := batch.source:
+            figures |= {f"{name}/{source}": value for name, value in figures.items()}
         return {
             "step": self.state.step,
             "batch_type": batch.type,
+            **({"source": source} if source else {}),
             **figures,
-            **_by_source(batch.source, figures),
             **({"fp16_scale": scale.value, "fp16_skipped": int(self.engine.skipped)} if scale else {}),
             "learning_rate": learning_rate(self.state.step - 1, self._settings),
             "rows_per_second": self._settings.batch_size / seconds,
@@ -225,12 +227,6 @@ def _validate(task: Task[Any], world: World, batch_size: int) -> dict[str, float
 
 def _loss_figures(task: Task[Any], losses: dict[str, float]) -> dict[str, float]:
     return {"loss": float(task.total(losses))} | {f"loss_{name}": value for name, value in losses.items()}
-
-
-def _by_source(source: str | None, figures: dict[str, float]) -> Record:
-    if source is None:
-        return {}
-    return {"source": source} | {f"{name}/{source}": value for name, value in figures.items()}
 
 
 def _with_best(state: RunState, best_by: str, figures: dict[str, float]) -> RunState:

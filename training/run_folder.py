@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
@@ -16,7 +16,7 @@ from eventcap.core.distributed.stopping import stop_requests
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError, check_format_version, name_some
 from eventcap.core.files import json_bytes, read_json, read_records
-from eventcap.core.outputs import check_folder, delete, not_ours, refuse_inputs, write_file
+from eventcap.core.outputs import check_folder, delete, not_ours, refuse_inputs, write_file, writing
 from eventcap.core.settings import differences
 from eventcap.core.store.client import NOTE_FILE, read_note
 from eventcap.core.store.contents import CONFIG_FILE, replaceable_files
@@ -66,18 +66,16 @@ class RunFolder:
             yield
 
     def write_config(self) -> None:
-        write_file(
-            self.path / "config.yaml",
-            yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True).encode(),
-        )
+        text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+        write_file(self.path / "config.yaml", text.encode())
 
     def log(self, record: dict[str, Any]) -> None:
-        with self._open_log() as file:
+        with writing(self.metrics), self.metrics.open("ab") as file:
             file.write(json_bytes(record))
 
     def flush_log(self) -> None:
         """Sync the log to disk, since the steps up to a checkpoint are never run and logged again."""
-        with self._open_log() as file:
+        with writing(self.metrics), self.metrics.open("ab") as file:
             os.fsync(file.fileno())
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
@@ -87,14 +85,6 @@ class RunFolder:
             warn(f"{self.metrics} lacks {step - len(records):,} of the {step:,} steps done so far.")
         write_file(self.metrics, b"".join(map(json_bytes, records)))
         return records
-
-    @contextmanager
-    def _open_log(self) -> Iterator[BinaryIO]:
-        try:
-            with self.metrics.open("ab") as file:
-                yield file
-        except OSError as error:
-            raise EventcapError(f"Cannot write {self.metrics}: {error.strerror}.") from None
 
     def _claim(self, held: ExitStack) -> None:
         check_folder(self.path)
@@ -207,9 +197,15 @@ def _read_run_file(folder: Path) -> dict[str, Any] | None:
     return content if isinstance(content["identity"], dict) and "stage" in content["identity"] else None
 
 
-def set_aside(folder: Path) -> Path:
-    """Rename the folder of a run that has to start again, so that nothing in it is lost."""
-    names = (folder.with_name(f"{folder.name}.earlier-{number}") for number in count(1))
+def validation_scores(record: dict[str, Any]) -> dict[str, float]:
+    """The validation scores in a step's record of the log, by their plain names."""
+    names = [name for name in record if name.startswith("val_") and name != "val_videos"]
+    return {name.removeprefix("val_"): record[name] for name in names}
+
+
+def set_aside(folder: Path, label: str = "earlier") -> Path:
+    """Rename a run or a checkpoint that can no longer be used, so that nothing in it is lost."""
+    names = (folder.with_name(f"{folder.name}.{label}-{number}") for number in count(1))
     return folder.rename(next(name for name in names if not name.exists()))
 
 

@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from eventcap.core.settings import _SWITCH_WORDS, Probability, Settings, read_number
+from eventcap.core.settings import Probability, Settings, read_number
 
 Precision = Literal["float32", "bf16", "fp16"]
+_SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 class LoopSettings(Settings):

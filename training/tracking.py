@@ -29,7 +29,7 @@ class Tracker:
     def __init__(self, run: RunFolder, records: list[dict[str, Any]], quiet: bool = False) -> None:
         """Open the folder's MLflow run, and send those `records` of earlier steps that the store missed."""
         self._store = Store.find(run.path)
-        self._run_id: str | None = None
+        self.run_id: str | None = None  # None again once the store has failed
         self._waiting: list[dict[str, Any]] = []
         self._sent_at = time.monotonic()
         self._sent_step = 0
@@ -37,18 +37,13 @@ class Tracker:
             self._open(run)
             if not quiet:
                 local = self._store.local_uri
-                say(f"MLflow run {self._run_id}" + (f" in {local}" if local else ""))
+                say(f"MLflow run {self.run_id}" + (f" in {local}" if local else ""))
             for record in records:
                 self.log(record)
 
-    @property
-    def run_id(self) -> str | None:
-        """The MLflow run's id, or None once the store has failed."""
-        return self._run_id
-
     def log(self, record: dict[str, Any]) -> None:
         # A resumed run repeats the steps since its checkpoint, and the store may have those already.
-        if self._run_id is not None and record["step"] > self._sent_step:
+        if self.run_id is not None and record["step"] > self._sent_step:
             self._waiting.append({**record, "time": time.time()})
             if time.monotonic() - self._sent_at > _SECONDS_BETWEEN_SENDS:
                 with self._warning_on_failure():
@@ -58,23 +53,23 @@ class Tracker:
         self, figures: Mapping[str, float], tags: Mapping[str, str], files: Sequence[Path] = ()
     ) -> None:
         """Log the figures, tags and files that describe the whole run rather than one step."""
-        if self._run_id is not None:
+        if self.run_id is not None:
             with self._warning_on_failure():
                 from mlflow.entities import RunTag
 
                 self._waiting.append({**figures, "step": 0, "time": time.time()})
-                self._client.log_batch(self._run_id, tags=[RunTag(*tag) for tag in tags.items()])
+                self._client.log_batch(self.run_id, tags=[RunTag(*tag) for tag in tags.items()])
                 for file in files:
-                    self._client.log_artifact(self._run_id, str(file))
+                    self._client.log_artifact(self.run_id, str(file))
 
     def close(self, status: str) -> None:
-        if self._run_id is not None:
+        if self.run_id is not None:
             with self._warning_on_failure():
                 self._send()
                 if status in ("SCHEDULED", "RUNNING"):
-                    self._client.update_run(self._run_id, status)
+                    self._client.update_run(self.run_id, status)
                 else:
-                    self._client.set_terminated(self._run_id, status)
+                    self._client.set_terminated(self.run_id, status)
 
     def _open(self, run: RunFolder) -> None:
         note, earlier, local = run.path / NOTE_FILE, read_note(run.path), self._store.local_uri
@@ -102,7 +97,7 @@ class Tracker:
         )
         self._client.update_run(run_id, status="RUNNING")
         self._sent_step = max((m.step for m in self._client.get_metric_history(run_id, "loss")), default=0)
-        self._run_id = run_id
+        self.run_id = run_id
 
     def _keyed_run(self, run: RunFolder, experiment_id: str, key: str) -> Any:
         found = self._client.search_runs([experiment_id], f"tags.key = '{key}'")
@@ -114,7 +109,7 @@ class Tracker:
     def _send(self) -> None:
         from mlflow.entities import Metric
 
-        assert self._run_id is not None
+        assert self.run_id is not None
         # A request holds whole records, so that the store has all of a step or none of it.
         records = _METRICS_A_REQUEST // max(map(len, self._waiting), default=1)
         for first in range(0, len(self._waiting), records):
@@ -124,7 +119,7 @@ class Tracker:
                 for key, value in record.items()
                 if key not in ("step", "time") and isinstance(value, int | float)
             ]
-            self._client.log_batch(self._run_id, metrics=metrics)
+            self._client.log_batch(self.run_id, metrics=metrics)
         self._waiting, self._sent_at = [], time.monotonic()
 
     @contextmanager
@@ -134,7 +129,7 @@ class Tracker:
         except EventcapError:
             raise
         except Exception as error:  # each kind of store raises its own exception types
-            self._run_id = None
+            self.run_id = None
             warn(
                 "MLflow failed, so this run is logged to metrics.jsonl alone: "
                 f"{self._store.without_secrets(error):.200}\n"

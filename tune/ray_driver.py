@@ -18,7 +18,7 @@ import psutil
 from eventcap.core.console import record, record_messages_in
 from eventcap.core.distributed.lifeline import hold_lifeline
 from eventcap.core.errors import EventcapError
-from eventcap.tune.plan import Plan
+from eventcap.tune.trial import Plan
 
 _LONGEST_TEMPORARY_PATH = 20  # Ray's sockets go below it, and a socket's path has 107 bytes at most
 _OBJECT_STORE_BYTES = 100 * 2**20  # the store holds only the plan; Ray's default is a third of RAM

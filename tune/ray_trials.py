@@ -15,9 +15,8 @@ from eventcap.core.console import warn
 from eventcap.core.distributed.stopping import RESUME_ME
 from eventcap.core.errors import EventcapError
 from eventcap.core.store.client import sqlite_file
-from eventcap.tune.plan import Plan, Resources
 from eventcap.tune.ranks import Ranks
-from eventcap.tune.trial import Trial
+from eventcap.tune.trial import Plan, Resources, Trial
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_SAVE = 300

@@ -12,6 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from eventcap.training.run_folder import validation_scores
 from eventcap.tune.space import Point
 from eventcap.tune.trial import Outcome, Scores, Trial, shown
 
@@ -41,8 +42,7 @@ class Result:
 
     @property
     def scores(self) -> Scores:
-        names = [key for key in self.best or {} if key.startswith("val_") and key != "val_videos"]
-        return {name.removeprefix("val_"): self.best[name] for name in names} if self.best else {}
+        return validation_scores(self.best or {})
 
 
 @dataclass(frozen=True)

@@ -101,8 +101,10 @@ class Sweep(Settings):
         if self.trials is None or self.trials >= size:
             return [dict(zip(self.space, values, strict=True)) for values in product(*lists)]
         indices = _bisecting_indices(size) if len(lists) == 1 else _random_indices(size, seed)
-        chosen = sorted(_first_different(indices, self.trials))
-        places = (np.unravel_index(number, [len(values) for values in lists]) for number in chosen)
+        chosen: set[int] = set()
+        while len(chosen) < self.trials:
+            chosen.add(next(indices))
+        places = (np.unravel_index(number, [len(values) for values in lists]) for number in sorted(chosen))
         return [{n: each[i] for n, each, i in zip(self.space, lists, at, strict=True)} for at in places]
 
     def _lists(self) -> list[list[Any]]:
@@ -176,13 +178,6 @@ def _random_indices(size: int, seed: int) -> Iterator[int]:
     """Random indices into a grid of several settings, where even steps could always hit the same value."""
     rng = np.random.default_rng(seed)
     return (int(rng.integers(size)) for _ in count())
-
-
-def _first_different(numbers: Iterator[int], how_many: int) -> set[int]:
-    found: set[int] = set()
-    while len(found) < how_many:
-        found.add(next(numbers))
-    return found
 
 
 def _draw(values: list[Any] | Range, rng: np.random.Generator) -> object:

@@ -17,12 +17,11 @@ from eventcap.core.outputs import new_folder, write_file
 from eventcap.core.store.contents import copy_model, replaceable_files
 from eventcap.training.run_folder import RunFolder
 from eventcap.tune import ray_driver
-from eventcap.tune.plan import Plan, Resources
 from eventcap.tune.plot import as_png
 from eventcap.tune.ranks import cause_of_failure
 from eventcap.tune.results import Result, as_csv, best_first, show_table
 from eventcap.tune.tracking import SweepTracker
-from eventcap.tune.trial import Trial
+from eventcap.tune.trial import Plan, Resources, Trial
 
 RESULTS_FILE = "results.csv"
 PLOT_FILE = "results.png"
@@ -33,15 +32,12 @@ _SECONDS_BETWEEN_LINES = 60
 
 
 def conduct(
-    run: RunFolder,
-    trials: list[Trial],
-    resources: Resources,
-    *,
-    asha: bool,
-    rank_program: str,
-    minutes: float | None,
+    run: RunFolder, trials: list[Trial], resources: Resources, asha: bool, program: str, minutes: float | None
 ) -> None:
-    """Run the unfinished and failed trials, and copy the best one's model and config into `run`."""
+    """Run the unfinished and failed trials, and copy the best one's model and config into `run`.
+
+    `program` is the module that each rank of a trial runs, and `minutes` is the sweep's time budget.
+    """
     _queue(run, trials, asha)
     with SweepTracker(run, trials) as tracker:
         plan = Plan(
@@ -49,7 +45,7 @@ def conduct(
             trials=trials,
             resources=resources,
             asha=asha,
-            rank_program=rank_program,
+            rank_program=program,
             env=tracker.environment,
             home=Path.home(),
             mlflow_runs=tracker.trial_runs,

@@ -6,7 +6,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,12 +109,6 @@ class Store:
             raise EventcapError(f"Cannot {action} with the MLflow store {self.label}: {text:.300}") from None
 
 
-def set_environment() -> None:
-    """Set MLflow's variables, except those that the user has set. Call this before importing MLflow."""
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-
-
 def read_note(run: Path) -> dict[str, Any]:
     """Read the run folder's mlflow.json. It is empty if there is none, or if another program wrote it."""
     note = read_json(run / NOTE_FILE) if (run / NOTE_FILE).is_file() else None
@@ -139,18 +133,14 @@ def if_exists(get: Any, *key: str) -> Any:
         return None
 
 
-@contextmanager
-def default_store_in(folder: Path) -> Iterator[None]:
+def default_store_in(folder: Path) -> AbstractContextManager[None]:
     """Keep the default store in `folder` instead of the current one."""
-    with _default(folder / _DEFAULT_FILE):
-        yield
+    return _default(folder / _DEFAULT_FILE)
 
 
-@contextmanager
-def default_store_of(run: Path | None) -> Iterator[None]:
+def default_store_of(run: Path | None) -> AbstractContextManager[None]:
     """Make the store that a run folder has used the default, so that the run resumes from any folder."""
-    with _default((run and _noted_file(run)) or _default_file.get()):
-        yield
+    return _default((run and _noted_file(run)) or _default_file.get())
 
 
 @contextmanager
@@ -163,7 +153,9 @@ def _default(file: Path) -> Iterator[None]:
 
 
 def _mlflow() -> Any:
-    set_environment()
+    """Import MLflow, once its variables are set. Those that the user has set stay."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
     import mlflow
 
     logging.getLogger("mlflow").setLevel(logging.WARNING)

@@ -82,10 +82,7 @@ def tune(flags: Annotated[TuneFlags, _FLAT]) -> None:
 def train(flags: Annotated[RecipeFlags, _FLAT]) -> None:
     """Run the whole recipe: pretrain, fine-tune, predict and evaluate."""
     eventcap.run_recipe(
-        flags.to_config(*RECIPE),
-        flags.out,
-        register=flags.register,
-        overwrite=flags.overwrite,
+        flags.to_config(*RECIPE), flags.out, register=flags.register, overwrite=flags.overwrite
     )
 
 
