@@ -23,7 +23,7 @@ def script(capsys, *words):
 
 def test_the_templates_pass_shellcheck_as_they_are_and_filled_in(tmp_path, capsys):
     require("shellcheck")
-    templates = sorted((ROOT / "launch/slurm").iterdir())
+    templates = sorted((ROOT / "launch/slurm").glob("*.sbatch"))
     assert [path.stem for path in templates] == ["finetune", "pretrain", "tune", "weakly"]
     for command in ("pretrain", "finetune", "train", "weakly", "tune lambda"):
         (tmp_path / command).write_text(script(capsys, "--", *command.split(), "--out", AWKWARD))
@@ -55,7 +55,7 @@ def test_a_script_holds_the_resources_and_the_words_as_given(tmp_path, capsys, m
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("-- evaluate x", "one of pretrain"),
+        ("-- evaluate x", "one of concepts, pretrain"),
         ("--time soon -- pretrain --out x", "--time should be"),
         ("--time 5:59 -- pretrain --out x", "no time to train"),
         ("--nodes 0 -- pretrain --out x", "--nodes should be at least 1"),
