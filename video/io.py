@@ -44,7 +44,7 @@ class SampledVideo:
         self.duration = 0.0
 
     def __iter__(self) -> Iterator[Image.Image]:
-        with _opened(self.path) as (container, stream):
+        with opened(self.path) as (container, stream):
             screen, taken = None, 0
             for frame, until in self._frames_on_show(container, stream):
                 screen = screen or _Screen(stream, frame)
@@ -114,7 +114,7 @@ class _Screen:
 
 
 def plays_in_browsers(path: Path) -> bool:
-    with _opened(path) as (_, stream):
+    with opened(path) as (_, stream):
         return (
             path.suffix.lower() in (".mp4", ".mov", ".webm")
             and stream.codec_context.codec.canonical_name in _BROWSER_CODECS
@@ -140,7 +140,7 @@ def encode_mp4(pictures: Iterable[Image.Image], frame_rate: int, max_height: int
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+def opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     options = {"format_whitelist": _FORMATS}
     try:
         # An absolute path cannot be mistaken for a protocol, as "take:1.mp4" would be.
