@@ -53,9 +53,7 @@ class Browser:
     def press(self, keys, holding=""):
         """Press the keys one after another, on whatever has the focus."""
         strokes = [(kind, key) for key in keys for kind in ("keyDown", "keyUp")]
-        strokes = [*(("keyDown", key) for key in holding), *strokes, *(("keyUp", key) for key in holding)]
-        actions = [{"type": kind, "value": key} for kind, key in strokes]
-        self._send("POST", "/actions", actions=[{"type": "key", "id": "keyboard", "actions": actions}])
+        self._keys([*(("keyDown", key) for key in holding), *strokes, *(("keyUp", key) for key in holding)])
 
     def fill(self, selector, text):
         """Type over the text of a field."""
@@ -63,7 +61,7 @@ class Browser:
         self.press("a", holding=CONTROL)
         self.press(text)
 
-    def drag(self, selector, pixels, pointer="mouse"):
+    def drag(self, selector, pixels, pointer="mouse", holding=""):
         """Drag an element to the right in two moves, with the "mouse" or by "touch"."""
         box = self.value(f"document.querySelector({json.dumps(selector)}).getBoundingClientRect()")
         x, y = round(box["x"] + box["width"] / 2), round(box["y"] + box["height"] / 2)
@@ -77,7 +75,9 @@ class Browser:
             "parameters": {"pointerType": pointer},
             "actions": actions,
         }
+        self._keys(("keyDown", key) for key in holding)
         self._send("POST", "/actions", actions=[source])
+        self._keys(("keyUp", key) for key in holding)
 
     def download(self, selector, file):
         """Click an element, and wait for the download of `file`."""
@@ -97,6 +97,10 @@ class Browser:
 
     def close(self):
         self._send("DELETE", "")
+
+    def _keys(self, strokes):
+        if actions := [{"type": kind, "value": key} for kind, key in strokes]:
+            self._send("POST", "/actions", actions=[{"type": "key", "id": "keyboard", "actions": actions}])
 
     def _element(self, selector):
         [element] = self._send("POST", "/element", using="css selector", value=selector).values()

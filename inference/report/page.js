@@ -142,7 +142,7 @@ function drawProgress() {
   notice(
     "#orphans",
     corrections.orphans(),
-    "are not shown: the videos have left this report, or changed length.",
+    "are set aside: the report has no video of that id and length any more.",
   );
 }
 

@@ -78,6 +78,7 @@ class Player {
     button.disabled = !this.canPlay;
     $("use", button).setAttribute("href", this.#media.paused || !this.canPlay ? "#icon-play" : "#icon-pause");
     this.#problem.hidden = !this.#media.error;
-    this.#problem.textContent = `The video cannot be played. It should be at ${this.#video.address}, from this page.`;
+    const { address } = this.#video;
+    this.#problem.textContent = `The video cannot be played. It should be at ${address}, from this page.`;
   }
 }

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from browser import CONTROL, DELETE, DOWN, ENTER, RIGHT, SHIFT, TAB, UP, chromium
+from browser import ALT, CONTROL, DELETE, DOWN, ENTER, RIGHT, SHIFT, TAB, UP, chromium
 from helpers import random_features, write_hdf5, write_json
 from PIL import Image
 from video_cases import write_video
@@ -127,16 +127,14 @@ def test_a_correction_survives_a_reload_and_reaches_the_shards(browser, tmp_path
     assert [everything[name].get("model_labelled") for name in ids] == [None, None, True]
     assert download(browser, tmp_path / "corrected.json") == {name: everything[name] for name in ids[:2]}
 
-    features = write_hdf5(tmp_path / "features.h5", random_features(["__proto__", "constructor"]))
-    shards = eventcap.prepare(
-        tmp_path / "annotations.json", features=features, out=tmp_path / "shards", skip_missing=True
-    )
+    features = write_hdf5(tmp_path / "features.h5", random_features(ids))
+    shards = eventcap.prepare(tmp_path / "annotations.json", features=features, out=tmp_path / "shards")
     [stored] = Shards([shards]).annotations()
     assert stored["__proto__"].events == (
         Event(0, 20, ("a man runs",)),
         Event(20, 45.5, ('a "café" </script>',)),
     )
-    assert stored["constructor"].events[1] == Event(20, 40, ("a dog sits",))
+    assert stored["</script>"].events[1] == Event(20, 40, ("a dog sits",))
 
 
 def test_every_edit_works_by_keyboard_and_can_be_undone(browser, tmp_path):
@@ -191,6 +189,9 @@ def test_dragging_a_shared_boundary_moves_both_events(browser, tmp_path, pointer
     browser.wait_for("document.querySelector('.bar').dataset.end == 39.95")
     browser.press("zz", holding=CONTROL)
     assert events(browser) == DRAFTS
+    if pointer == "mouse":
+        browser.drag(".handle.end", -10 * second, holding=ALT)
+        assert events(browser) == [[0, pytest.approx(10, abs=0.1), "a man runs"], DRAFTS[1]]
 
 
 def test_corrections_outlast_later_batches_and_stay_in_their_folder(browser, tmp_path):
