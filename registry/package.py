@@ -13,7 +13,7 @@ from eventcap.models.stored import PYFUNC_ARTIFACT
 # The packages that serving imports. Training and raw video need more.
 REQUIREMENTS = ("filelock", "mlflow", "numpy", "psutil", "pydantic", "regex", "rich", "safetensors", "torch")
 _PACKAGE = Path(__file__).resolve().parent.parent
-_SOURCE_FILES = ["*.py", "*.html", "*.yaml", "*.sbatch"]
+_SOURCE_FILES = ["*.py", "*.html", "*.css", "*.js", "*.yaml", "*.sbatch"]
 
 
 def save_pyfunc(model: Path, out: Path) -> None:
