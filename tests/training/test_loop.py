@@ -149,7 +149,7 @@ def test_a_finished_run_can_be_lengthened_and_a_damaged_checkpoint_is_passed_ove
     eventcap.run_pretraining(tiny(toy / "train", 4, pretrain__checkpoint_every=2), tmp_path)
     file = tmp_path / "checkpoints/last/optimizer.safetensors"
     file.write_bytes(file.read_bytes()[:1000])
-    eventcap.run_pretraining(tiny(toy / "train", 6), tmp_path)
+    eventcap.run_pretraining(tiny(toy / "train", 6, pretrain__checkpoint_every=6), tmp_path)
     messages = capsys.readouterr().err
     assert "step-00000004 is damaged, so step-00000002 is used" in messages and "at step 2 of 6" in messages
     assert sorted(path.name for path in (tmp_path / "checkpoints").glob("step-*")) == [
