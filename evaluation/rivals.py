@@ -1,9 +1,11 @@
 """The simple methods whose scores stand beside the predictions'. To add one, list its class in `RIVALS`."""
 
-from collections import Counter
+import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Event, Prediction, Predictions, Video
 from eventcap.datasets.frames import Features, Span, to_seconds, to_span
-from eventcap.evaluation.baseline import BlindBaseline, most_central
+from eventcap.evaluation.baseline import BlindBaseline
 from eventcap.evaluation.folds import Contest, Example, FittedOn
 from eventcap.evaluation.metrics.detection import detection_tallies
 from eventcap.evaluation.metrics.overlap import line_up
@@ -23,8 +25,8 @@ Vectors = NDArray[np.float32]  # (events, width)
 
 _NEIGHBOURS = 5
 _QUERIES_A_BATCH = 256
-# The penalties to try, a factor of √2 apart. The first wins a tie, so those nearest the default come first.
-_PENALTIES = [round(DEFAULT_PENALTY * 2 ** (step / 2), 2) for step in sorted(range(-8, 9), key=abs)]
+# The penalties to try, from 0.25 to 64. The first wins a tie, so those nearest the default come first.
+_PENALTIES = [round(DEFAULT_PENALTY * 2 ** (step / 4), 2) for step in sorted(range(-12, 21), key=abs)]
 
 
 class Rival(Protocol):
@@ -87,7 +89,7 @@ class NearestNeighbours:
             for similarities in queries @ self.vectors.T:
                 nearest = np.argpartition(-similarities, count - 1)[:count]
                 ranked = nearest[np.argsort(-similarities[nearest], kind="stable")]
-                yield most_central(Counter(text for event in ranked for text in self.captions[event]))
+                yield _consensus([text for event in ranked for text in self.captions[event]])
 
     def summary(self, task: ScoredTask) -> dict[str, Any]:
         count, events = min(_NEIGHBOURS, len(self.vectors)), len(self.vectors)
@@ -187,6 +189,18 @@ def _sample(
         yield example.video, features
         if (values := values + features.size) >= most_values:
             return
+
+
+def _consensus(captions: Sequence[str]) -> str:
+    """The caption whose set of words and word pairs has the highest mean cosine with the others'."""
+    words = [re.findall(r"\w+", caption.lower()) for caption in captions]
+    terms = [{*each, *pairwise(each)} for each in words]
+    total: defaultdict[object, float] = defaultdict(float)
+    for each in terms:
+        for term in each:
+            total[term] += len(each) ** -0.5
+    cosines = [math.fsum(total[term] for term in each) / math.sqrt(len(each) or 1) for each in terms]
+    return captions[int(np.round(cosines, 9).argmax())]  # the first wins a tie
 
 
 def _rows_of(event: Event, video: Video, rows: int) -> Span:
