@@ -9,8 +9,8 @@ from torch import Tensor
 from eventcap.datasets.text import PAD
 from eventcap.models.ecsl.captioner import log_mask
 
-_WEIGHT_RANGE = 10  # how far a concept's weight may lie above the commonest one's
-_CERTAINTY = 1e-6  # how near a probability may come to 0 or 1
+_WEIGHT_RANGE = 10  # a concept's weight is at most this many times the commonest concept's
+_EPSILON = 1e-6  # the floor under a likelihood, which keeps its log finite
 _TEMPERATURE = 0.1
 
 
@@ -22,7 +22,7 @@ def concept_weights(shares: Tensor) -> Tensor:
 
 def mil_loss(probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     """Eq. 3, from (videos, concepts)."""
-    likelihoods = torch.where(labels, probabilities, 1 - probabilities).clamp(min=_CERTAINTY)
+    likelihoods = torch.where(labels, probabilities, 1 - probabilities).clamp(min=_EPSILON)
     return -(weights * likelihoods.log()).mean(dim=1).sum()
 
 

@@ -36,10 +36,10 @@ class GlobalBatch:
         """`later` holds the pairs of this rank's micro-batches after the first, from a rehearsal."""
         self._world, self._later = world, later
         self._micro_batches: list[Pairs] = []
-        self._place = world.rank * (1 + len(later))  # of this rank's next micro-batch among them
+        self._place = world.rank * (1 + len(later))  # the index of this rank's next micro-batch
 
     def others(self, own: Pairs) -> list[Pairs]:
-        """The pairs of all other micro-batches. Each of this rank's micro-batches asks once, in order.
+        """The pairs of all other micro-batches. Call this once for each micro-batch, in order.
 
         The ranks exchange their pairs during their first micro-batch, which therefore needs no rehearsal.
         """

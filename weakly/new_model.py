@@ -20,7 +20,7 @@ _FEWEST_CONCEPTS_A_CAPTION = 0.5  # on average
 
 @torch.no_grad()
 def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) -> tuple[EcslModel, Tensor]:
-    """Also returns each concept's share of the captions."""
+    """An untrained model for the data, and the share of the captions that each concept is in."""
     train.require_captions()
     space, *others = train.feature_spaces
     if others:
@@ -37,7 +37,7 @@ def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) 
         module.mean.copy_(torch.from_numpy(mean))
         module.std.copy_(torch.from_numpy(std))
     shares = torch.tensor(list(concepts.values()))
-    # Nearly all labels are 0. Starting near their rates, the first steps go to the features instead.
+    # Nearly all labels are 0. A bias that starts at each concept's rate saves the steps of learning that.
     module.concept_learner.classifier.bias.copy_(shares.logit(eps=1e-4))
     model = EcslModel(
         module=module,

@@ -15,7 +15,7 @@ from eventcap.weakly.settings import WeaklySettings
 
 class Choice(NamedTuple):
     spans: Tensor  # Ĝ, (sentences, 2)
-    states: Tensor  # the captioner's under it, (sentences, 1, words, width)
+    states: Tensor  # the captioner's states under Ĝ, (sentences, 1, words, width)
 
 
 def choose(network: ECSL, videos: Videos, sentences: Sentences, proposals: Tensor) -> Choice:

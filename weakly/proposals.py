@@ -11,7 +11,7 @@ _UNUSED = (0, 0)
 
 
 class ProposalTable(nn.Module):
-    """An epoch visits each sentence once, so what one epoch writes, the next reads."""
+    """Stores each sentence's proposals from one epoch to the next."""
 
     spans: Tensor  # (sentences, places, 2), as a buffer so that checkpoints hold it
 
@@ -20,7 +20,7 @@ class ProposalTable(nn.Module):
         self.register_buffer("spans", _padded([first], max(most, len(first))).repeat(sentences, 1, 1))
 
     def look_up(self, keys: Tensor) -> Tensor:
-        """(sentences, proposals, 2), as `stack_spans` lays them out."""
+        """The stored proposals, (sentences, proposals, 2), as `stack_spans` lays them out."""
         return _without_gaps(self.spans[keys])
 
     def renew(self, proposals: Mapping[int, Sequence[Span]]) -> None:
@@ -28,7 +28,7 @@ class ProposalTable(nn.Module):
 
 
 def stack_spans(proposals: Sequence[Sequence[Span]]) -> Tensor:
-    """(sentences, proposals, 2). A sentence with fewer than the others repeats its first."""
+    """Stack proposals as (sentences, proposals, 2). A sentence with too few repeats its first."""
     return _without_gaps(_padded(proposals, max(map(len, proposals))))
 
 

@@ -1,4 +1,4 @@
-"""What EC-SL trains on: videos with their sentences. This is its only way to the annotations."""
+"""What EC-SL trains on: videos with their sentences. Timestamps are never read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class UntimedRows(Tensors):
 
 
 class UntimedReader:
-    """Numbers the sentences of its shards with the `keys` that start at `first_key`."""
+    """Reads rows from shards. Each sentence has a key in the table of proposals, from `first_key` up."""
 
     def __init__(self, shards: Shards, model: EcslModel, first_key: int = 0) -> None:
         self.shards, self._model = shards, model
@@ -57,7 +57,7 @@ class UntimedReader:
         self.keys = range(first_key, int(self._first_keys[-1]))
 
     def row(self, video: int, part: int = 0, parts: int = 1) -> UntimedRow:
-        """The video with one of the `parts` that its sentences are dealt into."""
+        """The video with some of its sentences: they are dealt into `parts`, and the row gets one part."""
         settings = self._model.module.settings
         events = [event for reference in self.shards.references(video) for event in reference.video.events]
         # Shards keep events in order of time. Sorted by their text, sentences keep no trace of that.

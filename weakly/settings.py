@@ -11,7 +11,7 @@ from eventcap.training.settings import LoopSettings
 
 class WeaklySettings(LoopSettings):
     network: EcslSettings = EcslSettings()
-    fewest_captions: PositiveInt = 6  # that a lemma must be in to be a concept
+    fewest_captions: PositiveInt = 6  # a lemma is a concept if this many captions have it
     max_concepts: PositiveInt = 5000
 
     captioning_weight: NonNegativeFloat = 1.0
@@ -19,7 +19,7 @@ class WeaklySettings(LoopSettings):
     contrastive_weight: NonNegativeFloat = 1.0
     mil_weight: NonNegativeFloat = 10.0
     word_weight: NonNegativeFloat = 1.0  # Eq. 18's γ
-    margin: NonNegativeFloat = 0.3  # of the hinge
+    margin: NonNegativeFloat = 0.3  # of Eq. 7's hinge loss
 
     # The departures from the paper. docs/weak-supervision.md gives the reason for each.
     contrast: Literal["hinge", "softmax"] = "softmax"

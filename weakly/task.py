@@ -30,8 +30,8 @@ from eventcap.weakly.settings import WeaklySettings
 from eventcap.weakly.validation import make_weak_validator
 
 FIRST_WINDOWS = (4, 3, 2)  # quarters, thirds and halves
-_NEARLY_WHOLE = 0.9  # of a video
-_MOST_SENTENCES = 32  # of a row; a video with more takes several, so that memory has a bound
+_NEARLY_WHOLE = 0.9  # a proposal that covers this share of its video is logged as whole
+_MOST_SENTENCES = 32  # in a row. A video with more takes several rows, which bounds the memory.
 _MOST_VALIDATION_ROWS = 32
 
 
@@ -68,7 +68,7 @@ class WeakSupervision(Task[UntimedRows]):
         kinds = [BatchKind("weakly", 1, self._rows_a_video)]
         self._feed = Feed(data.train, kinds, seed=seed, steps=settings.steps, batch_size=settings.batch_size)
 
-        # Fresh proposals need no windows to start from, so their first rival is the whole video.
+        # Fresh proposals need no windows to start from, so at first they compete with the whole video.
         first = windows(settings.network.frames, [1] if settings.fresh_proposals else FIRST_WINDOWS)
         self.proposals = ProposalTable(sentences, first, settings.network.proposals)
         self.module = nn.ModuleDict({"network": self._network, "proposals": self.proposals})
@@ -105,7 +105,7 @@ class WeakSupervision(Task[UntimedRows]):
         return ForwardPass(terms, {"frames": videos.states, "frame_mask": every_frame})
 
     def finish_step(self, world: World) -> dict[str, float]:
-        """Proposals change only here, so a sentence that a step holds twice fares alike on any ranks."""
+        """Store the step's proposals. They change only here, so the number of ranks cannot affect them."""
         totals: Counter[str] = Counter()
         for renewed, figures in world.gather((self._renewed, self._figures)):
             self.proposals.renew(renewed)
@@ -161,7 +161,7 @@ class WeakSupervision(Task[UntimedRows]):
         )
 
     def _pairs(self, inputs: UntimedRows) -> Pairs:
-        """The embeddings that `loss` will compute. It draws the same dropout, so they are the same."""
+        """Rehearse the embeddings that `forward` will compute, with the same dropout."""
         network, states = self._network, None
         videos = network.encode(inputs.features)
         if network.settings.word_features != "embedding":  # the others depend on the chosen proposal
@@ -172,7 +172,7 @@ class WeakSupervision(Task[UntimedRows]):
 
     @torch.no_grad()
     def _fresh_proposals(self, inputs: UntimedRows, videos: Videos) -> list[list[Span]] | None:
-        """A validation sentence always needs them, since it has no earlier visit."""
+        """The localiser's present proposals. Validation always needs them, since it stores none."""
         if self._network.training and not self._settings.fresh_proposals:
             return None
         return self._regroup(self._network.match(videos, inputs.sentences))
@@ -192,7 +192,7 @@ class WeakSupervision(Task[UntimedRows]):
 
 @torch.no_grad()
 def _figures(spans: Tensor, match: Match) -> dict[str, float]:
-    """Sums over the sentences. A collapse onto the whole video takes the mean of each toward 1."""
+    """Figures to log, summed over the sentences. Their means near 1 show a collapse onto the whole video."""
     weights = match.frame_weights
     frames = weights.shape[1]
     lengths = (spans[:, 1] - spans[:, 0]) / frames

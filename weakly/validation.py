@@ -18,7 +18,7 @@ from eventcap.weakly.settings import WeaklySettings
 
 
 class WeakValidator:
-    """Fine-tuning's scores, and Table 2's."""
+    """Computes fine-tuning's dense scores, and the R@1 of sentence localisation (Table 2)."""
 
     def __init__(self, val: Shards, settings: WeaklySettings) -> None:
         self._val, self._references = val, References(val.annotations())

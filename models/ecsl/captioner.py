@@ -12,13 +12,13 @@ LstmState = tuple[Tensor, Tensor]  # an LSTM's hidden state and cell
 
 # Adam moves a weight by about the learning rate, so small weights that are scaled up learn faster.
 _EMBEDDING_GAIN = 10.0
-_FAR_OUTSIDE = -30.0  # a log weight that counts for nothing. Lower ones lead to denormals, which are slow.
+_FAR_OUTSIDE = -30.0  # the floor of a mask's log. Lower values lead to denormal numbers, which are slow.
 
 
 def log_mask(spans: Tensor, frames: int) -> Tensor:
     """The log of Eq. 9, from spans (..., 2) to (..., frames).
 
-    Time is in the paper's frames, so that an edge is as sharp with any number of ours.
+    Time is measured in 1/128 of the video, so the mask's edges are equally sharp at any number of frames.
     """
     centres = torch.arange(frames, device=spans.device) + 0.5
     start, end = ((centres - edge[..., None]) * (PAPER_FRAMES / frames) for edge in spans.unbind(-1))
@@ -28,7 +28,7 @@ def log_mask(spans: Tensor, frames: int) -> Tensor:
 
 
 class EventCaptioner(nn.Module):
-    """Eq. 16. Its first layer never sees a word, so it runs to the end before the second begins."""
+    """Eq. 16. The attention LSTM reads no words, so it runs all its steps before the language LSTM starts."""
 
     def __init__(self, settings: EcslSettings, words: int) -> None:
         super().__init__()
@@ -36,47 +36,47 @@ class EventCaptioner(nn.Module):
         self.key = nn.Linear(width, width // 4)
         self.query = nn.Linear(width, width // 4, bias=False)
         self.relevance = nn.Linear(width // 4, 1, bias=False)
-        self.watcher = nn.LSTMCell(width, width)
+        self.watcher = nn.LSTMCell(width, width)  # the attention LSTM; stored weights use this name
         self.embedding = nn.Embedding(words, width)
         nn.init.normal_(self.embedding.weight, std=1 / _EMBEDDING_GAIN)
-        self.speaker = LSTM(2 * width, width, batch_first=True)
+        self.speaker = LSTM(2 * width, width, batch_first=True)  # the language LSTM, likewise
         self.output = nn.Linear(width, words)
 
     def embed(self, words: Tensor) -> Tensor:
         return _EMBEDDING_GAIN * self.embedding(words)
 
-    def watch(self, video: Tensor, log_masks: Tensor, steps: int) -> Tensor:
-        """The first layer, for all the proposals of a row together.
+    def attend(self, video: Tensor, log_masks: Tensor, steps: int) -> Tensor:
+        """Run the attention LSTM, for all the proposals of a row together.
 
         (rows, frames, width) and (rows, proposals, frames) give (rows, proposals, steps, width).
         """
         rows, proposals, _ = log_masks.shape
         keys = self.key(video)[:, None]
         hidden = cell = video.new_zeros(rows * proposals, video.shape[2])
-        sights = []
+        contexts = []
         for _ in range(steps):
             queries = self.query(hidden).view(rows, proposals, 1, -1)
             logits = self.relevance((keys + queries).tanh_()).squeeze(3)
-            seen = ((logits + log_masks).softmax(dim=2) @ video).flatten(0, 1)
-            hidden, cell = self.watcher(seen, (hidden, cell))
-            sights.append(hidden + seen if self._shortcuts else hidden)
-        return torch.stack(sights, dim=1).unflatten(0, (rows, proposals))
+            attended = ((logits + log_masks).softmax(dim=2) @ video).flatten(0, 1)
+            hidden, cell = self.watcher(attended, (hidden, cell))
+            contexts.append(hidden + attended if self._shortcuts else hidden)
+        return torch.stack(contexts, dim=1).unflatten(0, (rows, proposals))
 
-    def speak(
-        self, sights: Tensor, previous: Tensor, memory: LstmState | None = None
+    def decode(
+        self, contexts: Tensor, previous: Tensor, state: LstmState | None = None
     ) -> tuple[Tensor, LstmState]:
-        """The second layer. (rows, steps, width) and the words before, (rows, steps), give its states."""
-        states, after = self.speaker(torch.cat([self.embed(previous), sights], dim=2), memory)
-        return states + sights if self._shortcuts else states, after
+        """Run the language LSTM on contexts, (rows, steps, width), and previous words, (rows, steps)."""
+        states, after = self.speaker(torch.cat([self.embed(previous), contexts], dim=2), state)
+        return states + contexts if self._shortcuts else states, after
 
     def forward(self, video: Tensor, log_masks: Tensor, words: Tensor) -> Tensor:
         """Teacher forcing of each row's sentence, (rows, words), to (rows, proposals, words, width)."""
-        sights = self.watch(video, log_masks, words.shape[1])
+        contexts = self.attend(video, log_masks, words.shape[1])
         previous = F.pad(words[:, :-1], (1, 0), value=START).repeat_interleave(log_masks.shape[1], dim=0)
-        return self.speak(sights.flatten(0, 1), previous)[0].view(sights.shape)
+        return self.decode(contexts.flatten(0, 1), previous)[0].view(contexts.shape)
 
     def log_probabilities(self, states: Tensor, words: Tensor) -> Tensor:
-        """Of the words that `forward` was given: (rows, proposals, words), with 0 for the padding."""
+        """Each word's log-probability under `forward`'s states: (rows, proposals, words), 0 for padding."""
         words = words[:, None].expand(states.shape[:3])
         present = words != PAD
         losses = F.cross_entropy(self.output(states[present]).float(), words[present], reduction="none")
@@ -84,5 +84,5 @@ class EventCaptioner(nn.Module):
 
 
 def confidence(log_probabilities: Tensor, words: Tensor) -> Tensor:
-    """Eq. 17, (rows, proposals). It counts the end marker, and no padding."""
+    """Eq. 17: the mean log-probability of the words and the end marker, (rows, proposals)."""
     return log_probabilities.sum(dim=2) / (words != PAD).sum(dim=1, keepdim=True)

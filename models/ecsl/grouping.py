@@ -12,7 +12,7 @@ from eventcap.datasets.frames import Span
 from eventcap.models.ecsl.settings import PAPER_FRAMES, Ranking
 
 THRESHOLDS = (0.01, 0.05, 0.1, 0.15, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
-TOLERANCES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0)  # for the share of background in a span
+TOLERANCES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0)  # the largest share of a span under the threshold
 SAME_PROPOSAL = 0.9  # the tIoU above which the lesser of two spans is dropped
 _SMOOTHING = 3 / PAPER_FRAMES  # the Gaussian's σ, as a share of the video
 
@@ -25,7 +25,7 @@ class Proposal(NamedTuple):
 
 
 def group(weights: Weights, most: int, ranking: Ranking) -> list[Proposal]:
-    """The best spans first: at least one, and at most `most`."""
+    """Turn a sentence's frame weights into between one and `most` spans, the best first."""
     actionness = _smoother(len(weights)) @ weights
     actionness /= actionness.max()
     before = [0.0, *actionness.cumsum().tolist()]
@@ -57,7 +57,7 @@ def candidates(actionness: Weights) -> set[Span]:
 
 
 def suppress(ranked: Iterable[Span], limit: float, most: int) -> list[Span]:
-    """The first `most` spans whose tIoU with each one kept before them is within the limit."""
+    """Non-maximum suppression: keep up to `most` spans, whose tIoUs with each other are within the limit."""
     kept: list[Span] = []
     for span in ranked:
         if all(_tiou(span, other) <= limit for other in kept):
@@ -73,9 +73,9 @@ def windows(frames: int, parts: Sequence[int]) -> list[Span]:
 
 
 def _grown(runs: Sequence[Span]) -> Iterator[Span]:
-    """The first run absorbs the others in turn. This gives the span at which each tolerance stops it."""
+    """Extend the first run over the others in turn, and yield the span at which each tolerance stops."""
     (first, last), *others = runs
-    foreground, strictest = last - first, 0  # of the tolerances that have come this far
+    foreground, strictest = last - first, 0  # the index of the lowest tolerance not yet exceeded
     for start, end in others:
         foreground += end - start
         length = max(last, end) - min(first, start)
@@ -94,7 +94,7 @@ def _tiou(one: Span, other: Span) -> float:
 
 @cache
 def _smoother(frames: int) -> Weights:
-    """(frames, frames). Each row sums to 1, so that the ends of the video do not sag."""
+    """A Gaussian filter, (frames, frames). Each row sums to 1, so the video's ends keep their weight."""
     places = np.arange(frames)
     kernel = np.exp(-0.5 * ((places[:, None] - places) / (_SMOOTHING * frames)) ** 2)
     return kernel / kernel.sum(axis=1, keepdims=True)

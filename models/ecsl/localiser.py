@@ -11,7 +11,7 @@ from eventcap.models.ecsl.induced_set import feedforward
 from eventcap.models.ecsl.settings import EcslSettings
 
 _FIRST_SCALE = 10.0  # a cosine alone could move a logit by only 1
-_SHARPNESS = 7.0  # of the frames' softmax over cosines
+_SHARPNESS = 7.0  # the inverse temperature of the softmax over the frames' cosines
 
 
 class ConceptLearner(nn.Module):
@@ -38,7 +38,7 @@ class ConceptLearner(nn.Module):
 
 
 class Match(NamedTuple):
-    """Of each sentence with its video, in float32."""
+    """How each sentence matches its video, in float32."""
 
     frame_logits: Tensor  # (sentences, frames); their softmax is Wᵛ
     word_weights: Tensor  # Wˢ, (sentences, words)
@@ -51,7 +51,7 @@ class Match(NamedTuple):
 
 
 class Matcher(nn.Module):
-    """Eq. 4 to 6."""
+    """Eq. 4 to 6: frames and words weigh each other, and are pooled into one vector each."""
 
     def __init__(self, settings: EcslSettings, word_width: int) -> None:
         super().__init__()
@@ -86,5 +86,5 @@ class Matcher(nn.Module):
 
 
 def _pool(weights: Tensor, features: Tensor) -> Tensor:
-    """Eq. 6, of the projected features, since only those are in the joint space."""
+    """Eq. 6. It pools the projected features, since only those are in the joint space."""
     return F.normalize((weights[:, None] @ features).squeeze(1).float(), dim=1)

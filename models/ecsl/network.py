@@ -17,7 +17,7 @@ from eventcap.training.precision import LSTM
 
 
 class Videos(NamedTuple):
-    """Encoded once, for all their sentences and proposals."""
+    """A batch of videos, encoded once for all their sentences and proposals."""
 
     states: Tensor  # Ṽ, which the captioner reads: (videos, frames, width)
     concept_features: Tensor  # E, which the localiser reads: (videos, frames, width)
@@ -56,7 +56,7 @@ class ECSL(Standardizing):
         return self.mean.device
 
     def encode(self, features: Tensor) -> Videos:
-        """From (videos, frames, feature width)."""
+        """Encode features of the shape (videos, frames, feature width)."""
         frames = self.projection(self.dropout(self.standardize(features)))
         concept_features = self.concept_learner.features(frames)
         contributions = self.concept_learner.contributions(concept_features)
@@ -96,7 +96,7 @@ class ECSL(Standardizing):
         return self.matcher(videos.concept_features, sentences.rows, features, sentences.words != PAD)
 
     def whole_video(self, sentences: Sentences) -> Tensor:
-        """One proposal for each sentence."""
+        """The whole video as each sentence's only proposal: (sentences, 1, 2)."""
         return sentences.rows.new_tensor([0, self.settings.frames]).expand(len(sentences.rows), 1, 2)
 
     def _inducing_frames(self, contributions: Tensor) -> Tensor:

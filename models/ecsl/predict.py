@@ -111,9 +111,9 @@ def _describe(decoder: Decoder, requests: Sequence[Request], settings: DecodingS
     return describe(decoder, requests, settings)
 
 
-class _Past(NamedTuple):
-    sights: Tensor  # the first layer's states for the steps still to come: (beams, steps, width)
-    memory: LstmState | None  # the second layer's
+class _Cache(NamedTuple):
+    contexts: Tensor  # the attention LSTM's outputs for the steps still to come: (beams, steps, width)
+    state: LstmState | None  # the language LSTM's
 
 
 class _EcslDecoder:
@@ -123,19 +123,19 @@ class _EcslDecoder:
         self.max_words = network.settings.max_words
 
     def next_logits(
-        self, requests: Sequence[Request], said: Sequence[Words], memory: _Past | None
-    ) -> tuple[Tensor, _Past]:
-        past = memory or _Past(self._watch(requests), None)
-        previous = torch.tensor([words[-1:] or [START] for words in said], device=self._video.device)
-        states, after = self._captioner.speak(past.sights[:, :1], previous, past.memory)
-        return self._captioner.output(states[:, 0]), _Past(past.sights[:, 1:], after)
+        self, requests: Sequence[Request], prefixes: Sequence[Words], cache: _Cache | None
+    ) -> tuple[Tensor, _Cache]:
+        cache = cache or _Cache(self._attend(requests), None)
+        previous = torch.tensor([words[-1:] or [START] for words in prefixes], device=self._video.device)
+        states, after = self._captioner.decode(cache.contexts[:, :1], previous, cache.state)
+        return self._captioner.output(states[:, 0]), _Cache(cache.contexts[:, 1:], after)
 
-    def carry_on(self, memory: _Past, parents: Tensor) -> _Past:
-        assert memory.memory
-        hidden, cell = memory.memory
-        return _Past(memory.sights[parents], (hidden[:, parents], cell[:, parents]))
+    def carry_on(self, cache: _Cache, parents: Tensor) -> _Cache:
+        assert cache.state
+        hidden, cell = cache.state
+        return _Cache(cache.contexts[parents], (hidden[:, parents], cell[:, parents]))
 
-    def _watch(self, requests: Sequence[Request]) -> Tensor:
+    def _attend(self, requests: Sequence[Request]) -> Tensor:
         spans = torch.tensor([[each.span] for each in requests], device=self._video.device)
         video = self._video[[each.row for each in requests]]
-        return self._captioner.watch(video, log_mask(spans, video.shape[1]), self.max_words + 1)[:, 0]
+        return self._captioner.attend(video, log_mask(spans, video.shape[1]), self.max_words + 1)[:, 0]

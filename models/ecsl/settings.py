@@ -1,4 +1,4 @@
-"""The settings of EC-SL's network. The defaults are the `base` preset."""
+"""The settings of EC-SL's network."""
 
 from typing import Annotated, Literal, Self
 
@@ -15,11 +15,11 @@ class EcslSettings(Settings):
     width: Annotated[int, Field(gt=0, multiple_of=4)] = 512
     heads: PositiveInt = 8
     dropout: Dropout = 0.2
-    frames: Annotated[int, Field(ge=4, lt=2**15)] = PAPER_FRAMES  # every video is resampled to so many
+    frames: Annotated[int, Field(ge=4, lt=2**15)] = PAPER_FRAMES  # every video is resampled to this many
     max_words: PositiveInt = 25
     max_vocabulary: PositiveInt = 10_000
-    proposals: PositiveInt = 4  # the most that grouping gives a sentence
-    events: PositiveInt = 4  # the most that a video is predicted to have
+    proposals: PositiveInt = 4  # the most spans that grouping gives a sentence
+    events: PositiveInt = 4  # the most events that are predicted for a video
 
     # The switches of Tables 3 and 4.
     induced_set: bool = True
