@@ -7,26 +7,36 @@ from collections.abc import Iterable
 
 from eventcap.core.errors import EventcapError, name_some
 
-_VIDEO_EXTENSION = re.compile(r"\.(mp4|mkv|webm|avi|mov|gif)$", re.IGNORECASE)
+VIDEO_EXTENSIONS = (
+    *(".mp4", ".mkv", ".webm", ".avi", ".mov", ".gif", ".m4v", ".qt", ".3gp", ".3g2", ".ogv", ".mxf", ".dv"),
+    *(".ts", ".mts", ".m2ts", ".m2t", ".mpg", ".mpeg", ".vob", ".wmv", ".asf", ".flv", ".f4v", ".divx"),
+)
+# ELAN names a video by its own .eaf file.
+_EXTENSION = re.compile(rf"({'|'.join(map(re.escape, VIDEO_EXTENSIONS))}|\.eaf)$", re.IGNORECASE)
 
 
 def match_ids(wanted: Iterable[str], available: Iterable[str]) -> dict[str, str]:
     """Map each wanted id to the available id of the same video, leaving out those that have none.
 
-    Equal ids match first. The rest may differ by a video extension and by ActivityNet's `v_`,
-    as long as that pairs them one to one.
+    Equal ids match first. The rest may differ by a video extension, by ActivityNet's `v_`, and by a
+    folder that only one side names, as long as that pairs them one to one.
     """
     wanted, available = list(wanted), set(available)
     matches = {name: name for name in wanted if name in available}
-    by_stem = defaultdict(list)
+    by_stem, in_folders = defaultdict(list), defaultdict(list)
     for name in sorted(available - matches.keys()):
         by_stem[_stem(name)].append(name)
+        if "/" in name:
+            in_folders[loose_id(name)].append(name)
 
     for name in wanted:
         if name in matches:
             continue
         stem = _stem(name)
         candidates = by_stem[stem] or by_stem[f"v_{stem}"] + by_stem[stem.removeprefix("v_")]
+        if not candidates:
+            bare = loose_id(name)
+            candidates = by_stem[bare] + by_stem[f"v_{bare}"] if "/" in name else in_folders[bare]
         if len(candidates) > 1:
             raise EventcapError(f"The id {name} is ambiguous: it could mean {name_some(candidates)}.")
         if candidates:
@@ -39,6 +49,11 @@ def match_ids(wanted: Iterable[str], available: Iterable[str]) -> dict[str, str]
     return matches
 
 
+def loose_id(name: str) -> str:
+    """What all the spellings of an id that `match_ids` accepts have in common."""
+    return _stem(name).rpartition("/")[2].removeprefix("v_")
+
+
 def _stem(name: str) -> str:
-    """macOS may store the accents of a file's name as characters of their own."""
-    return _VIDEO_EXTENSION.sub("", unicodedata.normalize("NFC", name))
+    """Drop the extension, and compose the accents, which macOS may store as characters of their own."""
+    return _EXTENSION.sub("", unicodedata.normalize("NFC", name))

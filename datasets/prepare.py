@@ -10,8 +10,7 @@ from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import json_bytes
 from eventcap.core.outputs import check_folder, new_folder, refuse_inputs, user_files
 from eventcap.core.types import AnyPath, as_paths
-from eventcap.datasets.annotations.clip_formats import Language
-from eventcap.datasets.annotations.read import Format, read_accounts
+from eventcap.datasets.annotations.read import Format, Language, read_videos
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.repair import REPAIRS, repair
 from eventcap.datasets.features.read import FeatureReader
@@ -48,7 +47,7 @@ def prepare(
     if any(re.match(r"(https?|s3):/", path.as_posix()) for path in (*files, *feature_paths, out)):
         raise EventcapError("`prepare` reads and writes local files, not URLs. Upload the shards afterwards.")
     _check_out(out, [*files, *feature_paths], overwrite)
-    accounts = _by_video([read_accounts(path, split, format, language) for path in files], files)
+    accounts = _by_video([list(read_videos(path, split, format, language)) for path in files], files)
     repairs: Counter[str] = Counter()
 
     with FeatureReader(feature_paths, accounts) as reader:

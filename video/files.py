@@ -2,14 +2,16 @@
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-from eventcap.core.console import progress_bar, warn
+from eventcap.core.console import progress_bar, say, warn
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.datasets.ids import VIDEO_EXTENSIONS
 
-EXTENSIONS = (".mp4", ".mkv", ".webm", ".avi", ".mov", ".gif")
+EXTENSIONS = VIDEO_EXTENSIONS
 _FINGERPRINT_BYTES = 2**16
 
 Result = TypeVar("Result")
@@ -41,7 +43,7 @@ def find_videos(paths: Sequence[Path]) -> dict[str, Path]:
 
 
 def fingerprint(path: Path) -> str:
-    """Tells a replaced file from a copied one, without reading all of it."""
+    """A hash of a file's size and two ends, which shows that it was replaced without reading it all."""
     try:
         with path.open("rb") as file:
             head = file.read(_FINGERPRINT_BYTES)
@@ -82,13 +84,18 @@ def each_readable(
 
 def _videos_in(folder: Path) -> dict[PurePosixPath, Path]:
     # Hidden files include the "._" stubs that macOS leaves beside each video.
-    found = {
+    files = {
         name: file
         for file in sorted(folder.rglob("*"))
-        if file.suffix.lower() in EXTENSIONS and not file.is_dir()
         for name in [PurePosixPath(file.relative_to(folder).as_posix())]
-        if not any(part.startswith(".") for part in name.parts)
+        if not file.is_dir() and not any(part.startswith(".") for part in name.parts)
     }
+    found = {name: file for name, file in files.items() if file.suffix.lower() in EXTENSIONS}
     if not found:
         raise EventcapError(f"{folder} holds no videos. They should end in {', '.join(EXTENSIONS)}.")
+    if skipped := Counter(
+        name.suffix.lower() or "without an extension" for name in files if name not in found
+    ):
+        kinds = name_some(f"{count:,} {kind}" for kind, count in skipped.most_common())
+        say(f"Skipped {skipped.total():,} files in {folder} that are not named as videos: {kinds}.")
     return found

@@ -4,21 +4,29 @@ import io
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import repeat
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, pairwise, repeat
 from pathlib import Path
+from threading import get_ident
 from typing import Any
 
 import av
+import av.filter
 import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
-from eventcap.video.files import EXTENSIONS, UnreadableVideo
+from eventcap.core.console import warn
+from eventcap.video.files import UnreadableVideo
 
-# FFmpeg goes by content, and would also draw a text file or follow a playlist's links.
-_FORMATS = "mov,matroska,avi,gif"
+# FFmpeg goes by content, and without this list it would draw a text file or follow a playlist's links.
+_FORMATS = "mov,matroska,avi,gif,mpegts,mpeg,mpegvideo,asf,flv,ogg,mxf,dv"
+_HDR_TRANSFERS = (16, 18)  # PQ and HLG, by their numbers in ITU-T H.273
+_MOST_BAD_PACKETS = 0.25  # the share of a video's packets that may fail to decode
+_JITTER = 1.0  # seconds by which timestamps may run backwards in an undamaged file
 _MAY_BE_MISSING = 1.0  # seconds, of the length that a file's header states
 _LARGE = 360  # lines of a video that is worth decoding on every core
 _BROWSER_CODECS = ("h264", "vp8", "vp9", "av1")
@@ -60,32 +68,82 @@ class SampledVideo:
         """Each frame, with the time that it leaves the screen. The last stays until the sound ends too."""
         origin = (container.start_time or 0) / av.time_base
         usual_length = 1 / float(stream.guessed_rate or 25)
-        shown, shown_at, end, end_of_file = None, -usual_length, 0.0, 0.0
-        for packet in container.demux():
-            if packet.pts is not None and packet.time_base and not packet.is_discard:
-                ends_at = float((packet.pts + (packet.duration or 0)) * packet.time_base) - origin
-                end_of_file = max(end_of_file, ends_at)
-                if packet.stream.type == "audio":
-                    end = max(end, ends_at)
-            if packet.stream.index != stream.index:
-                continue
-            for frame in stream.decode(packet):
-                time = shown_at + usual_length if frame.pts is None else frame.time - origin
-                if shown is not None:
-                    yield shown, time
-                shown, shown_at = frame, max(time, shown_at)
+        progress = _Progress()
+        shown, shown_at, shift, jumps = None, -usual_length, -origin, 0
+        for frame, following in pairwise(chain(self._decoded(container, stream, progress), [None])):
+            assert frame
+            time = shown_at + usual_length if frame.pts is None else frame.time + shift
+            next_time = math.inf if following is None or following.pts is None else following.time + shift
+            if shown is not None and shown_at - _JITTER <= next_time < time - _JITTER:
+                time, jumps = (shown_at + next_time) / 2, jumps + 1  # this frame alone is stamped late
+            elif time < shown_at - _JITTER or _is_jump(shown_at, time, progress.sound_length):
+                shift += shown_at + usual_length - time  # the clock was reset, as where files were joined
+                time, jumps = shown_at + usual_length, jumps + 1
+            if shown is not None:
+                yield shown, time
+            shown, shown_at = frame, max(time, shown_at)
 
         if shown is None:
             raise UnreadableVideo(self.path, "it has no frames")
+        if jumps:
+            warn(
+                f"The timestamps of {self.path} jump in {jumps:,} places. Its frames are played on without the gaps."
+            )
         length = float(shown.duration * shown.time_base) if shown.duration and shown.time_base else None
-        self.duration = max(end, shown_at + (length or usual_length))
+        ends = (progress.sound_end + shift, shown_at + (length or usual_length))
+        self.duration = max(
+            shown_at + usual_length if _is_jump(shown_at, end, progress.sound_length) else end for end in ends
+        )
         # Some formats state their length from time zero, and others from their first frame.
         stated = (container.duration or 0) / av.time_base - max(origin, 0)
-        if max(self.duration, end_of_file) < stated - _MAY_BE_MISSING:
+        if not jumps and max(self.duration, progress.file_end - origin) < stated - _MAY_BE_MISSING:
             raise UnreadableVideo(
                 self.path, f"it stops at {self.duration:.1f} of its {stated:.1f} seconds. Copy it again"
             )
         yield shown, self.duration
+
+    def _decoded(
+        self, container: InputContainer, stream: av.VideoStream, progress: "_Progress"
+    ) -> Iterator[av.VideoFrame]:
+        """The frames that can be decoded. A bad packet costs its own frame, unless there are many."""
+        packets = bad = 0
+        for packet in container.demux():
+            if packet.pts is not None and packet.time_base and not packet.is_discard:
+                length = float((packet.duration or 0) * packet.time_base)
+                ends_at = float((packet.pts + (packet.duration or 0)) * packet.time_base)
+                progress.file_end = max(progress.file_end, ends_at)
+                if packet.stream.type == "audio":
+                    progress.sound_end = max(progress.sound_end, ends_at)
+                    progress.sound_length += length
+            if packet.stream.index == stream.index:
+                packets += 1
+                try:
+                    yield from stream.decode(packet)
+                except av.FFmpegError:
+                    bad += 1
+        if bad > _MOST_BAD_PACKETS * packets:
+            raise UnreadableVideo(
+                self.path, f"it is damaged in {bad:,} of {packets:,} packets. Copy it again"
+            )
+        if bad:
+            warn(f"{self.path} has {bad:,} damaged packets. The frame before each is shown in its place.")
+
+
+@dataclass
+class _Progress:
+    """What the packets read so far say about a file's length, in seconds on the file's own clock."""
+
+    file_end: float = -math.inf
+    sound_end: float = -math.inf
+    sound_length: float = 0.0  # the sum of the sound's packets, which no wrong timestamp can stretch
+
+
+def _is_jump(before: float, after: float, sound_length: float) -> bool:
+    """Whether a gap is too long for a still picture: it is silent, and far longer than all before it.
+
+    Ten minutes always pass for a still, as in a screen recording, and a silent hour never does.
+    """
+    return after - max(before, sound_length) > min(max(600, 10 * before), 3600)
 
 
 class _Screen:
@@ -106,11 +164,39 @@ class _Screen:
             self._turns = [turn for turn in wanted if wanted[turn]]
 
     def show(self, frame: av.VideoFrame) -> Image.Image:
+        if frame.color_trc in _HDR_TRANSFERS:
+            frame = _tone_mapped(frame)
         rgb = self._reformatter.reformat(frame, *self._size, "rgb24", threads=1)
         picture = Image.fromarray(rgb.to_ndarray())
         for turn in self._turns:
             picture = picture.transpose(turn)
         return picture
+
+
+def _tone_mapped(frame: av.VideoFrame) -> av.VideoFrame:
+    """An HDR frame in the colours of an ordinary screen."""
+    colours = (frame.color_trc, frame.color_primaries, frame.colorspace, frame.color_range)
+    graph = _tone_mapper(get_ident(), frame.width, frame.height, frame.format.name, colours)
+    graph.vpush(frame)
+    return graph.vpull()
+
+
+@lru_cache(maxsize=8)
+def _tone_mapper(
+    thread: int, width: int, height: int, format: str, colours: tuple[int, ...]
+) -> av.filter.Graph:
+    """FFmpeg takes seconds to compute its table of colours, so a thread keeps one for each kind of video."""
+    graph = av.filter.Graph()
+    graph.link_nodes(
+        graph.add(
+            "buffer",
+            f"video_size={width}x{height}:pix_fmt={format}:time_base=1:colorspace={colours[2]}:range={colours[3]}",
+        ),
+        graph.add("scale", "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"),
+        graph.add("format", "rgb24"),
+        graph.add("buffersink"),
+    ).configure()
+    return graph
 
 
 def plays_in_browsers(path: Path) -> bool:
@@ -148,7 +234,9 @@ def opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     except OSError as error:
         raise UnreadableVideo(path, str(error.strerror)) from None
     except av.FFmpegError:
-        raise UnreadableVideo(path, f"it is damaged, or none of {', '.join(EXTENSIONS)}") from None
+        raise UnreadableVideo(
+            path, "it is damaged, or is no video file. Playlists are not followed"
+        ) from None
     with container:
         # A sound file's cover picture counts as a video stream.
         streams = [

@@ -1,56 +1,61 @@
-"""Reading annotation files as they are, whatever their format. `repair` makes them fit to train on."""
+"""Reading annotations and predictions as they are, in any layout. `repair` makes them fit to train on."""
 
-import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from eventcap.core.console import warn
+from eventcap.core.console import say, warn
+from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.files import parse_json, read_text
 from eventcap.core.types import Annotations
-from eventcap.datasets.annotations.clip_formats import Language as Language
-from eventcap.datasets.annotations.clip_formats import (
-    is_msrvtt,
-    is_tgif,
-    is_vatex,
-    read_msrvtt,
-    read_tgif,
-    read_vatex,
+from eventcap.datasets.annotations.fields import BatchReader, find_records
+from eventcap.datasets.annotations.layout import Layout, built_in_layouts, names_in, plain, read_layout
+from eventcap.datasets.annotations.record import RawVideo, merge_pieces
+from eventcap.datasets.annotations.sources import (
+    Batch,
+    file_batches,
+    id_from_name,
+    label_files,
+    naming,
+    record_batches,
 )
-from eventcap.datasets.annotations.columns import find_header
-from eventcap.datasets.annotations.dense_formats import (
-    is_activitynet,
-    is_youcook2,
-    read_activitynet,
-    read_youcook2,
-)
-from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.splits import take_split
-from eventcap.datasets.annotations.tables import read_delimited, read_records
+from eventcap.datasets.annotations.unused import Ambiguous, advice
 
 Format = Literal["activitynet", "youcook2", "msrvtt", "vatex", "tgif", "table"]
+Language = Literal["en", "zh"]
 
-MOST_EVENTS = 1_000  # a video
-MOST_CAPTIONS = 10_000  # a video
-LONGEST_CAPTION = 10_000  # characters
+_RECORDS = Path("The records")  # what messages call an iterable, in place of a file
 
-# A line may stand above it, so that JSON under a comment is refused as JSON and not as a table.
-_JSON = re.compile(r'\s*+(.*\n\s*+)?(\{\s*(["\'}]|$)|\[\s*([\[\]{"]|$))')
-_JSON_LINES = re.compile(r"\s*\{.*\}[^\S\n]*\n\s*\{")
+
+@dataclass(frozen=True)
+class Request:
+    """How the user asked for a file to be read."""
+
+    format: Format | None = None
+    language: Language | None = None
+    layout: Path | None = None
+    layout_is_optional: bool = (
+        False  # `evaluate` has one --layout for all its files, and some may not need it
+    )
+    predictions: bool = False
 
 
 def read_annotations(
     path: Path, split: str | None = None, split_flag: str = "--split", layout: Path | None = None
 ) -> Annotations:
     """Read a file to score against. Times, order and text stay exactly as annotated."""
-    accounts = read_accounts(path, split, split_flag=split_flag)
-    if untimed := [account.id for account in accounts if account.untimed]:
+    whole = read_whole(path, Request(layout=layout, layout_is_optional=True))
+    videos = list(take_split(whole, path, split, split_flag, read_whole))
+    if untimed := [video.id for video in videos if video.untimed]:
         warn_untimed(path, untimed)
-    if unmeasured := [account.id for account in accounts if account.events and account.duration is None]:
+    if unmeasured := [video.id for video in videos if video.events and video.duration is None]:
         warn(f"{path} has no duration for {name_some(unmeasured)}. Each is taken to end with its last event.")
-    return {account.id: account.video() for account in accounts}
+    return {video.id: video.video() for video in videos}
 
 
 def warn_untimed(source: object, video_ids: list[str]) -> None:
@@ -65,92 +70,150 @@ def read_videos(
     layout: Path | None = None,
     split_flag: str = "--split",
 ) -> Iterator[RawVideo]:
-    """Yield the videos of a file or of records. A video may come in pieces, for `merge_pieces` to join."""
-    if isinstance(source, Path):
-        yield from read_accounts(source, split, format, language, split_flag)
-    else:
-        yield from take_split(read_records(list(source)), Path("records"), split, split_flag, _read_file)
+    """Yield the videos of a file, a folder or records. JSON Lines and records are streamed in flat memory.
 
-
-def read_accounts(
-    path: Path,
-    split: str | None = None,
-    format: Format | None = None,
-    language: Language | None = None,
-    split_flag: str = "--split",
-) -> list[RawVideo]:
+    A video whose rows lie far apart in a stream comes in several pieces, which `merge_pieces` joins.
+    """
     for flag, value, kind in (("--format", format, Format), ("--language", language, Language)):
         if value not in (None, *get_args(kind)):
             raise EventcapError(f"{flag} should be one of {', '.join(get_args(kind))}, not {value!r}.")
-    return take_split(_read_file(path, format, language), path, split, split_flag, read=_read_file)
+    if format and layout:
+        raise EventcapError("Give either --format or --layout, not both.")
+    path = source if isinstance(source, Path) else _RECORDS
+    if isinstance(source, Path):
+        require_all_parts(source)
+    videos = _Reader(Request(format, language, layout)).read(source)
+    return take_split(videos, path, split, split_flag, read_whole)
 
 
-def _read_file(path: Path, format: Format | None = None, language: Language | None = None) -> list[RawVideo]:
-    content = _parse(read_text(path), path, format)
-    try:
-        format = format or _detect(content)
-        if language and format != "vatex":
-            raise EventcapError("only VATEX's files have a choice of language. Leave out --language")
-        accounts = _read_content(content, format, language)
-        if not accounts:
-            raise EventcapError("it lists no videos")
-        for account in accounts:
-            _check_limits(account)
-    except EventcapError as error:
-        raise EventcapError(f"{path}: {error}.") from None
-    return accounts
+def read_whole(path: Path, request: Request = Request()) -> list[RawVideo]:
+    pieces = defaultdict(list)
+    for piece in _Reader(request).read(path):
+        pieces[piece.id].append(piece)
+    with naming(path):
+        return [merge_pieces(each, limited=not request.predictions) for each in pieces.values()]
 
 
-def _parse(text: str, path: Path, format: Format | None) -> Any:
-    """JSON becomes its value and JSON Lines a list of them. Other text stays text."""
-    if format == "tgif" or (format in (None, "table") and not _JSON.match(text)):
-        return text
-    if _JSON_LINES.match(text):
-        lines = enumerate(text.split("\n"), 1)
-        return [parse_json(line, f"Line {number} of {path}") for number, line in lines if line.strip()]
-    content = parse_json(text, path)
-    is_one_row = isinstance(content, dict) and not any(isinstance(value, dict) for value in content.values())
-    return [content] if is_one_row and content and not is_msrvtt(content) else content
+class _Reader:
+    """Chooses the layout of each file, and reads its videos batch by batch."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._said = request, set[str]()
+        self._own = read_layout(request.layout) if request.layout else None
+        built_in = built_in_layouts()
+        if self._own:
+            self._layouts = [self._own, *(built_in.values() if request.layout_is_optional else [])]
+        elif request.format:
+            self._layouts = [built_in[request.format], *([built_in["ids"]] * (request.format == "table"))]
+        else:
+            self._layouts = list(built_in.values())
+
+    def read(self, source: Path | Iterable[Mapping[str, Any]]) -> Iterator[RawVideo]:
+        if not isinstance(source, Path):
+            videos, source = self._videos(_RECORDS, record_batches(source), None), _RECORDS
+        elif source.is_dir():
+            videos = self._folder(source)
+        else:
+            videos = self._videos(
+                source, file_batches(source, self._layouts), id_from_name(Path(source.name))
+            )
+        if (first := next(videos, None)) is None:
+            raise EventcapError(f"{source}: it lists no videos.")
+        yield from chain([first], videos)
+
+    def _folder(self, folder: Path) -> Iterator[RawVideo]:
+        found_in: dict[str, Path] = {}
+        for file in label_files(folder):
+            name = id_from_name(file.relative_to(folder))
+            videos = list(self._videos(file, file_batches(file, self._layouts), name, in_folder=True))
+            for video in videos or [RawVideo(name)]:
+                if (other := found_in.setdefault(video.id, file)) != file:
+                    raise EventcapError(f"{other} and {file} both describe {video.id}. Keep one of them.")
+                yield video
+
+    def _videos(
+        self, source: Path, batches: Iterable[Batch], file_id: str | None, in_folder: bool = False
+    ) -> Iterator[RawVideo]:
+        layout, last = None, list[RawVideo]()  # the last video of a batch may go on in the next
+        for batch in batches:
+            with naming(source):
+                layout = layout or batch.layout or self._choose_layout(batch.content, source)
+                read = partial(BatchReader, batch, file_id, in_folder, self._request.predictions)
+                videos = last + self._read_batch(read, self._in_language(layout, batch.content))
+                if last and len(videos) > 1 and videos[0].id == videos[1].id:
+                    videos[:2] = [merge_pieces(videos[:2], limited=not self._request.predictions)]
+            yield from videos[:-1]
+            last = videos[-1:]
+        yield from last
+
+    def _choose_layout(self, content: Any, source: Path) -> Layout:
+        if not isinstance(content, dict | list):
+            raise EventcapError("not a known annotation layout")
+        sample = dict(islice(content.items(), 100)) if isinstance(content, dict) else content[:100]
+        if own := self._own:
+            absent = _absent(own, content)
+            if not self._request.layout_is_optional:
+                if absent:
+                    raise EventcapError(f"it has nothing at `{absent[0]}`. Correct {self._request.layout}")
+                return own
+            if not absent and not own.pattern and own.fits(sample):
+                self._say_once(f"Reading {source} with the layout {self._request.layout}.")
+                return own
+            self._say_once(
+                f"{self._request.layout} does not fit {source}, so the built-in layouts are tried."
+            )
+        return next(
+            each for each in self._layouts if each is not own and (self._request.format or each.fits(sample))
+        )
+
+    def _in_language(self, layout: Layout, content: Any) -> Layout:
+        """Choose one language, where the layout has captions in several."""
+        language, choices = self._request.language, layout.caption
+        if not isinstance(choices, dict):
+            if language:
+                raise EventcapError("only VATEX's files have a choice of language. Leave out --language")
+            return layout
+        records = find_records(content, layout)
+        present = [each for each, name in choices.items() if any(record.get(name) for record in records)]
+        if language and present and language not in present:
+            raise EventcapError(f"it has no captions in '{language}'. Give --language {present[0]}")
+        if language is None and len(present) > 1:
+            say(f"Taking the captions in '{present[0]}'. `prepare --language {present[1]}` takes the others.")
+        name = choices[language if language in present else next(iter(present or choices))]
+        if present and (lacking := [record for record in records if name not in record]):
+            raise EventcapError(f"video {lacking[0].get(layout.id or 'id')} has no '{name}'")
+        return layout.model_copy(update={"caption": name, "ignore": (*layout.ignore, *choices.values())})
+
+    def _read_batch(self, read: Callable[[Layout], BatchReader], layout: Layout) -> list[RawVideo]:
+        try:
+            reader = read(layout)
+            videos = reader.videos()
+        except Ambiguous as doubt:
+            raise EventcapError(
+                f"{doubt}. {advice(doubt, layout, lambda each: read(each).videos())}"
+            ) from None
+        for note in reader.notes:
+            self._say_once(note)
+        return videos
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            say(message)
 
 
-def _detect(content: Any) -> Format:
-    if isinstance(content, str):
-        header = find_header(content)
-        return "tgif" if is_tgif(content) and not (header and header.known > 1) else "table"
-    if is_youcook2(content):
-        return "youcook2"
-    if is_msrvtt(content):
-        return "msrvtt"
-    if is_vatex(content):
-        return "vatex"
-    if is_activitynet(content):
-        return "activitynet"
-    if isinstance(content, list) and isinstance(content[0], dict):
-        return "table"
-    raise EventcapError(
-        "not a known annotation layout. Expected ActivityNet's, {id: {duration, timestamps, sentences}}, "
-        "that of YouCook2, MSR-VTT or VATEX, or rows of {video, caption, start, end, duration}"
-    )
-
-
-def _read_content(content: Any, format: Format, language: Language | None) -> list[RawVideo]:
-    readers: dict[Format, Callable[[Any], list[RawVideo]]] = {
-        "activitynet": read_activitynet,
-        "youcook2": read_youcook2,
-        "msrvtt": read_msrvtt,
-        "vatex": partial(read_vatex, language=language),
-        "tgif": read_tgif,
-        "table": read_delimited if isinstance(content, str) else read_records,
-    }
-    return readers[format](content)
-
-
-def _check_limits(account: RawVideo) -> None:
-    captions = account.captions or [caption for event in account.events for caption in event.captions]
-    for count, most, what in (
-        (len(account.events), MOST_EVENTS, "events"),
-        (len(captions), MOST_CAPTIONS, "captions"),
-        (max(map(len, captions), default=0), LONGEST_CAPTION, "characters in one caption"),
-    ):
-        if count > most:
-            raise EventcapError(f"video {account.id} has {count:,} {what}, and the limit is {most:,}")
+def _absent(layout: Layout, content: Any) -> list[str]:
+    """The lines of a layout whose expressions name no field that the content has, at any depth."""
+    present, values = {"_key", "_value", "_file"}, [content]
+    for value in values:
+        if isinstance(value, dict):
+            present.update(map(str, value))
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+    present |= set(map(plain, present)) if isinstance(content, list) and "_line" in present else set()
+    return [
+        f"{field}: {source}"
+        for field, source in layout.given().items()
+        if (names := names_in(source))
+        and not {source if isinstance(source, str) else "", *names, *map(plain, names)} & present
+    ]

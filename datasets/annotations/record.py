@@ -1,76 +1,101 @@
-"""What every annotation reader gives: a file's account of a video, whose duration may still be unknown."""
+"""What every layout is read into: a video as its file describes it, whose duration may still be unknown."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import EventcapError
 from eventcap.core.types import Event, Video
+
+MOST_EVENTS = 10_000  # in one video
+MOST_CAPTIONS = 10_000  # in one video
+LONGEST_CAPTION = 10_000  # characters
 
 
 @dataclass(frozen=True)
 class RawVideo:
     id: str
     duration: float | None = None
-    events: tuple[Event, ...] = ()
+    events: tuple[Event, ...] = ()  # an event that has only a start ends at infinity, until `video` is called
     captions: tuple[str, ...] | None = None  # without times, in place of events
-    untimed: bool = False  # the captions tell of an untrimmed video's events, not all of one clip
+    untimed: bool = False  # the captions describe an untrimmed video's events one by one, not a whole clip
     split: str | None = None
     model_labelled: bool = False  # a model wrote the events, and no person has corrected them
+    confidences: tuple[float, ...] = ()  # of predictions: one for each event
+    where: str = field(default="", compare=False)  # the place in the file, for messages
 
     def video(self, measured: float | None = None) -> Video:
         """With no duration here or `measured`, the video ends with its last event, or else at 1."""
         duration = self.duration if self.duration is not None else measured
+        events = _with_ends(self.events, duration)
         if duration is None:
-            duration = max((event.end for event in self.events), default=0.0) or 1.0
+            duration = max((event.end for event in events), default=0.0) or 1.0
         if self.captions is None:
-            return Video(self.id, duration, self.events)
+            return Video(self.id, duration, events)
         return Video(self.id, duration, (Event(0.0, duration, self.captions),), clip=True)
 
 
-def merge_pieces(pieces: Sequence[RawVideo]) -> RawVideo:
-    """Join the pieces of one video, which come from rows that lie far apart in their file."""
-    first = pieces[0]
-    if len(pieces) == 1:
-        return first
-    events = tuple(event for piece in pieces for event in piece.events)
-    captions = tuple(caption for piece in pieces for caption in piece.captions or ())
-    return RawVideo(
-        first.id,
-        next((piece.duration for piece in pieces if piece.duration is not None), None),
-        events,
-        None if all(piece.captions is None for piece in pieces) else captions,
-        any(piece.untimed for piece in pieces),
-        next((piece.split for piece in pieces if piece.split), None),
-        any(piece.model_labelled for piece in pieces),
+def _with_ends(events: tuple[Event, ...], duration: float | None) -> tuple[Event, ...]:
+    """An event that has only a start lasts until the next start, and the last one until the video ends."""
+    if all(event.end < math.inf for event in events):
+        return events
+    starts = sorted({event.start for event in events})
+    if duration is None:  # the last event is given the mean length of the others
+        duration = starts[-1] + ((starts[-1] - starts[0]) / (len(starts) - 1) if len(starts) > 1 else 1.0)
+    ends = [*starts, max(duration, starts[-1])]
+    return tuple(
+        event
+        if event.end < math.inf
+        else Event(event.start, ends[bisect_right(starts, event.start)], event.captions)
+        for event in events
     )
 
 
-def read_field(entry: object, key: str, where: str) -> Any:
-    if not isinstance(entry, dict) or key not in entry:
-        raise EventcapError(f"{where} has no '{key}'")
-    return entry[key]
+def merge_pieces(pieces: Sequence[RawVideo], limited: bool = True) -> RawVideo:
+    """Join what several rows say about one video. Predictions are not `limited` in their number of events."""
+    video = pieces[0]
+    if len(pieces) > 1:
+        events = tuple(event for piece in pieces for event in piece.events)
+        if events and (timeless := [piece for piece in pieces if piece.captions]):
+            raise EventcapError(
+                f"{timeless[0].where} has no times, and the video's other rows do. Fill them in"
+            )
+        is_clip = not events and any(piece.captions is not None for piece in pieces)
+        video = RawVideo(
+            video.id,
+            _agreed(pieces, "duration"),
+            events,
+            tuple(caption for piece in pieces for caption in piece.captions or ()) if is_clip else None,
+            any(piece.untimed for piece in pieces),
+            _agreed(pieces, "split"),
+            any(piece.model_labelled for piece in pieces),
+            tuple(confidence for piece in pieces for confidence in piece.confidences),
+            video.where,
+        )
+    if limited:
+        _check_limits(video)
+    return video
 
 
-def read_list(value: object, what: str) -> list[Any]:
-    if not isinstance(value, list):
-        raise EventcapError(f"{what} should be a list, not {value!r:.60}")
-    return value
+def _agreed(pieces: Sequence[RawVideo], fact: str) -> Any:
+    """A fact about a video may stand in any of its rows, or in all."""
+    agreed = None
+    for piece in pieces:
+        value = getattr(piece, fact)
+        if agreed is not None and value not in (None, agreed):
+            raise EventcapError(f"{piece.where} gives the {fact} {value}, and an earlier row {agreed}")
+        agreed = agreed if value is None else value
+    return agreed
 
 
-def read_id(value: object, where: str) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
-        raise EventcapError(f"the video id of {where} should be text, not {value!r:.60}")
-    return str(value)
-
-
-def read_caption(value: object, where: str) -> str:
-    if not isinstance(value, str):
-        raise EventcapError(f"a sentence of {where} should be text, not {value!r:.60}")
-    return value
-
-
-def check_unique(ids: Iterable[str]) -> None:
-    if repeated := [video_id for video_id, count in Counter(ids).items() if count > 1]:
-        raise EventcapError(f"it lists {name_some(repeated)} more than once")
+def _check_limits(video: RawVideo) -> None:
+    captions = video.captions or [caption for event in video.events for caption in event.captions]
+    for count, most, what in (
+        (len(video.events), MOST_EVENTS, "events"),
+        (len(captions), MOST_CAPTIONS, "captions"),
+        (max(map(len, captions), default=0), LONGEST_CAPTION, "characters in one caption"),
+    ):
+        if count > most:
+            raise EventcapError(f"video {video.id} has {count:,} {what}, and the limit is {most:,}")

@@ -1,4 +1,4 @@
-"""Mending the small faults that real annotations have, and refusing the ones that leave a doubt."""
+"""Repairing the small faults that real annotations have, and refusing those that could be serious."""
 
 from collections import Counter
 from dataclasses import replace
@@ -10,7 +10,7 @@ from eventcap.core.types import Event, Video
 # than the duration itself. Times that were rounded, or measured on another encoding, stay well within it.
 _MOST_SECONDS_CUT = 2.0
 _MOST_SHARE_CUT = 0.1  # of the duration
-_CHECK_UNITS = "Correct the duration or the times: both should be in seconds"
+_CHECK_UNITS = "Both should be in seconds: correct them, or give the times' `unit` in a --layout"
 
 # What each count in the summary stands for.
 REPAIRS = {
@@ -22,6 +22,7 @@ REPAIRS = {
     "captions_blank": "captions were blank, and are not trained on",
     "captions_non_ascii": "captions are not ASCII, and were kept as they are",
     "videos_untimed": "videos have captions without times, and train as clips",
+    "videos_model_labelled": "videos are model-labelled: no person has corrected their captions",
     "durations_from_events": "videos had no duration, and were taken to end with their last event",
     "durations_unknown": "videos had no duration, so their times are shares of their length, from 0 to 1",
     "streams_aligned": "videos had streams of unequal length, which were stretched to the longest",

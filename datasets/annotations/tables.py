@@ -1,166 +1,185 @@
-"""A user's own table, as delimited text or JSON records: a row for each caption."""
+"""From text and workbooks to records: a table under its header, or lines that match a layout's pattern."""
 
-import math
+import csv
+import datetime
+import io
 import re
-from collections import defaultdict
-from collections.abc import Container, Mapping
+import warnings
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.types import Event
-from eventcap.datasets.annotations.columns import find_columns, find_header
-from eventcap.datasets.annotations.delimited import read_rows
-from eventcap.datasets.annotations.record import RawVideo, read_caption, read_id
-from eventcap.datasets.annotations.times import find_decimal_mark, read_seconds
+from eventcap.datasets.annotations.layout import Layout, Record, plain, recognise
 
-_TIMES = ("start", "end", "duration")
-_SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
-
-_Cells = Mapping[str, object]  # by column
+_QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
 
 
-class _Row(NamedTuple):
-    where: str
-    video: str
-    captions: tuple[str, ...]  # one, or none
-    span: tuple[float, float] | None
-    duration: float | None
-    split: str | None
+class Header(NamedTuple):
+    start: int  # its place in the text
+    line: str
+    delimiter: str
+    known: list[int]  # the columns whose names were recognised
 
 
-def read_delimited(text: str) -> list[RawVideo]:
-    header = find_header(text)
-    if header is None:
-        return _read_bare_ids(text)
-    start = header.start
-    (_, names), *rows = read_rows(text[start:], header.delimiter, first_line=text.count("\n", 0, start) + 1)
-    places = find_columns(names)
-    _check_title(text[:start], header.delimiter, places)
+def first_lines(text: str) -> dict[int, str]:
+    """The first lines that are not blank, by their place in the text. They decide how it is read."""
+    lines = (line for line in re.finditer(r".+", text) if not line[0].isspace())
+    return {line.start(): line[0][:10_000] for line in islice(lines, 50)}
 
-    last_needed = max(place for column, place in places.items() if column not in ("duration", "split"))
-    unnamed = [place for place, name in enumerate(names) if not name and place > min(places.values())]
+
+def find_header(text: str, expected: set[str]) -> Header | None:
+    """The first line with the most usual or `expected` names of columns. A title may stand above it."""
+    candidates, plain_expected = [], set(map(plain, expected))
+    for start, line in first_lines(text).items():
+        for delimiter in ",\t;|":
+            cells = tuple(line.split(delimiter))
+            usual = {name for field, name in recognise(cells).items() if field != "events"}
+            known = {cells.index(cell) for cell in cells if cell in usual or plain(cell) in plain_expected}
+            candidates.append(Header(start, line, delimiter, sorted(known)))
+    best = max(
+        candidates,
+        key=lambda each: (len(each.known), -each.start, each.line.count(each.delimiter)),
+        default=None,
+    )
+    return best if best and best.known else None
+
+
+def read_table(text: str, header: Header) -> list[Record]:
+    above, delimiter = text[: header.start], header.delimiter
+    (_, names), *rows = _read_rows(text[header.start :], delimiter, first_line=above.count("\n") + 1)
+    usual, spellings = recognise(tuple(names)), [plain(name) for name in names]
+    if twice := [name for name in usual.values() if spellings.count(plain(name)) > 1]:
+        raise EventcapError(f"it has two columns named {twice[0]}. Rename or delete one")
+
+    title = [line for line in above.split("\n") if line.strip(f' "{delimiter}')]
+    for line in title:  # sorting a sheet moves its header in among the rows
+        filled = {place for place, cell in enumerate(line.split(delimiter)) if cell.strip(' "')}
+        if len(header.known) > 2 and filled >= set(header.known):
+            raise EventcapError(f"a row stands above the header: {line!r:.60}. Move the header to the top")
+    _report_skipped(title)
+
+    needed = [usual[field] for field in ("id", "caption", "start", "end") if field in usual]
+    last_needed = max(map(names.index, needed), default=0)
+    unnamed = [place for place, name in enumerate(names) if not name and place > header.known[0]]
     for number, cells in rows:
         if any(cells[len(names) :]) or any(cells[place] for place in unnamed if place < len(cells)):
             raise EventcapError(
                 f"line {number} has more cells than the header has names. "
-                f"Put a cell that holds {header.delimiter!r} in quotes"
+                f"Put a cell that holds {delimiter!r} in quotes"
             )
         if len(cells) <= last_needed:
             raise EventcapError(f"line {number} ends before its '{names[last_needed]}': {cells[0]!r:.60}")
-    body = {
-        f"line {number}": {column: cells[place] for column, place in places.items() if place < len(cells)}
+    return [
+        {name: cell for name, cell in zip(names, cells + [""] * len(names), strict=False) if name}
+        | {"_line": number}
         for number, cells in rows
         if cells != names  # files that were joined repeat their header
-    }
-    return _read_table(places, body, usual_mark="," if header.delimiter == ";" else ".")
-
-
-def read_records(records: Any) -> list[RawVideo]:
-    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
-        raise EventcapError("a table in JSON should hold an object for each row")
-    names = list(dict.fromkeys(key for record in records for key in record))
-    places = find_columns(names)
-    body = {
-        f"row {number}": {column: record.get(names[place]) for column, place in places.items()}
-        for number, record in enumerate(records, 1)
-    }
-    return _read_table(places, body, usual_mark=".")
-
-
-def _read_bare_ids(text: str) -> list[RawVideo]:
-    ids = [line.strip() for line in text.split("\n") if line.strip()]
-    if any(re.search(r"[\s,;|<\0]", video_id) for video_id in ids):
-        raise EventcapError(
-            "not a known annotation layout. Expected the JSON of ActivityNet, YouCook2, MSR-VTT or VATEX, "
-            "TGIF's URLs, or a table under a header such as video,caption,start,end,duration"
-        )
-    return [RawVideo(video_id) for video_id in dict.fromkeys(ids)]
-
-
-def _check_title(title: str, delimiter: str, places: dict[str, int]) -> None:
-    """Sorting a sheet moves its header in among the rows, and those above must not pass for a title."""
-    lines = [line for line in title.split("\n") if line.strip(f' "{delimiter}')]
-    for line in lines:
-        cells = line.split(delimiter)
-        if len(places) > 2 and all(
-            place < len(cells) and cells[place].strip(' "') for place in places.values()
-        ):
-            raise EventcapError(f"a row stands above the header: {line!r:.60}. Move the header to the top")
-    if lines:
-        say(f"Skipped what stands above the header: {name_some((f'{line!r:.60}' for line in lines), 3)}.")
-
-
-def _read_table(columns: Container[str], body: Mapping[str, _Cells], usual_mark: str) -> list[RawVideo]:
-    """`body` has each row's cells, by where the row is."""
-    mark = find_decimal_mark((cells.get(column) for cells in body.values() for column in _TIMES), usual_mark)
-    rows = [
-        _read_row(where, filled, "caption" in columns, mark)
-        for where, cells in body.items()
-        if (filled := _filled(cells))
     ]
-    _check_durations(rows)
-
-    by_video = defaultdict(list)
-    for row in rows:
-        by_video[row.video].append(row)
-    clips = "start" not in columns and any(row.captions for row in rows)
-    return [_account(each, clips) for each in by_video.values()]
 
 
-def _filled(cells: _Cells) -> _Cells:
-    stripped = {column: cell.strip() if isinstance(cell, str) else cell for column, cell in cells.items()}
-    return {column: cell for column, cell in stripped.items() if cell not in (None, "")}
+def read_lines(text: str, layout: Layout) -> list[Record]:
+    """A record of the pattern's named groups for each line. A title may stand above lines of captions."""
+    assert layout.pattern
+    records, skipped = [], []
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if match := layout.pattern.fullmatch(line):
+            groups = {name: _unquoted(cell).strip() for name, cell in match.groupdict().items() if cell}
+            records.append(groups | {"_line": number})
+        elif line.strip(",;"):
+            is_title = (
+                not records
+                and "caption" in layout.pattern.groupindex
+                and not re.search(r"://|##|\d:\d\d\s", line)
+            )
+            if not (is_title or (layout.skip and layout.skip.fullmatch(line))):
+                raise EventcapError(
+                    f"line {number} does not have the form of the others "
+                    f"({', '.join(layout.pattern.groupindex)}): {line!r:.60}. Correct or delete it"
+                )
+            skipped.append(line)
+    _report_skipped(skipped if records else [])
+    return records
 
 
-def _read_row(where: str, cells: _Cells, has_captions: bool, mark: str | None) -> _Row:
-    if "video" not in cells:
-        raise EventcapError(f"{where} names no video. Repeat the video's id in each of its rows")
-    video = read_id(cells["video"], where)
-    if "caption" not in cells and _SUMMARY.fullmatch(video):
-        raise EventcapError(f"{where} is a row of totals ('{video}'), not a video. Delete it")
-    where = f"{where} (video {video})"
-    start, end, duration = (
-        read_seconds(cells[column], f"the {column} in {where}", mark) if column in cells else None
-        for column in _TIMES
-    )
-    if (start is None) != (end is None):
-        raise EventcapError(f"{where} has {'an end but no start' if start is None else 'a start but no end'}")
-    span = None if start is None or end is None else (start, end)
-    # A timed row's blank caption is kept, as in the other layouts, so that it is counted.
-    says = "caption" in cells or (has_captions and span)
-    captions = (read_caption(cells.get("caption", ""), where),) if says else ()
-    return _Row(where, video, captions, span, duration, str(cells["split"]) if "split" in cells else None)
+def workbook_as_text(path: Path, expected: set[str]) -> str:
+    """The sheet that has a header, as tab-separated text."""
+    import openpyxl  # slow to import, and seldom needed
 
-
-def _check_durations(rows: list[_Row]) -> None:
-    timed = [(*row.span, row.duration) for row in rows if row.span and row.duration is not None]
-    if any(start > 0 and end > duration for start, end, duration in timed) and all(
-        math.isclose(end - start, duration, abs_tol=0.011) for start, end, duration in timed
-    ):
+    sheets = {}
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # some programs state too few rows
+                rows = (map(_cell_text, row) for row in sheet.iter_rows())
+                csv.writer(text := io.StringIO(), delimiter="\t", lineterminator="\n").writerows(rows)
+                sheets[sheet.title] = text.getvalue()
+    except Exception as error:  # openpyxl raises whatever its XML parser meets
         raise EventcapError(
-            "its 'duration' is each event's length. Give the whole video's, or delete the column"
-        )
+            f"it is a zip archive or a damaged workbook ({error}). Unpack it, or save it again"
+        ) from None
+    tables = [
+        name for name in sheets if (header := find_header(sheets[name], expected)) and len(header.known) > 1
+    ]
+    if len(tables) > 1:
+        raise EventcapError(f"its sheets {name_some(tables)} each hold a table. Save them as separate files")
+    return sheets[tables[0]] if tables else max(sheets.values(), key=len, default="")
 
 
-def _account(rows: list[_Row], clip: bool) -> RawVideo:
-    video, duration, split = rows[0].video, _agreed(rows, "duration"), _agreed(rows, "split")
-    events = tuple(Event(*row.span, row.captions) for row in rows if row.span)
-    timeless = [row for row in rows if row.captions and not row.span]
-    if events and timeless:
-        raise EventcapError(f"{timeless[0].where} has no times, and the video's other rows do. Fill them in")
-    if clip or timeless:
-        captions = tuple(row.captions[0] for row in timeless)
-        return RawVideo(video, duration, captions=captions, untimed=not clip, split=split)
-    return RawVideo(video, duration, events, split=split)
+def _cell_text(cell: Any) -> str:
+    """A spreadsheet stores a typed 1:30 as hours and minutes, but shows it as it was typed, and so do we."""
+    value = cell.value
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
+    if isinstance(value, datetime.timedelta):
+        value = round(value.total_seconds() / (1 if "s" in cell.number_format.lower() else 60), 6)
+    return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
-def _agreed(rows: list[_Row], column: str) -> Any:
-    """A fact about a video may stand in any of its rows, or in all."""
-    agreed = None
-    for row in rows:
-        value = getattr(row, column)
-        if agreed is not None and value not in (None, agreed):
-            raise EventcapError(f"{row.where} gives the {column} {value}, and an earlier row {agreed}")
-        agreed = agreed if value is None else value
-    return agreed
+def _report_skipped(lines: list[str]) -> None:
+    if lines:
+        say(f"Skipped lines that are no rows: {name_some((f'{line!r:.60}' for line in lines), 3)}.")
+
+
+def _read_rows(text: str, delimiter: str, first_line: int) -> list[tuple[int, list[str]]]:
+    """The line number and the cells of each row that is not blank. A stray quote never swallows a row."""
+    try:
+        rows = list(_quoted_rows(text, delimiter, first_line))
+    except EventcapError:
+        if delimiter != "\t":
+            raise
+        # Most programs write tab-separated text without quoting, so its quotes are the captions' own.
+        lines = enumerate(text.split("\n"), first_line)
+        rows = [(number, [_unquoted(cell) for cell in line.split("\t")]) for number, line in lines]
+    stripped = ((number, [cell.strip() for cell in cells]) for number, cells in rows)
+    return [(number, cells) for number, cells in stripped if any(cells)]
+
+
+def _quoted_rows(text: str, delimiter: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = first_line
+    try:
+        for cells in reader:
+            if first_line + reader.line_num > number + 1 and _swallows_a_row(cells, delimiter):
+                raise csv.Error("it runs on into the next row")
+            yield number, cells
+            number = first_line + reader.line_num
+    except csv.Error as error:
+        raise EventcapError(
+            f"line {number} has a quote that is not closed where its cell ends ({error}). "
+            'Put the whole cell in quotes, and write "" for a quote inside it'
+        ) from None
+
+
+def _swallows_a_row(cells: list[str], delimiter: str) -> bool:
+    """Whether a later line of some cell is cut up like a row. In prose, a space follows a comma."""
+    cut = re.compile(rf"{re.escape(delimiter)}(?! |$)")
+    later_lines = ((place, line) for place, cell in enumerate(cells) for line in cell.split("\n")[1:])
+    return any(len(cut.findall(line)) >= max(place, 1) for place, line in later_lines)
+
+
+def _unquoted(cell: str) -> str:
+    quoted = _QUOTED.fullmatch(cell.strip())
+    return quoted[1].replace('""', '"') if quoted else cell

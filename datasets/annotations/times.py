@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from numbers import Real
 
 from eventcap.core.errors import EventcapError
 
@@ -12,12 +13,13 @@ _CLOCK = re.compile(r"(?:(\d{1,4}):(?=[0-5]?\d:))?(\d{1,6}):([0-5]?\d)(?:[.,](\d
 _DECIMAL = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,'’\s])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # 1,234 is a little over one, or over a thousand
+_SPAN = re.compile(r"([\d:.,]+) ?(?:-|–|-->|to) ?([\d:.,]+)|[\[(]([\d.]+), ?([\d.]+)[\])]")
 
 
-def read_number(value: object, what: str) -> float:
+def _read_number(value: object, what: str) -> float:
     """A finite number, which may be written as a string."""
     try:
-        if isinstance(value, int | float | str) and not isinstance(value, bool):
+        if isinstance(value, float | int | str | Real) and not isinstance(value, bool):
             number = float(value)
             if math.isfinite(number):
                 return number
@@ -27,9 +29,9 @@ def read_number(value: object, what: str) -> float:
 
 
 def read_seconds(value: object, what: str, decimal_mark: str | None = ".") -> float:
-    """`decimal_mark` is the one that the file is known to use. Only a value like 1,234 needs it."""
+    """Read a time. Only a value such as 1,234 needs `decimal_mark`, the mark that its file uses."""
     if not isinstance(value, str):
-        return read_number(value, what)
+        return _read_number(value, what)
     text = _bare(value)
     if clock := _CLOCK.fullmatch(text):
         hours, minutes, seconds, fraction = clock.groups("0")
@@ -45,11 +47,25 @@ def read_seconds(value: object, what: str, decimal_mark: str | None = ".") -> fl
         text = text.replace(grouped[1], "")
     if not _DECIMAL.fullmatch(text):
         raise EventcapError(f"{what} should be seconds or a clock time such as 1:02.5, not {value!r:.60}")
-    return read_number(text.replace(",", "."), what)
+    return _read_number(text.replace(",", "."), what)
+
+
+def as_seconds(value: object) -> float | None:
+    """Roughly the time that a value stands for, or None if it is no time."""
+    try:
+        return read_seconds(value.replace(",", ".") if isinstance(value, str) else value, "it")
+    except EventcapError:
+        return None
+
+
+def split_span(value: object) -> object:
+    """A cell such as "0:10 - 0:20" or "[10, 20]" becomes its two times. Any other value stays as it is."""
+    span = _SPAN.fullmatch(value) if isinstance(value, str) else None
+    return [time for time in span.groups() if time] if span else value
 
 
 def find_decimal_mark(values: Iterable[object], usual: str) -> str | None:
-    """The mark that a file's plain cases use, `usual` if it has none, and None if they use both."""
+    """The decimal mark of a file's unambiguous numbers: `usual` if it has none, None if they use both."""
     marks = {
         mark[1]
         for text in (_bare(value) for value in values if isinstance(value, str))

@@ -1,9 +1,9 @@
-"""Finding each video's features: in HDF5 files, .npz archives, and folders of .npy or .npz files."""
+"""Finding each video's features: in HDF5 files, in NumPy's and PyTorch's files, and in folders of those."""
 
 import math
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -13,18 +13,27 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
+from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, check_format_version, name_some
 from eventcap.core.files import parse_json
 from eventcap.core.settings import Settings
 from eventcap.core.types import Extraction
 from eventcap.datasets.ids import match_ids
 
-MOST_VALUES = 250_000_000  # a video: ten hours at two rows a second and width 3,072 are 221 million
-FORMAT_VERSION = 1  # of what `extract` says about its file
-HEADER = "eventcap"  # the attribute in which it says that
+MOST_VALUES = 250_000_000  # for one video: ten hours at two rows a second and width 3,072 are 221 million
+FORMAT_VERSION = 1  # of the header that `extract` writes
+HEADER = "eventcap"  # the HDF5 attribute that holds that header
 
-_NUMPY_SUFFIXES = (".npy", ".npz")
-_TSN_STREAMS = ("_resnet", "_bn")
+_TORCH_SUFFIXES = (".pt", ".pth")
+_ARCHIVE_SUFFIXES = (".npz", *_TORCH_SUFFIXES)  # such a file holds one video, or many
+_ARRAY_SUFFIXES = (".npy", *_ARCHIVE_SUFFIXES)
+_PICKLE_SUFFIXES = (".pkl", ".pickle", ".p")
+# TSN and video_features name a file <id>_<stream>.npy. Streams are joined in this order.
+_STREAMS = ("_resnet", "_bn", "_rgb", "_flow", "_clip", "_r21d", "_s3d", "_timm", "_vggish")
+_CONVERT_PICKLE = (
+    "Loading a pickle can run any code. If you trust it, load it in Python yourself, and save the arrays "
+    "by their ids: numpy.savez('features.npz', **arrays)."
+)
 _ARRAY_NAMES = ("features", "feature", "feats", "feat")
 
 
@@ -45,24 +54,33 @@ class FeatureStream:
     load: Callable[[Any], Any]
     duration: Callable[[Any], object] = lambda place: None
     origin: Origin | None = None
-    width: int | None = None  # set by the first video read
 
 
 def open_sources(paths: Sequence[Path], video_ids: list[str], files: ExitStack) -> list[FeatureStream]:
+    for path in paths:
+        require_all_parts(path)
     if absent := [str(path) for path in paths if not path.exists()]:
         raise EventcapError(f"The features {name_some(absent)} do not exist.")
-    # Files named one by one, as a shell pattern gives them, are videos of one source.
-    loose = [path for path in paths if path.suffix in _NUMPY_SUFFIXES and not path.is_dir()]
-    archives = [path for path in loose if path.suffix == ".npz"]
-    if archives and match_ids(video_ids, _archive_source(archives[0], files).places):
-        loose = [path for path in loose if path.suffix != ".npz"]
+    if pickles := [path for path in paths if path.suffix in _PICKLE_SUFFIXES and not path.is_dir()]:
+        raise EventcapError(f"{pickles[0]} is a pickle. {_CONVERT_PICKLE}")
+    # Files that are named one by one, as a shell pattern gives them, are the videos of one stream.
+    loose = [path for path in paths if path.suffix in _ARRAY_SUFFIXES and not path.is_dir()]
+    if archives := [path for path in loose if path.suffix in _ARCHIVE_SUFFIXES]:
+        with ExitStack() as trial:
+            inside = _archive_source(archives[0], trial).places
+        if match_ids(video_ids, inside) or (
+            len(inside) > 1 and not _is_one_video(archives[0], inside, video_ids)
+        ):
+            loose = [path for path in loose if path.suffix not in _ARCHIVE_SUFFIXES]
 
     sources, one_video = [], set(loose)
     for path in paths:
         if path.is_dir():
             sources += _file_sources(str(path), _files_in(path, video_ids), video_ids)
         elif path not in one_video:
-            sources.append((_archive_source if path.suffix == ".npz" else _hdf5_source)(path, files))
+            sources.append(
+                (_archive_source if path.suffix in _ARCHIVE_SUFFIXES else _hdf5_source)(path, files)
+            )
         elif path is loose[0]:
             if len({file.stem for file in loose}) < len(loose):
                 raise EventcapError("Some feature files share a name. To join streams, name their folders.")
@@ -71,15 +89,28 @@ def open_sources(paths: Sequence[Path], video_ids: list[str], files: ExitStack) 
     return sources
 
 
+def _is_one_video(archive: Path, inside: Iterable[str], video_ids: list[str]) -> bool:
+    return any(name in _ARRAY_NAMES for name in inside) or bool(match_ids(video_ids, [archive.stem]))
+
+
 def _files_in(folder: Path, video_ids: list[str]) -> dict[str, Path]:
-    """A file goes by its path in the folder, and from a subfolder also by its own name if that is unique."""
+    """Each file by its id: its path in the folder, or just its name if no other subfolder has that name."""
+    everything = sorted(folder.rglob("*.*"))
+    # PyTorch's files count only where NumPy's are absent, since a checkpoint may lie beside those.
+    arrays = [file for file in everything if file.suffix in (".npy", ".npz")]
     found: dict[str, Path] = {}
-    for file in sorted(file for file in folder.rglob("*.np[yz]")):
+    for file in arrays or [file for file in everything if file.suffix in _TORCH_SUFFIXES]:
         name = file.relative_to(folder).with_suffix("").as_posix()
         if found.setdefault(name, file) is not file:
-            raise EventcapError(f"{folder} holds both {name}.npy and {name}.npz. Keep one of them.")
+            raise EventcapError(
+                f"{folder} holds both {name}{found[name].suffix} and {name}{file.suffix}. Keep one of them."
+            )
     if not found:
-        raise EventcapError(f"{folder} holds no .npy or .npz files. For HDF5, name the file itself.")
+        if pickles := [file.name for file in everything if file.suffix in _PICKLE_SUFFIXES]:
+            raise EventcapError(f"{folder} holds pickles, such as {pickles[0]}. {_CONVERT_PICKLE}")
+        raise EventcapError(
+            f"{folder} holds no .npy, .npz or .pt files. For HDF5, name the files themselves."
+        )
     taken = set(match_ids(video_ids, found).values())
     names = Counter(file.stem for file in found.values())
     return {
@@ -89,10 +120,10 @@ def _files_in(folder: Path, video_ids: list[str]) -> dict[str, Path]:
 
 
 def _file_sources(label: str, files: dict[str, Path], video_ids: list[str]) -> list[FeatureStream]:
-    """TSN keeps two streams in one folder, as <id>_resnet.npy and <id>_bn.npy."""
+    """One stream, or several where the files are named <id>_rgb.npy, <id>_flow.npy and the like."""
     streams = {
         suffix: {name.removesuffix(suffix): file for name, file in files.items() if name.endswith(suffix)}
-        for suffix in _TSN_STREAMS
+        for suffix in _STREAMS
     }
     if match_ids(video_ids, files) or not any(streams.values()):
         return [FeatureStream(label, files, _load_file)]
@@ -104,7 +135,9 @@ def _file_sources(label: str, files: dict[str, Path], video_ids: list[str]) -> l
 
 
 def _archive_source(path: Path, files: ExitStack) -> FeatureStream:
-    """One .npz with an array for each video."""
+    """One .npz or PyTorch file with an array for each video."""
+    if path.suffix in _TORCH_SUFFIXES:
+        return FeatureStream(str(path), _tensors_in(path), _from_tensor)
     try:
         archive = files.enter_context(zipfile.ZipFile(path))
     except (OSError, zipfile.BadZipFile) as error:
@@ -145,7 +178,7 @@ def _hdf5_source(path: Path, files: ExitStack) -> FeatureStream:
 
 
 def _is_dataset(file: h5py.File, name: str) -> bool:
-    """By h5py's low-level call, which is six times as fast."""
+    """Whether `name` is a data set. h5py's low-level call tells that six times as fast."""
     try:
         return isinstance(h5py.h5o.open(file.id, name.encode(errors="surrogateescape")), h5py.h5d.DatasetID)
     except KeyError:  # a link that leads nowhere
@@ -164,14 +197,34 @@ def _load_file(path: Path) -> Any:
     if path.suffix == ".npy":
         with path.open("rb") as stream:
             return _load_array(stream)
-    with zipfile.ZipFile(path) as archive:
-        arrays = _arrays_in(archive)
+    with ExitStack() as files:
+        archive = _archive_source(path, files)
+        arrays = archive.places
         names = list(arrays) if len(arrays) == 1 else [name for name in arrays if name in _ARRAY_NAMES]
         if len(names) != 1:
             raise ValueError(
                 f"{path.name} holds {name_some(arrays) or 'nothing'}. Name one array 'features'."
             )
-        return _load_member(archive, arrays[names[0]])
+        return archive.load(arrays[names[0]])
+
+
+def _tensors_in(path: Path) -> dict[str, Any]:
+    """The tensors of a PyTorch file, by name. `weights_only` keeps the file from running any code."""
+    import torch  # slow to import, and seldom needed here
+
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception:  # PyTorch raises whatever its unpickler meets
+        raise EventcapError(
+            f"{path} is damaged, or is a pickle of more than tensors. {_CONVERT_PICKLE}"
+        ) from None
+    named = content if isinstance(content, dict) else {"features": content}
+    return {str(name): tensor for name, tensor in named.items() if isinstance(tensor, torch.Tensor)}
+
+
+def _from_tensor(tensor: Any) -> Any:
+    _check_size(tuple(tensor.shape), np.dtype(complex if tensor.is_complex() else float))
+    return tensor.detach().to_dense().float().numpy()
 
 
 def _arrays_in(archive: zipfile.ZipFile) -> dict[str, str]:
@@ -184,7 +237,7 @@ def _load_member(archive: zipfile.ZipFile, name: str) -> Any:
 
 
 def _load_array(stream: IO[bytes]) -> Any:
-    """The header is read first, since a small file can claim any size."""
+    """Load a .npy array. Its header is checked first, since a small file can claim any size."""
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(stream)
@@ -195,6 +248,8 @@ def _load_array(stream: IO[bytes]) -> Any:
 
 def _check_size(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     if dtype.kind not in "fiub":
-        raise ValueError(f"they are not real numbers, but {dtype}.")
+        raise ValueError(
+            f"they are not real numbers, but {dtype}. {_CONVERT_PICKLE * dtype.hasobject}".strip()
+        )
     if math.prod(shape) > MOST_VALUES:
         raise ValueError(f"their shape {shape} is past the limit of {MOST_VALUES:,} values a video.")

@@ -5,13 +5,15 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from eventcap.core.errors import EventcapError
+from eventcap.core.console import warn
+from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.files import FeatureStream, open_sources
 from eventcap.datasets.frames import Features, resample
@@ -20,8 +22,21 @@ from eventcap.datasets.ids import match_ids
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
+@dataclass
+class _Set:
+    """The features of one extractor, which may be spread over files that hold different videos."""
+
+    first: FeatureStream
+    keys: dict[str, str]  # each video's id in the file that holds it
+    elsewhere: dict[str, FeatureStream] = field(default_factory=dict)  # the videos that `first` lacks
+    width: int = 0  # set by the first video read
+
+    def source(self, video_id: str) -> FeatureStream:
+        return self.elsewhere.get(video_id, self.first)
+
+
 class FeatureReader(ExitStack):
-    """Reads a video's features from every path, and joins them along the width."""
+    """Reads a video's features from every path that has it, and joins them along the width."""
 
     def __init__(self, paths: Sequence[Path], video_ids: Iterable[str]) -> None:
         super().__init__()
@@ -30,30 +45,28 @@ class FeatureReader(ExitStack):
 
     def __enter__(self) -> Self:
         with ExitStack() as files:
-            sources = open_sources(self._paths, self._video_ids, files)
-            self._streams = [(source, match_ids(self._video_ids, source.places)) for source in sources]
+            self._sets = _as_sets(open_sources(self._paths, self._video_ids, files), self._video_ids)
             self.push(files.pop_all())
         return self
 
     def missing(self) -> dict[str, str]:
         """Each video that lacks features, with a source that lacks them."""
         return {
-            video_id: source.label
+            video_id: each.first.label + " and the rest of its set" * bool(each.elsewhere)
             for video_id in self._video_ids
-            for source, matches in self._streams
-            if video_id not in matches
+            for each in self._sets
+            if video_id not in each.keys
         }
 
     def respelled(self) -> dict[str, str]:
         """Each video that the features know by a slightly different id, with that id."""
-        return {
-            ours: theirs for _, found in self._streams for ours, theirs in found.items() if ours != theirs
-        }
+        return {ours: theirs for each in self._sets for ours, theirs in each.keys.items() if ours != theirs}
 
     def duration(self, video_id: str) -> float | None:
         """The video's duration, if it is stored with its features."""
-        for source, matches in self._streams:
-            if (stored := source.duration(source.places[matches[video_id]])) is not None:
+        for each in self._sets:
+            source = each.source(video_id)
+            if (stored := source.duration(source.places[each.keys[video_id]])) is not None:
                 if not isinstance(stored, Real) or not 0 < float(stored) < np.inf:
                     raise EventcapError(
                         f"The duration of video {video_id} in {source.label} should be a number of seconds "
@@ -63,23 +76,53 @@ class FeatureReader(ExitStack):
         return None
 
     def read(self, video_id: str, repairs: Counter[str]) -> Features:
-        streams = [_read_checked(source, matches[video_id], video_id) for source, matches in self._streams]
+        streams = [_read_checked(each, video_id) for each in self._sets]
         rows = max(map(len, streams))
         repairs["streams_aligned"] += any(len(stream) < rows for stream in streams)
         aligned = [stream if len(stream) == rows else resample(stream, rows) for stream in streams]
         return np.concatenate(aligned, axis=1, dtype=np.float16)
 
     def feature_space(self, name: str | None) -> FeatureSpace:
-        """Of the videos read so far. Joined streams are no one extraction's."""
-        origins = [source.origin for source, _ in self._streams]
+        """The space of the videos read so far. Joined streams keep no settings of their extraction."""
+        origins = [each.first.origin for each in self._sets]
         if name is None:
             names = [origin.feature_space if origin else "unnamed" for origin in origins]
             name = "+".join(names) if any(origins) else "unnamed"
         extraction = origins[0].extraction if origins[0] and len(origins) == 1 else None
-        return FeatureSpace(name, sum(source.width or 0 for source, _ in self._streams), extraction)
+        return FeatureSpace(name, sum(each.width for each in self._sets), extraction)
 
 
-def _read_checked(source: FeatureStream, key: str, video_id: str) -> Features:
+def _as_sets(sources: list[FeatureStream], video_ids: list[str]) -> list[_Set]:
+    """A source goes into the first set that has none of its videos, and was extracted in the same way."""
+    sets: list[_Set] = []
+    unused = []
+    for source in sources:
+        keys = match_ids(video_ids, source.places)
+        apart = (
+            each
+            for each in sets
+            if _space(each.first) == _space(source) and each.keys.keys().isdisjoint(keys)
+        )
+        if not keys:
+            unused.append(source)
+        elif same := next(apart, None):
+            same.keys |= keys
+            same.elsewhere |= dict.fromkeys(keys, source)
+        else:
+            sets.append(_Set(source, keys))
+    if sets and unused:
+        warn(
+            f"None of the videos is in {name_some(source.label for source in unused)}. Those features are not used."
+        )
+    return sets or [_Set(source, {}) for source in unused]
+
+
+def _space(source: FeatureStream) -> str | None:
+    return source.origin.feature_space if source.origin else None
+
+
+def _read_checked(features: _Set, video_id: str) -> Features:
+    source, key = features.source(video_id), features.keys[video_id]
     where = f"The features of video {video_id} in {source.label}"
     try:
         rows = np.asarray(source.load(source.places[key]))
@@ -87,13 +130,15 @@ def _read_checked(source: FeatureStream, key: str, video_id: str) -> Features:
         raise EventcapError(f"{where} cannot be read: {error}") from None
     if rows.ndim == 3 and len(rows) == 1:
         rows = rows[0]
+    while rows.ndim > 2 and 1 in rows.shape:  # such as the (rows, width, 1, 1) that pooling leaves
+        rows = rows.squeeze(max(axis for axis, size in enumerate(rows.shape) if size == 1))
     if rows.size == 0:
         raise EventcapError(f"{where} are empty: they have no rows or no width, shape {rows.shape}.")
     if rows.ndim != 2:
         raise EventcapError(f"{where} have shape {rows.shape}, where (rows, width) is expected.")
-    source.width = source.width or rows.shape[1]
-    if rows.shape[1] != source.width:
-        raise EventcapError(f"{where} have width {rows.shape[1]}, and the videos before it {source.width}.")
+    features.width = features.width or rows.shape[1]
+    if rows.shape[1] != features.width:
+        raise EventcapError(f"{where} have width {rows.shape[1]}, and the videos before it {features.width}.")
     wide = rows.astype(np.float32) if rows.dtype == np.float16 else rows  # NumPy compares float16 slowly
     if not np.isfinite(wide).all():
         raise EventcapError(f"{where} hold NaN or infinite values. Extract them again.")

@@ -1,4 +1,4 @@
-"""Deciding whether features are of a kind that a model, or other data, has."""
+"""Checking that features come from the same extractor as a model's, or as other data's."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ def match_space(
 
 
 def space_name(extraction: Extraction) -> str:
-    """Such as siglip-1a2b3c4d. It depends on what is computed, and not on where the backbone is kept."""
+    """A name such as siglip-1a2b3c4d, which depends on what is computed and not on the backbone's path."""
     decisive = {key: value for key, value in extraction.preprocessing.items() if key != "revision"}
     digest = hashlib.sha256(json.dumps([decisive, float(extraction.frame_rate)], sort_keys=True).encode())
     return f"{decisive.get('model_type')}-{digest.hexdigest()[:8]}"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import Extraction
 from eventcap.datasets.features.files import scan_hdf5
@@ -18,6 +19,7 @@ class StoredFeatures:
     """An HDF5 file of videos, or a .npy file of one."""
 
     def __init__(self, path: Path) -> None:
+        require_all_parts(path)
         if not path.exists():
             raise EventcapError(f"The features {path} do not exist.")
         self.path, self.ids = path, [path.stem]

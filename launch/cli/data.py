@@ -8,8 +8,7 @@ import tyro
 import yaml
 
 import eventcap
-from eventcap.datasets.annotations.clip_formats import Language
-from eventcap.datasets.annotations.read import Format
+from eventcap.datasets.annotations.read import Format, Language
 
 Videos = Annotated[list[Path], tyro.conf.arg(metavar="VIDEO...")]
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from eventcap import EventcapError
 from eventcap.core.files import MOST_BYTES, MOST_NESTING
 from eventcap.core.types import Event, Video
-from eventcap.datasets.annotations.read import MOST_EVENTS, read_accounts, read_annotations
-from eventcap.datasets.annotations.record import RawVideo
+from eventcap.datasets.annotations.read import read_annotations, read_videos
+from eventcap.datasets.annotations.record import MOST_EVENTS, RawVideo
 from eventcap.datasets.annotations.times import read_seconds
 
 TABLE = (
@@ -44,8 +44,12 @@ def save(tmp_path):
     return write
 
 
+def videos_in(path, **options):
+    return list(read_videos(path, **options))
+
+
 def captions(path, **options):
-    return {account.id: account.captions for account in read_accounts(path, **options)}
+    return {video.id: video.captions for video in videos_in(path, **options)}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -82,7 +86,7 @@ def test_quoted_captions_survive(tmp_path_factory, sentences, delimiter, quoting
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = [("video", "start", "end", "caption"), *(("v", 1, 2, text) for text in sentences)]
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows(rows)
-    assert [event.captions[0] for event in read_accounts(path)[0].events] == sentences
+    assert [event.captions[0] for event in videos_in(path)[0].events] == sentences
 
 
 @given(st.integers(0, 10**8), st.sampled_from(".,"))
@@ -120,9 +124,9 @@ def test_what_is_no_time(text):
         (TABLE.replace("NA", ""), "line 4 names no video"),
         (TABLE.replace("1250", '"1,250"'), "decimals or thousands. Write 1250 or 1,2500"),
         (TABLE.replace(",", ";").replace(".", ",").replace("1250", "1.250"), "decimals or thousands"),
-        (TABLE.replace("start,end", "start_ms,end_ms"), "start_ms, end_ms, but no 'start'"),
-        (TABLE.replace("end", "finish"), "both 'start' and 'end'"),
-        (TABLE.replace("caption", "words"), "no column 'caption'.*words"),
+        (TABLE.replace("start,end", "from,to"), "from, to, which could hold times"),
+        (TABLE.replace("end", "finish"), "finish, which could hold the events' ends"),
+        (TABLE.replace("caption", "words"), "words, which could hold captions"),
         (TABLE.replace("video", "film"), "no column 'video'"),
         (TABLE.replace("duration", "Start"), "two columns named start"),
         (TABLE + "Total: 3 rows\n", "line 5 ends before"),
@@ -133,38 +137,38 @@ def test_what_is_no_time(text):
         ("video,caption,start,end,duration\na,x,1,6,5\n", "each event's length"),
         ("video,caption\n", "lists no videos"),
         ('{"video": "a", "caption": "x"}\n{"video": "b",\n', "Line 2 of .* is not valid JSON"),
-        ('{"video": "a", "caption": ["x"]}', "row 1.*should be text"),
+        ('{"video": "a", "caption": [1]}', "row 1.*should be text"),
         (TABLE.replace("猫", "x").encode("cp1252"), "not text in UTF-8 or UTF-16, from line 3"),
         (b"PK\x03\x04", "workbook"),
-        (TGIF + "tumblr_d\ta bird\n", "line 5 should start with the URL"),
+        (TGIF + "tumblr_d\ta bird\n", "line 5 does not have the form"),
         ([*VATEX, *VATEX], "more than once"),
         ([*VATEX, {"videoID": "b"}], "video b has no 'enCap'"),
         (
-            {"database": {"a": {"annotations": [{"segment": [0, 1], "label": "x"}]}}},
-            "video a has no 'sentence'",
+            {"database": {"a": {"annotations": [{"segment": [0, 1], "words": "x"}]}}},
+            "words, which could hold captions",
         ),
         ({"a": entry(), "b": {"duration": 1, "sentences": ["x"]}}, "video b has 0 timestamps but 1"),
     ],
 )
 def test_a_doubtful_file_is_refused_with_the_cause(save, text, cause):
     with pytest.raises(EventcapError, match=cause) as caught:
-        read_accounts(path := save(text))
+        videos_in(path := save(text))
     assert str(path) in str(caught.value)
 
 
 def test_captions_without_times_are_a_clips_unless_the_layout_has_room_for_times(save):
-    assert read_accounts(save("video,caption\na,x\na,y\n")) == [RawVideo("a", captions=("x", "y"))]
+    assert videos_in(save("video,caption\na,x\na,y\n")) == [RawVideo("a", captions=("x", "y"))]
     untimed = [RawVideo("a", 9, captions=("x", "y"), untimed=True)]
-    assert read_accounts(save("video,caption,start,end,duration\na,x,,,9\na,y,,,9\n")) == untimed
-    assert read_accounts(save({"a": {"duration": 9, "sentences": ["x", "y"]}})) == untimed
-    assert read_accounts(save({"a": {"duration": 9, "sentences": ["x", "y"], "timestamps": []}})) == untimed
+    assert videos_in(save("video,caption,start,end,duration\na,x,,,9\na,y,,,9\n")) == untimed
+    assert videos_in(save({"a": {"duration": 9, "sentences": ["x", "y"]}})) == untimed
+    assert videos_in(save({"a": {"duration": 9, "sentences": ["x", "y"], "timestamps": []}})) == untimed
 
 
 @pytest.mark.parametrize(
     "content", [["a", "b"], {"a": {}, "b": {}}, "a\nb\n", "video\na\nb", "video,caption\na,\nb,"]
 )
 def test_a_test_set_of_ids(save, content):
-    assert read_accounts(save(content)) == [RawVideo("a"), RawVideo("b")]
+    assert videos_in(save(content)) == [RawVideo("a"), RawVideo("b")]
 
 
 def test_youcook2(save):
@@ -232,7 +236,7 @@ def test_a_forced_format_wins_or_says_what_is_missing(save):
     for forced in ("activitynet", "youcook2", "msrvtt", "vatex", "tgif", "xml"):
         for content in (TABLE, RECORDS):
             with pytest.raises(EventcapError):
-                read_accounts(save(content), format=forced)
+                videos_in(save(content), format=forced)
 
 
 JSON_WORDS = st.sampled_from(
@@ -284,7 +288,7 @@ def test_limits(save, tmp_path):
 
     assert read_annotations(save({"a": entry(events=[(0, 1, "x")] * MOST_EVENTS)}))
     for content, cause in (
-        ({"a": entry(events=[(0, 1, "x")] * (MOST_EVENTS + 1))}, "1,001 events"),
+        ({"a": entry(events=[(0, 1, "x")] * (MOST_EVENTS + 1))}, "10,001 events"),
         ("video,caption\n" + "a,x\n" * 10_001, "10,001 captions"),
         ({"a": entry(events=[(0, 1, "x" * 10_001)])}, "10,001 characters"),
     ):

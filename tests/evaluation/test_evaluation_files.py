@@ -55,16 +55,16 @@ def test_only_clips_may_lack_times(write, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("text", "not a predictions file"),
+        ("some text, and more", "not a known"),
         ({"results": {}}, "lists no videos"),
-        ([EVENT], "no 'video_id'"),
+        ([EVENT | {"film": "v"}], "no column 'video'"),
         ({"v": None}, "video v has None in place of an event"),
-        ({"v": [{"text": "A man.", "timestamp": [1, 2]}]}, "video v has no 'sentence'"),
+        ({"v": [EVENT, {"timestamp": [1, 2]}]}, "video v has no 'sentence'"),
         ({"v": [EVENT | {"sentence": ["A", "man"]}]}, "video v has no 'sentence' that is text"),
-        ({"v": [EVENT | {"timestamp": [1, 2, 3]}]}, "video v has no 'timestamp'"),
+        ({"v": [EVENT | {"timestamp": [1, 2, 3]}]}, "a timestamp of video v should be"),
         ({"v": [EVENT | {"timestamp": [1, float("nan")]}]}, "a time in video v"),
         ({"v": [EVENT | {"confidence": "high"}]}, "a confidence in video v"),
-        ({"v": {"timestamps": [[1, 2]], "sentences": []}}, "video v should be lists of one length"),
+        ({"v": {"timestamps": [[1, 2]], "sentences": []}}, "video v has 1 timestamps but 0 sentences"),
     ],
 )
 def test_faults_name_the_file_and_the_video(write, content, message):

@@ -1,0 +1,189 @@
+"""Noticing unused fields that could hold the times, captions or ids that a layout did not find."""
+
+import json
+import re
+import textwrap
+from collections.abc import Callable, Iterator
+from itertools import permutations
+from typing import Any
+
+import yaml
+
+from eventcap.core.errors import EventcapError, name_some
+from eventcap.datasets.annotations.layout import Layout, Record, plain
+from eventcap.datasets.annotations.times import as_seconds, split_span
+
+_ABOUT_TIME = re.compile(
+    r"^(start|begin|end|stop|finish|onset|offset|span|segment|window|moment)|(start|end)$|time"
+    r"|^(from|to|until|in|out|at|t\d?|secs?|seconds|ms|frame|position)$"
+)
+_DATE = re.compile(r"\d{4}-\d\d-|\d+/\d+/")
+_ABOUT_LENGTH = re.compile(r"dur|^len|length$")
+# Fields with these names hold neither times nor captions.
+_OTHER = re.compile(
+    r"(ids?|idx|index|url|link|path|width|height|size|resolution|scores?|count|fps)$|^(num|category)"
+)
+
+
+class Ambiguous(EventcapError):
+    """The file could be misread. Each of the `remedies` is a change to the layout that would settle it."""
+
+    def __init__(self, message: str, *remedies: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.remedies = remedies
+
+
+def advice(doubt: Ambiguous, layout: Layout, read: Callable[[Layout], object]) -> str:
+    """Show a layout that settles the doubt. It has been tried with `read`, so it is sure to read the file."""
+    working = _working_layout(doubt, layout, read, depth=4)
+    if working is None:
+        return "Say where its fields are with --layout (see docs/data.md)"
+    keys = working.model_dump(mode="json", exclude_defaults=True, exclude={"when", "unique"})
+    text = textwrap.indent(_as_yaml(keys), "    ")
+    last = doubt.remedies[-1]
+    if set(last.get("ignore", "-")) <= set(working.ignore):
+        opening, closing = "If that is not so, this layout reads it:", ""
+    else:
+        opening = "This layout reads it:"
+        closing = (
+            "" if last.items() <= keys.items() else f"If it means otherwise, try `{_as_yaml(last).strip()}`. "
+        )
+    return f"{opening}\n\n{text}\n{closing}Check the times' unit, save the layout, and pass it with --layout"
+
+
+def _as_yaml(keys: dict[str, Any]) -> str:
+    return "".join(
+        yaml.safe_dump(
+            {key: value}, allow_unicode=True, width=1000, default_flow_style=isinstance(value, list) and None
+        )
+        for key, value in keys.items()
+    )
+
+
+def _working_layout(
+    doubt: Ambiguous, layout: Layout, read: Callable[[Layout], object], depth: int
+) -> Layout | None:
+    for remedy in doubt.remedies if depth else ():
+        changed = layout.model_copy(update=remedy | {"ignore": (*layout.ignore, *remedy.get("ignore", ()))})
+        try:
+            read(changed)
+            return changed
+        except Ambiguous as further:
+            if working := _working_layout(further, changed, read, depth - 1):
+                return working
+        except EventcapError:
+            continue
+    return None
+
+
+def refuse_unused_times(records: list[Record], unused: list[str], nested_only: bool) -> None:
+    """`records` gave no times. With `nested_only`, only lists and objects are suspected of holding some."""
+    columns = _columns(records, unused)
+    if nested := [name for name, values in columns.items() if any(map(_holds_times, values))]:
+        name, value = nested[0], split_span(next(filter(_holds_times, columns[nested[0]])))
+        remedies = [{"times": name}, {"start": name}, {"times": f"{json.dumps(name)}[*][:2]"}]
+        if isinstance(value, dict) or isinstance(value[0], dict):
+            remedies = [{"events": name, "start": "_key"} if any(map(_is_clock, value)) else {"events": name}]
+        holder = next(record for record in records if _holds_times(record.get(name)))
+        if nested_only:  # other records have times, and a change of layout would lose those
+            lists = [name for name in columns if isinstance(holder.get(name), list | dict)]
+            raise _refusal(lists or nested, "times", video=holder.get("_key"))
+        raise _refusal(nested, "times", *remedies)
+    if nested_only:
+        return
+    named = [name for name in columns if _ABOUT_TIME.search(plain(name)) or _is_clock(columns[name][0])]
+    for start, end in permutations(sorted(columns, key=lambda name: name not in named)[:30], 2):
+        if _comes_after(records, start, end):
+            raise _refusal([start, end], "times", {"start": start, "end": end})
+    if named:
+        raise _refusal(named, "times", {"start": named[0]})
+
+
+def refuse_unused_ends(records: list[Record], unused: list[str], start: str) -> None:
+    """`records` have their starts in the field `start`, and gave no ends."""
+    for name, values in _columns(records, unused).items():
+        if _ABOUT_LENGTH.search(plain(name)) and "video" not in plain(name):
+            raise _refusal([name], "the events' lengths", {"length": name})
+        if _comes_after(records, start, name) or (
+            _ABOUT_TIME.search(plain(name)) and not _DATE.match(str(values[0]))
+        ):
+            raise _refusal([name], "the events' ends", {"end": name}, {"times": name})
+
+
+def refuse_unused_captions(records: list[Record], unused: list[str], nested_only: bool) -> None:
+    """`records` gave no captions. The field with the longest text is the likeliest to hold them."""
+    texts = [
+        (len(leaf), name, path)
+        for name, values in _columns(records, unused).items()
+        for value in values[:20]
+        if isinstance(value, list | dict) or not nested_only
+        for path, leaf in _leaves(value)
+        if isinstance(leaf, str) and re.search(r"[^\W\d]", leaf) and "://" not in leaf
+        if path or " " in leaf or "_key" not in records[0]  # beside a video's id, one word is only a tag
+    ]
+    if texts:
+        _, name, path = max(texts)
+        quoted = name if name.isidentifier() and name.isascii() else json.dumps(name)
+        names = list(dict.fromkeys(name for _, name, _ in sorted(texts, reverse=True)))
+        raise _refusal(names, "captions", {"caption": quoted + path if path else name})
+
+
+def refuse_unused_ids(unused: list[str]) -> None:
+    """The records name no video, so the file's own name would be taken for the id."""
+    other = re.compile(r"^(speaker|tier|notes?|comments?|index|no?|number|)$|score|dur|confidence")
+    if names := [
+        name for name in unused if not (other.search(plain(name)) or _ABOUT_TIME.search(plain(name)))
+    ]:
+        message = f"it has no column 'video', but {name_some(names)} could hold the videos' ids"
+        raise Ambiguous(message, {"id": names[0]}, {"id": "_file"})
+
+
+def _refusal(names: list[str], what: str, *remedies: dict[str, Any], video: str | None = None) -> Ambiguous:
+    subject = f"video {video}" if video else "it"
+    message = f"{subject} has {name_some(names)}, which could hold {what} and would go unused"
+    return Ambiguous(message, *remedies, {"ignore": names})
+
+
+def _holds_times(value: Any) -> bool:
+    """Whether a list or an object has a time inside: in a list, as a clock time, or under a time's name."""
+    return isinstance(value := split_span(value), list | dict) and any(
+        as_seconds(leaf) is not None
+        and ("[]" in path or _is_clock(leaf) or _ABOUT_TIME.search(plain(path.rpartition(".")[2])))
+        for path, leaf in _leaves(value)
+    )
+
+
+def _columns(records: list[Record], names: list[str]) -> dict[str, list[Any]]:
+    """The values that are filled in, for each field that might matter and has some."""
+    columns = {
+        name: [record[name] for record in records if record.get(name) not in (None, "", [], {})]
+        for name in names
+        if not _OTHER.search(plain(name))
+    }
+    return {name: values for name, values in columns.items() if values}
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The keys, numbers and texts inside a value, each with the JMESPath that leads to it."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if _is_clock(key):
+                yield f"{path}.*", key
+            if not _OTHER.search(plain(str(key))):
+                yield from _leaves(item, f"{path}.{json.dumps(key)}")
+    elif isinstance(value, list):
+        for item in value[:5]:
+            yield from _leaves(item, f"{path}[]")
+    else:
+        yield path, value
+
+
+def _is_clock(value: Any) -> bool:
+    return isinstance(value, str) and ":" in value and as_seconds(value) is not None
+
+
+def _comes_after(records: list[Record], start: str, end: str) -> bool:
+    """Whether two fields could be starts and ends: both are times, and no end lies before its start."""
+    spans = [(as_seconds(record.get(start)), as_seconds(record.get(end))) for record in records[:200]]
+    lengths = [last - first for first, last in spans if first is not None and last is not None]
+    return any(lengths) and min(lengths) >= 0
