@@ -86,9 +86,7 @@ class SampledVideo:
         if shown is None:
             raise UnreadableVideo(self.path, "it has no frames")
         if jumps:
-            warn(
-                f"The timestamps of {self.path} jump in {jumps:,} places. Its frames are played on without the gaps."
-            )
+            warn(f"The timestamps of {self.path} jump in {jumps:,} places. The gaps are closed.")
         length = float(shown.duration * shown.time_base) if shown.duration and shown.time_base else None
         ends = (progress.sound_end + shift, shown_at + (length or usual_length))
         self.duration = max(

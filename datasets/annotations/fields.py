@@ -17,6 +17,7 @@ from eventcap.datasets.annotations.layout import (
     Layout,
     Record,
     entries,
+    names_in,
     plain,
     recognise,
     search,
@@ -38,7 +39,8 @@ class _Fields:
         self, records: Sequence[Record], layout: Layout, wanted: Iterable[str], hidden: str = ""
     ) -> None:
         self.names = dict.fromkeys(name for record in records for name in record)
-        taken = {*layout.names(), "_line", hidden}
+        spoken_for = layout.given(field for field in (*VIDEO_FIELDS, *EVENT_FIELDS) if field != "events")
+        taken = {"_line", hidden}.union(*map(names_in, spoken_for.values())) - {"_key", "fps"}
         self._free = [
             name
             for name in map(str, self.names)
@@ -260,7 +262,7 @@ class BatchReader:
             message = (
                 f"its times are frame numbers, and {where} has no frame rate. Give the true one as `fps`"
             )
-            raise Ambiguous(message, {"fps": 30})
+            raise Ambiguous(message, {"fps": 30.0})
         if (rate := read_seconds(fps, f"the fps of {where}", self._mark)) <= 0:
             raise EventcapError(f"the fps of {where} should be above 0, not {fps}")
         return round(time / rate, 6)

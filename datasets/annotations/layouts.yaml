@@ -41,6 +41,7 @@ layouts:
   hirest:
     when: "*.*[] | [?v_duration && steps != null]"
     videos: map(&entries(@), values(@))[]
+    id: _key
     duration: v_duration
     events: steps
     times: absolute_bounds

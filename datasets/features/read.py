@@ -111,9 +111,7 @@ def _as_sets(sources: list[FeatureStream], video_ids: list[str]) -> list[_Set]:
         else:
             sets.append(_Set(source, keys))
     if sets and unused:
-        warn(
-            f"None of the videos is in {name_some(source.label for source in unused)}. Those features are not used."
-        )
+        warn(f"{name_some(each.label for each in unused)} holds none of the videos, and is not used.")
     return sets or [_Set(source, {}) for source in unused]
 
 

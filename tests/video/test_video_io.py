@@ -99,3 +99,53 @@ def test_what_is_no_video_is_refused(tmp_path, content):
     (tmp_path / "a.mp4").write_bytes(content)
     with pytest.raises(EventcapError, match=r"Cannot read the video .*a\.mp4"):
         sampled(tmp_path / "a.mp4")
+
+
+@pytest.mark.parametrize("extension", ["ts", "flv", "m4v", "3gp"])
+def test_older_containers(tmp_path, extension):
+    frames, duration = sampled(write_video(tmp_path / f"a.{extension}", ramp()))
+    assert frames == [2, 7, 12, 17] and duration == pytest.approx(2, abs=0.11)
+
+
+def remuxed(folder, change, name="a.mkv"):
+    """A ramp of 20 JPEG frames, each of whose packets has gone through `change`."""
+    with av.open(folder / name, "w") as container:
+        stream = container.add_stream("mjpeg", 10, width=48, height=32, pix_fmt="yuvj420p")
+        for number, pixels in enumerate(ramp()):
+            for packet in stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")):
+                change(number, packet)
+                container.mux(packet)
+    return folder / name
+
+
+@pytest.mark.parametrize(("name", "late"), [("a.mkv", 9), ("a.mkv", 19), ("a.mov", 19)])
+def test_a_frame_stamped_hours_late_does_not_stretch_the_video(tmp_path, capsys, name, late):
+    def delay(number, packet):
+        if number == late:
+            packet.pts += round(36_000 / packet.time_base)
+
+    assert sampled(remuxed(tmp_path, delay, name)) == ([2, 7, 12, 17], pytest.approx(2, abs=0.11))
+    assert "jump" in capsys.readouterr().err
+
+
+def test_a_bad_packet_costs_only_its_frame(tmp_path, capsys):
+    def spoil(numbers):
+        return lambda number, packet: number in numbers and packet.update(bytes(packet.size))
+
+    assert sampled(remuxed(tmp_path, spoil([7]))) == ([2, 6, 12, 17], pytest.approx(2))
+    assert "1 damaged packets" in capsys.readouterr().err
+    with pytest.raises(EventcapError, match="damaged in 10 of"):
+        sampled(remuxed(tmp_path, spoil(range(0, 20, 2))))
+
+
+@pytest.mark.slow
+def test_hdr_is_shown_in_ordinary_colours(tmp_path):
+    """PQ puts the white of an ordinary screen, 203 nits, at 58% of its range."""
+    with av.open(tmp_path / "a.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 10, width=48, height=32, pix_fmt="yuv420p10le")
+        stream.codec_context.color_trc, stream.codec_context.color_primaries = 16, 9
+        frame = av.VideoFrame.from_ndarray(grey(148), "rgb24").reformat(format="yuv420p10le")
+        frame.color_trc, frame.color_primaries = 16, 9
+        container.mux([*stream.encode(frame), *stream.encode()])
+    [picture] = SampledVideo(tmp_path / "a.mkv", 2)
+    assert np.min(picture) > 240
