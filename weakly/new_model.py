@@ -1,21 +1,29 @@
 """The model that weak supervision starts from. It depends on the features and the sentences alone."""
 
+from collections.abc import Iterator
 from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError
+from eventcap.datasets.frames import Features
 from eventcap.datasets.sampling.mixture import Mixture
 from eventcap.datasets.sampling.statistics import long_duration, mean_and_std, sample_frames
 from eventcap.datasets.text import Vocabulary, concept_shares
+from eventcap.models.ecsl.localiser import ComponentMatcher
 from eventcap.models.ecsl.model import EcslModel
 from eventcap.models.ecsl.network import ECSL
+from eventcap.models.ecsl.segments import fit_penalty
 from eventcap.models.files import TrainingSet
+from eventcap.weakly.rows import count_sentences
 from eventcap.weakly.settings import WeaklySettings
 
 _FEWEST_CONCEPTS_A_CAPTION = 0.5  # on average
+_FRAMES_FOR_COMPONENTS = 24  # of each sampled video
+_VIDEOS_FOR_PENALTY = 256  # of each source
 
 
 @torch.no_grad()
@@ -28,6 +36,8 @@ def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) 
             f"EC-SL reads one kind of features, and --train has {space} and {others[0]}. Leave one out."
         )
     design = settings.network
+    if design.change_points and design.change_penalty is None:
+        design = design.model_copy(update={"change_penalty": fit_penalty(_counted_videos(train))})
     concepts = _concepts(train, settings)
     vocabulary = Vocabulary().extended(train.captions(), design.max_vocabulary)
     torch.manual_seed(seed)
@@ -36,6 +46,9 @@ def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) 
         mean, std = mean_and_std(sample_frames(train.shards_in(space), design.frames))
         module.mean.copy_(torch.from_numpy(mean))
         module.std.copy_(torch.from_numpy(std))
+    if isinstance(module.matcher, ComponentMatcher):
+        frames = np.concatenate(list(sample_frames(train.shards_in(space), _FRAMES_FOR_COMPONENTS)))
+        module.matcher.fit(module.standardize(torch.from_numpy(frames)))
     shares = torch.tensor(list(concepts.values()))
     # Nearly all labels are 0. A bias that starts at each concept's rate saves the steps of learning that.
     module.concept_learner.classifier.bias.copy_(shares.logit(eps=1e-4))
@@ -49,6 +62,14 @@ def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) 
         trained_on=TrainingSet.all_of(train),
     )
     return model, shares
+
+
+def _counted_videos(train: Mixture) -> Iterator[tuple[Features, float]]:
+    """Evenly spaced captioned videos, each with its number of sentences."""
+    for shards in (source.shards for source in train.sources):
+        captioned = [video for video, entry in enumerate(shards.entries) if entry.captions]
+        for video in captioned[:: len(captioned) // _VIDEOS_FOR_PENALTY + 1]:
+            yield shards.features(video), count_sentences(shards, video)
 
 
 def _concepts(train: Mixture, settings: WeaklySettings) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Each training sentence's proposals: windows at first, and then what grouping made of its last visit."""
+"""Each training sentence's proposals: windows at first, and then the localiser's from its last visit."""
 
 from collections.abc import Mapping, Sequence
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from eventcap.core.tensors import Tensors
-from eventcap.datasets.frames import Features, resample
+from eventcap.datasets.frames import Features, Span, resample
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.text import concept_of, tokenize
 from eventcap.models.ecsl.model import EcslModel
 from eventcap.models.ecsl.network import Sentences
+from eventcap.models.ecsl.segments import Segments, cut
 
 
 class UntimedRow(NamedTuple):
@@ -21,6 +22,7 @@ class UntimedRow(NamedTuple):
     features: Features  # (frames, width)
     concepts: list[int]  # of all the video's sentences, whichever of them the row holds
     sentences: dict[int, list[int]]  # their words, by their keys in the table of proposals
+    segments: Segments | None = None  # only if proposals come from change points
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class UntimedRows(Tensors):
     sentences: Sentences
     keys: Tensor  # (sentences,)
     video_ids: Sequence[str]  # of each sentence; one video may be in several rows
+    segments: Sequence[Segments] = ()  # of each row, if proposals come from change points
     warming_up: bool = False
 
     @classmethod
@@ -44,7 +47,17 @@ class UntimedRows(Tensors):
             Sentences.stack(owners, [words for row in rows for words in row.sentences.values()]),
             torch.tensor([key for row in rows for key in row.sentences]),
             [rows[owner].id for owner in owners],
+            [row.segments for row in rows if row.segments],
         )
+
+
+def count_sentences(shards: Shards, video: int) -> float:
+    """How many events the video's sentences tell of: one each, averaged over its annotation files.
+
+    A clip is one event, however many captions it has.
+    """
+    entry = shards.entries[video]
+    return 1 if entry.clip and not entry.untimed else entry.captions / len(shards.references(video))
 
 
 class UntimedReader:
@@ -55,6 +68,7 @@ class UntimedReader:
         self._concepts = {concept: number for number, concept in enumerate(model.concepts)}
         self._first_keys = np.cumsum([first_key, *(entry.captions for entry in shards.entries)])
         self.keys = range(first_key, int(self._first_keys[-1]))
+        self._cuts: dict[int, list[Span]] = {}  # by video, so that later epochs need not search again
 
     def row(self, video: int, part: int = 0, parts: int = 1) -> UntimedRow:
         """The video with some of its sentences: they are dealt into `parts`, and the row gets one part."""
@@ -63,9 +77,10 @@ class UntimedReader:
         # Shards keep events in order of time. Sorted by their text, sentences keep no trace of that.
         texts = sorted(text for event in events for text in event.captions)
         lemmas = {concept_of(word) for text in texts for word in tokenize(text)}
+        features = self.shards.features(video)
         return UntimedRow(
             self.shards.entries[video].id,
-            resample(self.shards.features(video), settings.frames),
+            resample(features, settings.frames),
             [self._concepts[lemma] for lemma in lemmas if lemma in self._concepts],
             {
                 int(self._first_keys[video]) + number: self._model.vocabulary.encode(text)[
@@ -74,4 +89,11 @@ class UntimedReader:
                 for number, text in enumerate(texts)
                 if number % parts == part
             },
+            self._segments(video, features) if settings.change_points else None,
         )
+
+    def _segments(self, video: int, features: Features) -> Segments:
+        if video not in self._cuts:
+            sentences = round(count_sentences(self.shards, video))
+            self._cuts[video] = cut(features, self._model.module.settings, sentences)
+        return Segments.of(features, self._cuts[video])

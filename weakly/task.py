@@ -17,7 +17,7 @@ from eventcap.datasets.sampling.mixture import Data, Source
 from eventcap.models.ecsl.grouping import windows
 from eventcap.models.ecsl.localiser import Match
 from eventcap.models.ecsl.network import Videos
-from eventcap.models.ecsl.predict import regroup
+from eventcap.models.ecsl.predict import place_sentences, regroup
 from eventcap.models.folder import save_model
 from eventcap.training.task import Batch, ForwardPass, Rehearsal, Task
 from eventcap.weakly.losses import concept_weights
@@ -99,7 +99,9 @@ class WeakSupervision(Task[UntimedRows]):
         if inputs.warming_up:  # or the localiser would learn that every sentence is everywhere
             terms["localisation"] = 0 * terms["localisation"]
         if network.training:
-            self._renewed |= dict(zip(inputs.keys.tolist(), fresh or self._regroup(match), strict=True))
+            self._renewed |= dict(
+                zip(inputs.keys.tolist(), fresh or self._propose(inputs, match), strict=True)
+            )
             self._figures.update(_figures(choice.spans, match))
         every_frame = torch.ones(videos.states.shape[:2], dtype=torch.bool)
         return ForwardPass(terms, {"frames": videos.states, "frame_mask": every_frame})
@@ -175,7 +177,7 @@ class WeakSupervision(Task[UntimedRows]):
         """The localiser's present proposals. Validation always needs them, since it stores none."""
         if self._network.training and not self._settings.fresh_proposals:
             return None
-        return self._regroup(self._network.match(videos, inputs.sentences))
+        return self._propose(inputs, self._network.match(videos, inputs.sentences))
 
     def _candidates(self, inputs: UntimedRows, fresh: list[list[Span]] | None) -> Tensor:
         if inputs.warming_up:
@@ -185,9 +187,19 @@ class WeakSupervision(Task[UntimedRows]):
             parts.append(self.proposals.look_up(inputs.keys))
         return torch.cat(parts, dim=1)
 
-    def _regroup(self, match: Match) -> list[list[Span]]:
-        proposals = regroup(self._network, match, self._settings.network.proposals)
-        return [[proposal.span for proposal in each] for each in proposals]
+    def _propose(self, inputs: UntimedRows, match: Match) -> list[list[Span]]:
+        """Each sentence's proposals, in frames: from change points, or else from grouping."""
+        network, settings = self._network, self._settings.network
+        if not settings.change_points:
+            return [
+                [proposal.span for proposal in each] for each in regroup(network, match, settings.proposals)
+            ]
+        rows = inputs.sentences.rows.tolist()
+        placed = place_sentences(network, inputs.segments, match.sentence, rows, settings.proposals)
+        return [
+            [inputs.segments[row].in_frames(placement.span, settings.frames) for placement in each]
+            for row, each in zip(rows, placed, strict=True)
+        ]
 
 
 @torch.no_grad()

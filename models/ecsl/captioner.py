@@ -11,7 +11,7 @@ from eventcap.training.precision import LSTM
 LstmState = tuple[Tensor, Tensor]  # an LSTM's hidden state and cell
 
 # Adam moves a weight by about the learning rate, so small weights that are scaled up learn faster.
-_EMBEDDING_GAIN = 10.0
+EMBEDDING_GAIN = 10.0
 _FAR_OUTSIDE = -30.0  # the floor of a mask's log. Lower values lead to denormal numbers, which are slow.
 
 
@@ -38,12 +38,12 @@ class EventCaptioner(nn.Module):
         self.relevance = nn.Linear(width // 4, 1, bias=False)
         self.watcher = nn.LSTMCell(width, width)  # the attention LSTM; stored weights use this name
         self.embedding = nn.Embedding(words, width)
-        nn.init.normal_(self.embedding.weight, std=1 / _EMBEDDING_GAIN)
+        nn.init.normal_(self.embedding.weight, std=1 / EMBEDDING_GAIN)
         self.speaker = LSTM(2 * width, width, batch_first=True)  # the language LSTM, likewise
         self.output = nn.Linear(width, words)
 
     def embed(self, words: Tensor) -> Tensor:
-        return _EMBEDDING_GAIN * self.embedding(words)
+        return EMBEDDING_GAIN * self.embedding(words)
 
     def attend(self, video: Tensor, log_masks: Tensor, steps: int) -> Tensor:
         """Run the attention LSTM, for all the proposals of a row together.

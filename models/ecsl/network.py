@@ -11,7 +11,7 @@ from eventcap.core.tensors import Standardizing, Tensors
 from eventcap.datasets.text import END, PAD
 from eventcap.models.ecsl.captioner import EventCaptioner, confidence, log_mask
 from eventcap.models.ecsl.induced_set import AttentionBlock, Gate, InducedSetAttention, top_frames
-from eventcap.models.ecsl.localiser import ConceptLearner, Match, Matcher
+from eventcap.models.ecsl.localiser import ComponentMatcher, ConceptLearner, Match, Matcher
 from eventcap.models.ecsl.settings import EcslSettings
 from eventcap.training.precision import LSTM
 
@@ -20,7 +20,7 @@ class Videos(NamedTuple):
     """A batch of videos, encoded once for all their sentences and proposals."""
 
     states: Tensor  # Ṽ, which the captioner reads: (videos, frames, width)
-    concept_features: Tensor  # E, which the localiser reads: (videos, frames, width)
+    localiser_features: Tensor  # E, or else the principal components: (videos, frames, their width)
     concepts: Tensor  # p̄, (videos, concepts)
 
 
@@ -42,7 +42,12 @@ class ECSL(Standardizing):
         self.settings, width = settings, settings.width
         self.projection = nn.Linear(feature_width, width)
         self.concept_learner = ConceptLearner(width, concepts)
-        self.matcher = Matcher(settings, words if settings.word_features == "logits" else width)
+        word_width = words if settings.word_features == "logits" else width
+        self.matcher = (
+            ComponentMatcher(settings, feature_width, words, word_width)
+            if settings.principal_components
+            else Matcher(settings, word_width)
+        )
         self.self_attention = AttentionBlock(settings)
         self.encoder = LSTM(width, width // 2, batch_first=True, bidirectional=True)
         self.captioner = EventCaptioner(settings, words)
@@ -57,7 +62,8 @@ class ECSL(Standardizing):
 
     def encode(self, features: Tensor) -> Videos:
         """Encode features of the shape (videos, frames, feature width)."""
-        frames = self.projection(self.dropout(self.standardize(features)))
+        features = self.standardize(features)
+        frames = self.projection(self.dropout(features))
         concept_features = self.concept_learner.features(frames)
         contributions = self.concept_learner.contributions(concept_features)
 
@@ -70,7 +76,20 @@ class ECSL(Standardizing):
         states = self.encoder(combined)[0]
         if self.settings.shortcuts:
             states = states + combined
-        return Videos(states, concept_features, contributions.sum(dim=1))
+        localiser_features = concept_features
+        if isinstance(self.matcher, ComponentMatcher):
+            localiser_features = self.dropout(features @ self.matcher.components)
+        return Videos(states, localiser_features, contributions.sum(dim=1))
+
+    @torch.no_grad()
+    def embed_segments(self, means: Tensor) -> Tensor:
+        """From segments' mean features, (segments, feature width), to unit vectors in the joint space."""
+        features = self.standardize(means)
+        if isinstance(self.matcher, ComponentMatcher):
+            joint = features @ self.matcher.components
+        else:
+            joint = self.matcher.project(self.concept_learner.features(self.projection(features)))
+        return nn.functional.normalize(joint.float(), dim=1)
 
     def read(self, videos: Videos, sentences: Sentences, spans: Tensor) -> Tensor:
         """The captioner's states for each sentence under each of its spans, (sentences, proposals, 2)."""
@@ -86,14 +105,15 @@ class ECSL(Standardizing):
     def match(self, videos: Videos, sentences: Sentences, states: Tensor | None = None) -> Match:
         """`states` are the captioner's, (sentences, 1, words, width): by default, under the whole video."""
         if self.settings.word_features == "embedding":
-            features = self.captioner.embed(sentences.words)
+            has_own_embeddings = isinstance(self.matcher, ComponentMatcher)
+            features = sentences.words if has_own_embeddings else self.captioner.embed(sentences.words)
         else:
             if states is None:
                 states = self.read(videos, sentences, self.whole_video(sentences))
             features = states[:, 0]
             if self.settings.word_features == "logits":
                 features = self.captioner.output(features)
-        return self.matcher(videos.concept_features, sentences.rows, features, sentences.words != PAD)
+        return self.matcher(videos.localiser_features, sentences.rows, features, sentences.words != PAD)
 
     def whole_video(self, sentences: Sentences) -> Tensor:
         """The whole video as each sentence's only proposal: (sentences, 1, 2)."""

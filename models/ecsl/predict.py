@@ -1,6 +1,6 @@
 """Prediction with EC-SL (section 4.1): describing windows, and finding sentences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from eventcap.models.ecsl.captioner import LstmState, log_mask
 from eventcap.models.ecsl.grouping import Proposal, group, suppress, windows
 from eventcap.models.ecsl.localiser import Match
 from eventcap.models.ecsl.network import ECSL, Sentences, Videos
+from eventcap.models.ecsl.segments import Placement, Segments, cut, place
 from eventcap.models.protocol import VideoInput
 
 _WINDOWS = (3, 2, 1)  # thirds, halves and the whole
@@ -32,29 +33,31 @@ def predict_events(
     """Each video's events: those given, or else the most confident of its proposals."""
     frames, videos = network.settings.frames, _encode(network, inputs)
     decoder = _EcslDecoder(network, vocabulary, videos)
-    proposed = _propose(
-        network, decoder, videos, [row for row, video in enumerate(inputs) if video.given_spans is None]
-    )
-    spans = [
-        proposed.get(row) or [to_span(*each, video.duration, frames) for each in video.given_spans or ()]
+    times = {row: video.given_spans for row, video in enumerate(inputs) if video.given_spans is not None}
+    undetected = {row: video for row, video in enumerate(inputs) if row not in times}
+    proposed = _propose(network, decoder, videos, undetected)
+    for row, (spans, length) in proposed.items():
+        times[row] = [to_seconds(span, inputs[row].duration, length) for span in spans]
+    requests = [
+        [Request(row, 0, to_span(*time, video.duration, frames)) for time in times[row]]
         for row, video in enumerate(inputs)
     ]
-    requests = [Request(row, 0, span) for row, each in enumerate(spans) for span in dict.fromkeys(each)]
-    described = dict(zip(requests, _describe(decoder, requests, settings), strict=True))
+    distinct = list(dict.fromkeys(request for each in requests for request in each))
+    described = dict(zip(distinct, _describe(decoder, distinct, settings), strict=True))
 
-    def events(row: int, video: VideoInput) -> list[Prediction]:
-        captions = {span: described[Request(row, 0, span)] for span in spans[row]}
-        chosen, times = spans[row], video.given_spans
-        if times is None:
-            ranked = sorted(captions, key=lambda span: -captions[span].confidence)  # Eq. 17
-            chosen = sorted(suppress(ranked, _SAME_EVENT, network.settings.events))
-            times = [to_seconds(span, video.duration, frames) for span in chosen]
-        return [
-            Prediction(*time, vocabulary.decode(captions[span].words), captions[span].confidence)
-            for span, time in zip(chosen, times, strict=True)
+    def events(row: int) -> list[Prediction]:
+        captions = (described[request] for request in requests[row])
+        found = [
+            Prediction(*time, vocabulary.decode(caption.words), caption.confidence)  # Eq. 17
+            for time, caption in zip(times[row], captions, strict=True)
         ]
+        if row not in proposed:
+            return found
+        by_span = dict(zip(proposed[row][0], found, strict=True))
+        ranked = sorted(by_span, key=lambda span: -by_span[span].confidence)
+        return [by_span[span] for span in sorted(suppress(ranked, _SAME_EVENT, network.settings.events))]
 
-    return [events(row, video) for row, video in enumerate(inputs)]
+    return [events(row) for row in range(len(inputs))]
 
 
 @torch.no_grad()
@@ -62,19 +65,58 @@ def find_sentences(
     network: ECSL, vocabulary: Vocabulary, inputs: Sequence[VideoInput], texts: Sequence[Sequence[str]]
 ) -> list[list[Prediction]]:
     """Table 2: where each video shows each of its sentences. Their order plays no part."""
-    settings = network.settings
-    found: list[list[Prediction]] = [[] for _ in inputs]
-    asked = [(row, text) for row, each in enumerate(texts) for text in each]
-    videos = _encode(network, inputs)
-    for first in range(0, len(asked), _SENTENCES_AT_ONCE):
-        some = asked[first : first + _SENTENCES_AT_ONCE]
-        words = [vocabulary.encode(text)[: settings.max_words] for _, text in some]
-        match = network.match(videos, Sentences.stack([row for row, _ in some], words).to(network.device))
-        cosines = (match.video * match.sentence).sum(dim=1).clamp(0, 1).tolist()
-        for (row, text), [best], cosine in zip(some, regroup(network, match, 1), cosines, strict=True):
-            start, end = to_seconds(best.span, inputs[row].duration, settings.frames)
-            found[row].append(Prediction(start, end, text, cosine * best.overlap))
-    return found
+    settings, videos = network.settings, _encode(network, inputs)
+    # A video's sentences are taken in alphabetical order, so that their own order cannot break a tie.
+    asked = sorted((row, text, number) for row, each in enumerate(texts) for number, text in enumerate(each))
+    if not asked:
+        return [[] for _ in inputs]
+
+    def matches() -> Iterator[Match]:
+        for first in range(0, len(asked), _SENTENCES_AT_ONCE):
+            rows, some, _ = zip(*asked[first : first + _SENTENCES_AT_ONCE], strict=True)
+            words = [vocabulary.encode(text)[: settings.max_words] for text in some]
+            yield network.match(videos, Sentences.stack(rows, words).to(network.device))
+
+    answers: list[tuple[Span, float]] = []  # each sentence's span and confidence
+    if settings.change_points:
+        cuts = [
+            Segments.of(video.features, cut(video.features, settings, len(each)))
+            for video, each in zip(inputs, texts, strict=True)
+        ]
+        vectors = torch.cat([match.sentence for match in matches()])
+        for [best] in place_sentences(network, cuts, vectors, [row for row, _, _ in asked], 1):
+            answers.append((best.span, min(max(best.cosine, 0.0), 1.0)))
+    else:
+        for match in matches():
+            cosines = (match.video * match.sentence).sum(dim=1).clamp(0, 1).tolist()
+            for [proposal], cosine in zip(regroup(network, match, 1), cosines, strict=True):
+                answers.append((proposal.span, cosine * proposal.overlap))
+
+    found = {}
+    for (row, text, number), (span, confidence) in zip(asked, answers, strict=True):
+        length = len(inputs[row].features) if settings.change_points else settings.frames
+        found[row, number] = Prediction(*to_seconds(span, inputs[row].duration, length), text, confidence)
+    return [[found[row, number] for number in range(len(each))] for row, each in enumerate(texts)]
+
+
+def place_sentences(
+    network: ECSL, cuts: Sequence[Segments], sentences: Tensor, rows: Sequence[int], most: int
+) -> list[list[Placement]]:
+    """Each sentence's placements among its video's segments, the best first.
+
+    `sentences` holds their vectors, S̄, and `rows` the video of each, in ascending order.
+    """
+    means = torch.from_numpy(np.concatenate([each.means for each in cuts])).to(network.device)
+    # A run that diverges must get as far as its loss, where the loop explains it.
+    vectors, segments = (
+        each.detach().nan_to_num(0.0).cpu().numpy() for each in (sentences, network.embed_segments(means))
+    )
+    by_video = np.split(segments, np.cumsum([len(each.spans) for each in cuts[:-1]], dtype=int))
+    return [
+        placements
+        for row in dict.fromkeys(rows)
+        for placements in place(vectors[np.equal(rows, row)] @ by_video[row].T, cuts[row].spans, most)
+    ]
 
 
 def regroup(network: ECSL, match: Match, most: int) -> list[list[Proposal]]:
@@ -89,7 +131,20 @@ def _encode(network: ECSL, inputs: Sequence[VideoInput]) -> Videos:
     return network.encode(torch.from_numpy(features).to(network.device))
 
 
-def _propose(network: ECSL, decoder: Decoder, videos: Videos, rows: Sequence[int]) -> dict[int, list[Span]]:
+def _propose(
+    network: ECSL, decoder: Decoder, videos: Videos, inputs: Mapping[int, VideoInput]
+) -> dict[int, tuple[list[Span], int]]:
+    """The proposals for each of the `inputs`, and its length in their unit: rows of features, or frames."""
+    settings = network.settings
+    if settings.change_points:
+        return {row: (cut(video.features, settings), len(video.features)) for row, video in inputs.items()}
+    grouped = _propose_by_grouping(network, decoder, videos, list(inputs))
+    return {row: (spans, settings.frames) for row, spans in grouped.items()}
+
+
+def _propose_by_grouping(
+    network: ECSL, decoder: Decoder, videos: Videos, rows: Sequence[int]
+) -> dict[int, list[Span]]:
     """Caption the windows, find each caption in its video, and group the frames that it is found in."""
     requests = [Request(row, 0, span) for row in rows for span in windows(network.settings.frames, _WINDOWS)]
     if not requests:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from eventcap.core.settings import Dropout, Settings
 
@@ -18,7 +18,7 @@ class EcslSettings(Settings):
     frames: Annotated[int, Field(ge=4, lt=2**15)] = PAPER_FRAMES  # every video is resampled to this many
     max_words: PositiveInt = 25
     max_vocabulary: PositiveInt = 10_000
-    proposals: PositiveInt = 4  # the most spans that grouping gives a sentence
+    proposals: PositiveInt = 4  # the most spans that the localiser proposes for a sentence
     events: PositiveInt = 4  # the most events that are predicted for a video
 
     # The switches of Tables 3 and 4.
@@ -33,6 +33,9 @@ class EcslSettings(Settings):
     ranking: Ranking = "overlap"
     shortcuts: bool = True
     standardize_features: bool = True
+    principal_components: NonNegativeInt = 0  # the localiser matches words with this many; 0 is Eq. 4's way
+    change_points: bool = False  # proposals are the segments between change points, in place of grouping's
+    change_penalty: PositiveFloat | None = None  # None fits it to the training videos' numbers of sentences
 
     @model_validator(mode="after")
     def _check_width(self) -> Self:
