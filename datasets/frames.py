@@ -10,6 +10,8 @@ Span = tuple[int, int]  # the first frame, and one past the last
 
 Seconds = tuple[float, float]
 
+LONG = 1.5  # a video of up to this many times a window's length is read whole
+
 
 def resample(features: Features, count: int) -> Features:
     """Cut the video into `count` equal stretches and average the rows of each, in float32."""
@@ -32,6 +34,11 @@ def resample(features: Features, count: int) -> Features:
 def to_frames(features: Features, max_frames: int) -> Features:
     """A long video is averaged down to `max_frames`. A short one keeps its rows."""
     return resample(features, min(len(features), max_frames))
+
+
+def window_rows(length: float, rows: int, duration: float) -> int:
+    """The rows in a window of `length` seconds, or all of a short video's, in training and prediction."""
+    return rows if duration <= LONG * length else min(max(round(length / duration * rows), 1), rows)
 
 
 def to_span(start: float, end: float, duration: float, frames: int) -> Span:

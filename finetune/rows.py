@@ -26,17 +26,20 @@ class CausalRows:
     mask_rate: float
 
     def detection(self, example: Example, rng: Generator) -> Row:
-        return Row(example.features, events=self._events(example, rng))
+        return Row(example.features, events=self._events(example, rng), timeline=example.timeline)
 
     def captioning(self, example: Example, rng: Generator) -> Row:
         return Row(example.features, captions=self._captions(example, rng))
 
     def joint(self, example: Example, rng: Generator) -> Row:
         """A row that trains detection and captioning from one pass over the frames."""
-        events = None if example.clip else self._events(example, rng)
-        return Row(example.features, self._captions(example, rng), events)
+        events = self._events(example, rng)
+        return Row(example.features, self._captions(example, rng), events, timeline=example.timeline)
 
-    def _events(self, example: Example, rng: Generator) -> Block:
+    def _events(self, example: Example, rng: Generator) -> Block | None:
+        """The event sequence. A clip has none to learn, and a timeline trains the span scorer instead."""
+        if example.clip or example.timeline:
+            return None
         return Block(self._with_targets(event_sequence(example.spans), EventToken.MASK, rng))
 
     def _captions(self, example: Example, rng: Generator) -> list[Block]:

@@ -33,9 +33,9 @@ class Finetuning(MaskedTask):
         network = model.networks[ROLES[job]]
         design = network.module.settings
         layouts = _layouts(job, CausalRows(design.all_targets, settings.mask_rate), design.shared_frames)
-        names = {"words": "captioning", "events": "detection"} | (
-            {"stops": "stop"} if design.event_pointer else {}
-        )
+        names = {"words": "captioning", "spans" if design.span_scorer else "events": "detection"}
+        if design.event_pointer and not design.span_scorer:
+            names["stops"] = "stop"
         super().__init__(model, ROLES[job], data, settings, seed, layouts, names)
         self.loss_weights = {
             "captioning": settings.captioning_weight,

@@ -1,5 +1,6 @@
 """The task behind UEDVC's pretraining and fine-tuning, which differ only in how they lay out a row."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 from numpy.random import Generator
+from torch import Tensor
 
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import FeatureSpace
+from eventcap.datasets.sampling.event_statistics import usual_overlap
 from eventcap.datasets.sampling.examples import Example, Examples
 from eventcap.datasets.sampling.feed import BatchKind, Feed
 from eventcap.datasets.sampling.mixture import Data, Source
@@ -23,7 +26,7 @@ from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.network import Role
 from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.settings import MaskedLoopSettings
-from eventcap.training.task import Batch, ForwardPass, Task
+from eventcap.training.task import Batch, ForwardPass, ParameterGroup, Task
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,10 @@ class MaskedTask(Task[Rows]):
         self._layouts = {layout.name: layout for layout in layouts if layout.probability > 0}
         self._loss_names = loss_names
         self._mixture = data.train
+        # The span scorer learns from every batch with timed events, if the task counts its loss.
+        self._scores_spans = "spans" in loss_names and any(each.has_events for each in self._layouts.values())
+        if self._scores_spans and (scorer := self._network.module.scorer):
+            scorer.most_overlap.fill_(usual_overlap(data.train))
         self._train = [self._examples(source.shards, source.stitch) for source in data.train.sources]
         self._val = self._examples(data.val, stitch=False) if data.val else None
 
@@ -83,7 +90,8 @@ class MaskedTask(Task[Rows]):
             examples = [train.one_caption(draw) for draw in draws]
         else:
             captions_an_event = self._network.module.settings.captions_an_event if layout.has_captions else 0
-            examples = [train.sampled(draw, captions_an_event) for draw in draws]
+            may_be_empty = layout.has_events and "events" not in self._loss_names
+            examples = [train.sampled(draw, captions_an_event, may_be_empty) for draw in draws]
         batch = self._batch(
             layout, examples, [draw.rng for draw in draws], self._mixture.sources[source].space
         )
@@ -93,9 +101,19 @@ class MaskedTask(Task[Rows]):
         return replace(batch, source=self._mixture.logged_name(source), operations=operations)
 
     def forward(self, inputs: Rows) -> ForwardPass:
-        rows = self._network.with_concepts(inputs)
-        sums, outputs = row_losses(self._network.module, rows, self._settings.label_smoothing)
-        return ForwardPass({name: sums[key] for key, name in self._loss_names.items()}, outputs)
+        return self._forward(inputs, with_frames=True)
+
+    def loss(self, inputs: Rows) -> dict[str, Tensor]:
+        """Only a user's own losses read the frames' states, so without those a batch may skip them."""
+        return self._forward(inputs, with_frames=False).losses
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        """Adam's best learning rate goes as 1 / width, so the narrow span scorer gets a higher one."""
+        module, sizes = self._network.module, self._network.module.settings
+        scorer = module.scorer_weights()
+        others = [weight for weight in module.parameters() if all(weight is not each for each in scorer)]
+        rate = self._settings.learning_rate * max(sizes.width / sizes.scorer_width, 1)
+        return [ParameterGroup(others), ParameterGroup(scorer, rate if self._scores_spans else 0)]
 
     def validation_batches(self, world: World, size: int) -> Iterator[Batch[Rows]]:
         assert self._val is not None
@@ -112,22 +130,34 @@ class MaskedTask(Task[Rows]):
     def save_model(self, folder: Path) -> None:
         save_model(self._model, folder)
 
+    def _forward(self, inputs: Rows, with_frames: bool) -> ForwardPass:
+        rows = self._network.with_concepts(inputs)
+        sums, outputs = row_losses(self._network.module, rows, self._settings.label_smoothing, with_frames)
+        return ForwardPass({name: sums[key] for key, name in self._loss_names.items()}, outputs)
+
     def _batch(
         self, layout: Layout, examples: list[Example], rngs: list[Generator], space: FeatureSpace
     ) -> Batch[Rows]:
         laid_out = [layout.row(example, rng) for example, rng in zip(examples, rngs, strict=True)]
         rows = Rows.stack(laid_out, self._network.input_for(space))
         counts = row_targets(rows, self._network.module.settings)
-        fed = {"words": layout.has_captions, "frames": layout.has_captions}
-        targets = {
-            name: counts[key] for key, name in self._loss_names.items() if fed.get(key, layout.has_events)
-        }
+        fed = dict.fromkeys(("words", "frames"), layout.has_captions)
+        fed |= dict.fromkeys(("events", "stops", "spans"), layout.has_events)
+        targets = {name: counts[key] for key, name in self._loss_names.items() if fed[key]}
         captions = 0 if rows.captions is None else len(rows.captions.row)
         return Batch(layout.name, [example.id for example in examples], captions, targets, rows)
 
     def _examples(self, shards: Shards, stitch: bool) -> Examples:
         settings = self._network.module.settings
-        return Examples(shards, self._network.vocabulary, settings.max_frames, settings.max_words, stitch)
+        return Examples(
+            shards,
+            self._network.vocabulary,
+            settings.max_frames,
+            settings.max_words,
+            stitch,
+            max_rows=settings.max_rows if self._scores_spans else None,
+            window=self._model.training_duration if settings.train_on_windows else math.inf,
+        )
 
     def _one_caption_a_row(self, layout: Layout) -> bool:
         return not (self._network.module.settings.shared_frames or layout.has_events)

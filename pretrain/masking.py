@@ -51,11 +51,11 @@ def three_modality_row(
 
 
 def two_modality_row(example: Example, rng: Generator, *, rate: float) -> Row:
-    """MEFM: the video's event sequence, with some events masked."""
+    """MEFM: the video's event sequence, with some events masked. The span scorer trains beside it."""
     slots = event_sequence(example.spans)
     for position in choose(range(1, len(slots) - 1), rate, rng):
         slots[position] = masked(slots[position], EventToken.MASK)
-    return Row(example.features, events=Block(slots))
+    return Row(example.features, events=Block(slots), timeline=example.timeline)
 
 
 def _mask_words(words: Sequence[int], rate: float, vocabulary_size: int, rng: Generator) -> list[Slot]:

@@ -32,6 +32,8 @@ class Pretraining(MaskedTask):
             ),
         ]
         names = {"words": "mlm"} | ({"frames": "mvfr"} if settings.mvfr else {}) | {"events": "mefm"}
+        if model.networks["pretrained"].module.scorer:
+            names["spans"] = "spans"
         super().__init__(model, "pretrained", data, settings, seed, layouts, names)
         self.loss_weights = {
             "mlm": settings.mlm_weight,

@@ -1,4 +1,4 @@
-"""Generating a video's events one after another (UEDVC, section 3.3)."""
+"""Finding a video's events: with the span scorer, or by generating them in turn (UEDVC, section 3.3)."""
 
 from typing import NamedTuple
 
@@ -6,29 +6,46 @@ import torch
 from torch import Tensor
 
 from eventcap.datasets.frames import Span
+from eventcap.models.decoding.spans import Detection, choose_events
 from eventcap.models.uedvc.network import UEDVC, EncodedVideo, EventOutputs
 from eventcap.models.uedvc.rows import (
     Block,
     Blocks,
     EventToken,
+    Rows,
     Slot,
     caption_event,
     inside,
     left_to_right,
     mask_beside,
 )
+from eventcap.models.uedvc.span_scorer import ScoredSpans
 
 
-class Detection(NamedTuple):
+class Generated(NamedTuple):
     span: Span
     confidence: float
 
 
 @torch.no_grad()
-def detect(network: UEDVC, video: EncodedVideo, max_events: int) -> list[list[Detection]]:
+def detect_by_scoring(network: UEDVC, rows: Rows, max_events: int) -> dict[int, list[Detection]]:
+    """The events of each row that has a timeline, in the order of their starts."""
+    assert network.scorer and rows.timelines
+    found, most_overlap = {}, float(network.scorer.most_overlap)
+    for group in rows.timelines.groups():
+        scored = ScoredSpans(*(part.cpu() for part in network.score_spans(rows, group)))
+        chances, counts = scored.match_logits.sigmoid(), scored.log_counts.exp()
+        for video, (row, real) in enumerate(zip(group.row.tolist(), scored.real, strict=True)):
+            candidates = scored.spans[video, real], chances[video, real], counts[video, real]
+            found[row] = choose_events(*candidates, most_overlap, max_events)
+    return found
+
+
+@torch.no_grad()
+def generate_events(network: UEDVC, video: EncodedVideo, max_events: int) -> list[list[Generated]]:
     """The events of each row, in the order generated. A row drops out of the batch when it ends."""
-    found: list[list[Detection]] = [[] for _ in video.present]
-    newest = dict.fromkeys(range(len(found)), Slot(EventToken.START, 0))  # of each unfinished row
+    found: list[list[Generated]] = [[] for _ in video.present]
+    newest = dict.fromkeys(range(len(found)), Slot(EventToken.START, 0))  # each unfinished row's last slot
     cache = None
     for number in range(max_events):
         rows = list(newest)
@@ -51,12 +68,16 @@ def detect(network: UEDVC, video: EncodedVideo, max_events: int) -> list[list[De
     return found
 
 
-def likeliest_span(logits: Tensor) -> Tensor:
-    """The run of frames with the largest sum of logits, which is the likeliest event under Eq. 5."""
-    totals = torch.nn.functional.pad(logits.cumsum(dim=1), (1, 0))
-    lowest, lowest_at = totals[:, :-1].cummin(dim=1)
-    final = (totals[:, 1:] - lowest).argmax(dim=1, keepdim=True)
-    return torch.cat([lowest_at.gather(1, final), final + 1], dim=1)
+def best_expected_span(logits: Tensor) -> Tensor:
+    """The span with the best expected tIoU: its expected overlap with the event over their expected union.
+
+    The likeliest span would shrink to one frame wherever no frame reaches a probability of 0.5.
+    """
+    totals = torch.nn.functional.pad(logits.sigmoid().cumsum(dim=1), (1, 0))
+    first, last = torch.triu_indices(totals.shape[1], totals.shape[1], offset=1, device=logits.device)
+    overlap = totals[:, last] - totals[:, first]
+    best = (overlap / (last - first + totals[:, -1:] - overlap)).argmax(dim=1)
+    return torch.stack([first[best], last[best]], dim=1)
 
 
 def first_to_last(logits: Tensor) -> Tensor:
@@ -65,20 +86,20 @@ def first_to_last(logits: Tensor) -> Tensor:
     return torch.stack([ones.argmax(dim=1), logits.shape[1] - ones.flip(1).argmax(dim=1)], dim=1)
 
 
-def _read_events(outputs: EventOutputs, present: Tensor) -> list[Detection | None]:
+def _read_events(outputs: EventOutputs, present: Tensor) -> list[Generated | None]:
     """Each row's next event, or None where the sequence ends."""
     logits = outputs.frame_logits.float().masked_fill(~present.to(outputs.frame_logits.device), -1e4)
     if outputs.stop_logits is None:
         spans, goes_on = first_to_last(logits), logits.amax(dim=1).sigmoid()
     else:
-        spans, goes_on = likeliest_span(logits), (-outputs.stop_logits.float()).sigmoid()
+        spans, goes_on = best_expected_span(logits), (-outputs.stop_logits.float()).sigmoid()
 
     # The confidence is the chance that there is an event, times the tIoU that the model expects of its span.
     chances, chosen = logits.sigmoid(), inside(spans, logits.shape[1])
     overlap = (chances * chosen).sum(dim=1)
     confidence = goes_on * overlap / (chosen.sum(dim=1) + chances.sum(dim=1) - overlap)
     return [
-        Detection((first, last), score) if chance > 0.5 else None
+        Generated((first, last), score) if chance > 0.5 else None
         for (first, last), chance, score in zip(
             spans.tolist(), goes_on.tolist(), confidence.tolist(), strict=True
         )

@@ -1,7 +1,7 @@
 """The useful floating-point operations of a training pass, counted from the rows' layout.
 
 They are those of the matrix products that some target needs. Padding does not count, and neither does
-attention among a block's own slots or the small event heads, so the count is a little low.
+attention among a block's own slots, the small event heads or the span scorer, so the count is a little low.
 """
 
 from torch import Tensor
@@ -11,6 +11,8 @@ from eventcap.models.uedvc.rows import Rows
 
 
 def useful_operations(network: UEDVC, rows: Rows, vocabulary_size: int) -> float:
+    if rows.captions is None and rows.events is None:  # only the span scorer runs
+        return 0
     settings, frames = network.settings, rows.present.sum(dim=1)
     width, feature_width = settings.width, network.video.input(rows.space).projection.in_features
 

@@ -7,15 +7,26 @@ from eventcap.core.tensors import send
 from eventcap.models.uedvc.network import UEDVC
 from eventcap.models.uedvc.rows import Blocks, EventToken, Rows, Slots, inside
 from eventcap.models.uedvc.settings import ModelSettings
+from eventcap.models.uedvc.span_scorer import span_loss
 from eventcap.training.task import ForwardPass
 
+_LOSSES = ("words", "frames", "events", "stops", "spans")
 
-def row_losses(network: UEDVC, rows: Rows, label_smoothing: float) -> ForwardPass:
-    """The sums over the words, frames, events and stop decisions that the rows ask for."""
+
+def row_losses(network: UEDVC, rows: Rows, label_smoothing: float, with_frames: bool = True) -> ForwardPass:
+    """The sums over the words, frames, events, stop decisions and timelines that the rows ask for.
+
+    Rows with only timelines need no transformer, and skip it unless `with_frames` asks for its states.
+    """
     device = network.device
-    video = network.encode_video(rows, for_events=rows.events is not None)
-    losses = dict.fromkeys(("words", "frames", "events", "stops"), rows.features.new_zeros(()))
+    losses = dict.fromkeys(_LOSSES, rows.features.new_zeros(()))
+    for group in rows.timelines.groups() if rows.timelines else ():
+        scored = network.score_spans(rows, group)
+        losses["spans"] = losses["spans"] + span_loss(scored, send(group.events, device))
+    if rows.captions is None and rows.events is None and not with_frames:
+        return ForwardPass(losses, {})
 
+    video = network.encode_video(rows, for_events=rows.events is not None)
     outputs = {"frames": video.states, "frame_mask": rows.present}
     if (blocks := rows.captions) is not None:
         captions = network.read_captions(video, blocks)
@@ -47,7 +58,9 @@ def row_losses(network: UEDVC, rows: Rows, label_smoothing: float) -> ForwardPas
 
 def row_targets(rows: Rows, settings: ModelSettings) -> dict[str, int]:
     """How many terms each sum of `row_losses` has."""
-    counts = dict.fromkeys(("words", "frames", "events", "stops"), 0)
+    counts = dict.fromkeys(_LOSSES, 0)
+    if rows.timelines is not None:
+        counts["spans"] = len(rows.timelines.row)
     if rows.captions is not None:
         counts["words"] = int(rows.captions.words.asked.sum())
         counts["frames"] = int(rows.captions.queries.asked.sum())

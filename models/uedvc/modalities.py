@@ -25,11 +25,12 @@ def _modality_embedding(width: int) -> nn.Parameter:
 
 
 class FeatureInput(Standardizing):
-    """The input projection of one feature space, and MVFR's head for it."""
+    """The input projections of one feature space, and MVFR's head for it."""
 
-    def __init__(self, feature_width: int, width: int) -> None:
+    def __init__(self, feature_width: int, settings: ModelSettings) -> None:
         super().__init__(feature_width)
-        self.projection = nn.Linear(feature_width, width)
+        self.projection = nn.Linear(feature_width, settings.width)
+        self.for_scorer = nn.Linear(feature_width, settings.scorer_content) if settings.span_scorer else None
         self.regression_bias = nn.Parameter(torch.zeros(feature_width))
 
     def regress(self, states: Tensor) -> Tensor:
@@ -41,7 +42,7 @@ class VideoModality(nn.Module):
     def __init__(self, settings: ModelSettings, feature_widths: Sequence[int]) -> None:
         super().__init__()
         self.noise = settings.feature_noise
-        self.inputs = nn.ModuleList(FeatureInput(width, settings.width) for width in feature_widths)
+        self.inputs = nn.ModuleList(FeatureInput(width, settings) for width in feature_widths)
         self.modality = _modality_embedding(settings.width)
         self.positions = _FramePositions(settings) if settings.frame_positions else None
 

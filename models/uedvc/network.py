@@ -1,4 +1,7 @@
-"""UEDVC's network (Figure 2): a video, an event and a text encoder, and a cross encoder over all three."""
+"""UEDVC's network (Figure 2): a video, an event and a text encoder, and a cross encoder over all three.
+
+With the setting `span_scorer`, it also holds the small detector of span_scorer.py.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,8 +17,9 @@ from eventcap.datasets.text import Vocabulary
 from eventcap.models.concept_tagger import ConceptModel
 from eventcap.models.uedvc.attention import AttentionMask, KVCache
 from eventcap.models.uedvc.modalities import EventModality, TextModality, VideoModality
-from eventcap.models.uedvc.rows import Blocks, Rows, Slots, inside
+from eventcap.models.uedvc.rows import Blocks, Rows, Slots, Timelines, inside
 from eventcap.models.uedvc.settings import ModelSettings
+from eventcap.models.uedvc.span_scorer import ScoredSpans, SpanScorer, projected_noise
 from eventcap.models.uedvc.transformer import Encoder
 
 # Under `event_focus`, half the heads add this to the attention logit of each frame outside the event.
@@ -91,10 +95,16 @@ class UEDVC(nn.Module):
         self.text_encoder = Encoder(settings, settings.text_layers)
         self.cross_encoder = Encoder(settings, settings.cross_layers)
         self.final_norm = nn.LayerNorm(settings.width)
+        self.scorer = SpanScorer(settings) if settings.span_scorer else None
 
     @property
     def device(self) -> torch.device:
         return self.final_norm.weight.device
+
+    def scorer_weights(self) -> list[nn.Parameter]:
+        """The weights of the span scorer and its input projections. The transformer uses none of them."""
+        modules = [self.scorer, *(self.video.input(n).for_scorer for n in range(len(self.video.inputs)))]
+        return [weight for module in modules if module for weight in module.parameters()]
 
     def compile_layers(self) -> None:
         """From now on, training runs what follows attention in each layer through `torch.compile`."""
@@ -112,6 +122,26 @@ class UEDVC(nn.Module):
         return EncodedVideo(
             states, rows.present, rows.space, kv_cache, self.final_norm(final) if pointed_at else None
         )
+
+    def score_spans(self, rows: Rows, timelines: Timelines) -> ScoredSpans:
+        """Run the span scorer on some of the rows' timelines. It is small, so it always runs in float32."""
+        reader, width = self.video.input(rows.space), timelines.features.shape[2]
+        assert self.scorer and reader.for_scorer
+        features, lengths = timelines.features, timelines.lengths[:, None]
+        if rows.features.shape[2] > width:  # each row of features takes the concept features of its frame
+            frames = rows.present[timelines.row].sum(dim=1, keepdim=True)
+            frame = (torch.arange(features.shape[1]) * frames // lengths).minimum(frames - 1)
+            concepts = rows.features[
+                send(timelines.row[:, None], self.device), send(frame, self.device), width:
+            ]
+            features = torch.cat([features, concepts], dim=2)
+        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
+            features = reader.standardize(features)
+            content = reader.for_scorer(features)
+            if self.training and self.settings.span_noise:
+                content = content + self.settings.span_noise * projected_noise(features, reader.for_scorer)
+            sizes = send(lengths, self.device), send(timelines.source_rows[:, None], self.device)
+            return self.scorer(features[..., :width], content, *sizes)
 
     def read_captions(
         self, video: EncodedVideo, blocks: Blocks, cache: DecodingCache | None = None

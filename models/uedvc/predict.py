@@ -9,13 +9,14 @@ from torch import Tensor
 
 from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import to_frames, to_seconds, to_span
+from eventcap.datasets.sampling.examples import Timeline
 from eventcap.datasets.text import END, MASK, START, Tokenizer
 from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.consensus import describe_by_consensus
 from eventcap.models.decoding.sequences import Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.protocol import VideoInput
-from eventcap.models.uedvc.detection import detect
+from eventcap.models.uedvc.detection import detect_by_scoring, generate_events
 from eventcap.models.uedvc.network import UEDVC, DecodingCache, EncodedVideo, Network
 from eventcap.models.uedvc.rows import (
     Block,
@@ -32,6 +33,7 @@ from eventcap.models.uedvc.rows import (
 class _Event(NamedTuple):
     number: int  # its place in its video's sequence, which the captioner is told
     prediction: Prediction
+    calibrated: bool = False  # whether its confidence is a probability, which the caption's must not scale
 
 
 @torch.no_grad()
@@ -46,17 +48,15 @@ def detect_and_describe(
     given = [_given_events(video) for video in inputs]
     events = [each or [] for each in given]
     encoded = None
-    if None in given:
+    if undetected := [row for row, each in enumerate(given) if each is None]:
         assert detector is not None
-        encoded = _encode(detector, inputs, space, for_events=True)
-        for row, detections in enumerate(detect(detector.module, encoded, settings.max_events)):
-            if given[row] is None:
-                duration, frames = inputs[row].duration, int(encoded.present[row].sum())
-                found = [
-                    _Event(number, Prediction(*to_seconds(span, duration, frames), "", confidence))
-                    for number, (span, confidence) in enumerate(detections)
-                ]
-                events[row] = sorted(found, key=lambda event: event.prediction.start)
+        if detector.module.scorer:
+            found = _scored_events(detector, inputs, space, settings)
+        else:
+            encoded = _encode(detector, inputs, space, for_events=True)
+            found = _generated_events(detector, encoded, inputs, settings)
+        for row in undetected:
+            events[row] = found[row]
     if captioner is None:
         return [[event.prediction for event in each] for each in events]
 
@@ -71,12 +71,42 @@ def detect_and_describe(
     clips = [video.clip for video in inputs]
     descriptions = iter(_describe(captioner, encoded, requests, clips, settings))
 
-    def captioned(event: Prediction) -> Prediction:
+    def captioned(event: _Event) -> Prediction:
         description = next(descriptions)
+        confidence = event.prediction.confidence * (1 if event.calibrated else description.confidence)
         sentence = captioner.vocabulary.decode(description.words)
-        return replace(event, sentence=sentence, confidence=event.confidence * description.confidence)
+        return replace(event.prediction, sentence=sentence, confidence=confidence)
 
-    return [[captioned(event.prediction) for event in each] for each in events]
+    return [[captioned(event) for event in each] for each in events]
+
+
+def _scored_events(
+    network: Network, inputs: Sequence[VideoInput], space: FeatureSpace, settings: DecodingSettings
+) -> list[list[_Event]]:
+    found = detect_by_scoring(
+        network.module, _rows(network, inputs, space, timelines=True), settings.max_events
+    )
+    return [
+        [
+            _Event(number, Prediction(start * video.duration, end * video.duration, "", confidence), True)
+            for number, (start, end, confidence) in enumerate(found[row])
+        ]
+        for row, video in enumerate(inputs)
+    ]
+
+
+def _generated_events(
+    network: Network, encoded: EncodedVideo, inputs: Sequence[VideoInput], settings: DecodingSettings
+) -> list[list[_Event]]:
+    found = generate_events(network.module, encoded, settings.max_events)
+    events = [
+        [
+            _Event(number, Prediction(*to_seconds(span, video.duration, frames), "", confidence))
+            for number, (span, confidence) in enumerate(generated)
+        ]
+        for video, generated, frames in zip(inputs, found, encoded.present.sum(dim=1).tolist(), strict=True)
+    ]
+    return [sorted(each, key=lambda event: event.prediction.start) for each in events]
 
 
 def _describe(
@@ -86,7 +116,7 @@ def _describe(
     clips: list[bool],
     settings: DecodingSettings,
 ) -> list[Description]:
-    """By consensus where the settings ask for it, or leave it to a model that does so for clips."""
+    """Describe by consensus if the settings ask for it, or the model's do for clips. Otherwise, search."""
     samples = settings.samples or (0 if settings.beam_size else network.module.settings.clip_samples)
     sampled = [request for request in requests if samples and (settings.samples or clips[request.row])]
     found: dict[Request, Description] = {}
@@ -102,10 +132,19 @@ def _describe(
 def _encode(
     network: Network, inputs: Sequence[VideoInput], space: FeatureSpace, for_events: bool
 ) -> EncodedVideo:
-    module = network.module
-    rows = [Row(to_frames(video.features, module.settings.max_frames)) for video in inputs]
-    stacked = Rows.stack(rows, network.input_for(space)).to(module.device)
-    return module.encode_video(network.with_concepts(stacked), for_events)
+    return network.module.encode_video(_rows(network, inputs, space, timelines=False), for_events)
+
+
+def _rows(network: Network, inputs: Sequence[VideoInput], space: FeatureSpace, timelines: bool) -> Rows:
+    settings = network.module.settings
+    rows = [
+        Row(
+            to_frames(video.features, settings.max_frames),
+            timeline=Timeline.of(video.features, settings.max_rows) if timelines else None,
+        )
+        for video in inputs
+    ]
+    return network.with_concepts(Rows.stack(rows, network.input_for(space)).to(network.module.device))
 
 
 def _given_events(video: VideoInput) -> list[_Event] | None:
@@ -127,18 +166,20 @@ class UedvcDecoder:
         return self.network.settings.max_words
 
     def next_logits(
-        self, requests: Sequence[Request], said: Sequence[Words], memory: DecodingCache | None
+        self, requests: Sequence[Request], prefixes: Sequence[Words], cache: DecodingCache | None
     ) -> tuple[Tensor, DecodingCache | None]:
-        blocks = Blocks.stack([request.row for request in requests], list(map(_next_block, requests, said)))
-        outputs = self.network.read_captions(self.video, blocks, memory)
+        blocks = Blocks.stack(
+            [request.row for request in requests], list(map(_next_block, requests, prefixes))
+        )
+        outputs = self.network.read_captions(self.video, blocks, cache)
         return outputs.word_logits, outputs.cache
 
-    def carry_on(self, memory: DecodingCache, parents: Tensor) -> DecodingCache:
-        return memory.carry_on(parents)
+    def carry_on(self, cache: DecodingCache, parents: Tensor) -> DecodingCache:
+        return cache.carry_on(parents)
 
 
 def _next_block(request: Request, words: Words) -> Block:
-    """What the cache lacks: the newest word and a [MASK] after it, and at the start the event too."""
+    """The slots that are not cached yet: the newest word, a [MASK] after it, and at first the event."""
     newest = left_to_right(Slot(words[-1] if words else START, len(words)))
     mask = mask_beside(Slot(END, len(words) + 1), MASK)
     return Block([] if words else [caption_event(request.number, request.span)], [newest, mask])

@@ -16,7 +16,7 @@ A slot attends to the frames, to itself, and to each slot of its block whose `or
     a [MASK] beside position p    UNSEEN   p - 1
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple, Self
@@ -24,13 +24,16 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from eventcap.core.tensors import Tensors, send
 from eventcap.datasets.frames import Features, Span
+from eventcap.datasets.sampling.examples import Timeline
 
 UNSEEN = 2**30  # an order beyond every horizon, for a slot that no other attends to
 NO_TARGET = -1
 _ABSENT = -1  # the token of a padding slot
+_VIDEOS_A_GROUP = 8
 
 
 class EventToken(IntEnum):
@@ -69,6 +72,7 @@ class Row:
     captions: Sequence[Block] = ()
     events: Block | None = None
     hidden_frames: Sequence[int] = ()
+    timeline: Timeline | None = None  # for the span scorer
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,40 @@ class Blocks(Tensors):
 
 
 @dataclass(frozen=True)
+class Timelines(Tensors):
+    """The span scorer's input: the timelines of a batch, longest first."""
+
+    row: Tensor  # (videos,): the row that each belongs to
+    features: Tensor  # (videos, rows of features, width)
+    lengths: Tensor  # (videos,)
+    source_rows: Tensor  # (videos,)
+    events: Tensor  # (videos, events, 2), padded with empty spans
+
+    @classmethod
+    def stack(cls, timelines: dict[int, Timeline]) -> Self:
+        rows = sorted(timelines, key=lambda row: -len(timelines[row].features))
+        ordered = [timelines[row] for row in rows]
+        events = [torch.tensor([*each.events, (0, 0)], dtype=torch.float32) for each in ordered]
+        return cls(
+            torch.tensor(rows),
+            pad_sequence([torch.from_numpy(each.features) for each in ordered], batch_first=True),
+            torch.tensor([len(each.features) for each in ordered]),
+            torch.tensor([each.source_rows for each in ordered]),
+            pad_sequence(events, batch_first=True),
+        )
+
+    def groups(self) -> Iterator["Timelines"]:
+        """On a CPU, a few videos of similar length at a time, which saves padding. A GPU takes them all."""
+        size = _VIDEOS_A_GROUP if self.features.is_cpu else len(self.row)
+        for first in range(0, len(self.row), size):
+            part = slice(first, first + size)
+            features = self.features[part, : int(self.lengths[first])]
+            yield Timelines(
+                self.row[part], features, self.lengths[part], self.source_rows[part], self.events[part]
+            )
+
+
+@dataclass(frozen=True)
 class Rows(Tensors):
     """A batch of rows. Only the features go to the GPU: the CPU plans attention from the other fields."""
 
@@ -132,6 +170,7 @@ class Rows(Tensors):
     events: Blocks | None
     space: int = 0  # which of the network's input projections reads the features
     folds: Tensor | None = None  # (rows,): in training, the concept tagger's fold that each video is in
+    timelines: Timelines | None = None
 
     @classmethod
     def stack(cls, rows: Sequence[Row], space: int = 0) -> Self:
@@ -149,10 +188,13 @@ class Rows(Tensors):
 
         captions = stack_blocks([row.captions for row in rows])
         events = stack_blocks([[row.events] if row.events else [] for row in rows])
-        return cls(torch.from_numpy(features), present, torch.from_numpy(hidden), captions, events, space)
+        timelines = {number: row.timeline for number, row in enumerate(rows) if row.timeline}
+        frames = torch.from_numpy(features), present, torch.from_numpy(hidden)
+        return cls(*frames, captions, events, space, None, Timelines.stack(timelines) if timelines else None)
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, features=send(self.features, device))
+        timelines = self.timelines and replace(self.timelines, features=send(self.timelines.features, device))
+        return replace(self, features=send(self.features, device), timelines=timelines)
 
 
 def caption_event(number: int, span: Span) -> Slot:

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_valida
 
 from eventcap.core.settings import Dropout, Settings
 
-# These settings decide no weight's shape, so a run that starts from --init may change them.
+# A run that starts from --init may change these. None of them alters the shape of a weight that it has.
 ADJUSTABLE = {
     "clip_samples",
     "dropout",
@@ -15,6 +15,10 @@ ADJUSTABLE = {
     "max_vocabulary",
     "captions_an_event",
     "all_targets",
+    "span_scorer",
+    "span_noise",
+    "max_rows",
+    "train_on_windows",
 }
 
 
@@ -30,8 +34,10 @@ class ModelSettings(Settings):
     # The standard deviation of a random offset that training adds to all frames of a video alike. It keeps a
     # network from learning a small data set's videos by heart.
     feature_noise: NonNegativeFloat = 0.0
+    span_noise: NonNegativeFloat = 0.0  # likewise for the span scorer, whose noise changes every few rows
 
     max_frames: PositiveInt = 100
+    max_rows: PositiveInt = 256  # the span scorer reads this many rows of features without averaging them
     max_words: PositiveInt = 30
     max_vocabulary: PositiveInt = 10_000
     captions_an_event: PositiveInt = 5  # an event with more gets a new random choice in each epoch
@@ -44,6 +50,17 @@ class ModelSettings(Settings):
     all_targets: bool = True
     standardize_features: bool = True
     clip_samples: NonNegativeInt = 64  # captions drawn for a consensus on a clip; 0 decodes it greedily
+    span_scorer: bool = False  # whether events are found by scoring spans, in place of generating them
+    train_on_windows: bool = False  # whether training cuts long videos into windows, as prediction does
+
+    @property
+    def scorer_width(self) -> int:
+        return max(32, self.width // 8)
+
+    @property
+    def scorer_content(self) -> int:
+        """The width of the span scorer's view of a row. A narrow one can hardly learn videos by heart."""
+        return self.scorer_width // 2
 
     @model_validator(mode="after")
     def _check_width(self) -> Self:

@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eventcap import Prediction
-from eventcap.inference.windows import LONG, merge, plan_windows, window_around
+from eventcap.datasets.frames import LONG
+from eventcap.inference.windows import merge, plan_windows, window_around
 
 ROWS = st.integers(1, 2000)
 SECONDS = st.floats(0.1, 8000)
@@ -72,3 +73,9 @@ def test_one_windows_events_may_overlap():
 def test_a_repeated_event_stays_two_events():
     first, second = Prediction(10, 45, "a dog barks"), Prediction(105, 140, "a dog barks")
     assert merge(TWO_WINDOWS, [[first], [second]]) == [first, second]
+
+
+def test_pieces_of_different_events_are_not_joined_for_having_no_captions():
+    seen = [[(0, 60), (60, 90), (90, 100)], [(50, 60), (60, 90), (90, 150)]]
+    merged = merge(TWO_WINDOWS, [[Prediction(*span, "") for span in spans] for spans in seen])
+    assert [(event.start, event.end) for event in merged] == [(0, 60), (60, 90), (90, 150)]

@@ -1,4 +1,4 @@
-from itertools import product
+from itertools import combinations, product
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from eventcap.finetune.rows import CausalRows
 from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.sequences import Request
 from eventcap.models.decoding.settings import DecodingSettings
-from eventcap.models.uedvc.detection import detect, first_to_last, likeliest_span
+from eventcap.models.uedvc.detection import best_expected_span, first_to_last, generate_events
 from eventcap.models.uedvc.predict import UedvcDecoder
 from eventcap.models.uedvc.rows import Row, Rows
 
@@ -131,14 +131,14 @@ def test_cached_detection_equals_uncached(design):
     model = lively(design)
     if model.event.pointer:
         model.event.pointer.stop.bias.fill_(-5)
-    found = detect(model, encoded(model), max_events=6)
+    found = generate_events(model, encoded(model), max_events=6)
     assert max(map(len, found)) > 1 and len(found[2]) <= 1
 
     for video, detections in zip(VIDEOS, found, strict=True):
         spans = [detection.span for detection in detections]
         batch = Rows.stack([CAUSAL.detection(Example("", video.features, spans, []), None)])
         outputs = model.read_events(model.encode_video(batch, True), batch.events)
-        rule = likeliest_span if model.event.pointer else first_to_last
+        rule = best_expected_span if model.event.pointer else first_to_last
         assert list(map(tuple, rule(outputs.frame_logits)[:-1].tolist())) == spans
         for step, ((first, last), confidence) in enumerate(detections):
             chances = outputs.frame_logits[step].sigmoid()
@@ -152,14 +152,24 @@ def test_cached_detection_equals_uncached(design):
 def test_detection_can_end_at_once(design):
     model = network(design)
     (model.event.pointer.stop.bias.fill_(20) if design == "base" else model.event.classifier.bias.fill_(-20))
-    assert detect(model, encoded(model), max_events=6) == [[], [], []]
+    assert generate_events(model, encoded(model), max_events=6) == [[], [], []]
 
 
 @given(st.lists(st.integers(-9, 9), min_size=1, max_size=15))
-def test_the_likeliest_span_equals_brute_force(logits):
-    [[first, last]] = likeliest_span(torch.tensor([logits], dtype=torch.float)).tolist()
-    runs = [logits[start:end] for start in range(len(logits)) for end in range(start + 1, len(logits) + 1)]
-    assert first < last and sum(logits[first:last]) == max(map(sum, runs))
+def test_the_span_with_the_best_expected_tiou_equals_brute_force(logits):
+    chances = torch.tensor(logits, dtype=torch.float).sigmoid()
+
+    def expected_tiou(first, last):
+        overlap = chances[first:last].sum()
+        return (overlap / (last - first + chances.sum() - overlap)).item()
+
+    [[first, last]] = best_expected_span(torch.tensor([logits], dtype=torch.float)).tolist()
+    best = max(expected_tiou(*span) for span in combinations(range(len(logits) + 1), 2))
+    assert expected_tiou(first, last) == pytest.approx(best, rel=1e-3)
+
+
+def test_an_unsure_span_does_not_shrink_to_one_frame():
+    assert best_expected_span(torch.tensor([[-9.0, -1, -0.5, -1, -1, -9]])).tolist() == [[1, 5]]
 
 
 def test_the_papers_rule_spans_the_first_one_to_the_last():

@@ -1,0 +1,52 @@
+"""What a detector needs to know of its training events, from a few evenly spaced videos."""
+
+from collections.abc import Iterator
+from statistics import median
+
+import numpy as np
+
+from eventcap.core.types import Event, Video
+from eventcap.datasets.sampling.mixture import Mixture
+from eventcap.datasets.sampling.statistics import long_duration
+from eventcap.datasets.shards.read import Shards
+
+_VIDEOS, _VIDEOS_READ = 256, 16  # of each source: those whose annotations are read, and whose features are
+_LONG_EVENTS_A_WINDOW = 5
+_LEAST_OVERLAP = 0.1  # neighbouring events may always share a few rows
+
+
+def window_duration(train: Mixture, max_frames: int) -> float:
+    """The seconds that a model reads at once: a long video's, or fewer if events would vanish in so many.
+
+    A window has room for several long events, and for at least `max_frames` rows of features.
+    """
+    lengths = [event.end - event.start for video, *_ in _timed_videos(train) for event in video.events]
+    if not lengths:
+        return long_duration(train)
+    sampled = _timed_videos(train, _VIDEOS_READ)
+    seconds_a_row = median(video.duration / len(shards.features(index)) for video, shards, index in sampled)
+    window = max(_LONG_EVENTS_A_WINDOW * float(np.quantile(lengths, 0.95)), max_frames * seconds_a_row)
+    return min(long_duration(train), window)
+
+
+def usual_overlap(train: Mixture) -> float:
+    """The tIoU with another event of its video that 95% of the events stay under."""
+    overlaps = [overlap for video, *_ in _timed_videos(train) for overlap in _largest_overlaps(video.events)]
+    return max(float(np.quantile(overlaps or [0], 0.95)), _LEAST_OVERLAP)
+
+
+def _largest_overlaps(events: tuple[Event, ...]) -> list[float]:
+    starts, ends = np.array([(event.start, event.end) for event in events]).T
+    shared = np.minimum.outer(ends, ends) - np.maximum.outer(starts, starts)
+    hulls = np.maximum.outer(ends, ends) - np.minimum.outer(starts, starts)
+    np.fill_diagonal(shared, 0)
+    return list((shared / hulls.clip(min=1e-9)).max(axis=1))
+
+
+def _timed_videos(train: Mixture, most: int = _VIDEOS) -> Iterator[tuple[Video, Shards, int]]:
+    """About `most` evenly spaced videos with timed events from each source, and where each is stored."""
+    for shards in (source.shards for source in train.sources if source.shards.has_timed_events):
+        spaced = np.linspace(0, len(shards) - 1, min(_VIDEOS, len(shards))).astype(int).tolist()
+        videos = ((shards.references(index)[0].video, shards, index) for index in spaced)
+        timed = [each for each in videos if each[0].events and not each[0].clip]
+        yield from timed[:: max(len(timed) // most, 1)]
