@@ -31,6 +31,9 @@ from eventcap.weakly.settings import WeaklySettings
 FORMAT_VERSION = 2
 PRESETS = ("tiny", "small", "base", "paper")
 _MODELS = ("init", "concept_model")
+_FITTING = "fit_to_data"  # the section of a preset that launch/schedule.py reads
+# A file with all these keys is a run's own config.yaml, which held every setting of its day.
+_WRITTEN_BY_A_RUN = {"train_concepts", "ignore_feature_space", "new_feature_space", "concepts", "weakly"}
 # These settings suit one job and its machines, so the next job of the same run does not inherit them.
 _PER_JOB_SETTINGS = {
     "stop_after_minutes",
@@ -79,6 +82,11 @@ class Config(Settings):
         """The fixed address that `load_config` resolved each model alias to."""
         return self._versions
 
+    def unchosen(self) -> set[str]:
+        """The dotted names of the settings that the user has left to the preset or to their defaults."""
+        now = flatten(self.model_dump(mode="json"))
+        return {name for name, value in self._origin.defaulted.items() if now.get(name) == value}
+
     def resumed_in(self, out: Path, overwrite: bool = False) -> "Config":
         """This config, with the settings and model versions of the run in `out` where the user chose none."""
         if self._origin.file:
@@ -86,8 +94,7 @@ class Config(Settings):
         if overwrite:
             return self
         config = self._with_versions_of(out)
-        now = flatten(config.model_dump(mode="json"))
-        defaulted = {name for name, value in self._origin.defaulted.items() if now.get(name) == value}
+        now, defaulted = flatten(config.model_dump(mode="json")), config.unchosen()
         stored = _stored_run(out, None if "preset" in defaulted else self.preset) if defaulted else {}
         if not stored:
             return config
@@ -144,7 +151,7 @@ def load_config(
     sources = [str(each) for each in ([train] if isinstance(train, str | PathLike) else train)]
     chosen = {"train": sources or None, "val": val and str(val), "init": init, "preset": preset}
     given |= {key: value for key, value in chosen.items() if value is not None}
-    given = _overridden(given, settings or {})
+    given = _overridden(given, steps_over_epochs(settings or {}))
     run = None if out is None else Path(out)
     stored = _stored_run(run, given.get("preset")) if run else {}
     if not given.get("train", stored.get("train")):
@@ -159,6 +166,7 @@ def load_config(
         start = load_as(UedvcModel, given["init"]) if given.get("init") else None
     preset_name = given.get("preset", stored.get("preset", start.preset if start else "base"))
     defaults = _read_preset(preset_name) | {"preset": preset_name}
+    defaults.pop(_FITTING, None)
     if start and start.preset == preset_name:
         defaults["model"] = next(iter(start.networks.values())).module.settings.model_dump()
     source = f"{file} and the flags" if file else "Settings"
@@ -173,6 +181,17 @@ def load_config(
             run, {n: value for n, value in stored.items() if n not in explicit and value != fresh.get(n)}
         )
     return config
+
+
+def steps_over_epochs(settings: Mapping[str, object]) -> dict[str, object]:
+    """Add to single values, so that a number of steps among them overrides the epochs of a config below."""
+    stages = [name.removesuffix(".steps") for name in settings if name.endswith(".steps")]
+    return {f"{stage}.epochs": None for stage in stages if stage in Config.model_fields} | dict(settings)
+
+
+def read_fitting(preset: str) -> dict[str, Any]:
+    """The section of a preset that says how its schedules follow the size of the data."""
+    return _read_preset(preset).get(_FITTING, {})
 
 
 def class_defaults() -> dict[str, Any]:
@@ -254,6 +273,8 @@ def _read_preset(name: str) -> dict[str, Any]:
 def _read_file(path: Path) -> dict[str, Any]:
     content = {"format_version": FORMAT_VERSION, **nest(read_settings_file(path), path)}
     check_format_version(content, FORMAT_VERSION, path)
+    if content.keys() >= _WRITTEN_BY_A_RUN:  # settings that came later repeat that run, not today's preset
+        content = _merged(nest(class_defaults(), path), content)
     return content | {"format_version": FORMAT_VERSION}  # format 1 only lacks settings that came later
 
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _LOOP_FLAGS = (
     "steps",
+    "epochs",
+    "patience",
     "batch_size",
     "micro_batch_size",
     "learning_rate",
@@ -49,7 +51,11 @@ class TrainingFlags:
     config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
     """A YAML file of settings, such as an earlier run's config.yaml."""
     steps: int | None = None
-    """Optimiser steps, for each stage."""
+    """Optimiser steps, for each stage. By default the preset's, or fewer on a small data set."""
+    epochs: float | None = None
+    """Passes over the data, for each stage, instead of --steps."""
+    patience: int | None = None
+    """Stop early, once this many validations in a row are worse than the best."""
     seed: int | None = None
     """The seed of the initial weights, the order of the data, the masks and dropout."""
     batch_size: int | None = None
@@ -101,13 +107,19 @@ class TrainingFlags:
 
     def settings(self, *stages: str) -> dict[str, object]:
         """The single values that the flags give, by dotted name."""
+        if self.steps is not None and self.epochs is not None:
+            raise EventcapError("--steps and --epochs both say how long to train. Give one of them.")
         flags = {f"{stage}.{name}": getattr(self, name) for stage in stages for name in _LOOP_FLAGS}
         flags |= {"seed": self.seed, "weights": self.weights or None, "stitch": self.stitch or None}
         flags |= {"ignore_feature_space": self.ignore_feature_space or None} | self._own()
         from_json = _read_deepspeed_config(self.deepspeed_config) if self.deepspeed_config else {}
         settings = {f"{stage}.{name}": value for stage in stages for name, value in from_json.items()}
         settings |= dict(parse_setting(text) for group in self.set for text in group)
-        return settings | {name: value for name, value in flags.items() if value is not None}
+        settings |= {name: value for name, value in flags.items() if value is not None}
+        for stage in stages:
+            if f"{stage}.steps" in settings:  # as in --epochs 3 --set finetune.steps=50
+                settings.pop(f"{stage}.epochs", None)
+        return settings
 
     def _own(self) -> dict[str, object]:
         """The settings that a subclass's flags give, by dotted name."""

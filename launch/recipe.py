@@ -1,30 +1,37 @@
 """`train`: pretrain, fine-tune, predict and evaluate, each stage in a run folder of its own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from eventcap.core.console import say
-from eventcap.core.distributed.world import join_world
+from eventcap.core.distributed.world import World, join_world
+from eventcap.core.errors import RunStopped
 from eventcap.core.files import json_bytes, read_json
 from eventcap.core.outputs import check_file, write_file
 from eventcap.core.types import AnyPath
 from eventcap.datasets.annotations.predictions import is_own_predictions
 from eventcap.datasets.features.spaces import find_space
-from eventcap.datasets.sampling.mixture import Data
+from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.evaluation.evaluate import evaluate
+from eventcap.evaluation.inputs import PREDICTIONS_FILE
 from eventcap.finetune.settings import Job
 from eventcap.finetune.task import choose_job
 from eventcap.finetune.validation import make_validator
 from eventcap.inference.predict import predict
-from eventcap.launch.config import Config
+from eventcap.launch.config import Config, with_settings
+from eventcap.launch.schedule import fitted_settings
 from eventcap.launch.training import model_identity, open_data, run_folder, run_stage, training
-from eventcap.models.folder import load_as, save_model
+from eventcap.models.folder import load_as, load_model, save_model
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.registry.provenance import SCORES_FILE
 from eventcap.training.engine import BatchPlan
-from eventcap.training.run_folder import set_aside, stored_identity
+from eventcap.training.loop import require_validation
+from eventcap.training.reporter import as_stage
+from eventcap.training.run_folder import RunFolder, set_aside, stored_identity
+from eventcap.training.tracking import Tracker, under_run
 
-PREDICTIONS_FILE = "predictions.json"
 _STAGE_FOLDERS = [
     "concepts",
     *(stage + job for stage in ("pretrain", "finetune") for job in ("", "-detection", "-captioning")),
@@ -42,8 +49,13 @@ def run_recipe(config: Config, out: AnyPath, *, register: str | None = None, ove
 
 def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
     world, data = join_world(), open_data(config)
+    sources = sources_by_stage(config, data)
+    if sources["finetune"].checksum != data.train.checksum:
+        say(f"All the sources are pretrained on. Fine-tuning is on {sources['finetune'].label}.")
+    # The result counts as the user's choice, so that no stage fits its schedule a second time.
+    config = with_settings(config, fitted_settings(config, sources), "The schedule")
     target = for_target_sources(config, data)
-    job = choose_job(config.finetune.task, open_data(target).train)
+    job = choose_job(config.finetune.task, sources["finetune"])
     jobs: list[Job] = [job]
     if job == "both" and config.pretrain.detector_lambda is not None:
         jobs = ["detection", "captioning"]
@@ -51,6 +63,7 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
     # Check now for whatever would stop fine-tuning, and not after hours of pretraining.
     for settings in (config.pretrain, config.finetune):
         BatchPlan.make(settings, world)
+        require_validation(settings, data.val is not None)
     for each in jobs:
         make_validator(data.val, each, config.finetune)
 
@@ -60,15 +73,31 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
     with run.claimed(world):
         world.on_leader(lambda: _check_result_files(config, out, overwrite))
         world.on_leader(run.write_config)
-        if config.train_concepts:
-            concepts = run_stage("concepts", target, out / "concepts", overwrite=overwrite).absolute()
-            config = config.model_copy(update={"concept_model": concepts, "train_concepts": False})
-        suffixes = {each: f"-{each}" if len(jobs) > 1 else "" for each in jobs}
-        models = [_train_for(each, config, target, out, suffixes[each], overwrite) for each in jobs]
-        world.on_leader(lambda: _merge_models(models, run.model))
-        world.on_leader(lambda: _check_result_files(config, out, overwrite))  # one may have come since
-        _score(target, job, run.model, out)
+        with _parent_run(run, world) as tracker:
+            if config.train_concepts:
+                concepts = run_stage("concepts", target, out / "concepts", overwrite=overwrite).absolute()
+                config = config.model_copy(update={"concept_model": concepts, "train_concepts": False})
+            models = [_train_for(each, jobs, config, target, out, overwrite) for each in jobs]
+            world.on_leader(lambda: _merge_models(models, run.model))
+            world.on_leader(lambda: _check_result_files(config, out, overwrite))  # one may have come since
+            scores = _score(target, job, run.model, out)
+            if tracker and scores:
+                tracker.sum_up({f"val_{name}": scores[name] for name in scores}, {}, [out / SCORES_FILE])
     return run.model
+
+
+@contextmanager
+def _parent_run(run: RunFolder, world: World) -> Iterator[Tracker | None]:
+    """Open the recipe's MLflow run, whose children the stages become. Only rank 0 gets its tracker."""
+    try:
+        if world.leads:
+            with Tracker(run, []) as tracker, under_run(tracker.run_id):
+                yield tracker
+        else:
+            yield None
+    except RunStopped:
+        world.wait_for_all()  # a launcher kills rank 0 when another rank exits, perhaps as it closes the run
+        raise
 
 
 def _check_result_files(config: Config, out: Path, overwrite: bool) -> None:
@@ -76,6 +105,13 @@ def _check_result_files(config: Config, out: Path, overwrite: bool) -> None:
     if config.val:
         check_file(out / PREDICTIONS_FILE, is_own_predictions, overwrite=overwrite)
         check_file(out / SCORES_FILE, lambda file: "baseline_fits" in read_json(file), overwrite=overwrite)
+
+
+def sources_by_stage(config: Config, data: Data) -> dict[str, Mixture]:
+    """The data that each stage of the recipe trains on."""
+    target = for_target_sources(config, data)
+    chosen = data.train if target.train == config.train else open_data(target).train
+    return {"concepts": chosen, "pretrain": data.train, "finetune": chosen}
 
 
 def for_target_sources(config: Config, data: Data) -> Config:
@@ -89,9 +125,6 @@ def for_target_sources(config: Config, data: Data) -> Config:
     same_features = [number for number, source in enumerate(sources) if source.space == space]
     alike = [n for n in same_features if sources[n].shards.has_timed_events == example.has_timed_events]
     chosen = alike or same_features
-    if len(chosen) < len(sources):
-        names = ", ".join(sources[number].shards.label for number in chosen)
-        say(f"All the sources are pretrained on. Fine-tuning is on {names}.")
     return config.model_copy(
         update={
             "train": [config.train[number] for number in chosen],
@@ -100,20 +133,29 @@ def for_target_sources(config: Config, data: Data) -> Config:
     )
 
 
-def _train_for(job: Job, config: Config, target: Config, out: Path, suffix: str, overwrite: bool) -> Path:
+def _train_for(job: Job, jobs: list[Job], config: Config, target: Config, out: Path, overwrite: bool) -> Path:
+    """Pretrain and fine-tune the network for `job`, which is one of the recipe's `jobs`."""
+    suffix = f"-{job}" if len(jobs) > 1 else ""
+    pretrain_rows, finetune_rows = (
+        each.steps * each.batch_size for each in (config.pretrain, config.finetune)
+    )
+    later_rows = (len(jobs) - 1 - jobs.index(job)) * (pretrain_rows + finetune_rows)
     if job == "detection" and (share := config.pretrain.detector_lambda) is not None:
         say(f"The detector is pretrained at pretrain.detector_lambda, {share:.3g}, not at --lambda.")
         config = config.model_copy(update={"pretrain": config.pretrain.model_copy(update={"lambda_": share})})
-    pretrained = _run_stage("pretrain", config, out / f"pretrain{suffix}", overwrite)
+    pretrained = _run_stage(
+        "pretrain", config, out / f"pretrain{suffix}", finetune_rows + later_rows, overwrite
+    )
     finetune = target.finetune.model_copy(update={"task": job})
     start = {"init": pretrained.absolute(), "concept_model": None, "train_concepts": False}
     config = target.model_copy(update={"finetune": finetune, **start})
-    return _run_stage("finetune", config, out / f"finetune{suffix}", overwrite)
+    return _run_stage("finetune", config, out / f"finetune{suffix}", later_rows, overwrite)
 
 
-def _run_stage(stage: str, config: Config, run: Path, overwrite: bool) -> Path:
+def _run_stage(stage: str, config: Config, run: Path, later_rows: int, overwrite: bool) -> Path:
     join_world().on_leader(lambda: _set_aside_if_stale(run, config))
-    return run_stage(stage, config, run, overwrite=overwrite)
+    with as_stage(run.name, later_rows):
+        return run_stage(stage, config, run, overwrite=overwrite)
 
 
 def _set_aside_if_stale(run: Path, config: Config) -> None:
@@ -128,15 +170,18 @@ def _set_aside_if_stale(run: Path, config: Config) -> None:
 
 
 def _merge_models(folders: list[Path], out: Path) -> None:
+    if len(folders) == 1:
+        save_model(load_model(folders[0]), out)
+        return
     models = [load_as(UedvcModel, folder) for folder in folders]
     networks = {role: network for model in models for role, network in model.networks.items()}
     save_model(replace(models[0], networks=networks), out)
 
 
-def _score(config: Config, job: Job, model: Path, out: Path) -> None:
+def _score(config: Config, job: Job, model: Path, out: Path) -> dict[str, float]:
     if (val := config.val) is None:
         say(f"The model is {model}. With --val, it would also be scored.")
-        return
+        return {}
     predict(
         model,
         val,
@@ -145,10 +190,10 @@ def _score(config: Config, job: Job, model: Path, out: Path) -> None:
         ignore_feature_space=config.ignore_feature_space,
         overwrite=True,  # `_check_result_files` has just checked this path
     )
-    join_world().on_leader(lambda: _evaluate(config, val, out, given_events=job == "captioning"))
+    return join_world().on_leader(lambda: _evaluate(config, val, out, given_events=job == "captioning"))
 
 
-def _evaluate(config: Config, val: str, out: Path, given_events: bool) -> None:
+def _evaluate(config: Config, val: str, out: Path, given_events: bool) -> dict[str, float]:
     report = evaluate(
         out / PREDICTIONS_FILE,
         references=val,
@@ -158,3 +203,4 @@ def _evaluate(config: Config, val: str, out: Path, given_events: bool) -> None:
     )
     write_file(out / SCORES_FILE, json_bytes(report.to_json(), indent=2))
     report.show()
+    return dict(report.scores)

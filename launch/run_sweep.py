@@ -11,10 +11,11 @@ from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
 from eventcap.core.settings import Settings
 from eventcap.core.types import AnyPath
-from eventcap.datasets.sampling.mixture import Data
+from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.launch import trial_rank
-from eventcap.launch.config import Config, with_settings
-from eventcap.launch.recipe import for_target_sources
+from eventcap.launch.config import Config, steps_over_epochs, with_settings
+from eventcap.launch.recipe import for_target_sources, sources_by_stage
+from eventcap.launch.schedule import fitted_settings
 from eventcap.launch.stages import RECIPE, STAGES, swept_stages
 from eventcap.launch.training import open_data, run_folder, stored_settings, training
 from eventcap.training.engine import BatchPlan
@@ -78,6 +79,9 @@ def _for_sweeping(config: Config, sweep: Sweep, data: Data) -> Config:
     if "pretrain.lambda" in sweep.space and config.pretrain.detector_lambda is not None:
         say("pretrain.detector_lambda is left out, so that a trial's λ decides its detection too.")
         shared["pretrain.detector_lambda"] = None
+    # Trials get the same steps, unless the user gives epochs, which each trial turns into steps of its own.
+    fitted = fitted_settings(config, _sources(config, sweep.command, data), sweep.space)
+    shared |= {name: value for name, value in fitted.items() if not name.endswith(".epochs")}
     score = STAGES[stages[-1]].sweep_score
     assert score
     judged_on = open_data(for_target_sources(config, data)) if stages == RECIPE else data
@@ -87,6 +91,10 @@ def _for_sweeping(config: Config, sweep: Sweep, data: Data) -> Config:
             "Trials are ranked by validation loss, which misleads if a swept setting changes the loss itself."
         )
     return with_settings(config, shared | {f"{stages[-1]}.best_by": best_by}, "The sweep")
+
+
+def _sources(config: Config, command: str, data: Data) -> dict[str, Mixture]:
+    return sources_by_stage(config, data) if command == "train" else {command: data.train}
 
 
 def _trials(config: Config, sweep: Sweep, out: Path, ranks: int) -> list[Trial]:
@@ -125,7 +133,12 @@ def _check_name(name: str, config: Config, sweep: Sweep) -> None:
 
 def _trial(shared: Config, command: str, point: Point, seed: int, out: Path, ranks: int) -> Trial:
     source = f"The trial with {', '.join(f'{name}={shown(value)}' for name, value in point.items())}"
-    config = with_settings(shared, point | {"seed": seed}, source)
+    config = with_settings(shared, steps_over_epochs(point) | {"seed": seed}, source)
+    # Use the parsed values, so that 1e-3 and 0.001 are the same trial.
+    point = {name: _look_up(stored_settings(config), name) for name in point}
+    if any(getattr(config, stage).epochs for stage in swept_stages(command)):
+        steps = fitted_settings(config, _sources(config, command, open_data(config)))
+        config = with_settings(config, steps, source)
     stages = [stage for stage in swept_stages(command) if stage != "concepts" or config.train_concepts]
     try:
         world = World(0, ranks, torch.device("cpu"))
@@ -144,15 +157,12 @@ def _trial(shared: Config, command: str, point: Point, seed: int, out: Path, ran
     if ranks > 1:  # record the sizes, so that one process given this config draws the same dropout
         sizes = {f"{stage}.micro_batch_size": plan.micro_batch_size for stage, plan in plans.items()}
         config = with_settings(config, sizes, source)
-    # Use the parsed values, so that 1e-3 and 0.001 are the same trial.
-    settings = stored_settings(config)
-    point = {name: _look_up(settings, name) for name in point}
     return Trial(
         folder=out / "trials" / trial_name(point, seed),
         command=command,
         point=point,
         config=config.model_dump(mode="json"),
-        public_config=settings,
+        public_config=stored_settings(config),
         stages=stages,
     )
 

@@ -26,6 +26,8 @@ class Stage(NamedTuple):
     # Chooses the score that judges a sweep's trials, given the user's choice. None if it cannot be swept.
     sweep_score: Callable[["Config", "Data", str | None], str] | None = None
     shared_settings: tuple[str, ...] = ("model",)  # the sections that it reads besides its own
+    # Whether a row of its batches holds a single caption, rather than a video with all its captions.
+    one_caption_a_row: Callable[["Config"], bool] = lambda config: not config.model.shared_frames
 
 
 def _concept_tagging(config: "Config", data: "Data", out: Path) -> tuple["Config", "Task[Any]"]:
@@ -107,6 +109,7 @@ STAGES = {
             "Train the BiLSTM whose hidden states are concept features.",
             TrainingFlags,
             _concept_tagging,
+            one_caption_a_row=lambda config: False,
         ),
         Stage("pretrain", "Pretrain with MLM, MVFR and MEFM.", PretrainFlags, _pretraining),
         Stage(
@@ -116,6 +119,9 @@ STAGES = {
             _finetuning,
             slurm_template="finetune",
             sweep_score=_finetuning_score,
+            one_caption_a_row=lambda config: (
+                not (config.model.shared_frames or config.finetune.task == "detection")
+            ),
         ),
         Stage(
             "weakly",
@@ -125,6 +131,7 @@ STAGES = {
             slurm_template="weakly",
             sweep_score=_weak_score,
             shared_settings=(),
+            one_caption_a_row=lambda config: not config.weakly.shared_frames,
         ),
     )
 }

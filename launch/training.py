@@ -18,7 +18,8 @@ from eventcap.datasets.features.spaces import match_space
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.datasets.shards.locations import without_secrets
 from eventcap.datasets.shards.read import Shards
-from eventcap.launch.config import Config, class_defaults
+from eventcap.launch.config import Config, class_defaults, with_settings
+from eventcap.launch.schedule import announce, fitted_settings
 from eventcap.launch.stages import STAGES
 from eventcap.models.folder import find_model
 from eventcap.pretrain.own_task import OwnTask
@@ -118,6 +119,7 @@ def run_task(
     rates = dict(learning_rates or {})
     with training(config, Path(out), None, overwrite) as config:
         world, data = join_world(), open_data(config)
+        config = _fitted("pretrain", config, data)
         task = OwnTask(network, losses, rates, data, config.pretrain, config.model.max_frames, config.seed)
         run = run_folder(config, data, Path(out), type(network).__name__, ["pretrain"], overwrite)
         run.identity.update(losses=dict(losses), learning_rates=rates)
@@ -136,15 +138,21 @@ def run_stage(
     """Train the stage of that name in `STAGES`."""
     with training(config, Path(out), register, overwrite) as config:
         world, data = join_world(), open_data(config)
-        config, task = STAGES[name].make_task(config, data, Path(out))
+        config, task = STAGES[name].make_task(_fitted(name, config, data), data, Path(out))
         with closing(task):
             run = run_folder(config, data, Path(out), name, [name], overwrite)
             if task.best_by and "best_by" in run.identity[name]:  # record the score that the task chose
                 run.identity[name]["best_by"] = task.best_by
             if losses:
                 run.identity["losses"] = {loss.name: loss.weight for loss in losses}
+            world.on_leader(lambda: announce(name, config, data, task.vocabulary))
             fit(WithLosses(task, losses) if losses else task, getattr(config, name), run, world, config.seed)
     return run.model
+
+
+def _fitted(stage: str, config: Config, data: Data) -> Config:
+    changes = fitted_settings(config, {stage: data.train})
+    return with_settings(config, changes, "The schedule") if changes else config
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
 from eventcap.core.tensors import send
-from eventcap.training.task import Batch, ForwardPass, Inputs, ParameterGroup, Rehearsal, Task
+from eventcap.training.task import Batch, CaptionPair, ForwardPass, Inputs, ParameterGroup, Rehearsal, Task
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,9 @@ class WithLosses(Task[Inputs]):
 
     def validation_scores(self, world: World) -> dict[str, float]:
         return self._task.validation_scores(world)
+
+    def validation_captions(self) -> list[CaptionPair]:
+        return self._task.validation_captions()
 
     def save_model(self, folder: Path) -> None:
         self._task.save_model(folder)

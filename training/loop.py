@@ -16,7 +16,7 @@ from eventcap.training.checkpoints import Checkpoints, RunState
 from eventcap.training.engine import BatchPlan, Engine, OptimizerState, learning_rate
 from eventcap.training.loader import load_steps
 from eventcap.training.precision import matrix_rate, steady_memory
-from eventcap.training.reporter import Record, reporting
+from eventcap.training.reporter import Record, Report, reporting
 from eventcap.training.run_folder import RunFolder
 from eventcap.training.settings import LoopSettings
 from eventcap.training.task import Batch, Task
@@ -27,20 +27,32 @@ def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, s
     """Train to `settings.steps`, from the run's newest checkpoint if it has one.
 
     The run's model is the best one by validation, or the latest where there is no validation data.
+    With `settings.patience`, the run ends early once validation has stopped improving.
     A signal or the time budget raises `RunStopped` on all ranks, once the step is finished and saved.
     """
     BatchPlan.make(settings, world)  # check the batch sizes first, so that a mistake leaves no folder behind
+    require_validation(settings, task.best_by is not None)
     start_deepspeed(world)
     world.require_same({**run.identity, "settings": settings.model_dump()})
     with world.watched(60 * settings.timeout_minutes) as progress, run.claimed(world):
         job = _Job(task, settings, run, world, seed, progress)
-        with reporting(run, job.state.step, settings.steps, world) as report:
+        with reporting(run, job.state.step, settings, world) as report:
             job.train(report)
         job.engine.release()
 
+    if job.out_of_patience and job.state.step < settings.steps:
+        say(
+            f"Stopped early at step {job.state.step} of {settings.steps}, since validation {task.best_by} "
+            f"has not improved. To train on, raise --patience from {settings.patience}."
+        )
     best = job.state.best_step
     choice = f", from step {best}, the best by validation {task.best_by}" if best else ""
     say(f"The model is {run.model}{choice}.")
+
+
+def require_validation(settings: LoopSettings, has_validation: bool) -> None:
+    if settings.patience and not has_validation:
+        raise EventcapError("--patience stops a run by its validation scores. Pass --val SHARDS.")
 
 
 class _Job:
@@ -70,7 +82,17 @@ class _Job:
         self.state = self.state.model_copy(update={"micro_batch_size": self._plan.micro_batch_size})
         progress()
 
-    def train(self, report: Callable[[Record], None]) -> None:
+    @property
+    def out_of_patience(self) -> bool:
+        """Whether to stop early. This follows from the saved state, so all ranks and later jobs agree."""
+        step, best, settings = self.state.step, self.state.best_step, self._settings
+        if not (settings.patience and best):
+            return False
+        return step // settings.validate_every - best // settings.validate_every >= settings.patience
+
+    def train(self, report: Report) -> None:
+        if self.out_of_patience:
+            return
         settings = self._settings
         steps = range(self.state.step, settings.steps)
         started = saved = time.perf_counter()
@@ -91,16 +113,19 @@ class _Job:
                 seconds = time.perf_counter() - started
                 record = self._record(batches[0], losses, totals, seconds, waited) | figures
 
-                last = self.state.step == settings.steps
+                last, captions = self.state.step == settings.steps, []
                 if self._task.best_by and (last or self.state.step % settings.validate_every == 0):
                     record |= self._validation(self._task.best_by)
-                report(record)
+                    last, captions = last or self.out_of_patience, self._task.validation_captions()
+                report(record, captions)
 
                 due = self.state.step % settings.checkpoint_every == 0 or totals["overdue"]
                 if due or last or totals["stop"] or self.state.best_step == self.state.step:
                     self._save()
                     saved = time.perf_counter()
-                if totals["stop"] and not last:
+                if last:
+                    break
+                if totals["stop"]:
                     raise self._stopped(cause)
                 started = time.perf_counter()
 
@@ -213,7 +238,8 @@ def _validate(task: Task[Any], world: World, batch_size: int) -> dict[str, float
     targets: Counter[str] = Counter()
     videos: set[str] = set()
     for batch in task.validation_batches(world, batch_size):
-        sums.update({name: loss.item() for name, loss in task.loss(batch.inputs.to(world.device)).items()})
+        found = task.loss(batch.inputs.to(world.device))
+        sums.update({name: found[name].item() for name in batch.targets})
         targets.update(batch.targets)
         videos.update(batch.video_ids)
     total_targets = world.sum_any(targets)

@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -11,20 +12,35 @@ from eventcap.core.console import progress_bar, say
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import RunStopped
 from eventcap.training.run_folder import RunFolder
+from eventcap.training.settings import LoopSettings
+from eventcap.training.task import CaptionPair
 from eventcap.training.tracking import Tracker
 
 _SECONDS_BETWEEN_LINES = 30  # in a log file, where no bar can be drawn
 _HEADLINE = ("val_loss", "val_f1", "val_cider", "val_meteor", "val_soda_c")
+_CAPTIONS_SHOWN = 5  # in the terminal; MLflow gets them all
 
 Record = dict[str, Any]
+Report = Callable[[Record, Sequence[CaptionPair]], None]
+_stage: ContextVar[tuple[str | None, int]] = ContextVar("stage", default=(None, 0))
 
 
 @contextmanager
-def reporting(run: RunFolder, done: int, steps: int, world: World) -> Iterator[Callable[[Record], None]]:
+def as_stage(name: str, later_rows: int) -> Iterator[None]:
+    """Report the run in this block as the stage `name` of a recipe that trains on `later_rows` after it."""
+    token = _stage.set((name, later_rows))
+    try:
+        yield
+    finally:
+        _stage.reset(token)
+
+
+@contextmanager
+def reporting(run: RunFolder, done: int, settings: LoopSettings, world: World) -> Iterator[Report]:
     """Yield the function that reports a step's record. The function does nothing on ranks other than 0."""
     # Ranks wait for rank 0 to close the logs, since a launcher kills all ranks when the first one exits.
     try:
-        with _reporting(run, done, steps) if world.leads else nullcontext(lambda record: None) as report:
+        with _reporting(run, done, settings) if world.leads else nullcontext(lambda *_: None) as report:
             yield report
     except RunStopped:
         world.wait_for_all()
@@ -33,37 +49,38 @@ def reporting(run: RunFolder, done: int, steps: int, world: World) -> Iterator[C
 
 
 @contextmanager
-def _reporting(run: RunFolder, done: int, steps: int) -> Iterator[Callable[[Record], None]]:
+def _reporting(run: RunFolder, done: int, settings: LoopSettings) -> Iterator[Report]:
     tracker = Tracker(run, run.rewind(done))
+    name, later_rows = _stage.get()
+    name, steps = name or run.stage, settings.steps
     bar = progress_bar()
-    line = bar.add_task(run.stage, total=steps, completed=done, status="")
+    line = bar.add_task(name, total=steps, completed=done, status="")
     recent: deque[Record] = deque(maxlen=50)  # batch types differ in cost and loss, so show an average
     said_at = -float("inf")
 
-    def report(record: Record) -> None:
+    def report(record: Record, captions: Sequence[CaptionPair]) -> None:
         nonlocal said_at
         run.log(record)
-        tracker.log(record)
+        tracker.log(record, captions)
         recent.append(record)
         step, status = record["step"], _status(recent)
-        bar.update(line, completed=step, status=status)
+        pace = sum(past["seconds"] for past in recent) / len(recent)
+        left = timedelta(seconds=round(pace * (steps - step)))
+        # Later stages train the same network, so their rows are taken to cost what this stage's do.
+        later = timedelta(seconds=round(pace * later_rows / settings.batch_size))
+        overall = f"  (about {left + later} for all stages)" if later_rows else ""
+        bar.update(line, completed=step, status=status + overall)
         if bar.disable and (step == steps or time.monotonic() - said_at > _SECONDS_BETWEEN_LINES):
-            left = (steps - step) * sum(past["seconds"] for past in recent) / len(recent)
-            say(f"{run.stage} {step}/{steps}  {status}  {timedelta(seconds=round(left))} left")
+            say(f"{name} {step}/{steps}  {status}  {left} left{overall}")
             said_at = time.monotonic()
         if figures := [f"{key.removeprefix('val_')} {record[key]:.2f}" for key in _HEADLINE if key in record]:
-            say(f"{run.stage} {step}/{steps}  validation: {', '.join(figures)}")
+            say(f"{name} {step}/{steps}  validation: {', '.join(figures)}")
+        for pair in captions[:_CAPTIONS_SHOWN]:
+            say(f"  {pair.video}  true       {pair.true_span:>13}  {pair.true_caption}")
+            say(f"  {'':{len(pair.video)}}  predicted  {pair.predicted_span:>13}  {pair.predicted_caption}")
 
-    status = "FAILED"
-    try:
-        with bar:
-            yield report
-        status = "FINISHED"
-    except (RunStopped, KeyboardInterrupt):
-        status = "KILLED"
-        raise
-    finally:
-        tracker.close(status)
+    with tracker, bar:
+        yield report
 
 
 def _status(recent: deque[Record]) -> str:

@@ -12,6 +12,8 @@ _SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 class LoopSettings(Settings):
     steps: PositiveInt = 20_000
+    epochs: PositiveFloat | None = None  # passes over the data, which become `steps` when a run starts
+    patience: PositiveInt | None = None  # stop after this many validations in a row are worse than the best
     batch_size: PositiveInt = 64  # rows a step, over all ranks
     micro_batch_size: PositiveInt | None = None  # rows a forward pass; None chooses automatically
     learning_rate: PositiveFloat = 3e-4
@@ -50,6 +52,8 @@ class LoopSettings(Settings):
 FREE_ON_RESUME = frozenset(
     {
         "steps",
+        "epochs",
+        "patience",
         "micro_batch_size",
         "validate_every",
         "checkpoint_every",

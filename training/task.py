@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from eventcap.core.distributed.world import World
+from eventcap.datasets.text import Vocabulary
 
 
 class _Inputs(Protocol):
@@ -58,11 +59,22 @@ class ParameterGroup(NamedTuple):
     learning_rate: float | None = None  # after warm-up. None is the run's own, and 0 freezes the weights.
 
 
+class CaptionPair(NamedTuple):
+    """A true event of a validation video beside the predicted one that overlaps it most, for display."""
+
+    video: str
+    true_span: str
+    true_caption: str
+    predicted_span: str
+    predicted_caption: str
+
+
 class Task(ABC, Generic[Inputs]):
     module: nn.Module
     loss_weights: Mapping[str, float]  # a loss that is not listed has the weight 1
     best_by: str | None  # the validation figure that picks the model; None without validation data
     few_shapes = False  # whether its batches come in so few shapes that a kernel can be cached for each
+    vocabulary: Vocabulary | None = None  # if the network writes words from a fixed list
 
     @abstractmethod
     def batch(self, step: int, rows: range) -> Batch[Inputs]:
@@ -99,6 +111,10 @@ class Task(ABC, Generic[Inputs]):
     def validation_scores(self, world: World) -> dict[str, float]:
         """Validation metrics besides the losses, where higher is better. All ranks call this and agree."""
         return {}
+
+    def validation_captions(self) -> list[CaptionPair]:
+        """A few videos' true and predicted captions, from the latest call of `validation_scores`."""
+        return []
 
     @abstractmethod
     def save_model(self, folder: Path) -> None: ...

@@ -7,16 +7,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from types import TracebackType
+from typing import Any, Self
 
 from eventcap.core.console import say, warn
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, RunStopped
 from eventcap.core.files import json_bytes
 from eventcap.core.outputs import write_file
 from eventcap.core.settings import flatten
 from eventcap.core.store.client import NOTE_FILE, Store, find_run, read_note
 from eventcap.training.run_folder import RunFolder
+from eventcap.training.task import CaptionPair
 
+CAPTIONS_TABLE = "validation_captions.json"
+_PARENT_TAG = "mlflow.parentRunId"
 _SECONDS_BETWEEN_SENDS = 10  # a request costs about as much as a small step
 _METRICS_A_REQUEST = 1000  # MLflow's limit
 _ILLEGAL_IN_NAMES = re.compile(r"[^\w./ -]")
@@ -41,13 +45,23 @@ class Tracker:
             for record in records:
                 self.log(record)
 
-    def log(self, record: dict[str, Any]) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
+        stopped = isinstance(error, RunStopped | KeyboardInterrupt)
+        self.close("FINISHED" if error is None else "KILLED" if stopped else "FAILED")
+
+    def log(self, record: dict[str, Any], captions: Sequence[CaptionPair] = ()) -> None:
+        """Log a step's figures, and add its validation's `captions` to the run's table of them."""
         # A resumed run repeats the steps since its checkpoint, and the store may have those already.
         if self.run_id is not None and record["step"] > self._sent_step:
             self._waiting.append({**record, "time": time.time()})
-            if time.monotonic() - self._sent_at > _SECONDS_BETWEEN_SENDS:
+            if captions or time.monotonic() - self._sent_at > _SECONDS_BETWEEN_SENDS:
                 with self._warning_on_failure():
                     self._send()
+                    if captions:
+                        self._add_to_table(record["step"], captions)
 
     def sum_up(
         self, figures: Mapping[str, float], tags: Mapping[str, str], files: Sequence[Path] = ()
@@ -95,6 +109,8 @@ class Tracker:
                 if logged.get(key, value) != value
             ],
         )
+        if (parent := _parent_run.get()) and parent not in (run_id, found.data.tags.get(_PARENT_TAG)):
+            self._client.set_tag(run_id, _PARENT_TAG, parent)
         self._client.update_run(run_id, status="RUNNING")
         self._sent_step = max((m.step for m in self._client.get_metric_history(run_id, "loss")), default=0)
         self.run_id = run_id
@@ -102,9 +118,11 @@ class Tracker:
     def _keyed_run(self, run: RunFolder, experiment_id: str, key: str) -> Any:
         found = self._client.search_runs([experiment_id], f"tags.key = '{key}'")
         name, tags = "/".join(run.path.resolve().parts[-2:]), {"stage": run.stage, "key": key}
-        if parent := _parent_run.get():
-            tags["mlflow.parentRunId"] = parent
         return found[0] if found else self._client.create_run(experiment_id, run_name=name, tags=tags)
+
+    def _add_to_table(self, step: int, captions: Sequence[CaptionPair]) -> None:
+        columns = {name: [getattr(pair, name) for pair in captions] for name in CaptionPair._fields}
+        self._client.log_table(self.run_id, {"step": [step] * len(captions), **columns}, CAPTIONS_TABLE)
 
     def _send(self) -> None:
         from mlflow.entities import Metric

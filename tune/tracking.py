@@ -6,7 +6,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from eventcap.core.errors import RunStopped
 from eventcap.core.store.client import Store, default_store_of
 from eventcap.training.run_folder import RunFolder
 from eventcap.training.tracking import Tracker, under_run
@@ -56,9 +55,10 @@ class SweepTracker:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
-        stopped = isinstance(error, RunStopped | KeyboardInterrupt)
-        self._parent.close("FINISHED" if error is None else "KILLED" if stopped else "FAILED")
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._parent.__exit__(kind, error, traceback)
 
 
 def _named(result: Result) -> dict[str, float]:

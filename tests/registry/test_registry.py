@@ -95,7 +95,7 @@ def test_a_version_records_where_it_came_from(trained, pyfunc):
     [version] = versions("toy")
     scores = json.loads((trained / "scores.json").read_text())
     identity = json.loads((trained / "run.json").read_text())["identity"]
-    assert version.run_id == version.tags["parent_run"] == run_id(trained / "finetune")
+    assert version.run_id == version.tags["parent_run"] == run_id(trained)
     assert [float(version.tags[f"score.{name}"]) for name in ("f1", "cider")] == [
         scores["f1"],
         scores["cider"],

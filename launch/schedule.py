@@ -1,0 +1,125 @@
+"""Fitting a run's schedule to its data: `epochs`, and a preset's limits for small data sets."""
+
+import math
+from collections.abc import Collection, Mapping
+from itertools import islice
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from eventcap.core.console import say
+from eventcap.core.settings import Probability, Settings
+from eventcap.datasets.sampling.mixture import Data, Mixture
+from eventcap.datasets.text import Vocabulary, tokenize
+from eventcap.launch.config import Config, read_fitting
+from eventcap.launch.stages import STAGES
+from eventcap.training.settings import LoopSettings
+
+_CAPTIONS_COUNTED = 20_000  # of each source, for the share of words that a vocabulary lacks
+
+
+class Limit(Settings):
+    """A limit on a stage's steps. It only ever shortens the preset's schedule."""
+
+    max_epochs: PositiveFloat
+    min_steps: PositiveInt
+    least_rate: Probability = 1.0  # the learning rate shrinks with the steps, down to this share of itself
+
+
+class Fitting(Settings):
+    """A preset's `fit_to_data` section. It changes only settings that the user has not chosen."""
+
+    limits: dict[str, Limit] = Field(default_factory=dict)  # by stage
+    after_extra_data: Limit | None = None  # for fine-tuning a network that more data have taught its jobs
+    skip_idle_pretraining: bool = False  # whether `train` pretrains only if that brings more data
+
+
+def fitted_settings(
+    config: Config, sources: Mapping[str, Mixture], swept: Collection[str] = ()
+) -> dict[str, object]:
+    """The settings, by dotted name, that follow from the `sources` of each stage that a command runs.
+
+    Epochs become steps here, so that a run's config.yaml holds its real schedule and a resumed run keeps it.
+    `swept` names the settings that a sweep varies around `config`.
+    """
+    free = config.unchosen()
+    fitting = Fitting.parse(read_fitting(config.preset) if free else {}, f"The preset {config.preset}")
+    limits = dict(fitting.limits)
+    # Trials that differ in their pretraining all get the same, full fine-tuning after it.
+    sweeps_pretraining = any(name.startswith("pretrain.") for name in swept)
+    if fitting.after_extra_data and not sweeps_pretraining and _follows_extra_data(config, sources):
+        limits["finetune"] = fitting.after_extra_data
+    fitted: dict[str, object] = {}
+    for stage, train in sources.items():
+        changes = _fitted(getattr(config, stage), epoch_rows(stage, config, train), limits.get(stage))
+        by_epochs = ("steps", "epochs") if getattr(config, stage).epochs else ()
+        if f"{stage}.steps" not in free and not by_epochs:
+            changes.pop("validate_every", None)
+        fitted |= {f"{stage}.{k}": v for k, v in changes.items() if f"{stage}.{k}" in free or k in by_epochs}
+    if fitting.skip_idle_pretraining and not sweeps_pretraining and _pretraining_is_idle(config, sources):
+        say(
+            "Pretraining would see no more data than fine-tuning, so it takes a single step. "
+            "To pretrain all the same, pass --set pretrain.steps=N."
+        )
+        fitted["pretrain.steps"] = 1  # which still leaves the stage's folder and model
+    return fitted
+
+
+def epoch_rows(stage: str, config: Config, train: Mixture) -> int:
+    """The rows of one pass over the data: one for each annotated video, or for each caption."""
+    entries = (entry for source in train.sources for entry in source.shards.entries)
+    by_caption = STAGES[stage].one_caption_a_row(config)
+    return max(1, sum((entry.captions if by_caption else 0) or bool(entry.events) for entry in entries))
+
+
+def announce(stage: str, config: Config, data: Data, vocabulary: Vocabulary | None) -> None:
+    """Say how many passes over its data a stage makes, and what share of the words its vocabulary lacks."""
+    settings, rows = getattr(config, stage), epoch_rows(stage, config, data.train)
+    passes = settings.steps * settings.batch_size / rows
+    unit = "captions" if STAGES[stage].one_caption_a_row(config) else "videos"
+    say(
+        f"{settings.steps:,} steps of {settings.batch_size:,} rows make "
+        f"{passes:,.{0 if passes >= 10 else 1 if passes >= 1 else 3}f} passes over the {rows:,} {unit}."
+    )
+    if vocabulary is None:
+        return
+    known, shares = set(vocabulary.tokens), []
+    folders = {"training": [source.shards for source in data.train.sources], "validation": [data.val]}
+    for name, each in folders.items():
+        texts = (text for shards in each if shards for text in islice(shards.captions(), _CAPTIONS_COUNTED))
+        if words := [word in known for text in texts for word in tokenize(text)]:
+            shares.append(f"{1 - sum(words) / len(words):.1%} of the words in the {name} captions")
+    if shares:
+        say(f"The vocabulary of {len(vocabulary):,} tokens lacks {', and '.join(shares)}.")
+
+
+def _fitted(settings: LoopSettings, rows: int, limit: Limit | None) -> dict[str, object]:
+    def steps_of(epochs: float) -> int:
+        return math.ceil(round(epochs * rows / settings.batch_size, 9)) or 1
+
+    steps, changes = settings.steps, dict[str, object]()
+    if limit:
+        steps = min(steps, max(limit.min_steps, steps_of(limit.max_epochs)))
+        if (share := max(limit.least_rate, steps / settings.steps)) < 1:
+            changes["learning_rate"] = float(f"{share * settings.learning_rate:.2g}")
+    if settings.epochs:
+        steps, changes["epochs"] = steps_of(settings.epochs), None
+    if steps != settings.steps:  # a shorter run validates as many times as the preset's would
+        every = math.ceil(settings.validate_every * min(1, steps / settings.steps))
+        changes |= {"steps": steps, "validate_every": every}
+    return changes
+
+
+def _follows_extra_data(config: Config, sources: Mapping[str, Mixture]) -> bool:
+    """Whether fine-tuning starts from pretraining on its own data and on more."""
+    return len({train.checksum for train in sources.values()}) > 1
+
+
+def _pretraining_is_idle(config: Config, sources: Mapping[str, Mixture]) -> bool:
+    """Whether `train` would pretrain on fine-tuning's data alone, without the user having asked for that."""
+    if not {"pretrain", "finetune"} <= sources.keys():
+        return False
+    # Flags such as --batch-size reach every stage, and so say nothing about pretraining.
+    shared = LoopSettings.model_fields.keys() - {"steps", "epochs"} | {"compile"}
+    own = {f"pretrain.{name}" for name in config.pretrain.model_dump() if name not in shared}
+    asked = not own - {"pretrain.epochs"} <= config.unchosen() or config.pretrain.epochs
+    return not asked and sources["pretrain"].checksum == sources["finetune"].checksum
