@@ -66,7 +66,7 @@ def detect_and_describe(
     requests = [
         Request(row, number, to_span(event.start, event.end, inputs[row].duration, frame_counts[row]))
         for row, each in enumerate(events)
-        for number, event in each
+        for number, event, _ in each
     ]
     clips = [video.clip for video in inputs]
     descriptions = iter(_describe(captioner, encoded, requests, clips, settings))
