@@ -75,7 +75,11 @@ def predictions_file(place: AnyPath) -> Path:
 def read_submissions(
     paths: Sequence[Path], references: References, localisation: bool, given_events: bool, layout: Path | None
 ) -> Submissions:
-    as_read = [read_predictions(path, timed=not references.clips, layout=layout) for path in paths]
+    durations = {video.id: video.duration for video in references.videos()}
+    as_read = [
+        read_predictions(path, timed=not references.clips, layout=layout, durations=durations)
+        for path in paths
+    ]
     systems = [references.match(system, path) for system, path in zip(as_read, paths, strict=True)]
     task = "localisation" if localisation else _task_answered(references, systems[0], given_events)
     has_sentences = task not in ("detection", "localisation")

@@ -5,12 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import Event
 from eventcap.datasets.annotations import unused
+from eventcap.datasets.annotations.events import LISTS, EventReader, Values, is_filled, read_confidence
 from eventcap.datasets.annotations.layout import (
     EVENT_FIELDS,
     VIDEO_FIELDS,
@@ -22,14 +24,12 @@ from eventcap.datasets.annotations.layout import (
     recognise,
     search,
 )
-from eventcap.datasets.annotations.record import RawVideo, merge_pieces
+from eventcap.datasets.annotations.record import RawVideo, merge_pieces, with_ends
 from eventcap.datasets.annotations.sources import Batch
-from eventcap.datasets.annotations.times import find_decimal_mark, read_seconds, split_span
+from eventcap.datasets.annotations.times import find_decimal_mark, split_span
 from eventcap.datasets.annotations.unused import Ambiguous
 
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
-_MILLISECONDS = re.compile(r"(?<!ss)(ms|msec|millis|milliseconds)$")
-_LISTS = (list, tuple)
 
 
 class _Fields:
@@ -109,7 +109,7 @@ class BatchReader:
             filled = [
                 split_span(each) for each in inner.column("times", self._all_events) if each not in (None, "")
             ]
-            if filled and not any(isinstance(each, _LISTS) for each in filled):
+            if filled and not any(isinstance(each, LISTS) for each in filled):
                 sources["start"] = sources.pop("times")
         if "id" not in self._outer.sources and list(self._outer.names) == ["_value"]:  # a plain list of ids
             if not all(isinstance(record["_value"], str) for record in self._records):
@@ -133,150 +133,59 @@ class BatchReader:
 
     def _pieces(self) -> list[RawVideo]:
         """What each record says about its video."""
-        inner, outer, layout = self._inner, self._outer, self._layout
-        cells = {field: inner.column(field, self._all_events) for field in EVENT_FIELDS}
-        facts = {field: outer.column(field, self._records) for field in VIDEO_FIELDS[:-1]}
+        inner, outer = self._inner, self._outer
+        cells = {field: inner.column(field, self._all_events) for field in Values._fields}
+        facts = {field: outer.column(field, self._records) for field in VIDEO_FIELDS if field != "events"}
         if outer.sources.get("id", "_file") == "_file":
             facts["id"] = [self._file_id] * len(self._records)
         self._check_unused(cells)
         if self._predictions and not self._has_only_starts():  # scoring goes by the references' durations
-            facts["split"] = [None] * len(self._records)
-            facts["duration"] = facts["duration"] if "fps" in outer.sources else facts["split"]
-        numbers = (*cells["start"], *cells["end"], *facts["duration"])
-        self._mark = find_decimal_mark(numbers, self._batch.decimal_mark)
-        self._units = {field: self._unit(field) for field in ("times", "start", "end", "length")}
-        self._has_times = any(_is_filled(each) for each in cells["times"])
+            for field in ("split",) if "fps" in outer.sources else ("split", "duration"):
+                facts[field] = [None] * len(self._records)
+        mark = find_decimal_mark(
+            (*cells["start"], *cells["end"], *facts["duration"]), self._batch.decimal_mark
+        )
+        self._reader = reader = EventReader(self._layout, inner.sources, mark)
         has_room_for_times = bool(inner.sources.keys() & {"times", "start"})
-        clips = layout.clips or (not has_room_for_times and any(map(_is_filled, cells["caption"])))
+        clips = self._layout.clips or (not has_room_for_times and any(map(is_filled, cells["caption"])))
+        needs_times = inner.sources.get("times") == "timestamps" and any(map(is_filled, cells["times"]))
 
-        pieces, event_cells = [], zip(*cells.values(), strict=True)
+        pieces, all_values = [], map(Values, *cells.values())
         rows = zip(self._records, self._events, *facts.values(), strict=True)
         for number, (record, own_events, name, duration, split, fps, by_model) in enumerate(rows, 1):
-            if record.get("_value", "") is None:
-                raise EventcapError(f"video {name} has None in place of an event")
-            if not self._nested and "_key" not in record and not any(map(_is_filled, record.values())):
-                next(event_cells)
+            own_values = list(islice(all_values, len(own_events)))
+            if name is None and not any(map(is_filled, record.values())):
                 continue
-            row = (
-                f"line {record['_line']}" if "_line" in record else f"row {self._batch.rows_before + number}"
-            )
-            video_id = name if "_key" in record and name == record["_key"] else _read_id(name, row)
-            where = f"video {video_id}" if "_key" in record else f"{row} (video {video_id})"
+            video_id, where = _identify(record, name, self._batch.rows_before + number)
             events: list[Event] = []
-            confidences, timeless = [], []
-            for _ in own_events:
-                times, start, end, length, caption, confidence = next(event_cells)
-                if "_line" in record and not caption and _SUMMARY.fullmatch(video_id):
-                    raise EventcapError(f"{row} is a row of totals ('{video_id}'), not a video. Delete it")
-                spans, parallel = self._spans(times, start, end, length, caption, fps, where)
-                captions = _read_captions(caption, where)
-                if parallel and isinstance(caption, _LISTS):
-                    if len(spans) != len(captions):
-                        raise EventcapError(
-                            f"{where} has {len(spans)} timestamps but {len(captions)} sentences"
-                        )
-                    events += [Event(*span, (text,)) for span, text in zip(spans, captions, strict=True)]
-                elif spans:
-                    events += [Event(*span, captions) for span in spans]
-                elif "_line" not in record or caption:  # a blank cell is no caption
-                    timeless += captions
+            confidences: list[float] = []
+            timeless: list[str] = []
+            for values in own_values:
+                if "_line" in record and not values.caption and _SUMMARY.fullmatch(video_id):
+                    raise EventcapError(f"line {record['_line']} is a row of totals, not a video. Delete it")
+                timed, captions = reader.read(values, fps, where)
+                events += timed
+                timeless += captions if "_line" not in record or values.caption else ()
                 if self._predictions:
-                    confidences += [_read_confidence(confidence, where)] * len(spans)
-            if events and timeless:
+                    confidences += [read_confidence(values.confidence, where)] * len(timed)
+            if timeless and (events or needs_times):
                 raise EventcapError(
-                    f"{where} has a caption without times, and others with them. Fill them in"
+                    f"{where} has {len(events)} timestamps but {len(events) + len(timeless)} sentences"
                 )
             pieces.append(
                 RawVideo(
                     video_id,
-                    self._duration(duration, where),
-                    tuple(events),
+                    reader.duration(duration, where),
+                    with_ends(events, math.inf) if len(events) > 1 else tuple(events),
                     tuple(timeless) if timeless or (clips and not events) else None,
                     bool(timeless) and not clips,
-                    str(split).strip() if _is_filled(split) else None,
+                    str(split).strip() if is_filled(split) else None,
                     by_model in (True, "true", "True", "TRUE"),
                     tuple(confidences),
                     where,
                 )
             )
         return pieces
-
-    def _spans(
-        self, times: Any, start: Any, end: Any, length: Any, caption: Any, fps: Any, where: str
-    ) -> tuple[list[tuple[float, float]], bool]:
-        """An event's spans in seconds, and whether they came as a list that runs parallel to the captions."""
-        sources = self._inner.sources
-        if "times" in sources:
-            times = split_span(times)
-            if not _is_filled(times):
-                return [], self._has_times and not self._nested and sources["times"] == "timestamps"
-            parallel = isinstance(times, _LISTS) and (
-                isinstance(times[0], _LISTS)
-                or (sources["times"] == "timestamps" and isinstance(caption, _LISTS))
-            )
-            spans = []
-            for span in times if parallel else [times]:
-                if not isinstance(span, _LISTS) or len(span) != 2:
-                    raise EventcapError(f"a timestamp of {where} should be [start, end], not {span!r:.60}")
-                spans.append(
-                    (self._seconds(span[0], "times", fps, where), self._seconds(span[1], "times", fps, where))
-                )
-            return spans, parallel
-
-        last_field, last = ("length", length) if "length" in sources else ("end", end)
-        if not _is_filled(start):
-            if _is_filled(last):
-                raise EventcapError(f"{where} has an end but no start")
-            return [], False
-        parallel = isinstance(start, _LISTS)
-        starts = [self._seconds(each, "start", fps, where) for each in (start if parallel else [start])]
-        if last_field not in sources:
-            return [(each, math.inf) for each in starts], parallel
-        lasts = last if isinstance(last, _LISTS) else [last] if _is_filled(last) else []
-        if len(lasts) != len(starts):
-            raise EventcapError(f"{where} has a start but no {last_field}")
-        ends = [self._seconds(each, last_field, fps, where) for each in lasts]
-        pairs = zip(starts, ends, strict=True)
-        return [
-            (first, round(first + it, 6) if last_field == "length" else it) for first, it in pairs
-        ], parallel
-
-    def _unit(self, field: str) -> str | float:
-        """The layout's unit, or the one that the field's name states, as start_ms and stop_frame do."""
-        name = plain(str(self._inner.sources.get(field)))
-        by_name = "milliseconds" if _MILLISECONDS.search(name) else "frames" if "frame" in name else "seconds"
-        return self._layout.unit or by_name
-
-    def _seconds(self, value: Any, field: str, fps: Any, where: str) -> float:
-        unit = self._units[field]
-        time = read_seconds(
-            value, f"{'a time' if field == 'times' else 'the ' + field} in {where}", self._mark
-        )
-        if unit == "seconds" or ":" in str(value):
-            return time
-        if unit == "milliseconds":
-            return time / 1000
-        if not isinstance(unit, str):
-            return round(time * unit, 6)
-        if not _is_filled(fps):
-            message = (
-                f"its times are frame numbers, and {where} has no frame rate. Give the true one as `fps`"
-            )
-            raise Ambiguous(message, {"fps": 30.0})
-        if (rate := read_seconds(fps, f"the fps of {where}", self._mark)) <= 0:
-            raise EventcapError(f"the fps of {where} should be above 0, not {fps}")
-        return round(time / rate, 6)
-
-    def _duration(self, value: Any, where: str) -> float | None:
-        """A duration may be given as the [start, end] at which a clip was cut from a longer video."""
-        if not _is_filled(value):
-            return None
-        what = f"the duration of {where}"
-        if isinstance(value, _LISTS) and len(value) == 2:
-            return round(
-                read_seconds(value[1], what, self._mark) - read_seconds(value[0], what, self._mark), 6
-            )
-        return read_seconds(value, what, self._mark)
 
     def _has_only_starts(self) -> bool:
         return self._inner.sources.keys() & {"start", "end", "length"} == {"start"}
@@ -285,8 +194,8 @@ class BatchReader:
         """Refuse a file in which something is missing, while an unused field could hold it."""
         inner, outer, events = self._inner, self._outer, self._all_events
         spare = [name for name in inner.unused() if self._nested or name not in outer.sources.values()]
-        timed = [_is_filled(a) or _is_filled(b) for a, b in zip(cells["times"], cells["start"], strict=True)]
-        worded = list(map(_is_filled, cells["caption"]))
+        timed = [is_filled(a) or is_filled(b) for a, b in zip(cells["times"], cells["start"], strict=True)]
+        worded = list(map(is_filled, cells["caption"]))
         # A set of clips may list its videos apart from their captions.
         in_use = worded if self._layout.clips and any(worded) else [True] * len(events)
         timeless = [
@@ -332,9 +241,11 @@ class BatchReader:
             timed
             and "fps" in self._outer.sources
             and not self._layout.unit
-            and set(self._units.values()) == {"seconds"}
+            and set(self._reader.units.values()) == {"seconds"}
         ):
-            times = {field: name for field, name in self._inner.sources.items() if field in self._units}
+            times = {
+                field: name for field, name in self._inner.sources.items() if field in self._reader.units
+            }
             whole = all(
                 event.start.is_integer() and (event.end % 1 == 0 or event.end == math.inf)
                 for event, _ in timed
@@ -379,7 +290,7 @@ def find_records(content: Any, layout: Layout) -> list[Record]:
         isinstance(content, dict)
         and layout.id
         and "_key" not in layout.id
-        and _is_filled(content.get(layout.id))
+        and is_filled(content.get(layout.id))
     ):
         return [content]
     return entries(content) if layout.id and "_key" in layout.id else _as_records(content, layout.names())
@@ -407,8 +318,8 @@ def _list_of_events(records: list[Record], layout: Layout, names: list[str]) -> 
         return None
     for name in names:
         if "events" in recognise((str(name),)):
-            values = [record[name] for record in records if _is_filled(record.get(name))]
-            inside = (each[0] if isinstance(each, _LISTS) else each for each in values)
+            values = [record[name] for record in records if is_filled(record.get(name))]
+            inside = (each[0] if isinstance(each, LISTS) else each for each in values)
             if any(isinstance(each, dict) for each in inside) or (
                 not values
                 and "caption" not in recognise((name,))
@@ -418,35 +329,15 @@ def _list_of_events(records: list[Record], layout: Layout, names: list[str]) -> 
     return None
 
 
-def _is_filled(value: Any) -> bool:
-    if isinstance(value, _LISTS):
-        return any(item is not None for item in value)
-    return bool(value.strip()) if isinstance(value, str) else value is not None and value != {}
-
-
-def _read_id(value: object, row: str) -> str:
-    if not _is_filled(value):
+def _identify(record: Record, name: Any, number: int) -> tuple[str, str]:
+    """The id of a record's video, and what messages call the record."""
+    if record.get("_value", "") is None:
+        raise EventcapError(f"video {name} has None in place of an event")
+    if "_key" in record and name == record["_key"]:
+        return name, f"video {name}"
+    row = f"line {record['_line']}" if "_line" in record else f"row {number}"
+    if not is_filled(name):
         raise EventcapError(f"{row} names no video. Repeat the video's id in each of its rows")
-    if isinstance(value, bool) or not isinstance(value, str | Integral):
-        raise EventcapError(f"the video id of {row} should be text, not {value!r:.60}")
-    return str(value).strip()
-
-
-def _read_captions(value: Any, where: str) -> tuple[str, ...]:
-    captions = tuple(value) if isinstance(value, _LISTS) else () if value is None else (value,)
-    for caption in captions:
-        if not isinstance(caption, str):
-            raise EventcapError(f"a sentence of {where} should be text, not {caption!r:.60}")
-    return captions
-
-
-def _read_confidence(value: Any, where: str) -> float:
-    try:
-        confidence = (
-            float(value.replace(",", ".") if isinstance(value, str) else value) if _is_filled(value) else 1.0
-        )
-    except (TypeError, ValueError, OverflowError):
-        confidence = math.nan
-    if math.isnan(confidence):
-        raise EventcapError(f"a confidence in {where} should be a number, not {value!r:.60}")
-    return confidence
+    if isinstance(name, bool) or not isinstance(name, (str, Integral)):
+        raise EventcapError(f"the video id of {row} should be text, not {name!r:.60}")
+    return str(name).strip(), f"{row} (video {name})"

@@ -14,7 +14,6 @@ layouts:
     when: type(database) == 'object' && !(database.duration)
     videos: database
     id: _key
-    ignore: [title, class, recipe_type, start, end]
     unique: true
   msrvtt:
     when: >-
@@ -27,12 +26,11 @@ layouts:
     when: "*|[?fps && num_frames && !duration && map(&floor(@), timestamps[]) == timestamps[]]"
     id: _key
     unit: frames
-    duration: divide(num_frames, fps)
+    duration: fps && num_frames && divide(num_frames, fps)
   activitynet:
     when: "*|[?timestamps || sentences && type(sentences[0]) != 'object']"
     id: _key || _value
     times: timestamps
-    ignore: [title]
     unique: true
   chapters_by_time:  # {id: {"chapters": {"00:01:10": title}}}
     when: "[@, *][] | [?type(chapters) == 'object' && type(values(chapters)[0]) == 'string']"
@@ -63,7 +61,7 @@ layouts:
   msvd:  # Start and End say where the clip was cut from a longer video
     when: "[?VideoID && Start != null && End != null && Language && (WorkerID || Source || AnnotationTime)]"
     videos: "[?find(Language, '(?i)^english')]"
-    id: join('_', [VideoID, to_string(Start), to_string(End)])
+    id: join('_', [VideoID, to_string(floor(to_number(Start))), to_string(floor(to_number(End)))])
     duration: "[Start, End]"
     ignore: [AnnotationTime]
   vitt:
@@ -95,8 +93,8 @@ layouts:
     id: *label_studio_id
     events: >-
       annotations[?!was_cancelled].result[] | [[?value.text], [?!(value.text)]][]
-      | distinct([?value.start != null], &[id || value, value.start, value.end]) || [?value.text || value.sequence]
-      | [].value
+      | distinct([?value.start != null || value.end], &[id || value, value.start, value.end])
+      || [?value.text || value.sequence] | [].value
     caption: text || labels || choices
     ignore: [data, meta, drafts, predictions, annotations, comment_authors]
   label_studio_min:
@@ -116,21 +114,18 @@ layouts:
     ignore: ["*"]
 
   # Whatever else names its fields in the usual ways: QVHighlights, TVR, EPIC-Kitchens, YouMakeup and more
-  by_id:
-    when: "*|[?type(@) == 'object' && (duration || !@)]"
-    ignore: [title]
   table: {}
 
   # Text without a header
   tgif:
     pattern: >-
-      "?https?://\S+?/(?P<id>[^/\s]+)\.(?i:gif)(\?[^\s,;"]*)?"?[ ]*(([\t,;])[ ]*(?P<caption>"([^"]|"")*"|((?!\4).)*))?[\s,;]*
+      "?(?i:https?)://\S+?/(?P<id>[^/\s]+)\.(?i:gif)(\?[^\s,;"]*)?"?[ ]*(([\t,;])[ ]*(?P<caption>"([^"]|"")*"|((?!\4).)*))?[\s,;]*
     clips: true
   charades_sta:  # also UCA
     pattern: '(?P<id>\S+)\s+(?P<start>-?[\d:.,]+)\s+(?P<end>[\d:.,]+)\s*##\s*(?P<caption>.*)'
   elan_without_header:  # tier, participant, each time in up to three forms, and the annotation
     pattern: >-
-      [^\t]*[^\t\d:.][^\t]*\t([^\t\d][^\t]*\t|\t)?(?P<start>(\d+:\d+:)?\d+\.\d+)(?(3)(\t[\d.]+)*|(\t\d+)?)\t(?P<end>(?(3)\d+:\d+:)\d+\.\d+)(\t[\d:.]+)*(\t(?P<caption>[^\t]*))?(\t(?P<id>[^\t]+)\.eaf(\t.*)?)?
+      (?=.*\t\t|(?:.*\t[\d:.]+){3}|.*\t[\d:.]+\t\D)[^\t]*[^\t\d:.][^\t]*\t([^\t\d][^\t]*\t|\t)?(?P<start>(\d+:\d+:)?\d+\.\d+)(?(3)(\t[\d.]+)*|(\t\d+)?)\t(?P<end>(?(3)\d+:\d+:)\d+\.\d+)(\t[\d:.]+)*(\t(?P<caption>[^\t]*))?(\t(?P<id>[^\t]+)\.eaf(\t.*)?)?
     skip: '"?#.*'
   audacity:
     pattern: '(?P<start>\d+([.,]\d+)?)\t(?P<end>\d+([.,]\d+)?)\t(?P<caption>[^\t]*[^\t\d.,:][^\t]*)'
@@ -142,7 +137,7 @@ layouts:
     pattern: '(\d+[.)]\s+)?(?P<caption>((?!\d:\d\d)[^\t])+?)[\s:|–—-]*[\s(\[](?P<start>\d+(:\d\d){1,2})[)\]]?'
     skip: *prose
   id_and_sentence:  # LSMDC has four times in between, which say where the clip lies in its film
-    pattern: '(?P<id>[^\t]+)(\t\d\d\.\d\d\.\d\d\.\d+)*\t(?P<caption>(?![^\t]*\d:\d\d\s*-)[^\t]*[^\W\d][^\t]*)'
+    pattern: '(?P<id>\S+|[^\t]+\.\w{2,4})(\t\d\d\.\d\d\.\d\d\.\d+)*\t(?P<caption>(?=.*[^\W\d])(?!\S*(://|_\d|\.\w{3}$)\S*$|.*\d:\d\d\s*-)[^\t]+)'
     clips: true
   ids:
     pattern: '(?P<id>[^\s,;|<\x00]+)'

@@ -1,5 +1,6 @@
 """Predictions files: written in the ActivityNet challenge's layout, and read in any layout."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -91,7 +92,9 @@ def read_predictions(
             raise EventcapError(
                 f"{path}: video {video.id} has no 'sentence' that is text, but lists of words."
             )
-    matches = match_ids((video.id for video in videos), durations)
+    matches = match_ids(
+        (video.id for video in videos if any(each.end == math.inf for each in video.events)), durations
+    )
     return {video.id: _predictions(video, durations.get(matches.get(video.id, ""))) for video in videos}
 
 

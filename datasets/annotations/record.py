@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from eventcap.core.errors import EventcapError
@@ -29,7 +29,7 @@ class RawVideo:
     def video(self, measured: float | None = None) -> Video:
         """With no duration here or `measured`, the video ends with its last event, or else at 1."""
         duration = self.duration if self.duration is not None else measured
-        events = _with_ends(self.events, duration)
+        events = with_ends(self.events, duration)
         if duration is None:
             duration = max((event.end for event in events), default=0.0) or 1.0
         if self.captions is None:
@@ -37,18 +37,18 @@ class RawVideo:
         return Video(self.id, duration, (Event(0.0, duration, self.captions),), clip=True)
 
 
-def _with_ends(events: tuple[Event, ...], duration: float | None) -> tuple[Event, ...]:
+def with_ends(events: Sequence[Event], duration: float | None) -> tuple[Event, ...]:
     """An event that has only a start lasts until the next start, and the last one until the video ends."""
     if all(event.end < math.inf for event in events):
-        return events
+        return tuple(events)
     starts = sorted({event.start for event in events})
     if duration is None:  # the last event is given the mean length of the others
         duration = starts[-1] + ((starts[-1] - starts[0]) / (len(starts) - 1) if len(starts) > 1 else 1.0)
     ends = [*starts, max(duration, starts[-1])]
+    if any(event.end < math.inf for event in events):  # what is still open is each annotator's last event
+        ends = ends[-1:] * len(ends)
     return tuple(
-        event
-        if event.end < math.inf
-        else Event(event.start, ends[bisect_right(starts, event.start)], event.captions)
+        replace(event, end=ends[bisect_right(starts, event.start)]) if event.end == math.inf else event
         for event in events
     )
 

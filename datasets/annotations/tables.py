@@ -15,6 +15,7 @@ from eventcap.core.errors import EventcapError, name_some
 from eventcap.datasets.annotations.layout import Layout, Record, plain, recognise
 
 _QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
+_WRAPPED = re.compile(r'(?<=[\t,;])"(?:[^"\t:]|""|:(?!//))*+"$', re.MULTILINE)
 
 
 class Header(NamedTuple):
@@ -84,6 +85,8 @@ def read_lines(text: str, layout: Layout) -> list[Record]:
     """A record of the pattern's named groups for each line. A title may stand above lines of captions."""
     assert layout.pattern
     records, skipped = [], []
+    # A quoted caption may run over several lines. Its line ends are moved behind it, to keep the numbering.
+    text = _WRAPPED.sub(lambda cell: cell[0].replace("\n", " ") + "\n" * cell[0].count("\n"), text)
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if match := layout.pattern.fullmatch(line):
             groups = {name: _unquoted(cell).strip() for name, cell in match.groupdict().items() if cell}

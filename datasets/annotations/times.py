@@ -8,6 +8,7 @@ from numbers import Real
 
 from eventcap.core.errors import EventcapError
 
+_NUMBER_TYPES = (float, int, str, Real)
 _UNIT = re.compile(r" ?(s|secs?|seconds?)$", re.IGNORECASE)
 _CLOCK = re.compile(r"(?:(\d{1,4}):(?=[0-5]?\d:))?(\d{1,6}):([0-5]?\d)(?:[.,](\d+))?")
 _DECIMAL = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?")
@@ -19,7 +20,7 @@ _SPAN = re.compile(r"([\d:.,]+) ?(?:-|–|-->|to) ?([\d:.,]+)|[\[(]([\d.]+), ?([
 def _read_number(value: object, what: str) -> float:
     """A finite number, which may be written as a string."""
     try:
-        if isinstance(value, float | int | str | Real) and not isinstance(value, bool):
+        if isinstance(value, _NUMBER_TYPES) and not isinstance(value, bool):
             number = float(value)
             if math.isfinite(number):
                 return number

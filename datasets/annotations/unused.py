@@ -119,7 +119,8 @@ def refuse_unused_captions(records: list[Record], unused: list[str], nested_only
         if isinstance(value, list | dict) or not nested_only
         for path, leaf in _leaves(value)
         if isinstance(leaf, str) and re.search(r"[^\W\d]", leaf) and "://" not in leaf
-        if path or " " in leaf or "_key" not in records[0]  # beside a video's id, one word is only a tag
+        # In a mapping of ids to videos, a title or a single word is a fact about the video.
+        if path or "_key" not in records[0] or (" " in leaf and name != "title")
     ]
     if texts:
         _, name, path = max(texts)

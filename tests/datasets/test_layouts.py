@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import eventcap
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Prediction
 from eventcap.datasets.annotations.predictions import is_own_predictions, read_predictions, write_predictions
@@ -107,6 +108,9 @@ SAMPLES = {
     "chapters by time": {
         "tea": {"duration": 60, "chapters": {"00:00:05": CAPTIONS[0], "00:00:20": CAPTIONS[1]}}
     },
+    "chapters with titles": {
+        "tea": {"duration": 60, "chapters": each(lambda s, e, c: {"start": s, "title": c})}
+    },
     "typed chapters": "How I make tea\n\n" + lines("0:{0:02} - {2}\n") + "Thanks for watching!",
     "typed chapters, time last": lines("{2} (0:{0:02})\n"),
     "starts": "video,start,title\n" + lines("tea,{0},{2}\n"),
@@ -134,7 +138,7 @@ SAMPLES = {
         }
     ],
     "elan": "Begin Time - msec\tEnd Time - msec\tDuration - msec\tactions\n" + lines("{}000\t{}000\t1\t{}\n"),
-    "elan without a header": "default\t\t00:00:05.000\t5.0\t00:00:20.000\t20.0\t00:00:15.000\t15.0\tBoil the water\n"
+    "elan without a header": "default\t\t00:00:05.000\t5.0\t00:00:20.000\t20.0\t15.0\tBoil the water\n"
     "default\tAnn\t20.0\t60.0\t40.0\tPour it\n",
     "audacity": lines("{}.000000\t{}.000000\t{}\n"),
     "via": "# CSV_HEADER = metadata_id,file_list,temporal_coordinates,metadata\n"
@@ -152,6 +156,31 @@ def test_annotations_and_predictions_share_every_layout(save, name):
     path = save(SAMPLES[name])
     assert events(path) == TEA
     assert read_predictions(path, durations={"tea": 60}) == {"tea": each(Prediction)}
+
+
+def test_each_annotators_starts_end_at_that_annotators_next_start():
+    records = [
+        {"id": "v", "annotations": [{"timestamp": 1000 * start, "tag": "x"} for start in starts]}
+        for starts in ([0, 30], [10, 40])
+    ]
+    assert [event[:2] for event in events(records)["v"]] == [(0, 30), (30, 60), (10, 40), (40, 60)]
+
+
+def test_several_spans_share_a_query_but_not_a_paragraph():
+    spans = [[1, 2], [3, 4]]
+    assert events([{"vid": "v", "query": "A. B.", "relevant_windows": spans}])["v"][1] == (3, 4, "A. B.")
+    assert events([{"vid": "v", "caption": "A. B.", "segments": spans}])["v"][1] == (3, 4, "B.")
+    with pytest.raises(EventcapError, match="2 timestamps but 1 sentences"):
+        events([{"vid": "v", "caption": "A and B.", "segments": spans}])
+
+
+def test_evaluate_takes_a_layout_and_ends_the_last_chapter_with_the_references(save):
+    references = save({"tea": {"duration": 60, "timestamps": [[5, 20], [20, 60]]}}, "references.json")
+    layout = save("start: at\nunit: milliseconds", "layout.yaml")
+    scores = eventcap.evaluate(
+        save("video,at\n" + lines("tea,{}000\n")), references=references, layout=layout
+    )
+    assert scores.as_dict()["recall"] == 100
 
 
 def test_msvd_gives_english_clips_named_by_their_times(save):
