@@ -9,22 +9,25 @@ from eventcap.core.errors import EventcapError, check_format_version
 from eventcap.core.files import json_bytes, read_json
 from eventcap.core.outputs import new_folder
 from eventcap.core.store.addresses import is_address
-from eventcap.core.store.contents import CONFIG_FILE, file_checksum, model_files
+from eventcap.core.store.contents import CONFIG_FILE, file_checksum, replaceable_files
 from eventcap.core.types import AnyPath
 from eventcap.models.concept_tagger import ConceptModel
+from eventcap.models.describer.model import Describer
 from eventcap.models.ecsl.model import EcslModel
 from eventcap.models.files import FORMAT_VERSION, ModelConfig
 from eventcap.models.protocol import TrainedModel
 from eventcap.models.stored import look_up
 from eventcap.models.uedvc.model import UedvcModel
 
-METHODS: dict[str, type[TrainedModel]] = {kind.method: kind for kind in (UedvcModel, EcslModel, ConceptModel)}
+METHODS: dict[str, type[TrainedModel]] = {
+    kind.method: kind for kind in (UedvcModel, EcslModel, ConceptModel, Describer)
+}
 
 Kind = TypeVar("Kind", bound=TrainedModel)
 
 
 def save_model(model: TrainedModel, folder: Path) -> None:
-    with new_folder(folder, model_files) as staging:
+    with new_folder(folder, replaceable_files) as staging:
         config = model.save(staging).model_copy(update={"trained_on": model.trained_on})
         write_config(config, staging)
 
@@ -80,6 +83,10 @@ def find_model(path: Path) -> Path:
 def read_config(folder: Path) -> tuple[dict[str, Any], ModelConfig]:
     """Return the whole of config.json, and its fields that every method shares."""
     content = read_json(file := folder / CONFIG_FILE)
+    if isinstance(content, dict) and "model_type" in content and "method" not in content:
+        raise EventcapError(
+            f"{folder} is a model of transformers, not of eventcap. To caption with it, use --describer."
+        )
     check_format_version(content, FORMAT_VERSION, file)
     common = {name: value for name, value in content.items() if name in ModelConfig.model_fields}
     return content, ModelConfig.parse(common, file)

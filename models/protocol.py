@@ -1,10 +1,10 @@
-"""What the rest of eventcap asks of a trained model, whatever its method, and the videos that it is given."""
+"""The interface that every kind of model implements, and the form in which it is given a video."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 import torch
 
@@ -13,6 +13,9 @@ from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import Features, Seconds
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.files import ModelConfig, TrainingSet
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 Ability = Literal["detect", "caption", "localise"]
 
@@ -23,7 +26,12 @@ class VideoInput:
     duration: float
     spans: Sequence[Seconds] | None = None  # the events to describe; None detects them
     clip: bool = False  # a trimmed clip is one event, so it needs no detection
-    numbers: Sequence[int] | None = None  # each span's place in its sequence; by default, as they start
+    numbers: Sequence[int] | None = (
+        None  # each span's position among the video's events; by default, by start
+    )
+    # Only a raw video has these two. `pictures` decodes the pictures of some rows, given in rising order.
+    pictures: "Callable[[Sequence[int]], Iterator[Image]] | None" = None
+    speech: Sequence[Prediction] = ()  # what is said, if it was transcribed
 
     @property
     def given_spans(self) -> Sequence[Seconds] | None:
@@ -37,34 +45,34 @@ class VideoInput:
 class TrainedModel(Protocol):
     """To add a method, subclass this in a folder of its own, and list the class in `models/folder.py`."""
 
-    method: ClassVar[str]  # its name in a model folder's config.json
-    title: ClassVar[str]  # its name in messages, such as "a UEDVC model"
+    method: ClassVar[str]  # the method's name in a model folder's config.json
+    title: ClassVar[str]  # what messages call the model, such as "a UEDVC model"
     trained_on: tuple[TrainingSet, ...] = ()
     training_duration: float = math.inf  # the seconds that 95% of the training videos stay under
     preset: str | None = None
 
     @property
     def feature_spaces(self) -> tuple[FeatureSpace, ...]:
-        """The kinds of features that it reads, the main one first."""
+        """The kinds of features that the model reads, the main one first."""
 
     @property
     def abilities(self) -> frozenset[Ability]:
-        """There are none if the model is only a start for further training."""
+        """What the model can do. A model that is only a start for further training can do nothing."""
 
     @property
     def usage(self) -> str:
-        """A sentence that says what to do with the model, for a user who has put it to another use."""
+        """A sentence for error messages, which says what the model is good for."""
 
     def predict(
         self, videos: Sequence[VideoInput], settings: DecodingSettings, space: FeatureSpace
     ) -> list[list[Prediction]]:
-        """Each video's events: its given spans in their order, or else those detected, by their starts."""
+        """Each video's events: the given spans in their order, or else detected ones, sorted by start."""
         raise EventcapError(f"This is {self.title} that cannot predict. {self.usage}")
 
     def localise(
         self, videos: Sequence[VideoInput], texts: Sequence[Sequence[str]]
     ) -> list[list[Prediction]]:
-        """Where each video shows each of its sentences."""
+        """Find where each video shows each of the sentences that `texts` has for it."""
         raise EventcapError(f"This is {self.title}, which cannot find a sentence.")
 
     def knows_a_word(self, sentence: str) -> bool:
@@ -74,14 +82,14 @@ class TrainedModel(Protocol):
         """What `inspect` shows, in values that JSON can hold."""
 
     def save(self, folder: Path) -> ModelConfig:
-        """Write the weights and words into an empty folder. Returns the content for its config.json."""
+        """Write the weights and vocabulary into an empty folder. Returns the content for config.json."""
 
     @classmethod
     def load(cls, folder: Path, config: dict[str, Any], device: torch.device | str) -> Self:
-        """The model in a folder whose config.json holds `config`, and whose checksums have been verified."""
+        """Load the model from a folder whose checksums are verified. `config` is its config.json."""
 
 
 def places_by_start(spans: Sequence[Seconds]) -> list[int]:
-    """The place that each span has when they are sorted by their starts."""
+    """Each span's position when the spans are sorted by start."""
     by_start = sorted(range(len(spans)), key=lambda place: spans[place][0])
     return [by_start.index(place) for place in range(len(spans))]

@@ -6,56 +6,79 @@ from typing import Annotated
 import tyro
 
 import eventcap
-from eventcap.launch.cli.data import Videos
 from eventcap.launch.cli.models import Switch, switched
 
 
 def caption(
-    model: Path,
-    videos: Videos,
+    inputs: Annotated[list[str], tyro.conf.arg(metavar="[MODEL] VIDEO...")],
     /,
     *,
     out: Path,
+    describer: str | None = None,
+    detail: float | None = None,
+    speech: bool = False,
+    transcriber: str | None = None,
     references: tuple[Path, ...] = (),
     split: str | None = None,
+    layout: Path | None = None,
     span: Annotated[tuple[float, float] | None, tyro.conf.arg(metavar="START END")] = None,
     clip: bool = False,
     duration: float | None = None,
     backbone: str | None = None,
     beam_size: int | None = None,
     windows: Switch | None = None,
+    min_confidence: float = 0.0,
+    part: Annotated[str, tyro.conf.arg(metavar="I/N")] = "1/1",
     ignore_feature_space: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """Caption videos, into JSON, WebVTT and SRT subtitles, and a report for the browser.
+    """Caption videos, with or without a trained model, into JSON, subtitles, chapters and a report.
 
     Args:
-        model: A fine-tuned model's folder, its run folder, or an address such as models:/NAME@champion.
-        videos: Video files, folders of them, or feature files (.h5, .hdf5 or .npy).
-        out: The folder to write to.
+        inputs: Video files or folders of them. A trained model may come first: its folder, its run folder,
+            or an address such as models:/NAME@champion. It also reads feature files (.h5, .hdf5 or .npy).
+        out: The folder to write to. Videos that it holds already are skipped, so the same command resumes.
+        describer: Without a model, the vision-language model that describes the events: a name on
+            huggingface.co, or a folder. The default is SmolVLM2-500M, a 2 GB download.
+        detail: Without a model, how finely to cut: 2 gives more and shorter events than 1, and 0.5 fewer.
+        speech: Without a model, transcribe the sound, and tell the describer what is said.
+        transcriber: Another Whisper model for --speech than openai/whisper-base: a name or a folder.
         references: Annotation files, whose events the report shows beside the model's.
         split: The split to take from references that have several.
+        layout: A YAML file that says where the ids, times and captions are in --references. See docs/data.md.
         span: Describe these seconds of each video, instead of detecting events.
         clip: The videos are trimmed: describe each as one event.
         duration: The seconds that each video of a feature file lasts, where the file does not say.
         backbone: A copy of the model's backbone, if it is no longer where the model was trained with it.
         beam_size: The width of the beam search. 1 is greedy.
         windows: Whether a long video goes through overlapping windows. They are on, except under `paper`.
+        min_confidence: Drop detected events whose confidence is below this, from 0 to 1.
+        part: Do only part I of N, such as 2/8, as a task of a job array. All parts take the same --out.
         ignore_feature_space: Accept features of the right width whose feature space has another name.
         overwrite: Replace subtitles and other files in --out that this command did not write.
     """
+    from eventcap.inference.inputs import split_model  # late, since --help needs no video library
+
+    model, videos = split_model(inputs)
     eventcap.caption(
         model,
         videos,
         out=out,
+        describer=describer,
+        detail=detail,
+        speech=speech,
+        transcriber=transcriber,
         references=references,
         split=split,
+        layout=layout,
         span=span,
         clip=clip,
         duration=duration,
         backbone=backbone,
         beam_size=beam_size,
         windows=switched(windows),
+        min_confidence=min_confidence,
+        part=part,
         ignore_feature_space=ignore_feature_space,
         overwrite=overwrite,
     )

@@ -196,7 +196,7 @@ def test_no_id_leads_out_of_the_folder(shapes, tmp_path):
         "a.b",
         "a.c",
     }
-    assert len(list((tmp_path / "out").rglob("*.vtt"))) == 3
+    assert len(list((tmp_path / "out").rglob("*.vtt"))) == 2 * 3  # subtitles and chapters
     assert sorted(path.name for path in tmp_path.iterdir()) == ["f.h5", "out"]
 
 
@@ -229,7 +229,7 @@ def test_a_backbone_may_move_but_not_change(tmp_path):
         Captioner.load(model)(video, clip=True)
     with pytest.raises(EventcapError, match="differs in its weights"):
         Captioner.load(model, backbone=save_backbone(moved, seed=1))(video, clip=True)
-    with pytest.raises(EventcapError, match="cannot find them"):
+    with pytest.raises(EventcapError, match="only captions"):
         Captioner.load(model)(video)
 
 

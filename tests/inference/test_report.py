@@ -37,7 +37,9 @@ def report(folder, extension="mp4"):
     frames = [np.full((32, 48, 3), colour, np.uint8) for colour in [(255, 0, 0)] * 20 + [(0, 255, 0)] * 40]
     video = write_video(folder / "videos" / f"{NAME}.{extension}", frames, rate=1)
     section = Section(NAME, 60, EVENTS, [[Event(40, 50, (MARKUP,))]])
-    CaptionFolder(folder / "out", [NAME], [], overwrite=False).add([section], {NAME: video}, MARKUP, {})
+    out = CaptionFolder(folder / "out", [NAME], [], overwrite=False)
+    out.add(section, video, MARKUP, key="")
+    out.publish({})
     return folder / "out/report.html"
 
 

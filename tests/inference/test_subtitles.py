@@ -1,10 +1,12 @@
+from itertools import pairwise
+
 import av
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from eventcap import Prediction
-from eventcap.inference.subtitles import to_srt, to_vtt
+from eventcap.inference.subtitles import chapters, to_chapter_list, to_srt, to_vtt
 
 EVENTS = [Prediction(3599.9996, 3725.25, "一只猫"), Prediction(0, 1.5, "a dog runs")]
 
@@ -44,3 +46,20 @@ def test_markup_stays_text(tmp_path):
     assert read_back(tmp_path, "a.srt", to_srt(events)) == [
         (0, 1000, "＜i＞a＜/i＞ & ｛＼an8｝ 00:00:05.000 --＞ 00:00:06.000 b")
     ]
+
+
+def test_a_chapter_list_folds_short_events_and_shows_hours():
+    events = [(2, 5, "a title"), (5, 40, "a man cooks."), (45, 3700, "he eats"), (3700, 3800, "he\nsleeps")]
+    events = [Prediction(*event) for event in [*events, (3800, 3803, "credits")]]
+    assert to_chapter_list(events) == "0:00 A man cooks\n0:45 He eats\n1:01:40 He sleeps\n"
+    assert to_chapter_list([]) == ""
+
+
+@given(st.lists(st.tuples(st.floats(0, 99), st.floats(0.1, 50), st.sampled_from("abc")), min_size=1))
+def test_chapters_cover_the_video_without_overlaps(drawn):
+    events = [Prediction(start, start + length, title) for start, length, title in drawn]
+    found = chapters(events, 10)
+    assert found[0].start == 0 and found[-1].end == max(event.end for event in events)
+    for chapter, following in pairwise(found):
+        assert chapter.end == following.start and chapter.sentence != following.sentence
+        assert min(chapter.end - chapter.start, following.end - following.start) > 9.999

@@ -1,0 +1,153 @@
+"""From a raw video to its events: decoding, features and speech, and then the model.
+
+`Captioner` and the `caption` command both run this.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from eventcap.core.distributed.world import default_device
+from eventcap.core.errors import EventcapError
+from eventcap.core.store.contents import file_checksum
+from eventcap.core.types import AnyPath, Prediction
+from eventcap.datasets.features.spaces import space_name
+from eventcap.datasets.frames import Seconds
+from eventcap.inference.predictor import Predictor
+from eventcap.models.decoding.settings import DecodingSettings
+from eventcap.models.describer.model import DEFAULT_DESCRIBER, Describer
+from eventcap.models.folder import find_model, load_model
+from eventcap.models.protocol import VideoInput
+from eventcap.video.backbone import Extractor
+from eventcap.video.files import OnProgress
+from eventcap.video.io import SampledVideo, samples_before
+
+if TYPE_CHECKING:
+    from eventcap.video.speech import Transcriber
+
+_ROUNDING = 0.5  # seconds by which a span may pass the end of its video
+
+
+@dataclass
+class Pipeline:
+    predictor: Predictor
+    folders: list[Path]  # of the models that it uses
+    backbone: AnyPath | None = None  # a copy of the model's backbone
+    transcriber: "Transcriber | None" = None
+
+    @classmethod
+    def load(
+        cls,
+        model: AnyPath | None,
+        *,
+        backbone: AnyPath | None,
+        describer: AnyPath | None,
+        detail: float | None,
+        speech: bool,
+        transcriber: AnyPath | None,
+        **decoding: object,
+    ) -> Self:
+        """Load a trained model, or a describer if `model` is None. `decoding` holds `DecodingSettings`."""
+        settings = DecodingSettings.parse(decoding, "The settings of decoding")
+        if model is not None:
+            flags = {
+                "describer": describer,
+                "detail": detail,
+                "speech": speech or None,
+                "transcriber": transcriber,
+            }
+            if given := [name for name, value in flags.items() if value is not None]:
+                raise EventcapError(
+                    f"--{given[0]} is for captions without a model. Leave out that, or {model}."
+                )
+            folder = find_model(Path(model))
+            predictor = Predictor(load_model(folder, default_device()), settings, str(model))
+            predictor.require("caption")
+            return cls(predictor, [folder], backbone)
+
+        if backbone is not None:
+            raise EventcapError("--backbone is for a trained model. Give one, or choose a --describer.")
+        source = DEFAULT_DESCRIBER if describer is None else str(describer)
+        untrained = Describer(source, 1.0 if detail is None else detail, default_device())
+        predictor, folders = Predictor(untrained, settings, Path(source).absolute().name), [untrained.folder]
+        if not speech and transcriber is None:
+            return cls(predictor, folders)
+        from eventcap.video.speech import DEFAULT_TRANSCRIBER, Transcriber  # takes seconds
+
+        listener = Transcriber(str(transcriber or DEFAULT_TRANSCRIBER))
+        return cls(predictor, [*folders, listener.folder], None, listener)
+
+    def checksum(self) -> str:
+        """A value that changes with the models' files, and not with where they are kept."""
+        files = [file for folder in self.folders for file in sorted(folder.glob("[!.]*")) if file.is_file()]
+        return hashlib.sha256("".join(map(file_checksum, files)).encode()).hexdigest()
+
+    def read_file(self, path: Path, on_progress: OnProgress | None = None) -> VideoInput:
+        features, duration = self._extractor.from_file(path, on_progress)
+        pictures = partial(_pick, SampledVideo(path, self._extractor.extraction.frame_rate))
+        speech = self.transcriber(path) if self.transcriber else ()
+        return VideoInput(features, duration, pictures=pictures, speech=speech)
+
+    def read_frames(self, frames: NDArray[np.uint8], duration: float) -> VideoInput:
+        """Sample an array of RGB frames at the same times as a file would be sampled."""
+        rate = self._extractor.extraction.frame_rate
+        times = (np.arange(max(samples_before(duration, rate), 1)) + 0.5) / rate
+        on_show = np.minimum(times / duration * len(frames) + 1e-6, len(frames) - 1).astype(int)
+
+        def pictures(rows: Sequence[int]) -> Iterator[Image.Image]:
+            return (Image.fromarray(frames[on_show[row]]) for row in rows)
+
+        features = self._extractor.from_pictures(pictures(range(len(on_show))))
+        return VideoInput(features, duration, pictures=pictures)
+
+    def events(self, video: VideoInput, span: Seconds | None, clip: bool) -> list[Prediction]:
+        if span is not None and (span[0] >= video.duration or span[1] > video.duration + _ROUNDING):
+            raise EventcapError(
+                f"--span {span[0]:g} {span[1]:g} goes past the video's {video.duration:.2f} seconds."
+            )
+        spans = None if span is None else [(float(span[0]), float(span[1]))]
+        return self.predictor.predict([replace(video, spans=spans, clip=clip)])[0]
+
+    def require_detection(self) -> None:
+        self.predictor.require("detect", instead="Pass --clip for a trimmed video, or --span START END")
+
+    @cached_property
+    def _extractor(self) -> Extractor:
+        """The backbone and the frame rate that the model's features come from."""
+        name, space = self.predictor.name, self.predictor.model.feature_spaces[0]
+        if (wanted := space.extraction) is None:
+            raise EventcapError(
+                f"{name} was trained on features from {space}, which eventcap cannot compute from "
+                "video. Give it a file of such features, or train on those of eventcap extract."
+            )
+        source = str(self.backbone or wanted.backbone)
+        revision = wanted.preprocessing.get("revision") if source == wanted.backbone else None
+        extractor = Extractor(source, wanted.frame_rate, revision=revision)
+        if space_name(extractor.extraction) != space_name(wanted):
+            raise EventcapError(
+                f"The backbone {source} differs in its weights or preprocessing from the {wanted.backbone} "
+                f"that {name} was trained with. Give --backbone a copy of that one."
+            )
+        return extractor
+
+
+def check_span(span: Seconds | None, clip: bool) -> None:
+    if span is not None and clip:
+        raise EventcapError("A clip is described whole. Give either --span or --clip.")
+    if span is not None and not 0 <= span[0] < span[1]:
+        raise EventcapError(f"--span {span[0]:g} {span[1]:g} should start at 0 or later, and then end.")
+
+
+def _pick(pictures: Iterable[Image.Image], rows: Sequence[int]) -> Iterator[Image.Image]:
+    """The pictures with these numbers, which are in rising order and may repeat."""
+    wanted = Counter(rows)
+    for row, picture in enumerate(pictures):
+        yield from [picture] * wanted[row]

@@ -1,0 +1,160 @@
+"""The describer: the model that `caption` uses when it is given none."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, groupby, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from PIL import Image
+
+from eventcap.core.errors import EventcapError
+from eventcap.core.store.contents import CONFIG_FILE
+from eventcap.core.types import Extraction, FeatureSpace, Prediction
+from eventcap.datasets.features.spaces import space_name
+from eventcap.datasets.frames import Features, Seconds, Span, to_seconds, to_span
+from eventcap.models.change_points import change_points
+from eventcap.models.decoding.settings import DecodingSettings
+from eventcap.models.describer.colours import COLOURS, WIDTH, ColourBackbone
+from eventcap.models.files import ModelConfig
+from eventcap.models.hub import find_pretrained
+from eventcap.models.protocol import Ability, TrainedModel, VideoInput
+
+if TYPE_CHECKING:
+    from eventcap.models.describer.vision_language import VisionLanguageModel
+
+DEFAULT_DESCRIBER = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+FRAME_RATE = 2.0
+PENALTY = 2.25  # for a change point, at a detail of 1; chosen on joined MSR-VTT clips
+
+_BATCH_SIZE = 8  # events that are described together
+_LONGEST_SIDE = 512  # pixels; some models would spend thousands of tokens on a larger picture
+
+
+class _Shot(NamedTuple):
+    """What the pretrained model is shown of one event."""
+
+    number: int  # of the event in its video
+    picture: Image.Image
+    speech: str
+
+
+class DescriberConfig(ModelConfig):
+    describer: str
+    detail: float
+
+
+@dataclass
+class Describer(TrainedModel):
+    """Cuts a video where its colours change, and asks a pretrained model about one picture of each piece."""
+
+    method = "describer"
+    title = "a describer"
+
+    source: str = DEFAULT_DESCRIBER  # a name on the Hugging Face hub, or a folder
+    detail: float = 1.0  # above 1 for more and shorter events, below 1 for fewer and longer
+    device: torch.device | str = "cpu"
+
+    def __post_init__(self) -> None:
+        if not 0 < self.detail < math.inf:
+            raise EventcapError(f"--detail should be above 0, such as 0.5 or 2, not {self.detail:g}.")
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where the pretrained model is. The first use downloads it, if need be."""
+        return find_pretrained(self.source, "--describer")
+
+    @cached_property
+    def _language_model(self) -> "VisionLanguageModel":
+        from eventcap.models.describer.vision_language import VisionLanguageModel  # takes seconds
+
+        return VisionLanguageModel(self.folder, self.source, self.device)
+
+    @property
+    def feature_spaces(self) -> tuple[FeatureSpace, ...]:
+        extraction = Extraction(COLOURS, FRAME_RATE, ColourBackbone().preprocessing)
+        return (FeatureSpace(space_name(extraction), WIDTH, extraction),)
+
+    @property
+    def abilities(self) -> frozenset[Ability]:
+        return frozenset({"detect", "caption"})
+
+    @property
+    def usage(self) -> str:
+        return "It looks at pictures, so give it videos with `eventcap caption`."
+
+    def predict(
+        self, videos: Sequence[VideoInput], settings: DecodingSettings, space: FeatureSpace
+    ) -> list[list[Prediction]]:
+        spans = [self._spans(video) for video in videos]
+        shots = chain.from_iterable(map(self._shots, videos, spans))
+        answers = self._answers(shots, settings.beam_size or 1)
+        found = []
+        for video, times in zip(videos, spans, strict=True):
+            by_number = dict(islice(answers, len(times)))
+            events = [Prediction(*span, *by_number[number]) for number, span in enumerate(times)]
+            found.append(merge_repeats(events) if video.given_spans is None else events)
+        return found
+
+    def _spans(self, video: VideoInput) -> Sequence[Seconds]:
+        if video.given_spans is not None:
+            return video.given_spans
+        segments = change_points(video.features, PENALTY / self.detail)
+        return [to_seconds(segment, video.duration, len(video.features)) for segment in segments]
+
+    def _shots(self, video: VideoInput, spans: Sequence[Seconds]) -> Iterator[_Shot]:
+        """One shot for each span, in the order of their pictures, so that the video is decoded only once."""
+        if video.pictures is None:
+            raise EventcapError(f"A describer cannot read features. {self.usage}")
+        features = video.features
+        rows = [typical_row(features, to_span(*span, video.duration, len(features))) for span in spans]
+        order = sorted(range(len(spans)), key=rows.__getitem__)
+        for number, picture in zip(order, video.pictures(sorted(rows)), strict=False):
+            picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+            yield _Shot(number, picture, spoken_during(spans[number], video.speech))
+
+    def _answers(self, shots: Iterator[_Shot], beam_size: int) -> Iterator[tuple[int, tuple[str, float]]]:
+        """Each shot's number, with its sentence and confidence."""
+        while batch := list(islice(shots, _BATCH_SIZE)):
+            numbers, pictures, speech = zip(*batch, strict=True)
+            yield from zip(numbers, self._language_model.describe(pictures, speech, beam_size), strict=True)
+
+    def describe(self) -> dict[str, Any]:
+        return {"describer": self.source, "detail": self.detail}
+
+    def save(self, folder: Path) -> ModelConfig:
+        """A describer's folder only names the pretrained model, whose weights stay where they are."""
+        return DescriberConfig(method=self.method, describer=self.source, detail=self.detail)
+
+    @classmethod
+    def load(cls, folder: Path, config: dict[str, Any], device: torch.device | str) -> Self:
+        stored = DescriberConfig.parse(config, folder / CONFIG_FILE)
+        return cls(stored.describer, stored.detail, device)
+
+
+def typical_row(features: Features, span: Span) -> int:
+    """The row in the span's middle half that is most like the whole span, and so no flash or cutaway."""
+    first, last = span
+    margin = (last - first) // 4
+    mean = features[first:last].mean(axis=0, dtype=np.float32)
+    return first + margin + int((features[first + margin : last - margin] @ mean).argmax())
+
+
+def spoken_during(span: Seconds, speech: Sequence[Prediction]) -> str:
+    """The phrases that overlap the span by half of their own length, or by half of the span's."""
+    start, end = span
+    return " ".join(
+        phrase.sentence
+        for phrase in speech
+        if min(end, phrase.end) - max(start, phrase.start) >= min(phrase.end - phrase.start, end - start) / 2
+    )
+
+
+def merge_repeats(events: Sequence[Prediction]) -> list[Prediction]:
+    """Join each run of neighbours that have the same sentence into one event."""
+    runs = (list(run) for _, run in groupby(events, key=lambda event: event.sentence.casefold()))
+    return [replace(run[0], end=run[-1].end, confidence=max(each.confidence for each in run)) for run in runs]

@@ -1,0 +1,271 @@
+"""`caption` without a model, and what it shares with trained models: resuming, parts and chapters."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+from describer_cases import save_describer
+from video_cases import write_video
+
+import eventcap
+from eventcap import Captioner, EventcapError, Prediction
+from eventcap.datasets.annotations.predictions import read_predictions
+from eventcap.inference.inputs import split_model
+from eventcap.launch.cli import main
+from eventcap.models.describer.model import Describer, spoken_during, typical_row
+from eventcap.models.describer.sentences import to_caption
+from eventcap.models.describer.vision_language import VisionLanguageModel
+from eventcap.models.folder import save_model
+from eventcap.models.hub import find_pretrained
+
+RED, PINK, GREEN, BLUE = (230, 0, 0), (230, 120, 120), (0, 230, 0), (0, 0, 230)
+
+
+def scenes(*colours, seconds=12):
+    """One frame a second."""
+    return [np.full((32, 48, 3), colour, np.uint8) for colour in colours for _ in range(seconds)]
+
+
+def film(path, *colours):
+    return write_video(path, scenes(*colours), rate=1)
+
+
+def outline(events):
+    return [(event.start, event.end, event.sentence) for event in events]
+
+
+@pytest.fixture(scope="module")
+def describer(tmp_path_factory):
+    return save_describer(tmp_path_factory.mktemp("describer"))
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """Makes the describer name each picture's strongest colour. Lists what was said with each picture."""
+    calls = []
+
+    def describe(self, pictures, speech, beam_size):
+        calls.extend(speech)
+        names = [("red", "green", "blue")[np.argmax(picture.getpixel((0, 0)))] for picture in pictures]
+        return [(f"A {name} wall.", 0.5) for name in names]
+
+    monkeypatch.setattr(VisionLanguageModel, "describe", describe)
+    return calls
+
+
+@pytest.fixture
+def videos(tmp_path):
+    for name, colour in {"a": RED, "b": GREEN, "c": BLUE}.items():
+        film(tmp_path / f"videos/{name}.mp4", colour)
+    return tmp_path / "videos"
+
+
+@pytest.mark.parametrize("kind", ["smolvlm", "llava", "qwen2_vl", "blip"])
+def test_any_kind_of_describer_looks_at_the_pictures(tmp_path, kind):
+    captioner = Captioner.load(describer=save_describer(tmp_path, kind))
+    events = captioner(np.stack(scenes(RED, BLUE)), duration=24)
+    assert (events[0].start, events[-1].end) == (0, 24)
+    assert all(re.fullmatch(r"[AW][\w ]*\.", each.sentence) and 0 < each.confidence <= 1 for each in events)
+    [red], [blue] = (captioner(np.stack(scenes(colour)), duration=12, clip=True) for colour in (RED, BLUE))
+    assert red.confidence != blue.confidence and red.sentence == events[0].sentence
+
+
+def test_the_command_needs_no_model_and_its_drafts_are_training_data(describer, asked, tmp_path):
+    video, out = film(tmp_path / "walls.mp4", RED, PINK, GREEN, BLUE), tmp_path / "out"
+    main(["caption", str(video), "--describer", str(describer), "--out", str(out)])
+    expected = [(0, 24, "A red wall."), (24, 36, "A green wall."), (36, 48, "A blue wall.")]
+    assert outline(read_predictions(out / "captions.json")["walls"]) == expected and len(asked) == 4
+    assert (
+        out / "chapters/walls.txt"
+    ).read_text() == "0:00 A red wall\n0:24 A green wall\n0:36 A blue wall\n"
+    assert "00:00:24.000 --> 00:00:36.000\nA green wall\n" in (out / "chapters/walls.vtt").read_text()
+
+    features = eventcap.extract(video, out=tmp_path / "f.h5", backbone="builtin")
+    shards = eventcap.prepare(out / "captions.json", features=features, out=tmp_path / "shards")
+    assert eventcap.inspect(shards)["events"] == 3
+
+
+def test_spans_frames_detail_and_a_saved_describer(describer, asked, tmp_path):
+    video = film(tmp_path / "walls.mp4", RED, GREEN, BLUE)
+    captioner = Captioner.load(describer=describer)
+    assert outline(captioner(video, span=(13, 20))) == [(13, 20, "A green wall.")]
+    assert captioner(np.stack(scenes(RED, GREEN, BLUE)), duration=36) == captioner(video)
+    assert len(Captioner.load(describer=describer, detail=0.1)(video)) == 1 < len(captioner(video))
+    save_model(Describer(str(describer)), tmp_path / "model")
+    assert Captioner.load(tmp_path / "model")(video) == captioner(video)
+    with pytest.raises(EventcapError, match="cannot read features"):
+        captioner(np.ones((8, 192)), duration=4)
+
+
+def test_a_run_resumes_and_only_what_changed_is_captioned_again(
+    describer, asked, videos, tmp_path, monkeypatch
+):
+    def described(**options):
+        asked.clear()
+        eventcap.caption(videos, out=tmp_path / "out", **{"describer": describer} | options)
+        return len(asked)
+
+    def interrupt(self, pictures, speech, beam_size, describe=VisionLanguageModel.describe):
+        if len(asked) == 2:
+            raise KeyboardInterrupt
+        return describe(self, pictures, speech, beam_size)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(VisionLanguageModel, "describe", interrupt)
+        described()
+    assert described() == 1
+    (tmp_path / "out/a.srt").unlink()
+    assert described() == 0 and "A red wall." in (tmp_path / "out/a.srt").read_text()
+    assert described(describer=shutil.copytree(describer, tmp_path / "copy")) == 0
+    film(videos / "a.mp4", BLUE)
+    assert described() == 1 and "A blue wall" in (tmp_path / "out/chapters/a.txt").read_text()
+    assert described(describer=save_describer(tmp_path / "copy", seed=1)) == 3
+    assert described(describer=tmp_path / "copy", detail=2) == 3
+    assert not any((tmp_path / "out/.pending").iterdir())
+
+
+def test_a_long_run_says_the_time_left_and_shows_its_results_early(
+    describer, asked, videos, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("eventcap.inference.caption._SAY_EVERY", 0)
+    monkeypatch.setattr("eventcap.inference.caption._PUBLISH_EVERY", 0)
+    eventcap.caption(videos, out=tmp_path / "out", describer=describer)
+    assert re.search(
+        r"Captioned 1 of 3 videos. About 0:00:\d\d left.\n.* of 1 videos", capsys.readouterr().err
+    )
+
+
+def test_parts_give_the_files_of_one_run(describer, asked, videos, tmp_path):
+    (videos / "broken.mp4").write_bytes(b"no video")
+    eventcap.caption(videos, out=tmp_path / "whole", describer=describer)
+    for number in (5, 2, 4, 1, 3):
+        assert not (tmp_path / "parts/captions.json").exists()
+        eventcap.caption(videos, out=tmp_path / "parts", describer=describer, part=f"{number}/5")
+    assert len(asked) == 2 * 3
+    for name in ("captions.json", "report.html", "a.vtt", "b.srt", "chapters/c.txt"):
+        assert (tmp_path / "parts" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+def test_edited_chapters_are_not_replaced(describer, asked, videos, tmp_path):
+    eventcap.caption(videos, out=tmp_path / "out", describer=describer)
+    (tmp_path / "out/chapters/a.txt").write_text("0:00 Mine\n")
+    with pytest.raises(EventcapError, match=r"chapters/a\.txt, which it did not write"):
+        eventcap.caption(videos, out=tmp_path / "out", describer=describer)
+
+
+def test_speech_reaches_the_prompt_of_its_event(describer, tmp_path, monkeypatch):
+    class Heard:
+        def __init__(self, source):
+            self.folder = describer
+
+        def __call__(self, path):
+            return [Prediction(13, 17, "word1 word2 <image> word3")]
+
+    video = film(tmp_path / "walls.mp4", RED, GREEN)
+    monkeypatch.setattr("eventcap.video.speech.Transcriber", Heard)
+    deaf, hearing = Captioner.load(describer=describer), Captioner.load(describer=describer, speech=True)
+    assert hearing(video, span=(0, 12)) == deaf(video, span=(0, 12))
+    assert hearing(video, span=(12, 24)) != deaf(video, span=(12, 24))
+
+
+@pytest.fixture(scope="module")
+def places(describer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("places")
+    for name in ("a.mp4", "videos/b.mp4", "project/videos/c.mp4"):
+        film(folder / name, RED)
+    shutil.copy(folder / "a.mp4", folder / "other.m4v")
+    for name in ("run/model", "project/run/model"):
+        save_model(Describer(str(describer)), folder / name)
+    (folder / "unfinished/checkpoints").mkdir(parents=True)
+    (folder / "videos/config.json").write_text("{}")
+    (folder / "weights.pt").write_bytes(b"weights")
+    np.save(folder / "rows.npy", np.ones((4, 4)))
+    shutil.copytree(describer, folder / "hub")
+    return folder
+
+
+def test_the_first_word_is_a_model_only_if_it_is_one(places, monkeypatch):
+    monkeypatch.chdir(places)
+    for model in ("run", "run/model", "models:/name@best"):
+        assert split_model([model, "a.mp4"]) == (model, ["a.mp4"])
+    for video in ("videos", "other.m4v", "misspelt.mp4"):
+        assert split_model([video, "a.mp4"]) == (None, [video, "a.mp4"])
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("rnu a.mp4", "rnu does not exist, as a model or as a video"),
+        ("unfinished a.mp4", "not a model folder"),
+        ("weights.pt a.mp4", "not a model folder"),
+        ("project a.mp4", "both videos and models"),
+        (" a.mp4", "is empty"),
+        ("run", "is a model"),
+        ("hub a.mp4", "use --describer"),
+        ("b.mp4 a.mp4", "The video b.mp4 does not exist"),
+        ("rows.npy", "only a trained model"),
+        ("run a.mp4 --speech", "--speech is for captions without a model"),
+        ("a.mp4 --backbone builtin", "for a trained model"),
+        ("a.mp4 --detail 0", "--detail"),
+        ("a.mp4 --describer ./nowhere", "neither a folder"),
+        ("a.mp4 --describer videos", "safetensors"),
+        ("a.mp4 --describer hub --transcriber hub", "Whisper"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_starts_no_download(places, tmp_path, monkeypatch, capsys, words, cause):
+    monkeypatch.chdir(places)
+    monkeypatch.setattr("eventcap.models.hub._download", pytest.fail)
+    with pytest.raises(SystemExit):
+        main(["caption", *words.split(" "), "--out", str(tmp_path / "out")])
+    assert cause in capsys.readouterr().err.splitlines()[-1] and not (tmp_path / "out").exists()
+
+
+def test_a_describer_that_lacks_weights_is_refused(describer, videos, tmp_path):
+    config = json.loads((shutil.copytree(describer, tmp_path / "copy") / "config.json").read_text())
+    config["text_config"]["num_hidden_layers"] = 2
+    (tmp_path / "copy/config.json").write_text(json.dumps(config))
+    with pytest.raises(EventcapError, match="has no weights for"):
+        Captioner.load(describer=tmp_path / "copy")(videos / "a.mp4")
+
+
+def test_a_download_is_announced_with_its_size_before_it_starts(describer, monkeypatch, capsys):
+    class File:
+        file_size, will_download = 7_000_000, True
+
+    def snapshot_download(name, local_files_only=False, dry_run=False, **patterns):
+        if local_files_only:
+            raise FileNotFoundError
+        if dry_run:
+            return [File, File]
+        assert "Downloading some/model (14 MB)" in capsys.readouterr().err
+        return describer
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    assert find_pretrained("some/model", "--describer") == describer
+
+
+@pytest.mark.parametrize(
+    ("answer", "caption"),
+    [
+        (" a man  lifts 2.5 kg, and then", "A man lifts 2.5 kg."),
+        ("A dog runs.\nIt is brown", "A dog runs."),
+        ("A man in a white shirt and tie is cooking", "A man is cooking."),
+        ("A close-up of a cook", "A cook."),
+        ("A woman is singing on a large stage with a logo that", "A woman is singing on a large stage."),
+        ("A lamp is switched on", "A lamp is switched on."),
+    ],
+)
+def test_an_answer_becomes_a_short_caption(answer, caption):
+    assert to_caption(answer) == caption
+
+
+def test_the_picture_of_an_event_is_not_its_flash():
+    features = np.eye(2)[[0, 0, 0, 1, 1, 0, 0, 0, 0, 0]]
+    assert typical_row(features, (2, 10)) == 5 and typical_row(features, (3, 4)) == 3
+
+
+def test_a_phrase_belongs_to_the_event_that_holds_most_of_it():
+    speech = [Prediction(0, 4, "one"), Prediction(4, 11, "two"), Prediction(11, 30, "three")]
+    assert [spoken_during(span, speech) for span in [(0, 10), (10, 14)]] == ["one two", "three"]
