@@ -1,9 +1,8 @@
 """Reading annotations and predictions as they are, in any layout. `repair` makes them fit to train on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -12,7 +11,8 @@ from eventcap.core.console import say, warn
 from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import Annotations
-from eventcap.datasets.annotations.fields import BatchReader, find_records
+from eventcap.datasets.annotations.doubts import Ambiguous, advice, unused_fields
+from eventcap.datasets.annotations.fields import Located, find_records
 from eventcap.datasets.annotations.layout import Layout, built_in_layouts, names_in, plain, read_layout
 from eventcap.datasets.annotations.record import RawVideo, merge_pieces
 from eventcap.datasets.annotations.sources import (
@@ -24,7 +24,7 @@ from eventcap.datasets.annotations.sources import (
     record_batches,
 )
 from eventcap.datasets.annotations.splits import take_split
-from eventcap.datasets.annotations.unused import Ambiguous, advice
+from eventcap.datasets.annotations.videos import read_batch
 
 Format = Literal["activitynet", "youcook2", "msrvtt", "vatex", "tgif", "table"]
 Language = Literal["en", "zh"]
@@ -138,8 +138,9 @@ class _Reader:
         for batch in batches:
             with naming(source):
                 layout = layout or batch.layout or self._choose_layout(batch.content, source)
-                read = partial(BatchReader, batch, file_id, in_folder, self._request.predictions)
-                videos = last + self._read_batch(read, self._in_language(layout, batch.content))
+                videos = last + self._read_batch(
+                    batch, self._in_language(layout, batch.content), file_id, in_folder
+                )
                 if last and len(videos) > 1 and videos[0].id == videos[1].id:
                     videos[:2] = [merge_pieces(videos[:2], limited=not self._request.predictions)]
             yield from videos[:-1]
@@ -184,16 +185,22 @@ class _Reader:
             raise EventcapError(f"video {lacking[0].get(layout.id or 'id')} has no '{name}'")
         return layout.model_copy(update={"caption": name, "ignore": (*layout.ignore, *choices.values())})
 
-    def _read_batch(self, read: Callable[[Layout], BatchReader], layout: Layout) -> list[RawVideo]:
+    def _read_batch(
+        self, batch: Batch, layout: Layout, file_id: str | None, in_folder: bool
+    ) -> list[RawVideo]:
+        def read(layout: Layout) -> tuple[Located, list[RawVideo]]:
+            found = Located(find_records(batch.content, layout), layout, in_folder)
+            return found, read_batch(batch, found, file_id, self._request.predictions)
+
         try:
-            reader = read(layout)
-            videos = reader.videos()
+            found, videos = read(layout)
         except Ambiguous as doubt:
-            raise EventcapError(
-                f"{doubt}. {advice(doubt, layout, lambda each: read(each).videos())}"
-            ) from None
-        for note in reader.notes:
-            self._say_once(note)
+            raise EventcapError(f"{doubt}. {advice(doubt, layout, read)}") from None
+        if found.only_starts:
+            self._say_once("The events have starts and no ends, so each lasts until the next one starts.")
+        is_own_table = not (found.nested or found.keyed or layout.when or self._request.predictions)
+        if is_own_table and (unused := unused_fields(found)):
+            self._say_once(f"These columns are not used: {name_some(unused, 10)}.")
         return videos
 
     def _say_once(self, message: str) -> None:

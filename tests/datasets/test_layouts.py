@@ -103,6 +103,7 @@ SAMPLES = {
     "coco": {
         "annotations": each(lambda s, e, c: {"image_id": "tea", "id": s, "caption": c, "timestamp": [s, e]})
     },
+    "wrapped": {"videos": [{"id": "tea", "events": each(lambda s, e, c: {"start": s, "end": e, "text": c})}]},
     "parallel lists": {"tea": {"start": [5, 20], "end": [20, 60], "text": CAPTIONS}},
     "chapters": {"tea": {"title": "Tea", "chapters": each(lambda s, e, c: {"time": s, "label": c})}},
     "chapters by time": {
@@ -177,10 +178,10 @@ def test_several_spans_share_a_query_but_not_a_paragraph():
 def test_evaluate_takes_a_layout_and_ends_the_last_chapter_with_the_references(save):
     references = save({"tea": {"duration": 60, "timestamps": [[5, 20], [20, 60]]}}, "references.json")
     layout = save("start: at\nunit: milliseconds", "layout.yaml")
-    scores = eventcap.evaluate(
+    report = eventcap.evaluate(
         save("video,at\n" + lines("tea,{}000\n")), references=references, layout=layout
     )
-    assert scores.as_dict()["recall"] == 100
+    assert report.scores["recall"] == report.scores["precision"] == 100
 
 
 def test_msvd_gives_english_clips_named_by_their_times(save):
@@ -200,6 +201,7 @@ def test_msvd_gives_english_clips_named_by_their_times(save):
         each(lambda s, e, c: {"video": "tea", "ts": [s, e], "notes": [{"en": c}]}),
         {"tea": {"duration": 60, "moments": each(lambda s, e, c: {"a": s, "b": e, "what": c})}},
         {"tea": {"duration": 60, "parts": {"0:05": CAPTIONS[0], "0:20": CAPTIONS[1]}}},
+        {"films": {"tea": {"timestamps": [[5, 20], [20, 60]], "sentences": CAPTIONS}}},
         "video,start,end,fps,caption\n" + lines("tea,{}0,{}0,10,{}\n"),
         label_studio(
             each(

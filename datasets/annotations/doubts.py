@@ -1,6 +1,7 @@
-"""Noticing unused fields that could hold the times, captions or ids that a layout did not find."""
+"""Refusing a file that could be misread, and showing a layout that would settle the doubt."""
 
 import json
+import math
 import re
 import textwrap
 from collections.abc import Callable, Iterator
@@ -10,7 +11,9 @@ from typing import Any
 import yaml
 
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.datasets.annotations.fields import Located, is_filled
 from eventcap.datasets.annotations.layout import Layout, Record, plain
+from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.times import as_seconds, split_span
 
 _ABOUT_TIME = re.compile(
@@ -31,6 +34,82 @@ class Ambiguous(EventcapError):
     def __init__(self, message: str, *remedies: dict[str, Any]) -> None:
         super().__init__(message)
         self.remedies = remedies
+
+
+def check_unused(found: Located) -> None:
+    """Refuse a file that lacks times, ends, captions or ids while an unused field could hold them."""
+    events, sources, spare = found.events.records, found.events.sources, unused_fields(found)
+    timed = list(map(is_filled, found.events.column("times" if "times" in sources else "start")))
+    worded = list(map(is_filled, found.events.column("caption")))
+    if "end" in sources and "start" not in sources:
+        raise Ambiguous(f"it has {sources['end']}, but no 'start'", *({"start": name} for name in spare[:10]))
+
+    lists_videos_apart = found.layout.clips and any(worded)  # as MSR-VTT does, in records without captions
+    checked = [place for place in range(len(events)) if worded[place] or not lists_videos_apart]
+    if timeless := [events[place] for place in checked if not timed[place]]:
+        _refuse_unused_times(timeless, spare, any(timed) or sources.get("start") in found.events.names)
+    if found.only_starts and any(timed):
+        _refuse_unused_ends(events, spare, sources["start"])
+    if wordless := [events[place] for place in checked if not worded[place]]:
+        _refuse_unused_captions(wordless, spare, nested_only=any(worded))
+    empty = [record for record, own in zip(found.videos.records, found.event_lists, strict=True) if not own]
+    _refuse_unused_times(empty, found.videos.unused(), nested_only=True)
+
+    is_one_video = found.in_folder or (found.nested and len(found.videos.records) == 1)
+    if "id" not in found.videos.sources and not is_one_video:
+        _refuse_unused_ids(found.videos.unused() if found.nested else spare)
+
+
+def unused_fields(found: Located) -> list[str]:
+    return [
+        name for name in found.events.unused() if found.nested or name not in found.videos.sources.values()
+    ]
+
+
+def check_frames(found: Located, rows: list[RawVideo]) -> None:
+    """Refuse whole-number times beside a frame rate, unless a duration shows that they are seconds."""
+    times = {
+        field: name for field, name in found.events.sources.items() if field in ("times", "start", "end")
+    }
+    states_unit = found.layout.unit or any(re.search("frame|ms|sec", plain(name)) for name in times.values())
+    if "fps" not in found.videos.sources or states_unit:
+        return
+    has_fractions = any(
+        time % 1 > 0 for row in rows for event in row.events for time in (event.start, event.end)
+    )
+    has_clocks = any(":" in str(value) for field in times for value in found.events.column(field))
+    may_overrun = any(
+        not row.duration or 2 * row.duration < event.end < math.inf for row in rows for event in row.events
+    )
+    if may_overrun and not (has_fractions or has_clocks):
+        message = "its times are whole numbers beside a frame rate, so they could be frames or seconds"
+        raise Ambiguous(message, times | {"unit": "frames"}, times | {"unit": "seconds"})
+
+
+def check_durations(found: Located, rows: list[RawVideo]) -> None:
+    """Refuse a table whose column `duration` may be each event's length, and not the video's."""
+    name = found.videos.sources.get("duration", "")
+    timed = [
+        (row.id, event, row.duration) for row in rows for event in row.events if row.duration is not None
+    ]
+    if not timed or found.nested or found.keyed or found.layout.duration or "video" in plain(name):
+        return
+    overruns = any(event.start > 0 and duration < event.end for _, event, duration in timed)
+    if overruns and all(
+        math.isclose(event.end - event.start, duration, abs_tol=0.011) for _, event, duration in timed
+    ):
+        raise Ambiguous(f"its '{name}' is each event's length, and not the video's", {"ignore": [name]})
+    if found.only_starts:
+        # The column is shown to be the video's when each video's rows agree on it, and start within it.
+        videos = {video_id for video_id, _, _ in timed}
+        agree = (
+            len({(video_id, duration) for video_id, _, duration in timed})
+            == len(videos)
+            < sum(len(row.events) for row in rows)
+        )
+        if not agree or any(event.start >= duration for _, event, duration in timed):
+            message = f"it has no ends, and its '{name}' could be each event's length or the video's"
+            raise Ambiguous(message, {"length": name}, {"duration": name})
 
 
 def advice(doubt: Ambiguous, layout: Layout, read: Callable[[Layout], object]) -> str:
@@ -76,7 +155,7 @@ def _working_layout(
     return None
 
 
-def refuse_unused_times(records: list[Record], unused: list[str], nested_only: bool) -> None:
+def _refuse_unused_times(records: list[Record], unused: list[str], nested_only: bool) -> None:
     """`records` gave no times. With `nested_only`, only lists and objects are suspected of holding some."""
     columns = _columns(records, unused)
     if nested := [name for name, values in columns.items() if any(map(_holds_times, values))]:
@@ -84,6 +163,15 @@ def refuse_unused_times(records: list[Record], unused: list[str], nested_only: b
         remedies = [{"times": name}, {"start": name}, {"times": f"{json.dumps(name)}[*][:2]"}]
         if isinstance(value, dict) or isinstance(value[0], dict):
             remedies = [{"events": name, "start": "_key"} if any(map(_is_clock, value)) else {"events": name}]
+        if (
+            len(records) == 1
+            and isinstance(value, dict)
+            and any(isinstance(each, list) for each in value.values())
+        ):
+            remedies = [
+                {"videos": json.dumps(records[0].get("_key", name))},
+                *remedies,
+            ]  # a wrapper around the videos
         holder = next(record for record in records if _holds_times(record.get(name)))
         if nested_only:  # other records have times, and a change of layout would lose those
             lists = [name for name in columns if isinstance(holder.get(name), list | dict)]
@@ -99,7 +187,7 @@ def refuse_unused_times(records: list[Record], unused: list[str], nested_only: b
         raise _refusal(named, "times", {"start": named[0]})
 
 
-def refuse_unused_ends(records: list[Record], unused: list[str], start: str) -> None:
+def _refuse_unused_ends(records: list[Record], unused: list[str], start: str) -> None:
     """`records` have their starts in the field `start`, and gave no ends."""
     for name, values in _columns(records, unused).items():
         if _ABOUT_LENGTH.search(plain(name)) and "video" not in plain(name):
@@ -110,7 +198,7 @@ def refuse_unused_ends(records: list[Record], unused: list[str], start: str) -> 
             raise _refusal([name], "the events' ends", {"end": name}, {"times": name})
 
 
-def refuse_unused_captions(records: list[Record], unused: list[str], nested_only: bool) -> None:
+def _refuse_unused_captions(records: list[Record], unused: list[str], nested_only: bool) -> None:
     """`records` gave no captions. The field with the longest text is the likeliest to hold them."""
     texts = [
         (len(leaf), name, path)
@@ -129,7 +217,7 @@ def refuse_unused_captions(records: list[Record], unused: list[str], nested_only
         raise _refusal(names, "captions", {"caption": quoted + path if path else name})
 
 
-def refuse_unused_ids(unused: list[str]) -> None:
+def _refuse_unused_ids(unused: list[str]) -> None:
     """The records name no video, so the file's own name would be taken for the id."""
     other = re.compile(r"^(speaker|tier|notes?|comments?|index|no?|number|)$|score|dur|confidence")
     if names := [
