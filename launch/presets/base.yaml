@@ -1,4 +1,9 @@
 # The paper's sizes, with every improvement. These are the settings' own defaults, but for the following.
+model:
+  span_scorer: true
+  span_noise: 2
+  train_on_windows: true
+  max_rows: 512
 concepts:
   steps: 5000
   learning_rate: 1.0e-3

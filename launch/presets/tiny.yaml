@@ -7,6 +7,8 @@ model:
   dropout: 0
   max_frames: 32
   max_vocabulary: 2000
+  span_scorer: true
+  train_on_windows: true
 concepts:
   network:
     width: 32
