@@ -10,8 +10,9 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,8 @@ from eventcap.core.outputs import delete, write_file
 PARTS = ".parts"  # the work folder: inside an output that is a folder, and beside one that is a file
 FORMAT_VERSION = 1
 
-_PLAN_FILE = "plan.json"
+_PLAN_FILE = "plan.json"  # the number of parts, and the settings that all of them must have
+_TURN = "turn"  # the lock that a part holds while it starts, finishes or joins
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,23 @@ class Part:
         return range((self.number - 1) * total // self.count, self.number * total // self.count)
 
 
-def find_part(flag: str | None = None) -> Part:
-    """The part that `--part I/N` names. Under a launcher, each rank takes a share of that part."""
-    found = re.fullmatch(r"(\d+)/(\d+)", "1/1" if flag is None else flag)
+def find_part(flag: str | None) -> Part:
+    """The part that `--part I/N` names. Under a launcher, each rank takes a share of that part.
+
+    Without a flag the process does all the work, since a program may call a command on one rank only.
+    The command line therefore passes 1/1 by default.
+    """
+    if flag is None:
+        return Part()
+    found = re.fullmatch(r"(\d+)/(\d+)", flag)
     if not found or not 1 <= int(found[1]) <= int(found[2]):
         raise EventcapError(f"--part should be I/N with I from 1 to N, such as 2/8, not '{flag}'.")
     place = find_place()
     return Part((int(found[1]) - 1) * place.size + place.rank + 1, int(found[2]) * place.size)
+
+
+class _InUse(EventcapError):
+    """Another process is working on the same part of the same output."""
 
 
 class Work:
@@ -63,12 +75,14 @@ class Work:
     def __init__(self, out: Path, root: Path, part: Part, inputs: str) -> None:
         self.folder = root / f"part-{part.number}"  # holds whatever this part wrote before it was killed
         self._out, self._root, self._part, self._inputs = out, root, part, inputs
-        self._lock = FileLock(self.folder.with_suffix(".lock"), blocking=False)
+        self._lock = FileLock(
+            root / (f"part-{part.number}.lock" if part.count > 1 else "lock"), blocking=False
+        )
         self._awaits_others = False
 
     def finish(self, join: Callable[[list[Path]], object]) -> bool:
         """Mark this part as done. If it is the last, call `join` with all parts' folders, and return True."""
-        with FileLock(self._root / "lock"):
+        with FileLock(self._root / _TURN):
             write_file(self.folder.with_suffix(".done"), self._inputs.encode())
             self._lock.release()
             if missing := _missing(self._root, self._part.count, self._inputs):
@@ -81,7 +95,7 @@ class Work:
 
     def _start(self, settings: Mapping[str, object], overwrite: bool, precious: bool) -> None:
         plan = json.loads(json.dumps({"parts": self._part.count, **settings}, default=str))
-        with FileLock(self._root / "lock"):
+        with FileLock(self._root / _TURN):
             if (earlier := _read_plan(self._root)) not in (None, plan):
                 self._discard(earlier or {}, plan, overwrite, precious)
             try:
@@ -100,11 +114,11 @@ class Work:
         changed = name_some(name for name in earlier | plan if earlier.get(name) != plan.get(name))
         lone = earlier["parts"] == plan["parts"] == 1 and not precious
         running = _is_running(self._root)
-        if running and plan["parts"] == 1:
+        if running and lone:
             raise self._in_use()
         if running or (_holds_work(self._root) and not (overwrite or lone)):
             raise EventcapError(
-                f"{self._out} was begun in {earlier['parts']:,} parts, and that work differs in: {changed}. "
+                f"There is unfinished work on {self._out}, which differs in: {changed}. "
                 "Finish it with the earlier command, choose another --out, "
                 "or pass --overwrite to start again once no part is running."
             )
@@ -114,21 +128,20 @@ class Work:
 
     def _in_use(self) -> EventcapError:
         what = self._out if self._part.count == 1 else f"part {self._part} of {self._out}"
-        return EventcapError(f"Another job is writing to {what}. Wait, or choose another --out.")
+        return _InUse(f"Another job is writing to {what}. Wait, or choose another --out.")
 
     def _stop(self) -> None:
         """Leave the work folder behind only if there is something to resume, or to wait for."""
         if self._awaits_others:
             return
-        with FileLock(self._root / "lock"):
+        with FileLock(self._root / _TURN):
             self._lock.release()
             if not (
                 _holds_work(self._root) or any(self._root.glob("part-*.done")) or _is_running(self._root)
             ):
                 _clear(self._root)
-                (self._root / "lock").unlink(missing_ok=True)
-        with suppress(OSError):
-            self._root.rmdir()
+                (self._root / _TURN).unlink(missing_ok=True)
+        _remove_if_empty(self._root)
 
 
 @contextmanager
@@ -146,23 +159,30 @@ def working_on(
 
     `settings` holds, as JSON, everything that decides the result, under names that a user would know. Work
     that was done with other settings is never mixed in: it is refused, or deleted with `overwrite`. A lone
-    process simply starts again, unless its work is `precious`.
+    process simply starts again, and may run beside another, unless its work is `precious`.
 
     `inputs` is for commands whose work stays valid when videos are added. It is a digest of the list of
     videos, and a part counts as done only for the list that it was given.
     """
     root = _work_folder(out, is_folder)
-    made_out, work = is_folder and not out.exists(), Work(out, root, part, inputs)
+    made_out = is_folder and not out.exists()
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        try:
-            work._start(settings, overwrite, precious)
-            yield work
-        finally:
-            work._stop()
+        with ExitStack() as cleanup:
             if made_out:
-                with suppress(OSError):  # it stays unless it is empty
-                    out.rmdir()
+                cleanup.callback(_remove_if_empty, out)
+            root.mkdir(parents=True, exist_ok=True)
+            work = Work(out, root, part, inputs)
+            cleanup.callback(work._stop)
+            try:
+                work._start(settings, overwrite, precious)
+            except _InUse:
+                if part.count > 1 or precious:
+                    raise
+                # Both write the whole output, and the later one's stays. This one's work cannot be resumed.
+                beside = tempfile.TemporaryDirectory(".partial", ".", root.parent, ignore_cleanup_errors=True)
+                work = Work(out, Path(cleanup.enter_context(beside)), part, inputs)
+                work._start(settings, overwrite, precious)
+            yield work
     except OSError as error:
         raise EventcapError(f"Cannot write {out}: {error.strerror or error}.") from None
 
@@ -172,7 +192,7 @@ def require_all_parts(out: Path) -> None:
 
     An earlier, whole output stays usable while parts are being added to it, and draws a warning.
     """
-    root = _work_folder(out, is_folder=out.is_dir())
+    root = _work_folder(out, is_folder=os.path.isdir(out))  # noqa: PTH112 - Path.is_dir raises on a bad name
     if (plan := _read_plan(root)) is None:
         return
     count = plan["parts"]
@@ -190,7 +210,12 @@ def require_all_parts(out: Path) -> None:
 
 def _work_folder(out: Path, is_folder: bool) -> Path:
     out = Path(os.path.realpath(out))
-    return out / PARTS if is_folder else out.with_name(out.name + PARTS)
+    return out / PARTS if is_folder else out.parent / (out.name + PARTS)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _read_plan(root: Path) -> dict[str, Any] | None:
@@ -216,7 +241,7 @@ def _holds_work(root: Path) -> bool:
 def _is_running(root: Path) -> bool:
     """A part holds its lock while it runs, and the system releases the lock when the part is killed."""
     try:
-        for lock in root.glob("part-*.lock"):
+        for lock in root.glob("*lock"):
             with FileLock(lock, blocking=False):
                 pass
     except Timeout:
@@ -226,7 +251,7 @@ def _is_running(root: Path) -> bool:
 
 def _clear(root: Path) -> None:
     """The marks go first and the plan last, so that a kill in between leaves no work that looks whole."""
-    for mark in [*root.glob("part-*.done"), *root.glob("part-*.lock"), *root.glob(".*.partial")]:
+    for mark in [*root.glob("part-*.done"), *root.glob("*lock"), *root.glob(".*.partial")]:
         delete(mark)
     for folder in root.glob("part-*"):
         shutil.rmtree(folder)

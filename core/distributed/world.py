@@ -155,6 +155,13 @@ def default_device() -> torch.device:
     return torch.device("cuda", place.local_rank % gpus)  # Slurm may show each rank only its own GPU
 
 
+@cache
+def share_cores() -> None:
+    """Divide the node's cores among its ranks, unless OMP_NUM_THREADS says how many each may use."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // find_place().local_size))
+
+
 def join_world() -> World:
     """Join the ranks that a launcher started. A process without one, or within `on_leader`, is alone."""
     place = find_place()
@@ -193,8 +200,7 @@ def _rendezvous_store(world: World) -> Any:
 @cache
 def _join(place: Place) -> World:
     console.quiet = place.rank > 0
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
+    share_cores()
     world = World(place.rank, place.size, default_device())
     if MEETING_FILE in os.environ:
         start_process_group(world)

@@ -31,10 +31,10 @@ def test_the_parts_cover_everything_once(count, total, video_id):
 
 
 def test_ranks_share_out_the_part_of_their_job(monkeypatch):
-    assert (find_part(), find_part("2/3")) == (Part(1, 1), Part(2, 3))
+    assert (find_part("1/1"), find_part("2/3")) == (Part(1, 1), Part(2, 3))
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert (find_part(), find_part("2/3")) == (Part(2, 2), Part(4, 6))
+    assert [find_part(flag) for flag in (None, "1/1", "2/3")] == [Part(1, 1), Part(2, 2), Part(4, 6)]
 
 
 @pytest.mark.parametrize("flag", ["0/3", "4/3", "2", "1/0", "a/b", ""])
