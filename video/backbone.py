@@ -1,4 +1,4 @@
-"""What turns a video's pictures into features, and the name that tells its features from any other's."""
+"""Backbones, which turn a video's pictures into features, and the extractor that applies one to a file."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,6 +10,7 @@ from PIL.Image import Image
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Extraction
 from eventcap.datasets.frames import Features
+from eventcap.models.describer.colours import COLOURS, ColourBackbone
 from eventcap.video.builtin import BuiltinBackbone
 from eventcap.video.files import OnProgress
 from eventcap.video.io import SampledVideo
@@ -18,8 +19,8 @@ BUILTIN = "builtin"
 
 
 class Backbone(Protocol):
-    source: str  # what loads it again
-    preprocessing: dict[str, Any]  # all that decides its features, and a hub model's "revision"
+    source: str  # the name or folder that loads the backbone again
+    preprocessing: dict[str, Any]  # everything that decides the features, and a hub model's "revision"
 
     def embed(self, pictures: Iterable[Image]) -> Iterator[Features]:
         """A row for each picture of one video, a batch at a time."""
@@ -32,8 +33,10 @@ class Extractor:
         self._backbone: Backbone
         if source == BUILTIN:
             self._backbone = BuiltinBackbone()
+        elif source == COLOURS:
+            self._backbone = ColourBackbone()
         else:
-            from eventcap.video.pretrained import PretrainedBackbone  # takes seconds
+            from eventcap.video.pretrained import PretrainedBackbone  # importing transformers takes seconds
 
             self._backbone = PretrainedBackbone(source, batch_size, revision)
         self.extraction = Extraction(self._backbone.source, float(frame_rate), self._backbone.preprocessing)

@@ -1,8 +1,6 @@
 """An image model from the Hugging Face hub or a folder. Only safetensors load, and none of its code runs."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,10 +12,11 @@ from huggingface_hub import snapshot_download
 from PIL import Image
 from torch import Tensor
 
-from eventcap.core.distributed.world import default_device
+from eventcap.core.distributed.world import default_device, share_cores
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import read_json
 from eventcap.datasets.frames import Features
+from eventcap.models.hub import first_line, quiet, weights_checksum
 
 _IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
 _JOINT_PROCESSOR_FILE = "processor_config.json"  # of a model of images and text, as transformers 5 saves it
@@ -28,6 +27,7 @@ _ROUNDING = 1e-4  # the share of their length by which two computations of the s
 
 class PretrainedBackbone:
     def __init__(self, source: str, batch_size: int, revision: str | None = None) -> None:
+        share_cores()
         self._batch_size, self._device = batch_size, default_device()
         local = Path(source).is_dir()
         self.source = str(Path(source).absolute()) if local else source
@@ -36,7 +36,7 @@ class PretrainedBackbone:
         self._refuse_random_features()
         self.preprocessing: dict[str, Any] = {
             "model_type": self._model.config.model_type,
-            "sha256": _checksum(folder),
+            "sha256": weights_checksum(folder),
             "image_processor": _image_settings(folder),
         }
         if not local:
@@ -77,7 +77,7 @@ class PretrainedBackbone:
                 )
         options = {"trust_remote_code": False, "local_files_only": True}
         try:
-            with _quiet():
+            with quiet():
                 self._processor = transformers.AutoImageProcessor.from_pretrained(
                     folder, backend="pil", **options
                 )
@@ -94,7 +94,7 @@ class PretrainedBackbone:
             self._model = model.to(self._device).eval()
             next(self.embed([Image.new("RGB", (64, 48))]))  # whatever is no image model fails here
         except Exception as error:  # each architecture raises its own
-            raise EventcapError(f"Cannot use {self.source} as a backbone: {_first_line(error)}.") from None
+            raise EventcapError(f"Cannot use {self.source} as a backbone: {first_line(error)}.") from None
 
     def _refuse_random_features(self) -> None:
         """ViT-MAE, for one, hides most of a picture's patches at random, even in evaluation mode."""
@@ -130,33 +130,6 @@ def _download(name: str, revision: str | None) -> Path:
         return folder
     except Exception as error:  # the hub's, the network's and the disk's share no base
         raise EventcapError(
-            f"The backbone {name} is not a folder, and cannot be downloaded: {_first_line(error)}. "
+            f"The backbone {name} is not a folder, and cannot be downloaded: {first_line(error)}. "
             "Check the name, or give --backbone a folder that holds a copy."
         ) from None
-
-
-def _checksum(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in [folder / "config.json", *sorted(folder.glob("model*.safetensors"))]:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
-
-
-def _first_line(error: Exception) -> str:
-    return f"{str(error).strip() or type(error).__name__:.200}".splitlines()[0].rstrip(". ")
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers reports each weight that it leaves unused, such as a classifier's head."""
-    log = transformers.logging
-    level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
-    log.set_verbosity_error()
-    log.disable_progress_bar()
-    try:
-        yield
-    finally:
-        log.set_verbosity(level)
-        if bars:
-            log.enable_progress_bar()

@@ -1,113 +1,177 @@
-"""The HDF5 file that `extract` writes, and adding to it so that a kill loses only the video in hand."""
+"""The HDF5 file that `extract` writes. Videos go to their part's journal first, and then to the file."""
 
-import hashlib
 import io
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import h5py
-from filelock import FileLock, Timeout
+import numpy as np
 
+from eventcap.core.distributed.journal import Journal, read_journal
 from eventcap.core.errors import EventcapError
-from eventcap.core.outputs import not_ours, write_file
+from eventcap.core.settings import Settings
 from eventcap.core.types import Extraction
+from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.features.files import FORMAT_VERSION, HEADER, Origin, scan_hdf5
+from eventcap.datasets.features.in_place import changed_in_place, needs_recovery, recover
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Features
+from eventcap.datasets.tars import Text
 
-_PART_FILES = "[0-9a-f]" * 32 + ".h5"
+_LOOSE_VIDEOS = "[0-9a-f]" * 32 + ".h5"  # what a killed job of the first release left in the work folder
+
+
+class Extracted(Settings):
+    """A video's record in the journal, whose attachment is its features."""
+
+    id: str
+    duration: float
+    fingerprint: str | None
+    tar: str | None = None  # the tar that it came from
+    text: Text | None = None  # the captions and subtitles that came with it
 
 
 def is_extracted(path: Path) -> bool:
     """Whether `extract` wrote the file."""
     with suppress(OSError), h5py.File(path, "r") as file:
         return HEADER in file.attrs
-    return False
+    return needs_recovery(path)
 
 
-class FeatureWriter:
-    """HDF5 does not survive a kill in mid-write, so no file is ever written twice.
+def stored_text(path: Path) -> Iterator[RawVideo]:
+    """Every video of an extracted file, with any captions and subtitles that came with it."""
+    with ExitStack() as files:
+        file, video_ids, _ = scan_hdf5(path, files)
+        for video_id in video_ids:
+            facts = file[video_id].attrs
+            yield Text.model_validate_json(facts.get("text", "{}")).as_annotations(
+                video_id, float(facts["duration"])
+            )
 
-    Each video goes to a file of its own in a folder beside `out`, and `finish` joins them into a new `out`.
-    """
 
-    def __init__(self, out: Path, parts: Path, extraction: Extraction, overwrite: bool) -> None:
-        self._out, self._parts, self._extraction = out, parts, extraction
-        self._homes: dict[str, Path] = {}  # the file that holds each video's newest features
-        self.fingerprints: dict[str, str | None] = {}  # of the video files that are done
-        for path in [out] * is_extracted(out) + sorted(parts.glob(_PART_FILES)):
-            with ExitStack() as files:
-                file, video_ids, origin = scan_hdf5(path, files)
-                if origin and origin.feature_space == space_name(extraction):
-                    self._homes |= dict.fromkeys(video_ids, path)
-                    self.fingerprints |= {name: file[name].attrs.get("fingerprint") for name in video_ids}
-                elif not overwrite:
-                    raise self._other_features(
-                        origin.extraction if origin else None, out if path == out else parts
-                    )
+class FeatureFile:
+    """The file at `out`, which need not exist yet, and the videos that it and one part's journal hold."""
 
-    def add(self, video_id: str, features: Features, duration: float, fingerprint: str) -> None:
-        content = io.BytesIO()
-        with self._create(content) as file:
-            file[video_id] = features
-            file[video_id].attrs.update(duration=duration, fingerprint=fingerprint)
-        part = self._parts / f"{hashlib.sha256(video_id.encode()).hexdigest()[:32]}.h5"
-        write_file(part, content.getvalue())
-        self._homes[video_id], self.fingerprints[video_id] = part, fingerprint
+    def __init__(self, out: Path, extraction: Extraction, overwrite: bool) -> None:
+        self._out, self._extraction = Path(os.path.realpath(out)), extraction
+        self.fingerprints: dict[str, str | None] = {}  # of the videos that are done
+        recover(self._out)
+        self._is_kept = is_extracted(self._out) and self._take_in(self._out, overwrite)
 
-    def finish(self) -> None:
-        if any(home != self._out for home in self._homes.values()):
-            joined = self._parts / "joined.partial"
-            with joined.open("w+b") as stream:
-                with self._create(stream) as file:
-                    for video_id, home in sorted(self._homes.items()):
-                        with h5py.File(home, "r") as source:
-                            file[video_id] = source[video_id][()]
-                            file[video_id].attrs.update(source[video_id].attrs)
-                stream.flush()
-                os.fsync(stream.fileno())
-            joined.replace(self._out)
-        for leftover in [*self._parts.glob(_PART_FILES), *self._parts.glob("*.partial")]:
-            leftover.unlink()
+    def resume(self, journal: Journal, folder: Path, overwrite: bool) -> None:
+        """Note the videos that an earlier job has left in a part's folder."""
+        for loose in sorted(folder.parent.glob(_LOOSE_VIDEOS)) if folder.name == "part-1" else ():
+            if self._take_in(loose, overwrite):
+                with ExitStack() as files:
+                    file, [name], _ = scan_hdf5(loose, files)
+                    self.add(journal, Extracted(id=name, **file[name].attrs), file[name][()])
+            loose.unlink()
+        self.fingerprints |= {
+            each["id"]: each["fingerprint"] for each, _ in read_journal(folder) if "id" in each
+        }
 
-    def _create(self, stream: object) -> h5py.File:
+    def add(self, journal: Journal, video: Extracted, features: Features) -> None:
+        np.save(content := io.BytesIO(), features)
+        journal.append(video.model_dump(mode="json"), content.getvalue())
+        self.fingerprints[video.id] = video.fingerprint
+
+    def join(self, parts: Sequence[Path], tars: Collection[str]) -> tuple[int, int]:
+        """Move the parts' videos into the file. Returns how many they are, and how many it then holds."""
+        came_from: dict[str, str | None] = {}
+        with ExitStack() as files:
+            file = None
+            for record, features in (
+                each for part in parts for each in read_journal(part) if "id" in each[0]
+            ):
+                video = Extracted.parse(record, self._out)
+                if (rival := came_from.get(video.id)) in tars and rival != video.tar:
+                    if video.tar in tars:
+                        raise shared_id(str(rival), str(video.tar), video.id)
+                    continue  # it is left from a tar that has since been taken off the list
+                came_from[video.id] = video.tar
+                if file is None:
+                    file = files.enter_context(self._opened(parts[0] / "joined.partial"))
+                _store(file, video, np.load(io.BytesIO(features)))
+        return len(came_from), len(self.fingerprints.keys() | came_from.keys())
+
+    @contextmanager
+    def _opened(self, staging: Path) -> Iterator[h5py.File]:
+        """The file, open for adding. What is at `out` changes only if the block finishes."""
+        if self._is_kept and not _is_shared(self._out):
+            with changed_in_place(self._out) as stream, h5py.File(stream, "r+") as file:
+                yield file
+            return
+        if self._is_kept:
+            shutil.copyfile(self._out, staging)
+        try:
+            with staging.open("r+b" if self._is_kept else "w+b") as copy:
+                with h5py.File(copy, "r+" if self._is_kept else "w") as file:
+                    if not self._is_kept:
+                        file.attrs[HEADER] = self._origin().model_dump_json()
+                    yield file
+                copy.flush()
+                os.fsync(copy.fileno())
+            staging.replace(self._out)
+        finally:
+            staging.unlink(missing_ok=True)
+
+    def _origin(self) -> Origin:
         name = space_name(self._extraction)
-        origin = Origin(format_version=FORMAT_VERSION, feature_space=name, extraction=self._extraction)
-        file = h5py.File(stream, "w")
-        file.attrs[HEADER] = origin.model_dump_json()
-        return file
+        return Origin(format_version=FORMAT_VERSION, feature_space=name, extraction=self._extraction)
 
-    def _other_features(self, earlier: Extraction | None, place: Path) -> EventcapError:
-        if earlier is None:
-            return not_ours([place])
-        return EventcapError(
-            f"{place} holds features from {_describe(earlier)}, not {_describe(self._extraction)}. "
+    def _take_in(self, path: Path, overwrite: bool) -> bool:
+        """Note the videos of an extracted file, and return True, if its features are of the same kind."""
+        with ExitStack() as files:
+            file, video_ids, origin = scan_hdf5(path, files)
+            assert origin, "only `extract` writes these files"
+            if origin.feature_space == space_name(self._extraction):
+                self.fingerprints |= {name: file[name].attrs.get("fingerprint") for name in video_ids}
+                return True
+        if overwrite:
+            return False
+        raise EventcapError(
+            f"{path} holds features from {_describe(origin.extraction)}, not {_describe(self._extraction)}. "
             "Give the same --backbone and --frame-rate as before, a new --out, or --overwrite."
         )
 
 
-@contextmanager
-def adding_to(out: Path, extraction: Extraction, overwrite: bool) -> Iterator[FeatureWriter]:
-    """Keeps other jobs out. `out` changes only if the block finishes."""
-    out = out.resolve() if out.is_symlink() else out
-    parts = out.with_name(f"{out.name}.parts")
+def check_nesting(ids: Collection[str]) -> None:
+    """In HDF5 a name is a data set or a group, never both."""
+    for video_id in sorted(each for each in ids if "/" in each):
+        if clashes := [name for name in map(str, PurePosixPath(video_id).parents) if name in ids]:
+            raise EventcapError(f"{min(clashes)} is both a video and the folder of {video_id}. Rename one.")
+
+
+def shared_id(first: str, second: str, video_id: str) -> EventcapError:
+    return EventcapError(
+        f"{first} and {second} would share the id {video_id}. Extract them to different files."
+    )
+
+
+def _store(file: h5py.File, video: Extracted, features: Features) -> None:
+    if isinstance(file.get(video.id), h5py.Dataset):
+        del file[video.id]
+    facts: dict[str, Any] = {"duration": video.duration, "fingerprint": video.fingerprint}
+    if video.text:
+        facts["text"] = video.text.model_dump_json(exclude_defaults=True)
     try:
-        parts.mkdir(parents=True, exist_ok=True)
-        with FileLock(parts / "lock", blocking=False):
-            try:
-                writer = FeatureWriter(out, parts, extraction, overwrite)
-                yield writer
-                writer.finish()
-            finally:
-                with suppress(OSError):  # the folder stays if it holds work to resume
-                    (parts / "lock").unlink()
-                    parts.rmdir()
-    except Timeout:
-        raise EventcapError(f"Another job is writing to {out}. Wait, or choose another --out.") from None
-    except OSError as error:
-        raise EventcapError(f"Cannot write {out}: {error.strerror or error}.") from None
+        file.create_dataset(video.id, data=features).attrs.update(facts)
+    except (ValueError, TypeError):  # the ids in tars are not known in time for `check_nesting`
+        raise EventcapError(
+            f"The id {video.id} clashes with another, since a name is both a video and a folder. "
+            "Extract their tars to different files."
+        ) from None
+
+
+def _is_shared(path: Path) -> bool:
+    """Whether a reader has the file open, or it has a second name. Then the videos are added to a copy."""
+    with suppress(OSError), h5py.File(path, "r+"):
+        return path.stat().st_nlink > 1
+    return True
 
 
 def _describe(extraction: Extraction) -> str:

@@ -2,9 +2,11 @@ import json
 import shutil
 import signal
 import sys
+from functools import partial
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -86,30 +88,75 @@ def test_only_new_and_changed_videos_are_extracted(folder, tmp_path, decoded):
 
 KILLED = """
 import os, signal, sys, eventcap
-from eventcap.datasets.features.write import FeatureWriter
+from eventcap.datasets.features import in_place, write
 
-# The third HDF5 file is that of the video c, and the fourth joins them.
-create, left = FeatureWriter._create, iter(range(int(sys.argv[3]) - 1, -1, -1))
-def create_and_die(self, stream):
-    file = create(self, stream)
-    return file if next(left) else os.kill(os.getpid(), signal.SIGKILL)
-FeatureWriter._create = create_and_die
+# Die just after the given call of the given function.
+owner, name, calls = eval(sys.argv[3]), sys.argv[4], iter(range(int(sys.argv[5]) - 1, -1, -1))
+def call_and_die(*arguments, function=getattr(owner, name)):
+    function(*arguments)
+    next(calls) or os.kill(os.getpid(), signal.SIGKILL)
+setattr(owner, name, call_and_die)
 eventcap.extract(sys.argv[1], out=sys.argv[2], backbone="builtin")
 """
 
 
-@pytest.mark.parametrize(("writes", "lost"), [(2, ["c.mp4"]), (3, [])], ids=["in a video", "in the join"])
-def test_a_kill_loses_at_most_the_video_in_hand(folder, tmp_path, decoded, writes, lost):
+@pytest.mark.parametrize(
+    ("moment", "lost"),
+    [("write.FeatureFile add 1", ["c.mp4"]), ("write _store 1", []), ("in_place _write_log 2", [])],
+    ids=["between videos", "in the join", "before the old pages change"],
+)
+def test_a_kill_loses_at_most_the_video_in_hand(folder, tmp_path, decoded, moment, lost):
     _, whole = extract(folder, tmp_path / "whole.h5")
     out = eventcap.extract(folder / "a.mp4", out=tmp_path / "f.h5", backbone="builtin")
     before = out.read_bytes()
-    assert run(sys.executable, "-c", KILLED, folder, out, writes, check=False).returncode == -signal.SIGKILL
-    assert out.read_bytes() == before
+    killed = run(sys.executable, "-c", KILLED, folder, out, *moment.split(), check=False)
+    assert killed.returncode == -signal.SIGKILL and out.read_bytes().startswith(before)
 
     decoded.clear()
     _, resumed = extract(folder, out)
     assert decoded == lost and all(np.array_equal(resumed[name], whole[name]) for name in "abc")
-    assert not (tmp_path / "f.h5.parts").exists()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["f.h5", "videos", "whole.h5"]
+
+
+def test_the_videos_that_a_killed_job_of_the_first_release_left_are_kept(folder, tmp_path, decoded):
+    extract(folder / "a.mp4", tmp_path / "f.h5.parts" / f"{'0' * 32}.h5")
+    assert extract(folder, tmp_path / "f.h5")[1].keys() == set("abc")
+    assert decoded == ["a.mp4", "b.mp4", "c.mp4"] and not (tmp_path / "f.h5.parts").exists()
+
+
+def test_adding_a_video_writes_little_and_disturbs_no_reader(folder, tmp_path):
+    out = eventcap.extract(folder / "a.mp4", out=tmp_path / "f.h5", backbone="builtin")
+    with h5py.File(out, "a") as file:
+        file["large"] = np.ones((2000, 1000), np.float16)
+    written = psutil.Process().io_counters().write_chars
+    assert extract(folder / "b.mp4", out)[1]["large"].sum(dtype=float) == 2_000_000
+    assert psutil.Process().io_counters().write_chars - written < 200_000
+    with h5py.File(out) as reader:
+        assert extract(folder, out)[1].keys() == {*"abc", "large"}
+        assert list(reader) == ["a", "b", "large"]
+
+
+def test_three_parts_one_of_them_interrupted_hold_what_one_process_gives(folder, tmp_path, monkeypatch):
+    for name in "def":
+        write_video(folder / f"{name}.mp4", ramp(ord(name) - 90))
+    _, whole = extract(folder, tmp_path / "whole.h5")
+    part = partial(eventcap.extract, folder, out=tmp_path / "f.h5", backbone="builtin")
+    part(part="3/3")
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        once = iter([Extractor.from_file])
+        patch.setattr(Extractor, "from_file", lambda *arguments: next(once)(*arguments))
+        part(part="1/3")
+    part(part="2/3")
+    with pytest.raises(EventcapError, match="lacks part 1/3"):
+        eventcap.prepare(features=tmp_path / "f.h5", out=tmp_path / "shards")
+    with pytest.raises(EventcapError, match="differs in: --backbone or --frame-rate"):
+        part(part="1/3", frame_rate=1)
+    np.testing.assert_equal(extract(folder, tmp_path / "f.h5", part="1/3")[1], whole)
+
+
+def test_a_list_names_videos_from_its_own_folder(folder, tmp_path):
+    (tmp_path / "list.txt").write_text(f"videos/a.mp4\r\n\r\n{folder / 'c.mp4'}\r\n", "utf-8-sig")
+    assert extract(tmp_path / "list.txt", tmp_path / "f.h5")[1].keys() == {"a", "c"}
 
 
 def test_other_features_are_never_mixed_in_or_overwritten(folder, tmp_path):
@@ -117,8 +164,8 @@ def test_other_features_are_never_mixed_in_or_overwritten(folder, tmp_path):
     theirs = write_hdf5(tmp_path / "theirs.h5", random_features("x"))
     for out, cause in (
         (ours, "at 2 frames a second"),
-        (theirs, "not written by"),
-        (folder / "a.mp4", "HDF5"),
+        (theirs, "which it did not write"),
+        (folder / "a.mp4", "which this command reads"),
     ):
         before = out.read_bytes()
         with pytest.raises(EventcapError, match=cause):

@@ -1,0 +1,163 @@
+"""Other people's WebDataset: tars of videos as video2dataset writes them, and tars of .npy features."""
+
+import gzip
+import io
+import json
+import pickle
+import tarfile
+
+import h5py
+import numpy as np
+import pytest
+from helpers import entry, random_features, write_json
+from servers import serve
+from video_cases import ramp, write_video
+
+import eventcap
+from eventcap import EventcapError
+from eventcap.core.types import Event
+from eventcap.datasets.shards.read import Shards
+from eventcap.datasets.tars import read_text_files
+
+
+def write_tar(path, members):
+    path.parent.mkdir(exist_ok=True)
+    with tarfile.open(path, "w") as tar:
+        for name, content in members.items():
+            content = content if isinstance(content, bytes) else json.dumps(content).encode()
+            (member := tarfile.TarInfo(name)).size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return path
+
+
+def npy(rows):
+    np.save(content := io.BytesIO(), rows)
+    return content.getvalue()
+
+
+def cue(start, end, *lines):
+    return {"start": f"00:00:{start:06.3f}", "end": f"00:00:{end:06.3f}", "lines": lines}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """Holds four videos of 1 to 2.5 s, loose in `videos` and in two tars in `tars`."""
+    root, ids = tmp_path_factory.mktemp("tars"), ["000", "001", "a.1", "a.2"]
+    first, second, third, fourth = (
+        write_video(root / "videos" / f"{name}.mp4", ramp(10 + 5 * number, first=number)).read_bytes()
+        for number, name in enumerate(ids)
+    )
+    subtitles = {"de": [cue(0, 1, "nein")], "en": [cue(0, 1, "first", "line"), cue(1, 9, "second")]}
+    write_tar(
+        root / "tars/00.tar",
+        {
+            "000.json": {"caption": "a title", "key": "000"},
+            "000.mp4": first,
+            "000.txt": b"a ramp\n",
+            "001.json": {"caption": "a title", "yt_meta_dict": {"subtitles": subtitles}},
+            "001.mp4": second,
+        },
+    )
+    members = {
+        "./a.1.mp4": third,
+        "./a.1.txt": "un café".encode(),
+        "./a.2.mp4": fourth,
+        "./._a.2.mp4": b"stub",
+    }
+    write_tar(root / "tars/01.tar", members | {"./a.2.pyd": pickle.dumps(1)[:-1]})
+    eventcap.extract(root / "videos", out=root / "loose.h5", backbone="builtin")
+    return root
+
+
+def features_in(path):
+    with h5py.File(path) as file:
+        return {name: file[name][()].tolist() for name in file}
+
+
+def extract(videos, out, **options):
+    return eventcap.extract(videos, out=out, backbone="builtin", **options)
+
+
+def test_tars_give_the_features_of_their_videos_and_their_text_comes_along(root, tmp_path):
+    out = extract(root / "tars/{00..01}.tar", tmp_path / "f.h5")
+    assert features_in(out) == features_in(root / "loose.h5")
+    [videos] = Shards([eventcap.prepare(features=out, out=tmp_path / "shards")]).annotations()
+    assert {name: (video.clip, video.events) for name, video in videos.items()} == {
+        "000": (True, (Event(0, 1, ("a ramp",)),)),
+        "001": (False, (Event(0, 1, ("first line",)), Event(1, 1.5, ("second",)))),
+        "a.1": (True, (Event(0, 2, ("un café",)),)),
+        "a.2": (False, ()),
+    }
+
+
+@pytest.mark.parametrize("parts", [2, 3], ids=["a tar each", "more parts than tars"])
+def test_parts_share_out_remote_tars(root, tmp_path, parts):
+    with serve(root) as server:
+        for number in range(parts, 0, -1):
+            extract(f"{server.url}/tars/0{{0,1}}.tar?token=x", tmp_path / "f.h5", part=f"{number}/{parts}")
+    assert features_in(tmp_path / "f.h5") == features_in(root / "loose.h5")
+    assert sum(method == "GET" for method, *_ in server.requests) == (2 if parts == 2 else 6)
+
+
+def test_a_folder_of_tars_and_a_compressed_one_are_read(root, tmp_path):
+    (tmp_path / "00.tgz").write_bytes(gzip.compress((root / "tars/00.tar").read_bytes()))
+    assert list(features_in(extract(tmp_path / "00.tgz", tmp_path / "f.h5"))) == ["000", "001"]
+    assert features_in(extract(root / "tars", tmp_path / "f.h5")) == features_in(root / "loose.h5")
+
+
+def test_a_cut_or_damaged_tar_is_named(root, tmp_path):
+    whole = (root / "tars/00.tar").read_bytes()
+    with tarfile.open(root / "tars/00.tar") as tar:
+        third = tar.getmembers()[2].offset
+    for content in (whole[:third], whole[: third + 100], whole[:third] + b"?" * 512 + whole[third + 512 :]):
+        (tmp_path / "00.tar").write_bytes(content)
+        with pytest.raises(EventcapError, match=r"00\.tar is damaged"):
+            extract(tmp_path / "00.tar", tmp_path / "f.h5")
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_two_tars_may_not_share_a_key(root, tmp_path, parts):
+    (tmp_path / "again.tar").write_bytes((root / "tars/00.tar").read_bytes())
+    with pytest.raises(EventcapError, match="would share the id 000"):
+        for number in range(1, parts + 1):
+            extract(
+                [root / "tars/00.tar", tmp_path / "again.tar"], tmp_path / "f.h5", part=f"{number}/{parts}"
+            )
+
+
+def test_a_pipe_url_runs_nothing(tmp_path):
+    with pytest.raises(EventcapError, match="does not exist"):
+        extract(f"pipe:touch {tmp_path}/ran.tar", tmp_path / "f.h5")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_clips_subtitles_are_moved_to_its_own_time():
+    facts = {
+        "clips": [["00:00:10.000", "00:00:14.000"]],
+        "clip_subtitles": [cue(9, 11, "a"), cue(20, 21, "b")],
+    }
+    video = read_text_files({".json": json.dumps(facts).encode()}, "a clip").as_annotations("clip")
+    assert (video.duration, video.events) == (4, (Event(0, 1, ("a",)),))
+
+
+def test_subtitle_files_in_a_tar_are_read():
+    texts = {".en.srt": b"1\n00:00:01,000 --> 00:00:02,500\nhello\n", ".de.vtt": b"WEBVTT\n"}
+    assert read_text_files(texts, "a video").subtitles == ((1, 2.5, "hello"),)
+
+
+def test_prepare_reads_tars_of_features_with_their_own_text_or_with_annotations(tmp_path):
+    features = random_features("abc")
+    for number, (name, rows) in enumerate(features.items()):
+        members = {f"{name}.json": {"caption": f"video {name}", "duration": 7}, f"{name}.npy": npy(rows)}
+        write_tar(tmp_path / f"tars/{number}.tar", members)
+    with serve(tmp_path) as server:
+        own = Shards([eventcap.prepare(features=f"{server.url}/tars/{{0..2}}.tar", out=tmp_path / "own")])
+    assert list(own.captions()) == ["video a", "video b", "video c"] and own.entries[0].duration == 7
+    annotations = write_json(tmp_path / "a.json", dict.fromkeys("ca", entry()))
+    shards = Shards([eventcap.prepare(annotations, features=tmp_path / "tars", out=tmp_path / "shards")])
+    for number, name in enumerate("ca"):
+        np.testing.assert_array_equal(shards.features(number), features[name].astype(np.float16))
+
+    write_tar(tmp_path / "tars/0.tar", {"a.npy": npy(np.array([[{}]]))})
+    with pytest.raises(EventcapError, match=r"video a .*not real numbers"):
+        eventcap.prepare(annotations, features=tmp_path / "tars", out=tmp_path / "shards")
