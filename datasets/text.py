@@ -4,6 +4,7 @@ import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Protocol, Self
@@ -15,6 +16,8 @@ from eventcap.core.files import json_bytes, read_json
 
 PAD, START, END, MASK, UNKNOWN = range(5)
 SPECIAL_TOKENS = ("[PAD]", "[SOS]", "[EOS]", "[MASK]", "[UNK]")
+
+_WORDS_COUNTED_AT_ONCE = 500_000  # a Counter takes one long list much faster than many short ones
 
 # Chinese and Japanese leave no space between words, so each character is a token.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]"
@@ -35,11 +38,40 @@ def tokenize(caption: str) -> list[str]:
     return _TOKEN.findall(unicodedata.normalize("NFC", caption).lower().replace("’", "'"))
 
 
+@dataclass
+class CaptionCounts:
+    """What vocabularies and concept lists are built from. Shards store it, so no run reads every caption."""
+
+    captions: int = 0
+    words: Counter[str] = field(default_factory=Counter)  # how often each word occurs
+    concepts: Counter[str] = field(default_factory=Counter)  # how many captions name each concept
+
+    @classmethod
+    def of(cls, captions: "Iterable[str] | CaptionCounts") -> "CaptionCounts":
+        if isinstance(captions, CaptionCounts):
+            return captions
+        counts, words, concepts = cls(), list[str](), list[str]()
+        for caption in captions:
+            counts.captions += 1
+            words += (tokens := tokenize(caption))
+            concepts += filter(None, set(map(concept_of, tokens)))
+            if len(words) > _WORDS_COUNTED_AT_ONCE:
+                counts.add(cls(0, Counter(words), Counter(concepts)))
+                words, concepts = [], []
+        counts.add(cls(0, Counter(words), Counter(concepts)))
+        return counts
+
+    def add(self, other: "CaptionCounts") -> None:
+        self.captions += other.captions
+        self.words.update(other.words)
+        self.concepts.update(other.concepts)
+
+
 class Tokenizer(Protocol):
-    """What decoding needs of a model's tokens. `Vocabulary` is the tokenizer whose tokens are words."""
+    """The interface between captions and token ids. `Vocabulary` is the one whose tokens are words."""
 
     end: int  # the token that ends a caption
-    special: Sequence[int]  # the other tokens that are no text, and that a caption must not hold
+    special: Sequence[int]  # the other special tokens, which decoding must never produce
 
     def __len__(self) -> int: ...
 
@@ -69,10 +101,10 @@ class Vocabulary(Tokenizer):
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def extended(self, captions: Iterable[str], most: int) -> "Vocabulary":
+    def extended(self, captions: Iterable[str] | CaptionCounts, most: int) -> "Vocabulary":
         """Add whichever of the captions' `most` commonest words are new. Known words keep their ids."""
-        counts = Counter(word for caption in captions for word in tokenize(caption))
-        commonest = sorted(counts, key=lambda word: (-counts[word], word))[:most]
+        counts = CaptionCounts.of(captions).words
+        commonest = _commonest_first(counts)[:most]
         tokens = [*self.tokens, *(word for word in commonest if word not in self._ids)]
         # The new captions decide what is common. Words that are equally common in them keep their order.
         earlier = [*self.by_frequency, *range(len(self), len(tokens))]
@@ -113,20 +145,21 @@ def read_words(stem: Path, first: Sequence[str] = ()) -> tuple[str, ...]:
 
 @cache
 def concept_of(word: str) -> str | None:
-    """A word that can be either goes by its verb, so that "dance", "dances" and "dancing" are one."""
-    from lemminflect import getAllLemmas  # it loads a dictionary
+    """The lemma of an English noun or verb. The verb's wins, so "dance" and "dancing" are one concept."""
+    from lemminflect import getAllLemmas  # imported late, since it loads a dictionary
 
     lemmas = getAllLemmas(word)
     lemma = next(iter(lemmas.get("VERB") or lemmas.get("NOUN") or ()), None)
     return None if word in _STOP_WORDS or lemma in _STOP_WORDS else lemma
 
 
-def concept_shares(captions: Iterable[str], fewest: int) -> dict[str, float]:
+def concept_shares(captions: Iterable[str] | CaptionCounts, fewest: int) -> dict[str, float]:
     """Each concept that is in `fewest` captions or more, with its share of them, commonest first."""
-    counts: Counter[str] = Counter()
-    total = 0
-    for caption in captions:
-        counts.update({concept for word in tokenize(caption) if (concept := concept_of(word))})
-        total += 1
-    ranked = sorted(counts, key=lambda concept: (-counts[concept], concept))
-    return {concept: counts[concept] / total for concept in ranked if counts[concept] >= fewest}
+    counted = CaptionCounts.of(captions)
+    counts, total = counted.concepts, counted.captions
+    return {name: counts[name] / total for name in _commonest_first(counts) if counts[name] >= fewest}
+
+
+def _commonest_first(counts: Counter[str]) -> list[str]:
+    """Equally common words come in alphabetical order."""
+    return sorted(sorted(counts), key=counts.__getitem__, reverse=True)

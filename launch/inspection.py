@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from eventcap.core.console import say, track
+from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.store.addresses import is_address
 from eventcap.core.types import AnyPath
@@ -27,6 +28,7 @@ def inspect(path: AnyPath, *, verify: bool = False) -> dict[str, Any]:
             shards.verify_manifest()
             say(f"Every file of {shards.label} matches its checksum, and the manifest matches the content.")
         return _describe_shards(shards)
+    require_all_parts(Path(path))
     if not is_address(path) and not Path(path).exists():
         raise EventcapError(f"{path} does not exist.")
     if verify:
@@ -55,7 +57,8 @@ def _describe_shards(shards: Shards) -> dict[str, Any]:
         "kind": "shards",
         "format_version": manifest.format_version,
         "videos": manifest.videos,
-        "clips": sum(entry.clip for entry in shards.entries),
+        "clips": int(shards.entries.clip.sum()),
+        "model_labelled": manifest.repairs.get("videos_model_labelled", 0),
         "events": manifest.events,
         "captions": manifest.captions,
         "feature_space": manifest.feature_space.name,

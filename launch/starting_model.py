@@ -10,7 +10,12 @@ from eventcap.core.settings import differences
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.spaces import find_space, match_space
 from eventcap.datasets.sampling.mixture import Mixture
-from eventcap.datasets.sampling.statistics import long_duration, mean_and_std, sample_frames
+from eventcap.datasets.sampling.statistics import (
+    feature_statistics,
+    long_duration,
+    mean_and_std,
+    sample_frames,
+)
 from eventcap.datasets.text import SPECIAL_TOKENS, Vocabulary
 from eventcap.launch.config import Config
 from eventcap.models.concept_tagger import ConceptModel
@@ -38,7 +43,7 @@ def starting_model(config: Config, train: Mixture, role: Role) -> UedvcModel:
         networks |= _for_the_other_job(start, role, train)
         if role == "captioner" and "detector" in networks:  # long videos are cut to suit the detector
             duration = start.training_duration
-    if role != "detector" and len(networks[role].vocabulary) == len(SPECIAL_TOKENS) and any(train.captions()):
+    if role != "detector" and len(networks[role].vocabulary) == len(SPECIAL_TOKENS) and train.counts.captions:
         raise EventcapError(f"The captions of {train.label} hold no words, only punctuation.")
     return UedvcModel(
         networks=networks,
@@ -62,7 +67,7 @@ def _for_the_other_job(start: UedvcModel, role: Role, train: Mixture) -> dict[Ro
 
 def _new_network(config: Config, train: Mixture) -> Network:
     concepts = _concept_model(config, train)
-    vocabulary = Vocabulary().extended(train.captions(), config.model.max_vocabulary)
+    vocabulary = Vocabulary().extended(train.counts, config.model.max_vocabulary)
     network = _untrained(config, train, vocabulary, concepts)
     for space in train.feature_spaces:
         _measure_features(network, space, train)
@@ -70,7 +75,7 @@ def _new_network(config: Config, train: Mixture) -> Network:
 
 
 def _continued(source: Network, config: Config, train: Mixture) -> Network:
-    """The source's weights, with a projection for each of the data's feature spaces and no others."""
+    """A copy of `source`, with an input projection for each of the data's feature spaces and no others."""
     before, after = (
         settings.model_dump(exclude=ADJUSTABLE) for settings in (source.module.settings, config.model)
     )
@@ -93,7 +98,7 @@ def _continued(source: Network, config: Config, train: Mixture) -> Network:
     }
     network.module.load_state_dict(network.module.state_dict() | shared)
 
-    vocabulary = source.vocabulary.extended(train.captions(), config.model.max_vocabulary)
+    vocabulary = source.vocabulary.extended(train.counts, config.model.max_vocabulary)
     if new_words := len(vocabulary) - len(source.vocabulary):
         network.module.text.grow(len(vocabulary))
         say(f"The vocabulary grows by {new_words:,} words, to {len(vocabulary):,}.")
@@ -112,11 +117,14 @@ def _measure_features(network: Network, space: FeatureSpace, train: Mixture) -> 
     settings, number = network.module.settings, network.input_for(space)
     if not settings.standardize_features:
         return
-    videos = (
-        network.with_concepts(Rows.stack([Row(features)], number)).features[0].numpy()
-        for features in sample_frames(train.shards_in(space), settings.max_frames)
-    )
-    mean, std = mean_and_std(videos, split_at=[space.width])  # any concept features follow the video's own
+    if network.concepts is None:
+        mean, std = feature_statistics(train.shards_in(space), settings.max_frames)
+    else:
+        videos = (
+            network.with_concepts(Rows.stack([Row(features)], number)).features[0].numpy()
+            for features in sample_frames(train.shards_in(space), settings.max_frames)
+        )
+        mean, std = mean_and_std(videos, split_at=[space.width])  # concept features follow the video's own
     network.module.video.input(number).mean.copy_(torch.from_numpy(mean))
     network.module.video.input(number).std.copy_(torch.from_numpy(std))
 
@@ -143,7 +151,7 @@ def _concept_model(config: Config, train: Mixture) -> ConceptModel | None:
 
 
 def _renamed(network: Network, config: Config, train: Mixture) -> Network:
-    """The network with its feature spaces as the data describe them, where they are the same."""
+    """The network, with each of its feature spaces that the data share given the data's name for it."""
     names = {}
     for space in train.feature_spaces:
         if known := find_space(space, network.feature_spaces, config.ignore_feature_space):

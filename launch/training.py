@@ -181,7 +181,7 @@ def open_data(config: Config) -> Data:
         match_space(
             val.feature_space, train.feature_spaces, val.label, train.label, config.ignore_feature_space
         )
-        if not any(entry.events for entry in val.entries):
+        if not val.entries.events.any():
             raise EventcapError(f"--val {val.label} has no annotated events to score against.")
     return Data(train, val)
 

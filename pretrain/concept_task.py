@@ -14,8 +14,8 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.tensors import Tensors, send
 from eventcap.datasets.sampling.examples import Example, Examples
 from eventcap.datasets.sampling.feed import BatchKind, Feed
-from eventcap.datasets.sampling.mixture import Data, Mixture, Source
-from eventcap.datasets.sampling.statistics import mean_and_std, sample_frames
+from eventcap.datasets.sampling.mixture import Data, Mixture
+from eventcap.datasets.sampling.statistics import feature_statistics
 from eventcap.datasets.text import Vocabulary, concept_of, concept_shares
 from eventcap.models.concept_tagger import BOUNDARIES, ConceptModel, ConceptNetwork
 from eventcap.models.files import TrainingSet
@@ -24,7 +24,7 @@ from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.settings import ConceptSettings
 from eventcap.training.task import Batch, ForwardPass, Task
 
-_ALL = 10**9  # of the words, and of an event's captions
+_ALL = 10**9  # as a limit on words or on captions, it means no limit
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ConceptTagging(Task[Labelled]):
         self.best_by = "loss" if data.val else None
         self._data, self._captions_an_event = data, settings.captions_an_event
 
-        vocabulary = Vocabulary().extended(data.train.captions(), _ALL)
+        vocabulary = Vocabulary().extended(data.train.counts, _ALL)
         places = {concept: place for place, concept in enumerate(self._model.concepts)}
         self._concept_of_word = [places.get(concept_of(word) or "") for word in vocabulary.tokens]
         self._train = [
@@ -54,7 +54,7 @@ class ConceptTagging(Task[Labelled]):
             for source in data.train.sources
         ]
         self._val = data.val and Examples(data.val, vocabulary, max_frames, _ALL)
-        kinds = [BatchKind("concepts", 1, _captioned)]
+        kinds = [BatchKind("concepts", 1, lambda source: source.shards.entries.captions > 0)]
         self._feed = Feed(data.train, kinds, seed=seed, steps=settings.steps, batch_size=settings.batch_size)
 
     def batch(self, step: int, rows: range) -> Batch[Labelled]:
@@ -85,7 +85,7 @@ class ConceptTagging(Task[Labelled]):
     def validation_batches(self, world: World, size: int) -> Iterator[Batch[Labelled]]:
         assert self._val
         entries = self._val.shards.entries
-        videos = [video for video in world.share(len(entries)) if entries[video].captions]
+        videos = [video for video in world.share(len(entries)) if entries.captions[video]]
         for first in range(0, len(videos), size):
             yield self._batch([self._val.whole(video) for video in videos[first : first + size]], folds=None)
 
@@ -126,10 +126,6 @@ class ConceptTagging(Task[Labelled]):
         )
 
 
-def _captioned(source: Source) -> list[int]:
-    return [int(entry.captions > 0) for entry in source.shards.entries]
-
-
 @torch.no_grad()
 def _new_model(train: Mixture, settings: ConceptSettings, max_frames: int) -> ConceptModel:
     train.require_captions()
@@ -139,16 +135,16 @@ def _new_model(train: Mixture, settings: ConceptSettings, max_frames: int) -> Co
             f"A concept model reads one kind of features, and --train has {space} and {others[0]}. "
             "Give it the shards that you will fine-tune on."
         )
-    shares = concept_shares(train.captions(), settings.fewest_captions)
+    shares = concept_shares(train.counts, settings.fewest_captions)
     if not shares:
         raise EventcapError(
             f"No English noun or verb is in {settings.fewest_captions} or more captions of {train.label}. "
             "For a small English set, lower concepts.fewest_captions with --set."
         )
     module = ConceptNetwork(settings.network, space.width, len(shares))
-    mean, std = mean_and_std(sample_frames(train.shards_in(space), max_frames))
+    mean, std = feature_statistics(train.shards_in(space), max_frames)
     module.mean.copy_(torch.from_numpy(mean))
     module.std.copy_(torch.from_numpy(std))
-    # Nearly all labels are 0. Starting at their rates, the first steps go to the features instead.
+    # Nearly all labels are 0. Each bias starts at its concept's rate, so no steps are spent on learning that.
     module.concept_head.bias.copy_(torch.tensor(list(shares.values())).logit(eps=1e-4))
     return ConceptModel(module, tuple(shares), space, max_frames, TrainingSet.all_of(train))

@@ -9,25 +9,27 @@ from functools import cached_property
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.spaces import find_space
-from eventcap.datasets.sampling.stitching import is_trimmed
 from eventcap.datasets.shards.read import Shards
+from eventcap.datasets.text import CaptionCounts
 
 
 @dataclass(frozen=True)
 class Source:
+    """One folder of shards in a mixture."""
+
     name: str  # short, for the logs
     shards: Shards
-    space: FeatureSpace  # the shards' own, or the one that the user has said it equals
+    space: FeatureSpace  # the shards' own, or an earlier source's under --ignore-feature-space
     weight: float | None = None  # None weighs a source by its rows
     stitch: bool = False  # whether its clips are joined into untrimmed videos
 
     @cached_property
     def has_timed_events(self) -> bool:
-        return self.shards.has_timed_events or (self.stitch and any(map(is_trimmed, self.shards.entries)))
+        return self.shards.has_timed_events or (self.stitch and bool(self.shards.entries.trimmed.any()))
 
     @cached_property
     def has_captions(self) -> bool:
-        return any(entry.captions for entry in self.shards.entries)
+        return bool(self.shards.entries.captions.any())
 
 
 class Mixture:
@@ -57,11 +59,19 @@ class Mixture:
         return any(source.has_timed_events for source in self.sources)
 
     def logged_name(self, number: int) -> str | None:
-        """A lone source needs no losses of its own."""
+        """The name under which a source's losses are logged, or None if it is the only source."""
         return self.sources[number].name if len(self.sources) > 1 else None
 
     def shards_in(self, space: FeatureSpace) -> list[Shards]:
         return [source.shards for source in self.sources if source.space == space]
+
+    @cached_property
+    def counts(self) -> CaptionCounts:
+        """The words and concepts of all sources' captions."""
+        total = CaptionCounts()
+        for source in self.sources:
+            total.add(source.shards.counts)
+        return total
 
     def captions(self) -> Iterator[str]:
         for source in self.sources:
@@ -81,7 +91,7 @@ class Data:
 
 
 def _short_names(labels: Sequence[str]) -> list[str]:
-    """As few of the paths' last parts as tell them apart, in characters that MLflow takes."""
+    """Name each path by as few of its last parts as make it unique, in characters that MLflow accepts."""
     parts = [re.findall(r"[^/\\]+", label) for label in labels]
     for depth in range(1, max(map(len, parts)) + 1):
         names = ["-".join(re.sub(r"[^\w-]", "_", part) for part in each[-depth:]) for each in parts]

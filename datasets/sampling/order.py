@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _SHARDS_A_GROUP = 16  # shuffled together; few enough that their pages stay in the file cache
 
@@ -25,8 +26,8 @@ class BatchType:
     """A kind of batch from one source."""
 
     probability: float
-    rows_a_video: Sequence[int]  # how many rows of an epoch each video gives; 0 leaves it out
-    shard_of: Sequence[int]  # for each video
+    rows_a_video: ArrayLike  # how many rows of an epoch each video gives; 0 leaves it out
+    shard_of: ArrayLike  # the number of each video's shard
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Order:
     def __init__(self, types: Sequence[BatchType], *, seed: int, steps: int, batch_size: int) -> None:
         self._types, self._seed, self._batch_size = types, seed, batch_size
         self._row_ends = [np.cumsum(kind.rows_a_video) for kind in types]
-        self._epochs: dict[int, tuple[int, np.ndarray]] = {}  # the latest of each type
+        self._epochs: list[dict[int, np.ndarray]] = [{} for _ in types]  # each type's rows, by epoch
 
         draws = np.random.default_rng([seed, _Purpose.BATCH_TYPE]).random(steps)
         bounds = np.cumsum([kind.probability for kind in types])[:-1]
@@ -53,23 +54,37 @@ class Order:
             self._earlier_of_type[chosen] = np.arange(chosen.sum())
 
     def batch_type(self, step: int) -> int:
-        """The place of the step's type among the types."""
+        """The number of the step's batch type."""
         return int(self._type_of_step[step])
 
     def draws(self, step: int, rows: range) -> list[Draw]:
         """The given rows of a step's global batch. Steps count from 0."""
-        first = int(self._earlier_of_type[step]) * self._batch_size
-        return [self._draw(self.batch_type(step), first + row) for row in rows]
+        kind, seed = self.batch_type(step), self._seed
+        return [
+            Draw(*self._row(kind, position), np.random.default_rng([seed, _Purpose.ROW, kind, position]))
+            for position in self._positions(step, rows)
+        ]
 
-    def _draw(self, kind: int, position: int) -> Draw:
-        ends = self._row_ends[kind]
+    def videos(self, step: int, rows: range) -> list[int]:
+        """The videos of `draws`, without the cost of their random generators."""
+        return [self._row(self.batch_type(step), position)[0] for position in self._positions(step, rows)]
+
+    def _positions(self, step: int, rows: range) -> list[int]:
+        """Where the rows lie in the endless run of epochs of the step's type."""
+        first = int(self._earlier_of_type[step]) * self._batch_size
+        return [first + row for row in rows]
+
+    def _row(self, kind: int, position: int) -> tuple[int, int]:
+        """The video at a position, and which of that video's rows it is."""
+        ends, epochs = self._row_ends[kind], self._epochs[kind]
         epoch, place = divmod(position, int(ends[-1]))
-        if kind not in self._epochs or self._epochs[kind][0] != epoch:
-            self._epochs[kind] = epoch, self._shuffled_rows(kind, epoch)
-        row = self._epochs[kind][1][place]
-        video = int(np.searchsorted(ends, row, side="right"))
-        part = int(row - ends[video - 1] if video else row)
-        return Draw(video, part, np.random.default_rng([self._seed, _Purpose.ROW, kind, position]))
+        if epoch not in epochs:
+            if len(epochs) == 2:  # two are kept, since prefetching looks past the end of an epoch
+                del epochs[min(epochs)]
+            epochs[epoch] = self._shuffled_rows(kind, epoch)
+        row = epochs[epoch][place]
+        video = int(ends.searchsorted(row, side="right"))
+        return video, int(row - ends[video - 1] if video else row)
 
     def _shuffled_rows(self, kind: int, epoch: int) -> np.ndarray:
         """Permute the shards, and then the rows within each group of shards."""
@@ -77,7 +92,8 @@ class Order:
         shard_of = np.asarray(self._types[kind].shard_of)
         shards = shard_of.max() + 1
         groups = -(-shards // _SHARDS_A_GROUP)
-        group_of_shard = rng.permutation(shards) % groups
-        group_of_row = np.repeat(group_of_shard[shard_of], self._types[kind].rows_a_video)
+        # NumPy sorts integers of up to 16 bits by radix, many times faster than wider ones.
+        group_of_shard = (rng.permutation(shards) % groups).astype(np.min_scalar_type(groups))
+        group_of_row = np.repeat(group_of_shard[shard_of], np.asarray(self._types[kind].rows_a_video))
         rows = rng.permutation(len(group_of_row))
         return rows[np.argsort(group_of_row[rows], kind="stable")]

@@ -21,7 +21,7 @@ _DEFAULT_GB = "10"
 
 
 def cache_limit() -> float:
-    """In bytes."""
+    """The most bytes that the cache may hold."""
     text = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_GB
     with suppress(ValueError):
         if 0 < float(text) < math.inf:

@@ -1,13 +1,17 @@
-"""The index: a line of JSON for each video, with its annotations and its place in its shard.
+"""The index and the table, which say what each video has and where it lies.
 
-It repeats the shards' annotations, so that a pass over them all is one read, also over a network.
+The index has a line of JSON for each video. It repeats the shards' annotations, so that a pass over them all
+reads no features. The table has a record of fixed size for each video, followed by the videos' ids. It is
+mapped into memory and never parsed, so opening shards takes the same time however many captions they hold.
 """
 
-import json
-import struct
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, overload
+from functools import cached_property
+from typing import Any, NamedTuple, Self, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from eventcap.core.files import json_bytes
 
@@ -21,48 +25,111 @@ class Extent(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One video."""
+    """One video's record in the table, with its id."""
 
     id: str
     events: int
     captions: int
     clip: bool
     untimed: bool
+    duration: float  # in seconds, by its first reference
     annotations: Extent  # its line of the index
-    features: Extent  # its whole sample in its shard, which begins with them
+    features: Extent  # its whole sample in its shard, which begins with the features
+
+
+_EXTENT = [("offset", "<u8"), ("size", "<u8"), ("crc32", "<u4")]
+# The fields of `Entry`, in its order. A new fact about each video is added there, here and in `describe`.
+RECORD = np.dtype(
+    [
+        ("id_size", "<u4"),
+        ("events", "<u4"),
+        ("captions", "<u4"),
+        ("clip", "?"),
+        ("untimed", "?"),
+        ("duration", "<f8"),
+        ("annotations", _EXTENT),
+        ("features", _EXTENT),
+    ]
+)
 
 
 def index_line(annotations: dict[str, Any], sample: Extent) -> bytes:
     return json_bytes(annotations | sample._asdict())
 
 
+def describe(annotations: dict[str, Any], sample: Extent, line: bytes, offset: int) -> Entry:
+    """The entry of a video whose `line` starts at `offset` in the index."""
+    references = annotations["references"]
+    events = [event for reference in references for event in reference["events"]]
+    return Entry(
+        annotations["id"],
+        len(events),
+        sum(len(event["captions"]) for event in events),
+        any(reference["clip"] for reference in references),
+        any(reference["untimed"] for reference in references),
+        references[0]["duration"],
+        Extent(offset, len(line), zlib.crc32(line)),
+        sample,
+    )
+
+
 class Entries(Sequence[Entry]):
-    """Packed into about 70 bytes a video: as objects they would take ten times that, in every worker."""
+    """The table. `entries[i]` is one video's entry, and the properties are arrays over all videos."""
 
-    _RECORD = struct.Struct("<QI II?? QQI QQI")  # where the id is, the counts and flags, and two extents
+    def __init__(self, records: NDArray[Any], ids: NDArray[np.uint8]) -> None:
+        self.records, self._ids = records, ids
+        self._id_ends = np.cumsum(records["id_size"], dtype=np.int64)
+        if (self._id_ends[-1] if len(records) else 0) != len(ids):
+            raise ValueError("the ids do not fit the records")
 
-    def __init__(self) -> None:
-        self._records, self._ids = bytearray(), bytearray()
+    @classmethod
+    def of(cls, entries: Sequence[Entry]) -> Self:
+        ids = [entry.id.encode(errors="surrogatepass") for entry in entries]
+        records = [(len(name), *entry[1:]) for name, entry in zip(ids, entries, strict=True)]
+        return cls(np.array(records, RECORD), np.frombuffer(b"".join(ids), np.uint8))
 
-    def add(self, line: bytes, offset: int) -> None:
-        """Take in the line of the index that starts at `offset`."""
-        video = json.loads(line)
-        references, name = video["references"], video["id"].encode(errors="surrogatepass")
-        events = [event for reference in references for event in reference["events"]]
-        self._records += self._RECORD.pack(
-            len(self._ids),
-            len(name),
-            len(events),
-            sum(len(event["captions"]) for event in events),
-            any(reference["clip"] for reference in references),
-            any(reference["untimed"] for reference in references),
-            *Extent(offset, len(line), zlib.crc32(line)),
-            *(video[field] for field in Extent._fields),
-        )
-        self._ids += name
+    @classmethod
+    def joined(cls, tables: Sequence[Self]) -> Self:
+        if len(tables) == 1:
+            return tables[0]
+        return cls(np.concatenate([t.records for t in tables]), np.concatenate([t._ids for t in tables]))
+
+    @classmethod
+    def from_bytes(cls, content: Any, videos: int) -> Self:
+        """Read a table from any buffer, without copying it. Raises ValueError if `videos` does not fit."""
+        records = np.frombuffer(content, RECORD, videos)
+        return cls(records, np.frombuffer(content, np.uint8, offset=records.nbytes))
+
+    def to_bytes(self) -> bytes:
+        return self.records.tobytes() + self._ids.tobytes()
+
+    @cached_property
+    def events(self) -> NDArray[np.int64]:
+        return self.records["events"].astype(np.int64)
+
+    @cached_property
+    def captions(self) -> NDArray[np.int64]:
+        return self.records["captions"].astype(np.int64)
+
+    @property
+    def clip(self) -> NDArray[np.bool_]:
+        return self.records["clip"]
+
+    @property
+    def untimed(self) -> NDArray[np.bool_]:
+        return self.records["untimed"]
+
+    @property
+    def trimmed(self) -> NDArray[np.bool_]:
+        """Whether each video is one captioned event from end to end, and so can be stitched."""
+        return self.clip & ~self.untimed & (self.captions > 0)
+
+    def id(self, index: int) -> str:
+        start = self._id_ends[index - 1] if index else 0
+        return self._ids[start : self._id_ends[index]].tobytes().decode(errors="surrogatepass")
 
     def __len__(self) -> int:
-        return len(self._records) // self._RECORD.size
+        return len(self.records)
 
     @overload
     def __getitem__(self, index: int) -> Entry: ...
@@ -72,7 +139,7 @@ class Entries(Sequence[Entry]):
         chosen = range(len(self))[index]
         if isinstance(chosen, range):
             return [self[each] for each in chosen]
-        record = self._RECORD.unpack_from(self._records, chosen * self._RECORD.size)
-        start, length, events, captions, clip, untimed = record[:6]
-        name = self._ids[start : start + length].decode(errors="surrogatepass")
-        return Entry(name, events, captions, clip, untimed, Extent(*record[6:9]), Extent(*record[9:]))
+        _, events, captions, clip, untimed, duration, line, sample = self.records.item(chosen)
+        return Entry(
+            self.id(chosen), events, captions, clip, untimed, duration, Extent(*line), Extent(*sample)
+        )

@@ -1,4 +1,4 @@
-"""From a path or a URL to its folder of shards."""
+"""Opening a folder of shards by its path or URL."""
 
 from pathlib import Path
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -49,7 +49,7 @@ def _split(location: str) -> SplitResult:
         url = urlsplit(location)
         _ = url.port  # raises if it is no number
     except ValueError:
-        # Where a password ends in such a URL is unknown, so none of it is shown.
+        # The message leaves the URL out, since a password in a malformed URL cannot be found and hidden.
         raise EventcapError(
             "A URL has a malformed host or port. In a password, write / ? # as %2F %3F %23."
         ) from None

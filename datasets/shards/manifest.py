@@ -14,13 +14,16 @@ from eventcap.datasets.shards.storage import Folder, LocalFolder, StoredFile
 
 MANIFEST_FILE = "manifest.json"
 INDEX_FILE = "index.jsonl"
-FORMAT_VERSION = 1
+TABLE_FILE = "table.bin"
+SUMMARY_FILE = "summary.json"
+FORMAT_VERSION = 2
 
 _MOST_BYTES = 10**8
 
 
 class Shard(StoredFile):
     videos: PositiveInt
+    index: NonNegativeInt = 0  # which of the manifest's indexes has the annotations of its videos
 
 
 class Manifest(Settings):
@@ -32,12 +35,14 @@ class Manifest(Settings):
     references: PositiveInt  # how many annotation files
     repairs: dict[str, int]
     skipped: list[str]  # videos left out for lack of features
-    index: StoredFile
+    indexes: list[StoredFile]  # one for each part, and for each --append
+    table: StoredFile | None = None  # format 1 has neither a table nor a summary
+    summary: StoredFile | None = None
     shards: Annotated[list[Shard], Field(min_length=1)]
 
     @property
     def files(self) -> list[StoredFile]:
-        return [self.index, *self.shards]
+        return [*self.indexes, *filter(None, (self.table, self.summary)), *self.shards]
 
 
 def read_manifest(folder: Folder) -> Manifest:
@@ -56,6 +61,8 @@ def read_manifest(folder: Folder) -> Manifest:
     folder.stream(MANIFEST_FILE, receive)
     content = parse_json(received.getvalue().decode(errors="replace"), where)
     check_format_version(content, FORMAT_VERSION, where)
+    if "index" in content:  # format 1 has a single index
+        content["indexes"] = [content.pop("index")]
     return Manifest.parse(content, where)
 
 

@@ -1,29 +1,53 @@
 """The one way to read shards: any video by its number, checked against the manifest."""
 
 import hashlib
-import struct
-import tarfile
+import json
+import mmap
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property, partial
+from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Annotations, AnyPath, FeatureSpace
 from eventcap.datasets.frames import Features
-from eventcap.datasets.shards.index import Entries, Extent
+from eventcap.datasets.shards.index import Entries, Entry, Extent, describe
 from eventcap.datasets.shards.locations import open_folder
 from eventcap.datasets.shards.manifest import MANIFEST_FILE, Manifest, read_manifest
-from eventcap.datasets.shards.samples import BYTES_A_VALUE, Reference, decode_features, decode_references
+from eventcap.datasets.shards.prefetch import Prefetched
+from eventcap.datasets.shards.samples import (
+    BYTES_A_VALUE,
+    Reference,
+    annotations_in,
+    decode_features,
+    decode_references,
+)
 from eventcap.datasets.shards.storage import DamagedFile, Folder, LocalFolder, StoredFile
+from eventcap.datasets.shards.summary import Summary
+from eventcap.datasets.text import CaptionCounts
+
+# An index up to this size is checked whole on opening, and downloaded if it is remote. A larger one would
+# make every start slow, so its lines are checked as they are read, and remote annotations come with the
+# features, from the same request.
+_SMALL_INDEX_BYTES = 32 * 2**20
+_ENTRIES_PACKED_AT_ONCE = 10_000
 
 
 class _Place(NamedTuple):
+    """Where the videos of one shard are."""
+
     folder: Folder
-    index_file: StoredFile
     shard: StoredFile
+    index_file: StoredFile
+    index_is_near: bool  # on this machine, where reading a line of it costs no request
 
 
 class Shards:
@@ -32,141 +56,212 @@ class Shards:
     Only the bytes asked for are read.
     """
 
-    def __init__(self, locations: Sequence[AnyPath]) -> None:
-        folders = [open_folder(location) for location in locations]
+    def __init__(self, locations: Sequence[AnyPath], check_parts: bool = True) -> None:
+        """`check_parts` is off only for `prepare --append`, which is itself writing the parts."""
+        for location in locations if check_parts else ():
+            require_all_parts(Path(location))
+        self._folders = folders = [open_folder(location) for location in locations]
         self.label = ", ".join(folder.label for folder in folders)
+        self.is_remote = not all(isinstance(folder, LocalFolder) for folder in folders)
         self.manifests = [read_manifest(folder) for folder in folders]
         self.feature_space: FeatureSpace = self.manifests[0].feature_space
-        self.entries = Entries()
-        self.shard_of: list[int] = []  # for each video
         self._places: list[_Place] = []  # for each shard
+        self._prefetched = Prefetched()
+        self._latest: tuple[int, bytes] | None = None  # the sample that `references` had to fetch last
 
-        for folder, manifest in zip(folders, self.manifests, strict=True):
-            if manifest.feature_space != self.feature_space:
-                raise EventcapError(
-                    f"{folder.label} holds features from {manifest.feature_space}, and {folders[0].label} "
-                    f"from {self.feature_space}. Shards used together need the same features."
-                )
-            with ThreadPoolExecutor(8) as pool:  # over a network, each is a round trip
-                list(pool.map(folder.check_size, manifest.files))
-            first = len(self.entries)
-            self._read_index(folder, manifest)
-            self._check_against_index(folder, manifest, first)
-            for shard in manifest.shards:
-                self.shard_of += [len(self._places)] * shard.videos
-                self._places.append(_Place(folder, manifest.index, shard))
-            # Reading a video checks the width. At a URL that may fetch a whole shard, so there it waits.
+        tables = [
+            self._open(folder, manifest) for folder, manifest in zip(folders, self.manifests, strict=True)
+        ]
+        self.entries = Entries.joined(tables)
+        videos = [shard.videos for manifest in self.manifests for shard in manifest.shards]
+        self.shard_of = np.repeat(np.arange(len(videos), dtype=np.int32), videos)  # for each video
+        digests = "".join(place.shard.sha256 for place in self._places)
+        self.checksum = hashlib.sha256(digests.encode()).hexdigest()[:16]
+        # Reading a video checks the stated width. At a URL that may fetch a whole shard, so there we wait.
+        for folder, first in zip(folders, np.cumsum([0, *map(len, tables)]).tolist(), strict=False):
             if isinstance(folder, LocalFolder):
                 with suppress(DamagedFile):  # a damaged video stops only the work that needs it
                     self.features(first)
-        digests = "".join(place.shard.sha256 for place in self._places)
-        self.checksum = hashlib.sha256(digests.encode()).hexdigest()[:16]
 
     def __len__(self) -> int:
         return len(self.entries)
 
-    @property
+    @cached_property
     def has_timed_events(self) -> bool:
-        return any(entry.events and not entry.clip for entry in self.entries)
+        return bool(((self.entries.events > 0) & ~self.entries.clip).any())
 
     @property
     def unknown_durations(self) -> int:
         """How many videos count their time from 0 to 1, for lack of a duration."""
         return sum(manifest.repairs.get("durations_unknown", 0) for manifest in self.manifests)
 
+    @cached_property
+    def summary(self) -> Summary | None:
+        """The stored summary of a single folder. Shards of format 1 have none."""
+        if len(self.manifests) > 1 or not (file := self.manifests[0].summary):
+            return None
+        folder = self._folders[0]
+        with folder.open(file) as opened:
+            content = opened.read()
+        folder.check_digest(file, hashlib.sha256(content).hexdigest())
+        return Summary.parse(json.loads(content), folder.where(file.name))
+
+    @property
+    def counts(self) -> CaptionCounts:
+        return self.summary.counts if self.summary else CaptionCounts.of(self.captions())
+
+    def prefetch(self, videos: Iterable[int]) -> None:
+        """Say that `features` will soon be called for these videos, so that remote ones are requested now."""
+        for video in videos if self.is_remote else ():
+            place, (offset, size, _) = self._places[self.shard_of[video]], self.entries[video].features
+            self._prefetched.ask(video, partial(place.folder.start_reading, place.shard, offset, size))
+
     def features(self, index: int) -> Features:
-        (folder, _, shard), extent = self._places[self.shard_of[index]], self.entries[index].features
-        sample = folder.read(shard, extent.offset, extent.size)
-        self._check(index, sample, extent, folder.where(shard.name))
-        features = decode_features(memoryview(sample)[tarfile.BLOCKSIZE :])
+        features = decode_features(self._sample(index, last_use=True))
         if features.shape[1] != self.feature_space.width:
             raise _altered(
-                folder,
+                self._places[self.shard_of[index]].folder,
                 f"it gives a width of {self.feature_space.width}, and the features have {features.shape[1]}",
             )
         return features
 
     def references(self, index: int) -> list[Reference]:
-        (folder, file, _), extent = self._places[self.shard_of[index]], self.entries[index].annotations
-        with folder.open(file) as lines:
-            lines.seek(extent.offset)
-            line = lines.read(extent.size)
-        self._check(index, line, extent, folder.where(file.name))
-        return decode_references(line)
+        if self._places[self.shard_of[index]].index_is_near:
+            [references] = self._from_index([index])
+            return references
+        self._latest = index, self._sample(index, last_use=False)
+        return decode_references(annotations_in(self._latest[1]))
+
+    def all_references(self) -> Iterator[list[Reference]]:
+        """Every video's references, in one pass over the index."""
+        return self._from_index(range(len(self)))
 
     def captions(self) -> Iterator[str]:
-        for index in range(len(self)):
-            for reference in self.references(index):
+        for references in self.all_references():
+            for reference in references:
                 for event in reference.video.events:
                     yield from event.captions
 
     def annotations(self) -> list[Annotations]:
         """The annotation files that the shards were prepared from, unrepaired."""
         files: dict[int, Annotations] = {}
-        for index in range(len(self)):
-            for reference in self.references(index):
+        for references in self.all_references():
+            for reference in references:
                 files.setdefault(reference.file, {})[reference.original.id] = reference.original
         return [files[number] for number in sorted(files)]
 
     def verify_manifest(self) -> None:
-        """Check the facts of a single folder's manifest that take a pass over the content."""
-        [manifest], folder = self.manifests, self._places[0].folder
-        files, repairs = set[int](), Counter[str]()
-        for index, entry in enumerate(self.entries):
+        """Check those facts of a single folder's manifest that take a pass over the content."""
+        [manifest], [folder] = self.manifests, self._folders
+        files, repairs, skipped = set[int](), Counter[str](), set(manifest.skipped)
+        for index, (entry, references) in enumerate(zip(self.entries, self.all_references(), strict=True)):
             if entry.features.offset == 0:
                 self.features(index)  # a shard's first video shows its width, and that it is the right shard
+            if entry.id in skipped:
+                raise _altered(folder, f"it lists video {entry.id} as skipped, and the index has it")
             repairs["videos_untimed"] += entry.untimed
-            for reference in self.references(index):
+            for reference in references:
                 files.add(reference.file)
                 for event in reference.original.events:
                     repairs["events_past_end"] += event.end > reference.original.duration
                     repairs["events_before_start"] += event.start < 0
         counts = {kind: (manifest.repairs.get(kind, 0), count) for kind, count in repairs.items()}
         # An annotation file leaves no trace in the index if all of its videos were skipped.
-        references = max(max(files, default=0) + 1, manifest.references if manifest.skipped else 0)
-        _require_counts(folder, counts | {"references": (manifest.references, references)})
+        traced = max(max(files, default=0) + 1, manifest.references if manifest.skipped else 0)
+        _require_counts(folder, counts | {"references": (manifest.references, traced)})
 
-    def _read_index(self, folder: Folder, manifest: Manifest) -> None:
-        offset = 0
-        with folder.open(manifest.index) as lines:
-            folder.check_digest(manifest.index, hashlib.file_digest(lines, "sha256").hexdigest())  # type: ignore[call-overload]
-            lines.seek(0)
+    def _open(self, folder: Folder, manifest: Manifest) -> Entries:
+        """Check one folder, note where its shards are, and return its table."""
+        if manifest.feature_space != self.feature_space:
+            raise EventcapError(
+                f"{folder.label} holds features from {manifest.feature_space}, and {self._folders[0].label} "
+                f"from {self.feature_space}. Shards used together need the same features."
+            )
+        if any(shard.index >= len(manifest.indexes) for shard in manifest.shards):
+            raise _altered(folder, "it gives a shard an index that it does not list")
+        with ThreadPoolExecutor(16) as pool:  # over a network, each is a round trip
+            list(pool.map(folder.check_size, manifest.files))
+        whole = not manifest.table or sum(file.size for file in manifest.indexes) <= _SMALL_INDEX_BYTES
+        for file in manifest.indexes if whole else ():
+            with folder.open(file) as lines:
+                folder.check_digest(file, hashlib.file_digest(lines, "sha256").hexdigest())  # type: ignore[call-overload]
+        entries = _map_table(folder, manifest.table, manifest.videos) if manifest.table else None
+        entries = entries or _parse_index(folder, manifest.indexes[0])
+        _check_against_table(folder, manifest, entries)
+        near = whole or isinstance(folder, LocalFolder)
+        self._places += [_Place(folder, each, manifest.indexes[each.index], near) for each in manifest.shards]
+        return entries
+
+    def _sample(self, index: int, last_use: bool) -> bytes:
+        place, entry = self._places[self.shard_of[index]], self.entries[index]
+        sample = self._prefetched.get(index, last_use)
+        if self._latest and self._latest[0] == index:
+            return self._latest[1]
+        # `read` retries, and explains a failure, which a request in the background does not.
+        sample = sample or place.folder.read(place.shard, entry.features.offset, entry.features.size)
+        _check(entry, sample, entry.features, place.folder, place.shard)
+        return sample
+
+    def _from_index(self, videos: Iterable[int]) -> Iterator[list[Reference]]:
+        for shard, group in groupby(videos, self.shard_of.item):
+            folder, _, file, _ = self._places[shard]
+            with folder.open(file) as lines:
+                for entry in map(self.entries.__getitem__, group):
+                    lines.seek(entry.annotations.offset)
+                    line = lines.read(entry.annotations.size)
+                    _check(entry, line, entry.annotations, folder, file)
+                    yield decode_references(line)
+
+
+def _map_table(folder: Folder, file: StoredFile, videos: int) -> Entries:
+    """Map the table into memory, where all ranks and workers of a node share one copy of it."""
+    with folder.open(file) as opened:
+        content = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+    folder.check_digest(file, hashlib.sha256(content).hexdigest())
+    try:
+        return Entries.from_bytes(content, videos)
+    except ValueError:
+        raise _altered(folder, "its counts of videos are not the index's") from None
+
+
+def _parse_index(folder: Folder, file: StoredFile) -> Entries:
+    """Build the table that shards of format 1 lack."""
+    packed, entries, offset = [], [], 0
+    try:
+        with folder.open(file) as lines:
             for line in lines:
-                try:
-                    self.entries.add(line, offset)
-                except (ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error):
-                    raise DamagedFile(
-                        folder.where(manifest.index.name), f"malformed at byte {offset:,}"
-                    ) from None
+                video = json.loads(line)
+                entries.append(describe(video, Extent(*map(video.get, Extent._fields)), line, offset))
                 offset += len(line)
+                if len(entries) == _ENTRIES_PACKED_AT_ONCE:
+                    packed.append(Entries.of(entries))
+                    entries = []
+        return Entries.joined([*packed, Entries.of(entries)])
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+        raise DamagedFile(folder.where(file.name), f"malformed at or before byte {offset:,}") from None
 
-    def _check_against_index(self, folder: Folder, manifest: Manifest, first: int) -> None:
-        """The manifest has no checksum, so the index has to bear it out. `first` is its first video."""
-        videos = range(first, len(self.entries))
-        if not len(videos) == manifest.videos == sum(shard.videos for shard in manifest.shards):
-            raise _altered(folder, "its counts of videos are not the index's")
-        events = captions = 0
-        skipped, width = set(manifest.skipped), manifest.feature_space.width
-        for entry in map(self.entries.__getitem__, videos):
-            events, captions = events + entry.events, captions + entry.captions
-            if entry.id in skipped:
-                raise _altered(folder, f"it lists video {entry.id} as skipped, and the index has it")
-            if not 0 < width * BYTES_A_VALUE <= entry.features.size:
-                raise _altered(folder, f"its width of {width} cannot be that of video {entry.id}")
-        _require_counts(
-            folder, {"events": (manifest.events, events), "captions": (manifest.captions, captions)}
-        )
-        if not 0 <= manifest.repairs.get("durations_unknown", 0) <= manifest.videos:
-            raise _altered(folder, "its count of unknown durations does not fit its count of videos")
-        for shard in manifest.shards:
-            first += shard.videos
-            last = self.entries[first - 1].features
-            if last.offset + last.size != shard.size:
-                raise _altered(folder, f"the videos that it gives {shard.name} do not end with that file")
 
-    def _check(self, index: int, content: bytes, extent: Extent, where: str) -> None:
-        if zlib.crc32(content) != extent.crc32:
-            raise DamagedFile(where, f"damaged: video {self.entries[index].id} fails its checksum")
+def _check_against_table(folder: Folder, manifest: Manifest, entries: Entries) -> None:
+    """The manifest has no checksum of its own, so its facts are compared with the table, which has one."""
+    ends = np.cumsum([shard.videos for shard in manifest.shards])
+    if not len(entries) == manifest.videos == ends[-1]:
+        raise _altered(folder, "its counts of videos are not the index's")
+    width, smallest = manifest.feature_space.width, entries[int(entries.records["features"]["size"].argmin())]
+    if not 0 < width * BYTES_A_VALUE <= smallest.features.size:
+        raise _altered(folder, f"its width of {width} cannot be that of video {smallest.id}")
+    events, captions = (int(entries.records[name].sum()) for name in ("events", "captions"))
+    _require_counts(folder, {"events": (manifest.events, events), "captions": (manifest.captions, captions)})
+    if not 0 <= manifest.repairs.get("durations_unknown", 0) <= manifest.videos:
+        raise _altered(folder, "its count of unknown durations does not fit its count of videos")
+    for shard, end in zip(manifest.shards, ends, strict=True):
+        last = entries[end - 1].features
+        if last.offset + last.size != shard.size:
+            raise _altered(folder, f"the videos that it gives {shard.name} do not end with that file")
+
+
+def _check(entry: Entry, content: bytes, extent: Extent, folder: Folder, file: StoredFile) -> None:
+    if zlib.crc32(content) != extent.crc32:
+        raise DamagedFile(folder.where(file.name), f"damaged: video {entry.id} fails its checksum")
 
 
 def _require_counts(folder: Folder, counts: dict[str, tuple[int, int]]) -> None:

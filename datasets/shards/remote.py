@@ -1,5 +1,6 @@
 """Shards at an http(s):// or s3:// URL, read through fsspec a range at a time, with retries."""
 
+import asyncio
 import io
 import os
 import random
@@ -7,12 +8,14 @@ import re
 import time
 from abc import abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from http import HTTPStatus
 from importlib.util import find_spec
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import SplitResult
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import fsspec
@@ -25,12 +28,13 @@ from eventcap.datasets.shards.storage import CHUNK_BYTES, DamagedFile, Folder, R
 
 Result = TypeVar("Result")
 
-# In seconds. A server that has never answered is more likely mistyped than restarting.
+# How many seconds to go on retrying. A server that has never answered is probably mistyped, and gets fewer.
 _PATIENCE_AT_FIRST, _PATIENCE = 5.0, 60.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _LONGEST_SILENCE = 20.0
+_REQUESTS_AT_ONCE = 32  # for each process; at 30 ms a request they bring 1,000 videos a second
 
-_UNCOMPRESSED = {"Accept-Encoding": "identity"}  # or sizes and offsets would be those of other bytes
+_UNCOMPRESSED = {"Accept-Encoding": "identity"}  # compression would change sizes and offsets
 
 
 class _RangeIgnored(Exception):
@@ -38,11 +42,11 @@ class _RangeIgnored(Exception):
 
 
 class _ReceiverFailed(Exception):
-    """Carries a fault on this machine, such as a full disk, past the retries."""
+    """Wraps a local error, such as a full disk, so that it is not retried as a network error."""
 
 
 class _Transfer(io.RawIOBase):
-    """Where a read has got to, so that a new attempt goes on from there. fsspec writes to it as to a file."""
+    """The progress of a download, so that a retry goes on from there. fsspec writes to it as to a file."""
 
     def __init__(self, receive: Receiver, offset: int, size: int | None) -> None:
         self.position, self.end = offset, None if size is None else offset + size
@@ -82,6 +86,22 @@ class _RemoteFolder(Folder):
         self._transfer(file.name, _Transfer(content.write, offset, size), whole=False)
         return content.getvalue()
 
+    def start_reading(self, file: StoredFile, offset: int, size: int) -> Future[bytes] | None:
+        filesystem = self._client()
+
+        async def in_turn() -> bytes:
+            async with _turns(filesystem.loop):
+                return await self._ask_range(filesystem, file.name, offset, size)
+
+        return asyncio.run_coroutine_threadsafe(in_turn(), filesystem.loop)
+
+    @abstractmethod
+    def _client(self) -> Any:
+        """This process's fsspec file system for the URL."""
+
+    @abstractmethod
+    async def _ask_range(self, filesystem: Any, name: str, offset: int, size: int) -> bytes: ...
+
     @abstractmethod
     def _ask_size(self, name: str) -> int | None: ...
 
@@ -94,7 +114,7 @@ class _RemoteFolder(Folder):
 
     def _transfer(self, name: str, transfer: _Transfer, whole: bool) -> None:
         def advance() -> bool:
-            """Whether there is more to ask for. Only an attempt that brings nothing counts as failed."""
+            """Make one attempt, and say whether bytes remain. An attempt fails only if it brings none."""
             before = transfer.position
             try:
                 self._ask_bytes(name, transfer, whole)
@@ -124,11 +144,11 @@ class _RemoteFolder(Folder):
                 raise
             except Exception as error:  # aiohttp, botocore and s3fs share no base class
                 fault = f"Cannot read {self.where(name)}: {_describe(error)}"
-                if not _may_pass(error):
+                if not _is_temporary(error):
                     raise EventcapError(f"{fault}. Check the URL and the credentials.") from None
                 if pause > _FIRST_PAUSE and time.monotonic() > deadline:
                     raise EventcapError(f"{fault}, also on retrying. Check the URL and the server.") from None
-                # By the system's randomness, so that ranks spread out and no seeded stream moves.
+                # The jitter spreads the ranks' retries out. SystemRandom leaves seeded generators alone.
                 time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE)
             else:
@@ -137,7 +157,15 @@ class _RemoteFolder(Folder):
 
 
 class HttpFolder(_RemoteFolder):
-    _serves_ranges = True
+    def __init__(self, url: SplitResult, label: str) -> None:
+        super().__init__(url, label)
+        self._serves_ranges = True
+        # aiohttp can read http_proxy itself, but would go through the environment again for every request.
+        proxy = None if proxy_bypass(url.netloc.rpartition("@")[2]) else getproxies().get(url.scheme)
+        self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+    def start_reading(self, file: StoredFile, offset: int, size: int) -> Future[bytes] | None:
+        return super().start_reading(file, offset, size) if self._serves_ranges else None
 
     def read(self, file: StoredFile, offset: int, size: int) -> bytes:
         if self._serves_ranges:
@@ -151,9 +179,20 @@ class HttpFolder(_RemoteFolder):
             )
         return Folder.read(self, file, offset, size)
 
+    def _client(self) -> Any:
+        return _filesystem("http", os.getpid(), self._proxy)
+
+    async def _ask_range(self, filesystem: Any, name: str, offset: int, size: int) -> bytes:
+        headers = _UNCOMPRESSED | {"Range": f"bytes={offset}-{offset + size - 1}"}
+        session = await filesystem.set_session()
+        async with session.get(self._address(name), **filesystem.kwargs | {"headers": headers}) as response:
+            if response.status != HTTPStatus.PARTIAL_CONTENT:
+                raise _RangeIgnored
+            return await response.content.readexactly(size)
+
     def _ask_size(self, name: str) -> int | None:
         try:
-            return _filesystem("http", os.getpid()).info(self._address(name))["size"]
+            return self._client().info(self._address(name))["size"]
         except FileNotFoundError as error:  # fsspec's word for every failure here
             cause = error.__cause__
             if cause is None or getattr(cause, "status", None) == HTTPStatus.NOT_FOUND:
@@ -172,7 +211,7 @@ class HttpFolder(_RemoteFolder):
             transfer.repeated = transfer.position if from_the_start else 0
 
         span = f"bytes={transfer.position}-{'' if transfer.end is None else transfer.end - 1}"
-        _filesystem("http", os.getpid()).get_file(
+        self._client().get_file(
             self._address(name),
             transfer,
             headers=_UNCOMPRESSED if whole and not transfer.position else _UNCOMPRESSED | {"Range": span},
@@ -193,32 +232,43 @@ class S3Folder(_RemoteFolder):
                 "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead."
             )
 
+    def _client(self) -> Any:
+        return _filesystem("s3", os.getpid())
+
+    async def _ask_range(self, filesystem: Any, name: str, offset: int, size: int) -> bytes:
+        return await filesystem._cat_file(self._address(name), start=offset, end=offset + size)
+
     def _ask_size(self, name: str) -> int:
-        return _filesystem("s3", os.getpid()).size(self._address(name))
+        return self._client().size(self._address(name))
 
     def _ask_bytes(self, name: str, transfer: _Transfer, whole: bool) -> None:
         if transfer.end is None:
             transfer.end = self._ask_size(name)
         if transfer.position < transfer.end:
             end = min(transfer.end, transfer.position + CHUNK_BYTES)
-            transfer.write(
-                _filesystem("s3", os.getpid()).cat_file(self._address(name), start=transfer.position, end=end)
-            )
+            transfer.write(self._client().cat_file(self._address(name), start=transfer.position, end=end))
 
 
 @cache
-def _filesystem(protocol: str, process: int) -> Any:
-    """One for each process. A forked worker must neither use its parent's connections nor close them."""
-    if protocol == "s3":  # it has time-outs of its own
-        return fsspec.filesystem("s3", skip_instance_cache=True)
+def _turns(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    """Limits the background requests of a process, which all run on fsspec's event loop."""
+    return asyncio.Semaphore(_REQUESTS_AT_ONCE)
+
+
+@cache
+def _filesystem(protocol: str, process: int, proxy: str | None = None) -> Any:
+    """Each process has its own, since a forked worker must neither use nor close its parent's connections."""
+    if protocol == "s3":  # botocore has its own time-outs, and reads http_proxy itself
+        pool = {"max_pool_connections": _REQUESTS_AT_ONCE}
+        return fsspec.filesystem("s3", skip_instance_cache=True, config_kwargs=pool)
     timeout = aiohttp.ClientTimeout(connect=_LONGEST_SILENCE, sock_read=_LONGEST_SILENCE)
     configured = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
     return fsspec.filesystem(
-        "http", skip_instance_cache=True, client_kwargs={"timeout": timeout} | configured
+        "http", skip_instance_cache=True, client_kwargs={"timeout": timeout} | configured, proxy=proxy
     )
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_temporary(error: Exception) -> bool:
     if isinstance(error, aiohttp.ClientResponseError):
         return error.status >= 500 or error.status in (
             HTTPStatus.REQUEST_TIMEOUT,
@@ -230,7 +280,7 @@ def _may_pass(error: Exception) -> bool:
 
 
 def _describe(error: Exception) -> str:
-    """Libraries quote the whole URL in their messages, with any password or token."""
+    """The cause in a few words. A library's own message may quote the URL with its password or token."""
     if isinstance(error, aiohttp.ClientResponseError):
         return f"the server answers {error.status} {error.message}".strip()
     if isinstance(error, TimeoutError):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import tarfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,16 +14,17 @@ from eventcap.core.types import Event, Video
 from eventcap.datasets.frames import Features
 
 BYTES_A_VALUE = 2  # features are stored as float16
+_SIZE_FIELD = slice(124, 135)  # of a tar header, in octal
 
 
 @dataclass(frozen=True)
 class Reference:
-    """One annotation file's account of a video."""
+    """A video as one annotation file describes it."""
 
-    file: int  # its place among the annotation files
+    file: int  # the number of that file, from 0
     video: Video  # repaired, for training
     original: Video  # as annotated, for scoring
-    # Its captions tell of an untrimmed video's events, in order, but have no times. It is held as a clip.
+    # The captions describe an untrimmed video's events in order, without times. It is stored as a clip.
     untimed: bool = False
 
 
@@ -68,8 +70,16 @@ def encode_features(features: Features) -> bytes:
     return stream.getvalue()
 
 
-def decode_features(content: memoryview) -> Features:
-    """Anything may follow the .npy file in `content`."""
+def annotations_in(sample: bytes) -> bytes:
+    """The JSON file of a sample, which follows its .npy file. Each has a tar header of one block."""
+    block = tarfile.BLOCKSIZE
+    header = block + -(-int(sample[_SIZE_FIELD], 8) // block) * block
+    return sample[header + block :][: int(sample[header : header + block][_SIZE_FIELD], 8)]
+
+
+def decode_features(sample: bytes) -> Features:
+    """The features of a sample, whose first member in the tar is their .npy file."""
+    content = memoryview(sample)[tarfile.BLOCKSIZE :]
     start = 10 + int.from_bytes(content[8:10], "little")  # after the magic string and the header
     rows, width = _shape(bytes(content[:start]))
     return np.frombuffer(content, "<f2", rows * width, start).reshape(rows, width).copy()
@@ -77,7 +87,7 @@ def decode_features(content: memoryview) -> Features:
 
 @lru_cache(maxsize=4096)
 def _shape(header: bytes) -> tuple[int, ...]:
-    """NumPy parses a header as Python source, which takes longer than reading the features does."""
+    """The shape in a .npy header. It is cached, since NumPy parses a header more slowly than we read rows."""
     stream = io.BytesIO(header)
     np.lib.format.read_magic(stream)
     return np.lib.format.read_array_header_1_0(stream)[0]

@@ -1,8 +1,9 @@
-"""Where shards lie: what any folder of them can do, and a folder on disk. `remote` has those at a URL."""
+"""Access to a folder of shards: the interface, and folders on disk. `remote` has those at a URL."""
 
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Annotated, BinaryIO
@@ -19,7 +20,7 @@ Receiver = Callable[[bytes], object]
 
 class StoredFile(Settings):
     # A bare file name, so that a manifest can point at no other folder, URL or command.
-    name: Annotated[str, Field(pattern=r"^[\w-]+\.(tar|jsonl)$")]
+    name: Annotated[str, Field(pattern=r"^[\w-]+\.(tar|jsonl|json|bin)$")]
     size: PositiveInt
     sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -37,26 +38,30 @@ class DamagedFile(EventcapError):
 
 
 class Folder(ABC):
-    """It holds nothing open, so worker processes can take it along."""
+    """A folder of shards. It keeps no file open, so worker processes can inherit or unpickle it."""
 
-    label: str  # fit to show: it holds no password
+    label: str  # the path or URL for messages, without any password
 
     @abstractmethod
     def size(self, name: str) -> int | None:
-        """None if a server does not say. Raises FileNotFoundError."""
+        """The file's size in bytes, or None if a server does not say. Raises FileNotFoundError."""
 
     @abstractmethod
     def stream(self, name: str, receive: Receiver, size: int | None = None) -> None:
-        """Pass a file on from its start, in chunks. `size` is what it should have."""
+        """Pass the whole file to `receive`, in chunks. `size` is its expected size."""
 
     @abstractmethod
     def open(self, file: StoredFile) -> AbstractContextManager[BinaryIO]:
-        """The whole file, on this machine."""
+        """Open the file. A remote one is downloaded to the cache first."""
 
     def read(self, file: StoredFile, offset: int, size: int) -> bytes:
         with self.open(file) as opened:
             opened.seek(offset)
             return opened.read(size)
+
+    def start_reading(self, file: StoredFile, offset: int, size: int) -> Future[bytes] | None:
+        """Begin one attempt at `read` in the background, or return None if that would gain nothing."""
+        return None
 
     def where(self, name: str) -> str:
         return f"{self.label.rstrip('/')}/{name}"
@@ -78,7 +83,7 @@ class Folder(ABC):
             raise DamagedFile(self.where(file.name), fault)
 
     def check_content(self, file: StoredFile, copy: BinaryIO | None = None) -> None:
-        """Read every byte, and write them to `copy` if there is one."""
+        """Check the file's SHA-256, and meanwhile write its bytes to `copy` if there is one."""
         digest = hashlib.sha256()
 
         def receive(chunk: bytes) -> None:

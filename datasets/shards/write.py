@@ -1,64 +1,119 @@
-"""Writing samples to WebDataset tars, and their lines to the index, as they come."""
+"""Writing one part's samples to WebDataset tars as they come. `join` makes a folder of shards from the parts.
+
+Each finished shard is noted in the part's journal, so a part that is killed loses only the shard in hand.
+"""
 
 import hashlib
+import os
 import zlib
+from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import chain, count, pairwise
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from webdataset import TarWriter
 
+from eventcap.core.distributed.journal import Journal, read_journal
 from eventcap.core.files import json_bytes
+from eventcap.core.settings import Settings
+from eventcap.core.types import FeatureSpace
 from eventcap.datasets.frames import Features
-from eventcap.datasets.shards.index import Extent, index_line
+from eventcap.datasets.shards.index import Entries, Extent, describe, index_line
 from eventcap.datasets.shards.manifest import INDEX_FILE, Shard
 from eventcap.datasets.shards.samples import Reference, encode_features, encode_references
-from eventcap.datasets.shards.storage import StoredFile
+from eventcap.datasets.shards.summary import Summary
+from eventcap.datasets.text import CaptionCounts
 
 _SHARD_BYTES = 256 * 2**20
 
-Sample = tuple[list[Reference], Features]
+
+class Sample(NamedTuple):
+    references: list[Reference]
+    features: Features
+    feature_space: FeatureSpace
+    repairs: Counter[str]
 
 
-def write_shards(samples: Iterator[Sample], folder: Path, most_videos: int) -> tuple[StoredFile, list[Shard]]:
-    """Returns the index and the shards, as the manifest lists them."""
-    with (folder / INDEX_FILE).open("w+b") as index:
-        shards = [
-            _write_shard(chain([first], samples), folder, number, most_videos, index)
-            for number, first in enumerate(samples)
-        ]
-        index.seek(0)
-        sha256 = hashlib.file_digest(index, "sha256").hexdigest()
-        return StoredFile(name=INDEX_FILE, size=index.tell(), sha256=sha256), shards
+class WrittenShard(Settings):
+    """A shard's record in the journal. The attachment is its videos' part of the table."""
+
+    shard: Shard
+    index_size: int  # the bytes of the part's index, up to and including this shard's lines
+    feature_space: FeatureSpace
+    repairs: dict[str, int]
+    summary: Summary
 
 
-def _write_shard(
-    samples: Iterator[Sample], folder: Path, number: int, most_videos: int, index: BinaryIO
-) -> Shard:
-    """Take samples until the shard is full."""
-    path = folder / f"shard-{number:06d}.tar"
-    starts: list[int] = []
-    annotations = []
-    filled = 0  # by features alone, so that the order of training cannot depend on timestamps
-    with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
-        for references, features in samples:
-            # Keys are numbers because WebDataset splits a key at its first dot. The id is in the JSON.
-            key = f"{number:06d}-{len(starts):06d}"
-            starts.append(writer.tarstream.offset)
-            annotations.append(encode_references(references))
-            stored = encode_features(features)
-            filled += len(stored)
-            writer.write({"__key__": key, "npy": stored})
-            writer.write({"__key__": key, "json": json_bytes(annotations[-1])})
-            if len(starts) == most_videos or filled >= _SHARD_BYTES:
-                break
+def written_shards(folder: Path) -> Iterator[tuple[WrittenShard, Entries]]:
+    for record, table in read_journal(folder):
+        written = WrittenShard.parse(record, folder)
+        yield written, Entries.from_bytes(table, written.shard.videos)
 
-    # Checksums cover headers, padding and the end of the tar too, so that no byte of it goes unchecked.
-    size, digest = path.stat().st_size, hashlib.sha256()
-    with path.open("rb") as written:
-        for video, (start, end) in zip(annotations, pairwise([*starts, size]), strict=True):
-            sample = written.read(end - start)
-            digest.update(sample)
-            index.write(index_line(video, Extent(start, end - start, zlib.crc32(sample))))
-    return Shard(name=path.name, size=size, sha256=digest.hexdigest(), videos=len(starts))
+
+class ShardWriter:
+    """Adds shards to those that are in a part's folder already, which hold `videos_done` videos."""
+
+    def __init__(self, folder: Path, most_videos: int) -> None:
+        self._folder, self._most_videos = folder, most_videos
+        self.videos_done = self._index_size = 0
+        for written, _ in written_shards(folder):
+            self.videos_done, self._index_size = self.videos_done + written.shard.videos, written.index_size
+
+    def write(self, samples: Iterator[Sample], first_key: int, key_step: int) -> None:
+        """Shard n's keys begin with `first_key + n * key_step`, which keeps them apart from other parts'."""
+        with Journal(self._folder) as journal, (self._folder / INDEX_FILE).open("ab") as index:
+            index.truncate(self._index_size)
+            for number, first in zip(count(journal.records), samples):
+                path = self._folder / f"shard-{number:06d}.tar"
+                try:
+                    key = first_key + number * key_step
+                    written, entries = self._write_shard(chain([first], samples), path, key, index)
+                except BaseException:
+                    path.unlink(missing_ok=True)
+                    raise
+                journal.append(written.model_dump(mode="json"), entries.to_bytes())
+
+    def _write_shard(
+        self, samples: Iterator[Sample], path: Path, key: int, index: BinaryIO
+    ) -> tuple[WrittenShard, Entries]:
+        """Take samples until the shard is full."""
+        starts: list[int] = []
+        annotations: list[dict[str, Any]] = []
+        repairs: Counter[str] = Counter()
+        filled = 0  # by features alone, so that the order of training cannot depend on timestamps
+        with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
+            for sample in samples:
+                # Keys are numbers because WebDataset splits a key at its first dot. The id is in the JSON.
+                name = f"{key:06d}-{len(starts):06d}"
+                starts.append(writer.tarstream.offset)
+                annotations.append(encode_references(sample.references))
+                stored = encode_features(sample.features)
+                filled += len(stored)
+                repairs.update(sample.repairs)
+                writer.write({"__key__": name, "npy": stored})
+                writer.write({"__key__": name, "json": json_bytes(annotations[-1])})
+                if len(starts) == self._most_videos or filled >= _SHARD_BYTES:
+                    break
+
+        # Checksums cover headers, padding and the end of the tar too, so that no byte of it goes unchecked.
+        size, digest, entries = path.stat().st_size, hashlib.sha256(), []
+        with path.open("rb+") as tar:
+            for video, (start, end) in zip(annotations, pairwise([*starts, size]), strict=True):
+                digest.update(content := tar.read(end - start))
+                extent = Extent(start, end - start, zlib.crc32(content))
+                entries.append(describe(video, extent, line := index_line(video, extent), self._index_size))
+                self._index_size += index.write(line)
+            index.flush()
+            for each in (tar, index):  # the journal must never get ahead of the files that it describes
+                os.fsync(each.fileno())
+
+        events = (event for video in annotations for each in video["references"] for event in each["events"])
+        written = WrittenShard(
+            shard=Shard(name=path.name, size=size, sha256=digest.hexdigest(), videos=len(starts)),
+            index_size=self._index_size,
+            feature_space=sample.feature_space,
+            repairs=+repairs,
+            summary=Summary.of(CaptionCounts.of(text for event in events for text in event["captions"])),
+        )
+        return written, Entries.of(entries)

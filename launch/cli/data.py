@@ -11,34 +11,50 @@ import eventcap
 from eventcap.datasets.annotations.read import Format, Language
 
 Videos = Annotated[list[Path], tyro.conf.arg(metavar="VIDEO...")]
+PartFlag = Annotated[
+    str,
+    tyro.conf.arg(
+        metavar="I/N",
+        help="Do only part I of N, such as 2/8, as a task of a job array. All parts take the same --out. "
+        "A launcher's ranks share out the work without this flag.",
+    ),
+]
 
 
 def prepare(
-    annotations: list[Path],
+    annotations: Annotated[tuple[str, ...], tyro.conf.arg(metavar="ANNOTATIONS...")] = (),
     /,
     *,
-    features: list[Path],
+    features: Annotated[list[str], tyro.conf.arg(metavar="PATH...")],
     out: Path,
     split: str | None = None,
     format: Format | None = None,
     language: Language | None = None,
+    layout: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None,
     feature_space: str | None = None,
     skip_missing: bool = False,
     videos_per_shard: int = 1000,
+    part: PartFlag = "1/1",
+    append: bool = False,
     overwrite: bool = False,
 ) -> None:
     """Turn annotations and features into WebDataset shards.
 
     Args:
-        annotations: Data sets' files or tables. Those about the same videos become several references.
-        features: HDF5 or .npz files, or folders of .npy or .npz files. Several are joined along the width.
+        annotations: JSON, JSON Lines, CSV, .xlsx, subtitles, or a folder of them. Those about the same videos
+            become several references. Without any, the text that came with the features is used.
+        features: HDF5 or .npz files, folders of .npy, .npz, .pt or .pth files, or WebDataset tars of .npy by
+            path, URL or brace pattern. Several kinds of features are joined along the width.
         out: The folder for the shards.
         split: The split to take: its name, or a file that lists its videos.
         format: The annotations' format. By default it is detected from the content.
         language: Which of VATEX's captions to take. By default, the English ones if there are any.
+        layout: A YAML file that says where the ids, times and captions are, for annotations in a layout of
+            your own. See docs/data.md.
         feature_space: A name for the features' extractor. A model refuses features of another name.
         skip_missing: Leave out the videos that have no features, and record them.
         videos_per_shard: The most videos in one shard.
+        append: Add the videos to the shards in --out, and leave those shards as they are.
         overwrite: Use a folder that holds other files. Those that share a name with a shard are replaced.
     """
     eventcap.prepare(
@@ -48,9 +64,12 @@ def prepare(
         split=split,
         format=format,
         language=language,
+        layout=layout,
         feature_space=feature_space,
         skip_missing=skip_missing,
         videos_per_shard=videos_per_shard,
+        part=part,
+        append=append,
         overwrite=overwrite,
     )
 
@@ -72,19 +91,21 @@ def inspect(path: str, /, *, verify: bool = False, json: bool = False) -> None:
 
 
 def extract(
-    videos: Videos,
+    videos: Annotated[list[str], tyro.conf.arg(metavar="VIDEO...")],
     /,
     *,
     out: Path,
     backbone: str = "google/siglip-base-patch16-224",
     frame_rate: float = 2.0,
     batch_size: int = 32,
+    part: PartFlag = "1/1",
     overwrite: bool = False,
 ) -> None:
     """Turn video files into features, with a pretrained image model.
 
     Args:
-        videos: Files, or folders of mp4, mkv, webm, avi, mov and gif files.
+        videos: Files or folders of mp4, mkv, webm, avi, mov and gif, a .txt file that lists paths, or
+            WebDataset tars by path, URL or brace pattern, such as 'videos/{00000..00099}.tar'.
         out: The HDF5 file. Videos that it holds already are skipped, so the same command resumes.
         backbone: An image model's name on the Hugging Face hub, its folder, or builtin, which has no weights.
         frame_rate: Rows of features for each second of video.
@@ -92,5 +113,11 @@ def extract(
         overwrite: Replace a file at --out that is another tool's, or holds another backbone's features.
     """
     eventcap.extract(
-        videos, out=out, backbone=backbone, frame_rate=frame_rate, batch_size=batch_size, overwrite=overwrite
+        videos,
+        out=out,
+        backbone=backbone,
+        frame_rate=frame_rate,
+        batch_size=batch_size,
+        part=part,
+        overwrite=overwrite,
     )

@@ -235,7 +235,8 @@ def test_prepare_keeps_a_file_that_arrives_while_it_runs(tmp_path, monkeypatch, 
     monkeypatch.chdir(out if current_folder else tmp_path)
     monkeypatch.setattr(FeatureReader, "read", lambda *given: write_json(out / "notes", 1) and read(*given))
     make_shards(tmp_path, {"c": entry()})
-    assert sorted(os.listdir(out)) == ["index.jsonl", "manifest.json", "notes", "shard-000000.tar"]  # noqa: PTH208
+    ours = ["index.jsonl", "manifest.json"]
+    assert sorted(os.listdir(out)) == [*ours, "notes", "shard-000000.tar", "summary.json", "table.bin"]  # noqa: PTH208
     assert eventcap.inspect("." if current_folder else out, verify=True)["videos"] == 1
 
 

@@ -319,22 +319,22 @@ eventcap.prepare("annotations.json", features="features.h5", out="shards", video
 """
 
 
-def test_a_kill_harms_no_shards_and_the_next_run_clears_up(tmp_path):
+def test_a_kill_harms_no_shards_and_the_next_run_resumes(tmp_path, capsys):
     out = make_shards(tmp_path, {"earlier": entry()}, random_features(["earlier", *"abc"]))
     annotations = write_json(tmp_path / "annotations.json", dict.fromkeys("abc", entry()))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", STOPS_MIDWAY], cwd=tmp_path, **pipes) as writer:
         writer.stdout.readline()
-        [partial] = tmp_path.glob(".shards.*")
         rival = write_json(tmp_path / "rival.json", {"earlier": entry()})
         eventcap.prepare(rival, features=tmp_path / "features.h5", out=out)
         writer.kill()
-    assert (partial / "shard-000001.tar").exists()  # the rival left a live writer's work alone
-    with pytest.raises(EventcapError, match="not a folder of shards"):
-        Shards([partial])
     assert eventcap.inspect(out, verify=True)["videos"] == 1
-    eventcap.prepare(annotations, features=tmp_path / "features.h5", out=out)
-    assert not partial.exists()
+    options = {"features": tmp_path / "features.h5", "videos_per_shard": 1}
+    eventcap.prepare(annotations, out=out, **options)
+    assert "Resuming after 2 of 3 videos" in capsys.readouterr().err  # the rival left the writer's work alone
+    whole = eventcap.prepare(annotations, out=tmp_path / "whole", **options)
+    resumed, expected = ({file.name: file.read_bytes() for file in each.iterdir()} for each in (out, whole))
+    assert resumed == expected
 
 
 def test_a_folder_with_other_files_is_not_replaced(tmp_path):
@@ -360,7 +360,7 @@ def test_a_damaged_shard_is_named(tmp_path):
 
 def test_no_byte_of_a_shard_or_the_index_goes_unchecked(tmp_path):
     out = make_shards(tmp_path, {"a": entry(), "b": entry()})
-    for file in (out / "shard-000000.tar", out / "index.jsonl"):
+    for file in (out / "shard-000000.tar", out / "index.jsonl", out / "table.bin"):
         content = file.read_bytes()
         for place in [*range(0, len(content), 211), len(content) - 1]:
             file.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])

@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import tempfile
+import time
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ from torch.utils.data import DataLoader
 import eventcap
 from eventcap import EventcapError
 from eventcap.core.files import cache_folder
-from eventcap.datasets.shards import remote
+from eventcap.datasets.sampling.feed import BatchKind, Feed
+from eventcap.datasets.sampling.mixture import Mixture
+from eventcap.datasets.shards import read, remote
 from eventcap.datasets.shards.read import Shards
 from eventcap.launch.cli import main
 
@@ -123,6 +126,46 @@ def test_the_cache_keeps_to_its_limit(root, monkeypatch):
         monkeypatch.setenv("EVENTCAP_CACHE_GB", "0.0001")
         with pytest.raises(EventcapError, match="more than EVENTCAP_CACHE_GB allows"):
             shards.features(0)
+
+
+def rows_of(location, steps):
+    """What a worker that is given these steps reads."""
+    train = Mixture([location])
+    feed = Feed(train, [BatchKind("all", 1, lambda source: [1] * 12)], seed=0, steps=20, batch_size=5)
+    shards = train.sources[0].shards
+    for step in steps:
+        for draw in feed.draw(step, range(5))[2]:
+            yield shards.references(draw.video), shards.features(draw.video).tobytes()
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_prefetching_gives_the_rows_of_the_disk_whatever_the_server_does(root, ranges):
+    with serve(root, unreliable, ranges) as server:
+        assert list(rows_of(f"{server.url}/shards", range(9))) == list(rows_of(root / "shards", range(9)))
+
+
+def test_a_worker_has_its_coming_rows_before_it_needs_them_and_never_a_large_index(root, monkeypatch):
+    monkeypatch.setattr(read, "_SMALL_INDEX_BYTES", 0)
+    expected = list(rows_of(root / "shards", range(1, 20, 3)))
+    with serve(root) as server:
+        rows = rows_of(f"{server.url}/shards", range(1, 20, 3))
+        found = [next(rows) for _ in range(6)]  # the second step shows that every third is this worker's
+        wanted = len({features for _, features in expected[5:]})
+        deadline = time.monotonic() + 30
+        while len(gets(server, ".tar")) < 5 + wanted and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert found + list(rows) == expected
+    assert (len(gets(server, ".tar")), gets(server, "index.jsonl")) == (5 + wanted, [])
+    assert time.monotonic() < deadline
+
+
+def test_http_proxy_is_honoured(root, monkeypatch):
+    with serve(root) as proxy:  # it answers a request for any URL from its own folder
+        monkeypatch.setenv("http_proxy", proxy.host)
+        monkeypatch.setenv("no_proxy", "")
+        url = f"http://127.0.0.1:{free_port()}/shards"
+        assert list(rows_of(url, range(2))) == list(rows_of(root / "shards", range(2)))
+    assert all(path.startswith(url) for _, path, _ in proxy.requests)
 
 
 class Sums:
@@ -234,6 +277,7 @@ def test_s3(root, s3):
     s3.fault = lambda number, path: {3: "hang up", 9: "cut", 12: 503, 15: "hang up"}.get(number)
     assert_same(Shards(["s3://shards"]), root)
     assert eventcap.inspect("s3://shards/", verify=True) == eventcap.inspect(root / "shards")
+    assert list(rows_of("s3://shards", range(3))) == list(rows_of(root / "shards", range(3)))
     assert all("Credential=dummy/" in headers["Authorization"] for *_, headers in s3.requests)
 
     with pytest.raises(EventcapError, match="s3://shards/other is not a folder of shards"):
