@@ -1,24 +1,22 @@
 """`predict`: from a model folder and shards to a file in the ActivityNet challenge's layout."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
+from collections import deque
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from eventcap.core.console import say, track, warn
-from eventcap.core.distributed.world import World, join_world
-from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.outputs import check_file
-from eventcap.core.store.addresses import is_address
-from eventcap.core.store.contents import model_files
+from eventcap.core.console import say, warn
+from eventcap.core.distributed.world import World
+from eventcap.core.errors import EventcapError
 from eventcap.core.types import AnyPath, Prediction, Predictions
 from eventcap.datasets.annotations.predictions import is_own_predictions, write_predictions
 from eventcap.datasets.frames import Seconds
-from eventcap.datasets.shards.manifest import shard_files
 from eventcap.datasets.shards.read import Shards
+from eventcap.inference.job import Job, Results, over_all_videos
 from eventcap.inference.predictor import Predictor
 from eventcap.models.files import external_data
-from eventcap.models.folder import find_model
 from eventcap.models.protocol import VideoInput, places_by_start
+
+_EXAMPLES = 5
 
 
 def predict(
@@ -30,9 +28,11 @@ def predict(
     clip: bool = False,
     beam_size: int | None = None,
     samples: int | None = None,
+    min_confidence: float = 0.0,
     batch_size: int = 32,
     windows: bool | None = None,
     ignore_feature_space: bool = False,
+    part: str | None = None,
     overwrite: bool = False,
 ) -> Predictions:
     """Detect and describe the events of every video. Returns them by video id, and writes them to `out`.
@@ -42,81 +42,85 @@ def predict(
     sampled captions. `windows` says whether a long video goes through overlapping windows.
 
     Under a launcher all ranks call this. They share out the videos, and each gets all predictions.
+    With `part`, which is "I/N" as for the command, the predictions go only to `out`, and none is
+    returned. So "1/1" predicts for any number of videos in the same memory.
     """
     if given_events and clip:
         raise EventcapError("A clip is described whole. Give either --given-events or --clip.")
-    videos, world = Shards([shards]), join_world()
+    job = Job(model, shards, out, part, overwrite)
     predictor = Predictor.load(
-        model, beam_size=beam_size, samples=samples, batch_size=batch_size, windows=windows
+        model,
+        beam_size=beam_size,
+        samples=samples,
+        min_confidence=min_confidence,
+        batch_size=batch_size,
+        windows=windows,
     )
-    if out is not None:
-        inputs = files_read(model, shards)
-        world.on_leader(lambda: check_file(Path(out), is_own_predictions, inputs=inputs, overwrite=overwrite))
-    predictor.space_of(videos, ignore_feature_space)
-    _check_request(predictor, videos, given_events, clip)
-    predictions = predict_shards(predictor, videos, world, given_events, clip, shown_as="predict")
-    if empty := [video_id for video_id, events in predictions.items() if not events]:
-        fault = "No event is annotated" if given_events else "The model found no event"
-        warn(f"{fault} in {len(empty):,} of {len(predictions):,} videos: {name_some(empty)}.")
-    if out is not None:
-        world.on_leader(
-            lambda: write_predictions(predictions, out, external_data(predictor.model.trained_on))
-        )
-        say(f"Wrote {sum(map(len, predictions.values())):,} events of {len(predictions):,} videos to {out}.")
-    return predictions
+    job.check_out(is_own_predictions)
+    predictor.space_of(job.shards, ignore_feature_space)
+    _check_request(predictor, job.shards, given_events, clip)
+    nothing = "No event is annotated" if given_events else "The model found no event"
+    if min_confidence and not given_events:
+        nothing += f" with --min-confidence {min_confidence:g}"
+
+    def finish(results: Results) -> None:
+        tally = _Tally()
+        if out is None:
+            deque(tally.counting(results), maxlen=0)
+        else:
+            write_predictions(tally.counting(results), out, external_data(predictor.model.trained_on))
+        if tally.empty:
+            more = f" and {tally.empty - len(tally.examples):,} more" * (tally.empty > len(tally.examples))
+            warn(
+                f"{nothing} in {tally.empty:,} of {len(job.shards):,} videos: "
+                f"{', '.join(tally.examples)}{more}."
+            )
+        if out is not None:
+            say(f"Wrote {tally.events:,} events of {len(job.shards):,} videos to {out}.")
+
+    predict_batch = partial(_predict_batch, predictor, job.shards, given_events, clip)
+    return job.run(
+        "predict", predictor, predict_batch, finish, {"--given-events": given_events, "--clip": clip}
+    )
 
 
 def predict_shards(
-    predictor: Predictor,
-    shards: Shards,
-    world: World,
-    given_events: bool,
-    as_clips: bool = False,
-    shown_as: str | None = None,
+    predictor: Predictor, shards: Shards, world: World, given_events: bool, as_clips: bool = False
 ) -> Predictions:
     """All ranks call this, and each gets every video's events."""
-
-    def predict_batch(videos: range) -> list[list[Prediction]]:
-        inputs = [_read(shards, video, given_events, as_clips) for video in videos]
-        return predictor.predict(inputs, shards.feature_space)
-
-    return over_all_videos(predict_batch, shards, world, predictor.settings.batch_size, shown_as)
+    predict_batch = partial(_predict_batch, predictor, shards, given_events, as_clips)
+    return over_all_videos(predict_batch, shards, world, predictor.settings.batch_size)
 
 
-def over_all_videos(
-    work: Callable[[range], list[list[Prediction]]],
-    shards: Shards,
-    world: World,
-    size: int,
-    shown_as: str | None,
-) -> Predictions:
-    """Share out batches of videos among the ranks, and gather what `work` gives for each video.
+@dataclass
+class _Tally:
+    """What the closing message says, counted while the predictions pass on their way to the file."""
 
-    Ranks take whole batches, so that their number changes no rounding.
-    """
-    numbers = range(len(shards))
-    batches = [numbers[batch * size : (batch + 1) * size] for batch in world.share(-(-len(shards) // size))]
-    each_video = (
-        (shards.entries[video].id, events)
-        for batch in batches
-        for video, events in zip(batch, work(batch), strict=True)
-    )
-    ours = dict(track(each_video, shown_as, sum(map(len, batches))) if shown_as else each_video)
-    return {video_id: events for part in world.gather(ours) for video_id, events in part.items()}
+    events: int = 0
+    empty: int = 0  # videos without an event
+    examples: list[str] = field(default_factory=list)  # the first few of those
+
+    def counting(self, results: Results) -> Results:
+        for video_id, events in results:
+            self.events, self.empty = self.events + len(events), self.empty + (not events)
+            if not events and len(self.examples) < _EXAMPLES:
+                self.examples.append(video_id)
+            yield video_id, events
 
 
-def files_read(model: AnyPath, shards: AnyPath) -> list[Path]:
-    """The model's and the shards' files on this machine, which no output may replace."""
-    weights = [] if is_address(model) else model_files(find_model(Path(model)))
-    return [*weights, *shard_files(Path(shards))]
+def _predict_batch(
+    predictor: Predictor, shards: Shards, given_events: bool, as_clips: bool, videos: range
+) -> list[list[Prediction]]:
+    inputs = [_read(shards, video, given_events, as_clips) for video in videos]
+    return predictor.predict(inputs, shards.feature_space)
 
 
 def _check_request(predictor: Predictor, shards: Shards, given_events: bool, clip: bool) -> None:
-    if given_events and not any(entry.events for entry in shards.entries):
+    if given_events and not shards.entries.events.any():
         raise EventcapError(
             f"{shards.label} has no annotated events. Leave out --given-events, or pass --clip."
         )
-    spans_are_known = given_events or clip or all(each.clip and not each.untimed for each in shards.entries)
+    spans_are_known = given_events or clip or (shards.entries.clip & ~shards.entries.untimed).all()
     predictor.require("caption" if spans_are_known else "detect", instead="Pass --given-events or --clip")
     if "caption" not in predictor.model.abilities:
         warn(f"{predictor.name} only detects events, so every sentence is empty.")

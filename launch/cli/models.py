@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 import eventcap
+from eventcap.launch.cli.data import PartFlag
 
 Switch = Literal["on", "off"]
 
@@ -20,6 +21,7 @@ def align(
     out: Path,
     windows: Switch | None = None,
     ignore_feature_space: bool = False,
+    part: PartFlag = "1/1",
     overwrite: bool = False,
 ) -> None:
     """Give captions their timestamps and a confidence, in an annotation file that `prepare` reads.
@@ -38,6 +40,7 @@ def align(
         out=out,
         windows=switched(windows),
         ignore_feature_space=ignore_feature_space,
+        part=part,
         overwrite=overwrite,
     )
 
@@ -52,9 +55,11 @@ def predict(
     clip: bool = False,
     beam_size: int | None = None,
     samples: int | None = None,
+    min_confidence: float = 0.0,
     batch_size: int = 32,
     windows: Switch | None = None,
     ignore_feature_space: bool = False,
+    part: PartFlag = "1/1",
     overwrite: bool = False,
 ) -> None:
     """Detect and describe events, into the ActivityNet challenge's JSON.
@@ -67,6 +72,8 @@ def predict(
         clip: The videos are trimmed: describe each as one event.
         beam_size: The width of the beam search. 1 is greedy, which is the default for events.
         samples: Draw so many captions, and keep the one most like the others. It is the default for clips.
+        min_confidence: Drop detected events whose confidence is below this, from 0 to 1. Given spans are
+            always kept.
         batch_size: Videos decoded together.
         windows: Whether a long video goes through overlapping windows. They are on, except under `paper`.
         ignore_feature_space: Accept features of the right width whose feature space has another name.
@@ -80,9 +87,11 @@ def predict(
         clip=clip,
         beam_size=beam_size,
         samples=samples,
+        min_confidence=min_confidence,
         batch_size=batch_size,
         windows=switched(windows),
         ignore_feature_space=ignore_feature_space,
+        part=part,
         overwrite=overwrite,
     )
 
