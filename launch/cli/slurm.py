@@ -5,7 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
 from importlib import resources
 from pathlib import Path
@@ -15,12 +15,19 @@ import tyro
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError
+from eventcap.launch.cli.caption import caption
+from eventcap.launch.cli.data import extract, prepare
+from eventcap.launch.cli.models import align, predict
 from eventcap.launch.cli.training import TRAINERS
 from eventcap.launch.stages import STAGES
 
+_IN_PARTS: dict[str, Callable[..., None]] = {
+    command.__name__: command for command in (extract, prepare, predict, align, caption)
+}
 _TEMPLATES = {name: stage.slurm_template for name, stage in STAGES.items()} | {
     "train": "pretrain",
     "tune": "tune",
+    **dict.fromkeys(_IN_PARTS, "parts"),
 }
 _DIRECTIVE = re.compile(r"^#SBATCH --([\w-]+)(?:=(.*))?\n", re.MULTILINE)
 _SECONDS_EARLY = 60  # Slurm may warn this much sooner than it is asked to
@@ -32,9 +39,10 @@ def slurm(
     /,
     *,
     nodes: int = 1,
-    gpus: int = 1,
+    gpus: int | None = None,
     ranks: int | None = None,
     cpus: int = 4,
+    parts: int | None = None,
     partition: str | None = None,
     time: str = "04:00:00",
     warning_seconds: int = 300,
@@ -44,11 +52,13 @@ def slurm(
     """Print or submit a Slurm job that saves and requeues itself before its time limit.
 
     Args:
-        command: After --, a training command and its flags, such as pretrain, finetune or train.
+        command: After --, a command and its flags: one that trains, or extract, prepare, predict, align or
+            caption.
         nodes: The number of nodes.
-        gpus: GPUs a node. With 0, the job runs on CPUs.
+        gpus: GPUs a node: by default 1, and none for prepare. With 0, the job runs on CPUs.
         ranks: Ranks a node, for a job on CPUs. Otherwise there is one a GPU.
         cpus: Cores a rank.
+        parts: Make a job array of so many tasks, each with these resources. It is not for training.
         partition: The partition, if not the cluster's default.
         time: The time limit, as sbatch takes it: 90, 04:00:00 or 2-00:00:00.
         warning_seconds: How long before the limit the job is told to stop. Allow for a validation and a save.
@@ -66,14 +76,15 @@ def slurm(
     options |= {
         "job-name": f"eventcap-{command[0]}",
         "partition": partition,
-        **_resources(nodes, gpus, ranks, cpus),
+        **_resources(nodes, int(command[0] != "prepare") if gpus is None else gpus, ranks, cpus),
+        **_array(parts, command),
         "time": time,
         "signal": f"{str(options['signal']).partition('@')[0]}@{warning_seconds}",
     }
-    options |= _further_options(sbatch, taken=options.keys() - {"job-name", "output"})
+    options |= _further_options(sbatch, taken=options.keys() - {"job-name", "output", "array"})
     _check_time(time, warning_seconds)
     _check_command(command)
-    script = _filled(template, options, command)
+    script = _filled(template, options, command, parts)
     sys.stdout.write(_submitted(script) if submit else script)
 
 
@@ -97,6 +108,18 @@ def _resources(nodes: int, gpus: int, ranks: int | None, cpus: int) -> dict[str,
     }
 
 
+def _array(parts: int | None, command: list[str]) -> dict[str, str]:
+    if parts is None:
+        return {}
+    if command[0] not in _IN_PARTS:
+        raise EventcapError(f"--parts is for {', '.join(_IN_PARTS)}. To train on more ranks, raise --nodes.")
+    if parts < 1:
+        raise EventcapError(f"--parts should be at least 1, not {parts}.")
+    if any(word.partition("=")[0] == "--part" for word in command):
+        raise EventcapError("--parts gives each task its own --part. Leave that out of the command.")
+    return {"array": f"1-{parts}"}
+
+
 def _further_options(texts: Sequence[str], taken: set[str]) -> dict[str, str]:
     options = {}
     for text in texts:
@@ -110,7 +133,7 @@ def _further_options(texts: Sequence[str], taken: set[str]) -> dict[str, str]:
 
 
 def _check_time(time: str, warning_seconds: int) -> None:
-    """A job that is warned as it starts would requeue itself for ever."""
+    """Refuse a limit so short that the job would be warned as it starts, and requeue itself for ever."""
     if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
         raise EventcapError(f"--time should be minutes, HH:MM:SS or DAYS-HH:MM:SS, not '{time}'.")
     days, parts = found[1], [int(part) for part in found[2].split(":")]
@@ -120,7 +143,7 @@ def _check_time(time: str, warning_seconds: int) -> None:
         raise EventcapError(f"--warning-seconds should be from 1 to {_MOST_WARNING_SECONDS:,}.")
     if seconds <= warning_seconds + _SECONDS_EARLY:
         raise EventcapError(
-            f"--time {time} leaves no time to train, since the job is told to stop up to "
+            f"--time {time} leaves no time to train or to work, since the job is told to stop up to "
             f"{warning_seconds + _SECONDS_EARLY} s before it. Raise it, or lower --warning-seconds."
         )
 
@@ -129,19 +152,19 @@ def _check_command(command: list[str]) -> None:
     """Find a mistake in the flags now, not after hours in the queue."""
 
     name, *flags = command
-    parse_only = wraps(TRAINERS[name])(lambda *_, **__: None)
+    parse_only = wraps((TRAINERS | _IN_PARTS)[name])(lambda *_, **__: None)
     tyro.cli(parse_only, args=flags, prog=f"eventcap {name}")
 
 
-def _filled(template: str, options: dict[str, str | None], command: list[str]) -> str:
-    """The job runs in this folder and with this Python, wherever it is submitted from."""
+def _filled(template: str, options: dict[str, str | None], command: list[str], parts: int | None) -> str:
+    """The job's script. It runs in this folder and with this Python, wherever it is submitted from."""
     directives = [_directive(name, value) for name, value in options.items() if value is not None]
     program = [sys.executable, "-P", "-m", "eventcap", *command]
     setting = (
         f"cd {shlex.quote(str(Path.cwd()))}\n"
         f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"\n'
         f"command=({shlex.join(program)})\n"
-    )
+    ) + (f"parts={parts}\n" if parts else "")  # it holds also if only some of the tasks are submitted again
     shebang, summary, _, *lines = _DIRECTIVE.sub("", template).splitlines(keepends=True)
     if any(sign in setting.replace('"$PATH"', "") for sign in "$`\\"):
         directives.append("# shellcheck disable=SC1003,SC2016 # the quoted words are meant as they are\n")
@@ -150,7 +173,7 @@ def _filled(template: str, options: dict[str, str | None], command: list[str]) -
 
 
 def _directive(name: str, value: str) -> str:
-    """sbatch, not the shell, reads these lines. It knows double quotes, and no way to escape."""
+    """One #SBATCH line. sbatch reads it, not the shell, and knows double quotes but no escapes."""
     if not value.isprintable() or re.search(r'["\\]', value):
         raise EventcapError(
             f"Slurm's {name} cannot hold a line break, a backslash or a double quote: {value!r}."
@@ -160,7 +183,7 @@ def _directive(name: str, value: str) -> str:
 
 
 def _submitted(script: str) -> str:
-    """The job's id."""
+    """Submit the script, and return the job's id."""
     try:
         done = subprocess.run(["sbatch", "--parsable"], input=os.fsencode(script), capture_output=True)
     except OSError as error:

@@ -24,7 +24,7 @@ def script(capsys, *words):
 def test_the_templates_pass_shellcheck_as_they_are_and_filled_in(tmp_path, capsys):
     require("shellcheck")
     templates = sorted((ROOT / "launch/slurm").glob("*.sbatch"))
-    assert [path.stem for path in templates] == ["finetune", "pretrain", "tune", "weakly"]
+    assert [path.stem for path in templates] == ["finetune", "parts", "pretrain", "tune", "weakly"]
     for command in ("pretrain", "finetune", "train", "weakly", "tune lambda"):
         (tmp_path / command).write_text(script(capsys, "--", *command.split(), "--out", AWKWARD))
     run("shellcheck", *templates, *tmp_path.iterdir())
