@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from eventcap.core.console import say, track, warn
-from eventcap.core.distributed.parts import PARTS, find_part, require_all_parts, working_on
+from eventcap.core.distributed.parts import PARTS, find_part, working_on
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.outputs import check_folder, refuse_inputs, user_files
 from eventcap.core.types import AnyPath
@@ -130,8 +130,6 @@ class _Inputs:
                     self._scratch[origin] = Path(self._files.enter_context(tempfile.TemporaryDirectory()))
                 with local_tar(tar, self._scratch[origin]) as path:
                     self._tars[tar] = path
-        if not tars:
-            require_all_parts(Path(location))
         return [self._tars[tar] for tar in tars] or [Path(location)]
 
     def annotations(
@@ -146,7 +144,7 @@ class _Inputs:
                 tars += paths
             elif is_extracted(paths[0]):
                 yield str(source), _unsplit(stored_text(paths[0]), source, read)
-            elif from_features:
+            elif from_features and paths[0].exists():
                 raise EventcapError(
                     f"{source} holds no captions of its own. Give an annotation file as well."
                 )

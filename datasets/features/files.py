@@ -18,6 +18,7 @@ from eventcap.core.errors import EventcapError, check_format_version, name_some
 from eventcap.core.files import parse_json
 from eventcap.core.settings import Settings
 from eventcap.core.types import Extraction
+from eventcap.datasets.features.tars import NpyTars
 from eventcap.datasets.ids import match_ids
 
 MOST_VALUES = 250_000_000  # for one video: ten hours at two rows a second and width 3,072 are 221 million
@@ -73,10 +74,17 @@ def open_sources(paths: Sequence[Path], video_ids: list[str], files: ExitStack) 
         ):
             loose = [path for path in loose if path.suffix not in _ARCHIVE_SUFFIXES]
 
+    tars: dict[Path, list[Path]] = {}  # those in one folder are one stream
+    for path in paths:
+        if path.suffix == ".tar" and path.is_file():
+            tars.setdefault(path.parent, []).append(path)
+
     sources, one_video = [], set(loose)
     for path in paths:
         if path.is_dir():
             sources += _file_sources(str(path), _files_in(path, video_ids), video_ids)
+        elif path.suffix == ".tar":
+            sources += [_tar_source(tars.pop(path.parent))] if path.parent in tars else []
         elif path not in one_video:
             sources.append(
                 (_archive_source if path.suffix in _ARCHIVE_SUFFIXES else _hdf5_source)(path, files)
@@ -132,6 +140,11 @@ def _file_sources(label: str, files: dict[str, Path], video_ids: list[str]) -> l
         for suffix, places in streams.items()
         if places
     ]
+
+
+def _tar_source(paths: list[Path]) -> FeatureStream:
+    tars = NpyTars(paths)
+    return FeatureStream(tars.label, tars.places, lambda place: _load_array(tars.open(place)), tars.duration)
 
 
 def _archive_source(path: Path, files: ExitStack) -> FeatureStream:
