@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from braceexpand import UnbalancedBracesError, braceexpand
-from webdataset.tariterators import tar_file_iterator
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import parse_json
@@ -124,6 +123,8 @@ def list_members(path: Path, label: str) -> list[tarfile.TarInfo]:
 
 def read_samples(path: Path, label: str, suffixes: Collection[str]) -> Iterator[TarSample]:
     """Each member of a local tar that has one of the suffixes, with the text files that share its name."""
+    from webdataset.tariterators import tar_file_iterator  # imported late, since it imports torch
+
     names = [member.name for member in list_members(path, label)]
     wanted = {name for name in names if split_name(name)[1] in (*suffixes, *_TEXT_SUFFIXES)}
     with path.open("rb") as file:

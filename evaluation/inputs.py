@@ -7,6 +7,7 @@ from functools import partial
 from heapq import nsmallest
 from pathlib import Path
 
+from eventcap.core.distributed.parts import PARTS
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import AnyPath, Predictions
 from eventcap.datasets.annotations.predictions import read_predictions
@@ -133,12 +134,14 @@ def _read_source(
             f"{without_secrets(path)} is a folder, and shards have no splits. Leave out {split_flag}."
         )
     shards = Shards([path])
-    if untimed := [entry.id for entry in shards.entries if entry.untimed]:
+    if untimed := list(map(shards.entries.id, shards.entries.untimed.nonzero()[0])):
         warn_untimed(shards.label, untimed)
-    sample = nsmallest(most_videos or len(shards), range(len(shards)), key=partial(sampling_order, shards))
+    sample = sorted(
+        nsmallest(most_videos or len(shards), range(len(shards)), key=partial(sampling_order, shards))
+    )
     files = defaultdict(list)
-    for index in sorted(sample):
-        for reference in shards.references(index):
+    for index, references in zip(sample, shards.all_references(sample), strict=True):
+        for reference in references:
             files[reference.file].append(Example(reference.original, shards, index))
     return list(files.values())
 
@@ -148,4 +151,4 @@ def _is_shards(path: AnyPath) -> bool:
     if is_url(path) or not Path(path).is_dir():
         return is_url(path)
     names = [file.name for file in Path(path).iterdir()]
-    return not names or any(name == MANIFEST_FILE or name.endswith(".tar") for name in names)
+    return not names or any(name in (MANIFEST_FILE, PARTS) or name.endswith(".tar") for name in names)

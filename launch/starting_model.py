@@ -9,6 +9,7 @@ from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.settings import differences
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.spaces import find_space, match_space
+from eventcap.datasets.sampling.event_statistics import window_duration
 from eventcap.datasets.sampling.mixture import Mixture
 from eventcap.datasets.sampling.statistics import (
     feature_statistics,
@@ -29,7 +30,11 @@ from eventcap.models.uedvc.settings import ADJUSTABLE
 
 def starting_model(config: Config, train: Mixture, role: Role) -> UedvcModel:
     """A model whose network `role` is ready to train. It depends on the config and the data alone."""
-    duration = long_duration(train)
+    duration = (
+        window_duration(train, config.model.max_frames)
+        if config.model.train_on_windows
+        else long_duration(train)
+    )
     if config.init is None:
         networks = {role: _new_network(config, train)}
         earlier = concepts.trained_on if (concepts := networks[role].concepts) else ()
@@ -89,14 +94,14 @@ def _continued(source: Network, config: Config, train: Mixture) -> Network:
     for number, space in enumerate(train.feature_spaces):
         if space in source.feature_spaces:
             trained = source.module.video.input(source.input_for(space))
-            network.module.video.input(number).load_state_dict(trained.state_dict())
+            network.module.video.input(number).load_state_dict(trained.state_dict(), strict=False)
         else:
             _allow_new_space(space, source, config, train)
             _measure_features(network, space, train)
     shared = {
         name: w for name, w in source.module.state_dict().items() if not name.startswith("video.inputs.")
     }
-    network.module.load_state_dict(network.module.state_dict() | shared)
+    network.module.load_state_dict(shared, strict=False)  # a span scorer may have been added or dropped
 
     vocabulary = source.vocabulary.extended(train.counts, config.model.max_vocabulary)
     if new_words := len(vocabulary) - len(source.vocabulary):

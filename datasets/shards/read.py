@@ -132,9 +132,9 @@ class Shards:
         self._latest = index, self._sample(index, last_use=False)
         return decode_references(annotations_in(self._latest[1]))
 
-    def all_references(self) -> Iterator[list[Reference]]:
-        """Every video's references, in one pass over the index."""
-        return self._from_index(range(len(self)))
+    def all_references(self, videos: Iterable[int] | None = None) -> Iterator[list[Reference]]:
+        """The references of these videos, or of all, in one pass over the index, which reads no features."""
+        return self._from_index(range(len(self)) if videos is None else videos)
 
     def captions(self) -> Iterator[str]:
         for references in self.all_references():

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from eventcap.core.settings import Settings
-from eventcap.datasets.frames import Features
+from eventcap.datasets.frames import Features, to_frames
 from eventcap.datasets.text import CaptionCounts
 
 _SAMPLED_VIDEOS = 256
@@ -60,7 +60,7 @@ class Summary(Settings):
         running = {count: RunningMoments() for count in _STORED_FRAME_COUNTS}
         for features in sampled:
             for count, moments in running.items():
-                moments.add_video(_averaged_down(features, count))
+                moments.add_video(to_frames(features, count))
         return cls(
             captions=counts.captions,
             words=dict(sorted(counts.words.items())),
@@ -76,12 +76,3 @@ class Summary(Settings):
 def sampled_videos(videos: int) -> list[int]:
     """The few evenly spaced videos of a folder that feature statistics and typical durations come from."""
     return [int(index) for index in np.linspace(0, videos - 1, min(_SAMPLED_VIDEOS, videos))]
-
-
-def _averaged_down(features: Features, frames: int) -> Features:
-    """What `frames.to_frames` gives, without importing torch, which `prepare` otherwise does not need."""
-    if len(features) <= frames:
-        return features
-    edges = (2 * np.arange(frames + 1) * len(features) + frames) // (2 * frames)
-    sums = np.add.reduceat(features.astype(np.float32), edges[:-1])
-    return sums / np.diff(edges)[:, None].astype(np.float32)
