@@ -38,6 +38,7 @@ from eventcap.datasets.text import CaptionCounts
 # make every start slow, so its lines are checked as they are read, and remote annotations come with the
 # features, from the same request.
 _SMALL_INDEX_BYTES = 32 * 2**20
+_FEW_VIDEOS = 1000  # whose samples are a smaller download than a large index
 _ENTRIES_PACKED_AT_ONCE = 10_000
 
 
@@ -132,9 +133,12 @@ class Shards:
         self._latest = index, self._sample(index, last_use=False)
         return decode_references(annotations_in(self._latest[1]))
 
-    def all_references(self, videos: Iterable[int] | None = None) -> Iterator[list[Reference]]:
-        """The references of these videos, or of all, in one pass over the index, which reads no features."""
-        return self._from_index(range(len(self)) if videos is None else videos)
+    def all_references(self, videos: Sequence[int] | None = None) -> Iterator[list[Reference]]:
+        """The references of these videos, or of all, in one pass over the index."""
+        if videos is None or len(videos) > _FEW_VIDEOS or all(place.index_is_near for place in self._places):
+            return self._from_index(range(len(self)) if videos is None else videos)
+        self.prefetch(videos)
+        return (decode_references(annotations_in(self._sample(video, last_use=True))) for video in videos)
 
     def captions(self) -> Iterator[str]:
         for references in self.all_references():

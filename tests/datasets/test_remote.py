@@ -157,6 +157,9 @@ def test_a_worker_has_its_coming_rows_before_it_needs_them_and_never_a_large_ind
         assert found + list(rows) == expected
     assert (len(gets(server, ".tar")), gets(server, "index.jsonl")) == (5 + wanted, [])
     assert time.monotonic() < deadline
+    with serve(root) as server:
+        found = list(Shards([f"{server.url}/shards"]).all_references([7, 2]))
+    assert found == list(Shards([root / "shards"]).all_references([7, 2])) and not gets(server, "index.jsonl")
 
 
 def test_http_proxy_is_honoured(root, monkeypatch):
