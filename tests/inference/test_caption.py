@@ -162,7 +162,7 @@ def test_predict_serving_and_caption_treat_a_long_video_alike(shapes, tmp_path):
 
 def test_finding_no_event_is_said_and_can_be_scored(shapes, tmp_path, capsys):
     model, silent = tmp_path / "model", load_model(shapes / "run")
-    silent.detector.module.event.pointer.stop.bias.data += 100
+    silent.detector.module.scorer.span_head.bias.data[-1] = -100  # the log of the expected number of events
     save_model(silent, model)
 
     out = tmp_path / "out"

@@ -69,7 +69,7 @@ def test_losses_are_logged_by_source(pretrained):
         for key in record
         if key.startswith("loss_") and "/" in key
     }
-    assert logged == {"loss_mefm/dense-shards"} | {
+    assert logged == {"loss_mefm/dense-shards", "loss_spans/dense-shards"} | {
         f"loss_{loss}/{name}-shards" for loss in ("mlm", "mvfr") for name in ("dense", "clips", "wide")
     }
 
