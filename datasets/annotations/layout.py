@@ -1,5 +1,8 @@
 """A layout says where a file keeps its ids, times and captions, in JMESPath expressions."""
 
+# JMESPath's `signature` has no types.
+# mypy: allow-untyped-decorators
+
 import json
 import re
 from collections.abc import Iterable

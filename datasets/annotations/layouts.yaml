@@ -3,7 +3,7 @@
 layouts:
   # JSON objects
   challenge:  # the ActivityNet challenge's predictions, which `predict` and `caption` write
-    when: contains(['object', 'array'], type(results)) && !(results.timestamps)
+    when: contains(['object', 'array'], type(results)) && results.timestamps == null
     videos: "[entries(results), entries(durations)[].{_key: _key, duration: _value}][]"
     model_labelled: true
   challenge_without_results:
@@ -137,7 +137,7 @@ layouts:
     pattern: '(\d+[.)]\s+)?(?P<caption>((?!\d:\d\d)[^\t])+?)[\s:|–—-]*[\s(\[](?P<start>\d+(:\d\d){1,2})[)\]]?'
     skip: *prose
   id_and_sentence:  # LSMDC has four times in between, which say where the clip lies in its film
-    pattern: '(?P<id>\S+|[^\t]+\.\w{2,4})(\t\d\d\.\d\d\.\d\d\.\d+)*\t(?P<caption>(?=.*[^\W\d])(?!\S*(://|_\d|\.\w{3}$)\S*$|.*\d:\d\d\s*-)[^\t]+)'
+    pattern: '(?P<id>\S+|[^\t]+\.\w{2,4}) *(\t\d\d\.\d\d\.\d\d\.\d+)*\t(?P<caption>(?=.*[^\W\d])(?!\S*(://|_\d|\.\w{3}$)\S*$|.*\d:\d\d\s*-)[^\t]+)'
     clips: true
   ids:
     pattern: '(?P<id>[^\s,;|<\x00]+)'

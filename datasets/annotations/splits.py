@@ -24,7 +24,8 @@ def take_split(
     listed = [video.id for video in read(listing)] if listing else []
     stems = set(map(loose_id, listed))
     own: set[str] = set()
-    unassigned, candidates, has_captions = [], [], False
+    unassigned: list[str] = []
+    candidates, has_captions = [], False
     for video in videos:
         own.add(name := _plain(video.split or ""))
         has_captions = has_captions or bool(video.captions)

@@ -15,6 +15,7 @@ from eventcap.core.errors import EventcapError, name_some
 from eventcap.datasets.annotations.layout import Layout, Record, plain, recognise
 
 _QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
+_LIKE_A_ROW = re.compile(r"://|##|\d:\d\d\s|\d.*\t|\t.*\S \S")  # such a line is never skipped as a title
 _WRAPPED = re.compile(r'(?<=[\t,;])"(?:[^"\t:]|""|:(?!//))*+"$', re.MULTILINE)
 
 
@@ -92,11 +93,7 @@ def read_lines(text: str, layout: Layout) -> list[Record]:
             groups = {name: _unquoted(cell).strip() for name, cell in match.groupdict().items() if cell}
             records.append(groups | {"_line": number})
         elif line.strip(",;"):
-            is_title = (
-                not records
-                and "caption" in layout.pattern.groupindex
-                and not re.search(r"://|##|\d:\d\d\s", line)
-            )
+            is_title = not records and "caption" in layout.pattern.groupindex and not _LIKE_A_ROW.search(line)
             if not (is_title or (layout.skip and layout.skip.fullmatch(line))):
                 raise EventcapError(
                     f"line {number} does not have the form of the others "

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from numbers import Real
+from typing import Any
 
 from eventcap.core.errors import EventcapError
 
@@ -59,7 +60,7 @@ def as_seconds(value: object) -> float | None:
         return None
 
 
-def split_span(value: object) -> object:
+def split_span(value: Any) -> Any:
     """A cell such as "0:10 - 0:20" or "[10, 20]" becomes its two times. Any other value stays as it is."""
     span = _SPAN.fullmatch(value) if isinstance(value, str) else None
     return [time for time in span.groups() if time] if span else value
