@@ -22,7 +22,6 @@ from eventcap.core.console import say
 from eventcap.core.distributed.world import join_world
 from eventcap.datasets.sampling.examples import Examples
 from eventcap.datasets.shards.read import Shards
-from eventcap.finetune.rows import CausalRows
 from eventcap.finetune.task import Finetuning
 from eventcap.launch.config import Config
 from eventcap.launch.starting_model import starting_model
@@ -30,6 +29,7 @@ from eventcap.launch.training import open_data
 from eventcap.models.uedvc.losses import row_losses, row_targets
 from eventcap.models.uedvc.network import Network
 from eventcap.models.uedvc.rows import Rows
+from eventcap.pretrain.causal_rows import CausalRows
 from eventcap.training.engine import BatchPlan, Engine, OptimizerState
 from eventcap.training.loader import load_steps
 

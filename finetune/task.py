@@ -5,12 +5,13 @@ from dataclasses import replace
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
 from eventcap.datasets.sampling.mixture import Data, Mixture
-from eventcap.finetune.rows import CausalRows
 from eventcap.finetune.settings import FinetuneSettings, Job
 from eventcap.finetune.validation import make_validator
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.network import Role
+from eventcap.pretrain.causal_rows import CausalLayouts, causal_layouts
 from eventcap.pretrain.masked_task import Layout, MaskedTask
+from eventcap.training.task import CaptionPair
 
 ROLES: dict[Job, Role] = {"detection": "detector", "captioning": "captioner", "both": "joint"}
 
@@ -32,16 +33,9 @@ class Finetuning(MaskedTask):
     ) -> None:
         network = model.networks[ROLES[job]]
         design = network.module.settings
-        layouts = _layouts(job, CausalRows(design.all_targets, settings.mask_rate), design.shared_frames)
-        names = {"words": "captioning", "spans" if design.span_scorer else "events": "detection"}
-        if design.event_pointer and not design.span_scorer:
-            names["stops"] = "stop"
-        super().__init__(model, ROLES[job], data, settings, seed, layouts, names)
-        self.loss_weights = {
-            "captioning": settings.captioning_weight,
-            "detection": settings.detection_weight if job == "both" else 1.0,
-            "stop": settings.stop_weight,
-        }
+        layouts = _layouts(job, causal_layouts(design, settings.mask_rate), design.shared_frames)
+        super().__init__(model, ROLES[job], data, settings, seed, layouts)
+        self.loss_weights = settings.causal_weights() | ({} if job == "both" else {"detection": 1.0})
 
         self._in_training = replace(model, networks={ROLES[job]: network})
         self._validator = make_validator(data.val, job, settings)
@@ -52,16 +46,19 @@ class Finetuning(MaskedTask):
         assert self._validator is not None
         return self._validator.scores(self._in_training, world)
 
+    def validation_captions(self) -> list[CaptionPair]:
+        return self._validator.captions if self._validator else []
+
     def close(self) -> None:
         if self._validator:
             self._validator.close()
 
 
-def _layouts(job: Job, rows: CausalRows, shared_frames: bool) -> list[Layout]:
+def _layouts(job: Job, causal: CausalLayouts, shared_frames: bool) -> list[Layout]:
     if job == "both" and shared_frames:
-        return [Layout("joint", 1, has_captions=True, has_events=True, row=rows.joint)]
+        return [causal.joint]
     detection = {"detection": 1.0, "captioning": 0.0, "both": 0.5}[job]
     return [
-        Layout("detection", detection, has_captions=False, has_events=True, row=rows.detection),
-        Layout("captioning", 1 - detection, has_captions=True, has_events=False, row=rows.captioning),
+        replace(causal.detection, probability=detection),
+        replace(causal.captioning, probability=1 - detection),
     ]

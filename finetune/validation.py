@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from eventcap.core.console import warn
 from eventcap.core.distributed.world import World, join_world
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.types import Predictions
+from eventcap.core.types import Annotations, Event, Prediction, Predictions
 from eventcap.datasets.shards.read import Shards
 from eventcap.evaluation.metrics.detection import DESCRIPTIVE_NAMES, DETECTION_NAMES
 from eventcap.evaluation.metrics.java import INSTALL_JAVA, java_available
+from eventcap.evaluation.metrics.overlap import spans, tiou
 from eventcap.evaluation.scorer import Scorer, rehearse_java
 from eventcap.finetune.settings import FinetuneSettings, Job
 from eventcap.inference.predict import predict_shards
 from eventcap.inference.predictor import Predictor
 from eventcap.models.protocol import TrainedModel
+from eventcap.training.task import CaptionPair
+
+_VIDEOS_SHOWN, _EVENTS_SHOWN = 8, 6
 
 
 class Validator:
@@ -35,6 +39,8 @@ class Validator:
             )
         self._val, self._given_events, self._meteor = val, job == "captioning", meteor
         files = val.annotations()
+        self._shown = _evenly_spaced(files[0])
+        self.captions: list[CaptionPair] = []  # of the latest validation, on rank 0
         self._evaluator = Scorer(
             files, meteor=meteor, captions=job != "detection", given_events=self._given_events
         )
@@ -59,6 +65,11 @@ class Validator:
         self._evaluator.close()
 
     def _score(self, predictions: Predictions) -> dict[str, float]:
+        self.captions = [
+            _beside_prediction(video.id, event, predictions.get(video.id, []))
+            for video in self._shown.values()
+            for event in video.events[:_EVENTS_SHOWN]
+        ]
         scores = self._evaluator.score(predictions)
         if self._detection:
             scores[self.best_by] = self._detection.score(predictions)[self.best_by]
@@ -75,6 +86,20 @@ class Validator:
             hint = f"It needs Java. {INSTALL_JAVA}" if needs_java else f"Choose from {name_some(names, 20)}."
             raise EventcapError(f"--best-by {asked} is not among this run's validation scores. {hint}")
         return asked
+
+
+def _evenly_spaced(videos: Annotations) -> Annotations:
+    names = [name for name, video in videos.items() if video.events]
+    return {name: videos[name] for name in names[:: max(1, len(names) // _VIDEOS_SHOWN)][:_VIDEOS_SHOWN]}
+
+
+def _beside_prediction(video: str, event: Event, predictions: list[Prediction]) -> CaptionPair:
+    true = f"{event.start:.1f}-{event.end:.1f} s", next(iter(event.captions), "")
+    overlaps = tiou(spans([event]), spans(predictions))[0]
+    if not overlaps.any():
+        return CaptionPair(video, *true, "none", "")
+    closest = predictions[overlaps.argmax()]
+    return CaptionPair(video, *true, f"{closest.start:.1f}-{closest.end:.1f} s", closest.sentence)
 
 
 def make_validator(val: Shards | None, job: Job, settings: FinetuneSettings) -> Validator | None:

@@ -152,7 +152,7 @@ class ModelFlags(TrainingFlags):
 @dataclass(frozen=True, kw_only=True)
 class PretrainFlags(ModelFlags):
     lambda_: Annotated[str | None, tyro.conf.arg(name="lambda", metavar="P")] = None
-    """The share of three-modality batches, such as 0.5 or 1/3."""
+    """The share of three-modality batches, which are those with text, such as 0.5 or 1/3."""
 
     def _own(self) -> dict[str, object]:
         try:

@@ -12,6 +12,8 @@ from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.datasets.text import Vocabulary, tokenize
 from eventcap.launch.config import Config, read_fitting
 from eventcap.launch.stages import STAGES
+from eventcap.models.folder import load_model
+from eventcap.models.uedvc.model import UedvcModel
 from eventcap.training.settings import LoopSettings
 
 _CAPTIONS_COUNTED = 20_000  # of each source, for the share of words that a vocabulary lacks
@@ -48,6 +50,8 @@ def fitted_settings(
     sweeps_pretraining = any(name.startswith("pretrain.") for name in swept)
     if fitting.after_extra_data and not sweeps_pretraining and _follows_extra_data(config, sources):
         limits["finetune"] = fitting.after_extra_data
+        if "finetune.learning_rate" in free:
+            say("Pretraining teaches the same jobs on more data, so fine-tuning on a small set is gentle.")
     fitted: dict[str, object] = {}
     for stage, train in sources.items():
         changes = _fitted(getattr(config, stage), epoch_rows(stage, config, train), limits.get(stage))
@@ -110,8 +114,17 @@ def _fitted(settings: LoopSettings, rows: int, limit: Limit | None) -> dict[str,
 
 
 def _follows_extra_data(config: Config, sources: Mapping[str, Mixture]) -> bool:
-    """Whether fine-tuning starts from pretraining on its own data and on more."""
-    return len({train.checksum for train in sources.values()}) > 1
+    """Whether fine-tuning starts from generative pretraining on its own data and on more."""
+    if "finetune" not in sources:
+        return False
+    seen = set()
+    if config.init and isinstance(start := load_model(config.init), UedvcModel) and start.generative:
+        seen = {each.checksum for each in start.trained_on}
+    if "pretrain" in sources:
+        if not config.pretrain.teaches_both_jobs(config.model):
+            return False
+        seen |= {source.shards.checksum for source in sources["pretrain"].sources}
+    return seen > {source.shards.checksum for source in sources["finetune"].sources}
 
 
 def _pretraining_is_idle(config: Config, sources: Mapping[str, Mixture]) -> bool:

@@ -111,7 +111,12 @@ STAGES = {
             _concept_tagging,
             one_caption_a_row=lambda config: False,
         ),
-        Stage("pretrain", "Pretrain with MLM, MVFR and MEFM.", PretrainFlags, _pretraining),
+        Stage(
+            "pretrain",
+            "Pretrain with generative objectives, or with MLM, MVFR and MEFM.",
+            PretrainFlags,
+            _pretraining,
+        ),
         Stage(
             "finetune",
             "Fine-tune for detection, captioning or both, from --init or from scratch.",

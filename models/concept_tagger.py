@@ -28,6 +28,9 @@ class ConceptNetworkSettings(Settings):
     layers: PositiveInt = 1
     dropout: Dropout = 0.2
     folds: PositiveInt = 3  # 1 gives training videos the features of a tagger that has seen their labels
+    # Whether a new video gets the mean of the folds' states, which is smoother than anything that the network
+    # saw in training. Otherwise it gets the first fold's states, as that fold's training videos did.
+    average_folds: bool = True
 
 
 class Tags(NamedTuple):
@@ -61,8 +64,10 @@ class ConceptNetwork(Standardizing):
     def forward(self, features: Tensor, present: Tensor, folds: Tensor | None = None) -> Tensor:
         """Compute concept features. `folds`, on the host, gives each training video's fold.
 
-        New videos have no `folds`, and get the mean of all the BiLSTMs.
+        New videos have no `folds`, and get the first BiLSTM's states or the mean of them all.
         """
+        if folds is None and not self.settings.average_folds:
+            return self.states(features, present, 0)
         if folds is None:
             return torch.stack([self.states(features, present, k) for k in range(len(self.folds))]).mean(0)
         states = features.new_zeros(*present.shape, self.settings.width)

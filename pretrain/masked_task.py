@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -34,10 +34,23 @@ class Layout:
     """A batch type, with the way its rows are laid out."""
 
     name: str
-    probability: float
-    has_captions: bool
-    has_events: bool
     row: Callable[[Example, Generator], Row]
+    # The losses that its captions and its events give: each one's logged name, and its key in `row_losses`.
+    caption_losses: dict[str, str] = field(default_factory=dict)
+    event_losses: dict[str, str] = field(default_factory=dict)
+    probability: float = 1.0
+
+    @property
+    def losses(self) -> dict[str, str]:
+        return self.caption_losses | self.event_losses
+
+    @property
+    def has_captions(self) -> bool:
+        return bool(self.caption_losses)
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self.event_losses)
 
     def suits(self, captions: int, clip: bool) -> bool:
         """Whether such a video gives this layout any target. A clip has no boundaries to learn from."""
@@ -53,19 +66,22 @@ class MaskedTask(Task[Rows]):
         settings: MaskedLoopSettings,
         seed: int,
         layouts: Sequence[Layout],
-        loss_names: dict[str, str],
     ) -> None:
-        """Train `model`'s network `role`. `loss_names` says which of `row_losses` count, and as what."""
+        """Train `model`'s network `role` on batches of the given layouts."""
         self._model, self._network, self._settings = model, model.networks[role], settings
         self.module = self._network.module
         if settings.compile:
             self._network.module.compile_layers()
         self.best_by = "loss" if data.val else None
-        self._layouts = {layout.name: layout for layout in layouts if layout.probability > 0}
-        self._loss_names = loss_names
+        self.vocabulary = self._network.vocabulary
+        # Layouts may share a name, under which their steps are logged, and differ in their losses.
+        self._layouts = {
+            f"{each.name} ({', '.join(each.losses)})": each for each in layouts if each.probability
+        }
+        self._losses = {name: key for each in self._layouts.values() for name, key in each.losses.items()}
         self._mixture = data.train
         # The span scorer learns from every batch with timed events, if the task counts its loss.
-        self._scores_spans = "spans" in loss_names and any(each.has_events for each in self._layouts.values())
+        self._scores_spans = "spans" in self._losses.values()
         if self._scores_spans and (scorer := self._network.module.scorer):
             scorer.most_overlap.fill_(usual_overlap(data.train))
         self._train = [self._examples(source.shards, source.stitch) for source in data.train.sources]
@@ -90,7 +106,7 @@ class MaskedTask(Task[Rows]):
             examples = [train.one_caption(draw) for draw in draws]
         else:
             captions_an_event = self._network.module.settings.captions_an_event if layout.has_captions else 0
-            may_be_empty = layout.has_events and "events" not in self._loss_names
+            may_be_empty = layout.has_events and "events" not in layout.losses.values()
             examples = [train.sampled(draw, captions_an_event, may_be_empty) for draw in draws]
         batch = self._batch(
             layout, examples, [draw.rng for draw in draws], self._mixture.sources[source].space
@@ -133,7 +149,7 @@ class MaskedTask(Task[Rows]):
     def _forward(self, inputs: Rows, with_frames: bool) -> ForwardPass:
         rows = self._network.with_concepts(inputs)
         sums, outputs = row_losses(self._network.module, rows, self._settings.label_smoothing, with_frames)
-        return ForwardPass({name: sums[key] for key, name in self._loss_names.items()}, outputs)
+        return ForwardPass({name: sums[key] for name, key in self._losses.items()}, outputs)
 
     def _batch(
         self, layout: Layout, examples: list[Example], rngs: list[Generator], space: FeatureSpace
@@ -141,9 +157,7 @@ class MaskedTask(Task[Rows]):
         laid_out = [layout.row(example, rng) for example, rng in zip(examples, rngs, strict=True)]
         rows = Rows.stack(laid_out, self._network.input_for(space))
         counts = row_targets(rows, self._network.module.settings)
-        fed = dict.fromkeys(("words", "frames"), layout.has_captions)
-        fed |= dict.fromkeys(("events", "stops", "spans"), layout.has_events)
-        targets = {name: counts[key] for key, name in self._loss_names.items() if fed[key]}
+        targets = {name: counts[key] for name, key in layout.losses.items()}
         captions = 0 if rows.captions is None else len(rows.captions.row)
         return Batch(layout.name, [example.id for example in examples], captions, targets, rows)
 

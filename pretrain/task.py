@@ -1,11 +1,17 @@
-"""Pretraining (UEDVC, section 3.3): a batch has three modalities with probability λ, or else two."""
+"""Pretraining (UEDVC, section 3.3): a batch has three modalities with probability λ, or else two.
 
+A batch trains either the paper's masked tasks, or generative ones, which are fine-tuning's own objectives.
+"""
+
+from dataclasses import replace
 from functools import partial
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.models.uedvc.model import UedvcModel
+from eventcap.models.uedvc.network import Network
+from eventcap.pretrain.causal_rows import causal_layouts
 from eventcap.pretrain.masked_task import Layout, MaskedTask
 from eventcap.pretrain.masking import three_modality_row, two_modality_row
 from eventcap.pretrain.settings import PretrainSettings
@@ -13,45 +19,63 @@ from eventcap.pretrain.settings import PretrainSettings
 
 class Pretraining(MaskedTask):
     def __init__(self, model: UedvcModel, data: Data, settings: PretrainSettings, seed: int) -> None:
-        rate, words = settings.mask_rate, len(model.networks["pretrained"].vocabulary)
-        share = _three_modality_share(settings.lambda_, data.train)
+        network, share = model.networks["pretrained"], _three_modality_share(settings, data.train)
+        design = network.module.settings
+        causal = causal_layouts(design, settings.mask_rate)
+        # Where captions share their frames, the events come at little cost beside them.
+        with_text = (
+            causal.joint if design.shared_frames and data.train.has_timed_events else causal.captioning
+        )
+        kinds = (
+            (1 - settings.generative, _masked_layouts(network, settings)),
+            (settings.generative, (with_text, causal.detection)),
+        )
         layouts = [
-            Layout(
-                "three_modality",
-                share,
-                has_captions=True,
-                has_events=False,
-                row=partial(three_modality_row, rate=rate, vocabulary_size=words, mvfr=settings.mvfr),
-            ),
-            Layout(
-                "two_modality",
-                1 - share,
-                has_captions=False,
-                has_events=True,
-                row=partial(two_modality_row, rate=rate),
-            ),
+            replace(layout, name=name, probability=kind_share * modality_share)
+            for kind_share, pair in kinds
+            for layout, name, modality_share in zip(
+                pair, ("three_modality", "two_modality"), (share, 1 - share), strict=True
+            )
         ]
-        names = {"words": "mlm"} | ({"frames": "mvfr"} if settings.mvfr else {}) | {"events": "mefm"}
-        if model.networks["pretrained"].module.scorer:
-            names["spans"] = "spans"
-        super().__init__(model, "pretrained", data, settings, seed, layouts, names)
+        model = replace(model, generative=settings.teaches_both_jobs(design))
+        super().__init__(model, "pretrained", data, settings, seed, layouts)
         self.loss_weights = {
             "mlm": settings.mlm_weight,
             "mvfr": settings.mvfr_weight,
             "mefm": settings.mefm_weight,
+            **(settings.causal_weights() if settings.generative else {}),
         }
 
 
-def _three_modality_share(asked: float, train: Mixture) -> float:
+def _masked_layouts(network: Network, settings: PretrainSettings) -> tuple[Layout, Layout]:
+    """The paper's two kinds of batch: MLM with MVFR, and MEFM."""
+    rate, words = settings.mask_rate, len(network.vocabulary)
+    return (
+        Layout(
+            "three_modality",
+            partial(three_modality_row, rate=rate, vocabulary_size=words, mvfr=settings.mvfr),
+            caption_losses={"mlm": "words"} | ({"mvfr": "frames"} if settings.mvfr else {}),
+        ),
+        Layout(
+            "two_modality",
+            partial(two_modality_row, rate=rate),
+            event_losses={"mefm": "events"} | ({"spans": "spans"} if network.module.scorer else {}),
+        ),
+    )
+
+
+def _three_modality_share(settings: PretrainSettings, train: Mixture) -> float:
+    asked = settings.lambda_
     if asked > 0:
         train.require_captions()
     if asked < 1 and not train.has_timed_events:
+        events, text = ("detection", "captions") if settings.generative else ("MEFM", "MLM and MVFR")
         if asked == 0:
             raise EventcapError(
-                f"--lambda 0 trains MEFM alone, and {train.label} has no timed events for it."
+                f"--lambda 0 trains {events} alone, and {train.label} has no timed events for it."
             )
         say(
-            "Clips have no boundaries for MEFM to learn, so every batch trains MLM and MVFR. "
+            f"Clips have no boundaries for {events} to learn, so every batch trains {text}. "
             "--stitch gives them some."
         )
         return 1.0

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import timedelta
+from itertools import groupby
 from typing import Any
 
 from eventcap.core.console import progress_bar, say
@@ -18,7 +19,7 @@ from eventcap.training.tracking import Tracker
 
 _SECONDS_BETWEEN_LINES = 30  # in a log file, where no bar can be drawn
 _HEADLINE = ("val_loss", "val_f1", "val_cider", "val_meteor", "val_soda_c")
-_CAPTIONS_SHOWN = 5  # in the terminal; MLflow gets them all
+_VIDEOS_SHOWN = 4  # the terminal shows the first event of each, and MLflow gets all the captions
 
 Record = dict[str, Any]
 Report = Callable[[Record, Sequence[CaptionPair]], None]
@@ -75,7 +76,7 @@ def _reporting(run: RunFolder, done: int, settings: LoopSettings) -> Iterator[Re
             said_at = time.monotonic()
         if figures := [f"{key.removeprefix('val_')} {record[key]:.2f}" for key in _HEADLINE if key in record]:
             say(f"{name} {step}/{steps}  validation: {', '.join(figures)}")
-        for pair in captions[:_CAPTIONS_SHOWN]:
+        for pair in [next(pairs) for _, pairs in groupby(captions, lambda pair: pair.video)][:_VIDEOS_SHOWN]:
             say(f"  {pair.video}  true       {pair.true_span:>13}  {pair.true_caption}")
             say(f"  {'':{len(pair.video)}}  predicted  {pair.predicted_span:>13}  {pair.predicted_caption}")
 

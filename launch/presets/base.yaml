@@ -5,10 +5,14 @@ model:
   train_on_windows: true
   max_rows: 512
 concepts:
+  network:
+    average_folds: false
   steps: 5000
   learning_rate: 1.0e-3
   validate_every: 500
 pretrain:
+  generative: 1
+  lambda: 1
   steps: 20000
   learning_rate: 3.0e-4
   least_warmup_steps: 150
@@ -21,3 +25,10 @@ weakly:
   steps: 10000
   batch_size: 32
   learning_rate: 5.0e-4
+fit_to_data:
+  limits:
+    concepts: {max_epochs: 40, min_steps: 200}
+    pretrain: {max_epochs: 40, min_steps: 500}
+    finetune: {max_epochs: 40, min_steps: 500}
+  after_extra_data: {max_epochs: 10, min_steps: 100, least_rate: 0.3}
+  skip_idle_pretraining: true

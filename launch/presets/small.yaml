@@ -15,12 +15,15 @@ model:
   train_on_windows: true
 concepts:
   network:
+    average_folds: false
     width: 128
   steps: 400
   batch_size: 32
   learning_rate: 5.0e-3
   validate_every: 100
 pretrain:
+  generative: 1
+  lambda: 1
   steps: 800
   batch_size: 32
   learning_rate: 2.0e-3
@@ -47,3 +50,10 @@ weakly:
   learning_rate: 5.0e-3
   weight_decay: 0.1
   validate_every: 450
+fit_to_data:
+  limits:
+    concepts: {max_epochs: 40, min_steps: 100}
+    pretrain: {max_epochs: 40, min_steps: 100}
+    finetune: {max_epochs: 40, min_steps: 100}
+  after_extra_data: {max_epochs: 10, min_steps: 20, least_rate: 0.1}
+  skip_idle_pretraining: true

@@ -11,6 +11,7 @@ model:
   train_on_windows: true
 concepts:
   network:
+    average_folds: false
     width: 32
     dropout: 0
   steps: 200
@@ -43,3 +44,9 @@ weakly:
   learning_rate: 1.0e-2
   validate_every: 200
   meteor: false
+fit_to_data:
+  limits:
+    concepts: {max_epochs: 100, min_steps: 100}
+    pretrain: {max_epochs: 100, min_steps: 100}
+    finetune: {max_epochs: 100, min_steps: 150}
+  skip_idle_pretraining: true

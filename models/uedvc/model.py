@@ -30,6 +30,7 @@ class _NetworkConfig(Settings):
 class _Config(ModelConfig):
     preset: str
     training_duration: PositiveFloat
+    generative: bool = False
     networks: Annotated[dict[Role, _NetworkConfig], Field(min_length=1)]
 
 
@@ -42,6 +43,7 @@ class UedvcModel(TrainedModel):
     preset: str
     training_duration: float
     trained_on: tuple[TrainingSet, ...] = ()
+    generative: bool = False  # whether it was last pretrained on the very objectives of fine-tuning
 
     @property
     def detector(self) -> Network | None:
@@ -82,6 +84,7 @@ class UedvcModel(TrainedModel):
             method=self.method,
             preset=self.preset,
             training_duration=self.training_duration,
+            generative=self.generative,
             networks=networks,
         )
 
@@ -89,7 +92,12 @@ class UedvcModel(TrainedModel):
     def load(cls, folder: Path, config: dict[str, Any], device: torch.device | str) -> Self:
         stored = _Config.parse(config, folder / CONFIG_FILE)
         networks = {role: _read(each, folder / role, device) for role, each in stored.networks.items()}
-        return cls(networks=networks, preset=stored.preset, training_duration=stored.training_duration)
+        return cls(
+            networks=networks,
+            preset=stored.preset,
+            training_duration=stored.training_duration,
+            generative=stored.generative,
+        )
 
 
 def _describe(network: Network) -> dict[str, Any]:

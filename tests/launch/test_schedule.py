@@ -1,18 +1,24 @@
 """Schedules in users' terms, and what a run shows of itself."""
 
 import json
+from collections import Counter
 
 import mlflow
 import pytest
 import yaml
-from helpers import records, tiny
+from helpers import make_shards, msrvtt, random_features, records, tiny
 
 import eventcap
 from eventcap import EventcapError
 from eventcap.finetune.task import Finetuning
 from eventcap.launch.cli import run_command
+from eventcap.launch.config import with_settings
+from eventcap.launch.recipe import sources_by_stage
 from eventcap.launch.run_sweep import _for_sweeping, _trials
+from eventcap.launch.schedule import fitted_settings
+from eventcap.launch.starting_model import starting_model
 from eventcap.launch.training import open_data
+from eventcap.pretrain.task import Pretraining
 
 
 def command(*words):
@@ -92,3 +98,92 @@ def test_train_is_one_mlflow_run_with_its_stages_below_it(toy, tmp_path, capsys)
         assert mlflow_run(tmp_path / name).data.tags["mlflow.parentRunId"] == parent.info.run_id
         [line] = [line for line in said.splitlines() if line.startswith(f"{name} 1/2  loss")]
         assert ("for all stages" in line) == (name != "finetune-captioning")
+
+
+@pytest.fixture(scope="module")
+def clips(toy, tmp_path_factory):
+    """Extra data: 200 clips, with features like the toy videos'."""
+    captions = {f"clip{number}": ["a red circle rises"] for number in range(200)}
+    features = random_features(captions, width=eventcap.inspect(toy / "train")["feature_width"])
+    return make_shards(tmp_path_factory.mktemp("clips"), msrvtt(captions), features, feature_space="toy")
+
+
+def fitted(train, preset="small", swept=(), **settings):
+    """The steps of `train`'s pretraining and fine-tuning, and the latter's learning rate."""
+    named = {name.replace("__", "."): value for name, value in settings.items()}
+    config = eventcap.load_config(train=train, preset=preset, settings=named)
+    changes = fitted_settings(config, sources_by_stage(config, open_data(config)), swept)
+    config = with_settings(config, changes, "The test")
+    return config.pretrain.steps, config.finetune.steps, config.finetune.learning_rate
+
+
+def test_the_recipe_follows_from_the_data(toy, clips):
+    alone, both = toy / "train", [toy / "train", clips]
+    assert fitted(alone) == (1, 100, 2e-3)
+    assert fitted(alone, finetune__batch_size=4, pretrain__batch_size=4) == (1, 400, 2e-3)  # 40 passes
+    assert fitted(alone, finetune__batch_size=1) == (1, 1000, 2e-3)  # never more than the preset's
+    assert fitted(both) == (300, 20, 2e-4)
+    assert fitted(both, pretrain__generative=0) == (300, 100, 2e-3)
+    assert fitted(both, "paper") == fitted(alone, "paper") == (100_000, 30_000, 1e-5)
+
+
+def test_what_the_user_chooses_or_sweeps_is_not_fitted(toy, clips):
+    alone, both = toy / "train", [toy / "train", clips]
+    assert fitted(alone, pretrain__steps=800, finetune__steps=1000) == (800, 1000, 2e-3)
+    assert fitted(alone, pretrain__epochs=4) == (5, 100, 2e-3)
+    assert fitted(alone, pretrain__lambda=0.5) == fitted(alone, swept=["pretrain.lambda"]) == (100, 100, 2e-3)
+    assert fitted(both, swept=["pretrain.lambda"]) == (300, 100, 2e-3)
+    assert fitted(both, finetune__learning_rate=2e-3) == (300, 20, 2e-3)
+
+
+def test_a_resumed_run_keeps_its_fitted_schedule(toy, tmp_path):
+    for done in (1, 2):
+        with pytest.raises(eventcap.RunStopped, match=f"step {done} of 250"):
+            flags = ("--train", toy / "train", "--preset", "tiny", "--stop-after-minutes", 1e-9)
+            command("finetune", *flags, "--out", tmp_path)
+
+
+def test_generative_pretraining_keeps_lambda_and_leads_to_a_gentle_finetuning(toy, clips, tmp_path):
+    settings = {"stitch": True, "pretrain__generative": 0.75, "pretrain__lambda": 0.75}
+    config = tiny([toy / "train", clips], 400, **settings)
+    data = open_data(config)
+    task = Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, 0)
+    batches = [task.batch(step, range(1)) for step in range(400)]
+    shares = Counter((batch.type, *batch.targets) for batch in batches)
+    assert {kind: count / 400 for kind, count in shares.items()} == pytest.approx(
+        {
+            ("three_modality", "captioning", "detection"): 9 / 16,
+            ("three_modality", "mlm", "mvfr"): 3 / 16,
+            ("two_modality", "detection"): 3 / 16,
+            ("two_modality", "mefm", "spans"): 1 / 16,
+        },
+        abs=0.05,
+    )
+    assert all(batch.targets.get("detection", 1) for batch in batches)  # stitched clips have events too
+
+    task.save_model(tmp_path / "model")
+    for train, gentle in ((toy / "train", True), (toy / "val", False)):  # the latter is new to the model
+        config = eventcap.load_config(train=train, init=tmp_path / "model")
+        config = config.model_copy(update={"preset": "small"})
+        changes = fitted_settings(config, {"finetune": open_data(config).train})
+        assert ("finetune.learning_rate" in changes) == gentle
+
+
+def test_generative_pretraining_has_the_losses_of_finetuning(toy, tmp_path):
+    config = tiny(toy / "train", 3, val=toy / "val", pretrain__generative=1, pretrain__lambda=1)
+    eventcap.run_pretraining(config, tmp_path / "pretrain")
+    eventcap.run_finetuning(config, tmp_path / "finetune")
+    for ours, theirs in zip(records(tmp_path / "pretrain"), records(tmp_path / "finetune"), strict=True):
+        assert (ours["loss"], ours.get("val_loss")) == (theirs["loss"], theirs.get("val_loss"))
+
+
+def test_each_validation_shows_captions(toy, tmp_path, capsys):
+    eventcap.run_finetuning(tiny(toy / "train", 2, val=toy / "val", finetune__validate_every=1), tmp_path)
+    said, run_id = capsys.readouterr().err, mlflow_run(tmp_path).info.run_id
+    table = mlflow.artifacts.load_dict(f"runs:/{run_id}/validation_captions.json")
+    rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    truth = json.loads((toy / "val.json").read_text())
+    assert {row["step"] for row in rows} == {1, 2} and len({row["video"] for row in rows}) == 8
+    assert all(row["true_caption"] in truth[row["video"]]["sentences"] for row in rows)
+    assert rows[0]["true_caption"] in said and said.count("  predicted  ") == 8
+    assert "lacks 0.0% of the words in the training captions" in said

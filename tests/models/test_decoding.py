@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from eventcap.datasets.sampling.examples import Caption, Example
 from eventcap.datasets.text import END, MASK, SPECIAL_TOKENS, UNKNOWN, Vocabulary
-from eventcap.finetune.rows import CausalRows
 from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.sequences import Request
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.uedvc.detection import best_expected_span, first_to_last, generate_events
 from eventcap.models.uedvc.predict import UedvcDecoder
 from eventcap.models.uedvc.rows import Row, Rows
+from eventcap.pretrain.causal_rows import CausalRows
 
 CAUSAL = CausalRows(all_targets=True, mask_rate=0.15)
 VIDEOS = [

@@ -7,9 +7,9 @@ import pytest
 import torch
 from helpers import DESIGNS, WORDS, example, network
 
-from eventcap.finetune.rows import CausalRows
 from eventcap.models.uedvc.losses import row_losses, row_targets
 from eventcap.models.uedvc.rows import NO_TARGET, EventToken, Rows
+from eventcap.pretrain.causal_rows import CausalRows
 from eventcap.pretrain.masking import three_modality_row, two_modality_row
 
 # The second video is shorter, so padding would show in a sum.

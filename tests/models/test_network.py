@@ -10,7 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from eventcap.datasets.text import MASK
-from eventcap.finetune.rows import CausalRows
 from eventcap.launch.config import load_config
 from eventcap.models.uedvc.network import UEDVC
 from eventcap.models.uedvc.rows import (
@@ -24,6 +23,7 @@ from eventcap.models.uedvc.rows import (
     left_to_right,
     masked,
 )
+from eventcap.pretrain.causal_rows import CausalRows
 from eventcap.pretrain.masking import three_modality_row, two_modality_row, word_sequence
 
 CAUSAL = CausalRows(all_targets=True, mask_rate=0.15)

@@ -13,12 +13,12 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import eventcap
-from eventcap.finetune.rows import CausalRows
 from eventcap.models.uedvc.attention import Attention, AttentionMask, KVCache, with_new_slots
 from eventcap.models.uedvc.flops import useful_operations
 from eventcap.models.uedvc.losses import row_losses
 from eventcap.models.uedvc.rows import UNSEEN, Rows
 from eventcap.models.uedvc.transformer import add_with_dropout
+from eventcap.pretrain.causal_rows import CausalRows
 from eventcap.pretrain.masking import three_modality_row, two_modality_row
 from eventcap.training.engine import Engine
 

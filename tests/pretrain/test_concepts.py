@@ -189,3 +189,13 @@ def test_mistakes_with_concepts_are_named(toy, tagger, tmp_path):
         with pytest.raises(EventcapError, match=cause):
             attempt()
     assert not out.exists()
+
+
+@pytest.mark.parametrize("average_folds", [False, True])
+def test_a_new_video_gets_one_folds_states_unless_the_model_averages_them(average_folds):
+    network = ConceptNetwork(ConceptNetworkSettings(width=8, average_folds=average_folds), 5, 3).eval()
+    for weight in network.folds[1].parameters():
+        nn.init.normal_(weight)
+    features, present = torch.randn(1, 7, 5), torch.ones(1, 7, dtype=torch.bool)
+    in_training = torch.stack([network(features, present, torch.tensor([fold])) for fold in range(3)])
+    assert_close(network(features, present), in_training.mean(dim=0) if average_folds else in_training[0])

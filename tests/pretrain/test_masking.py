@@ -5,8 +5,8 @@ import pytest
 from helpers import example
 
 from eventcap.datasets.text import END, MASK, SPECIAL_TOKENS, START
-from eventcap.finetune.rows import CausalRows
 from eventcap.models.uedvc.rows import NO_TARGET, EventToken
+from eventcap.pretrain.causal_rows import CausalRows
 from eventcap.pretrain.masking import three_modality_row, two_modality_row
 
 DRAWS = 4000

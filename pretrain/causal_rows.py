@@ -1,6 +1,7 @@
-"""The rows of fine-tuning, in which a slot sees only what precedes it (UEDVC, Eq. 6 and Eq. 7)."""
+"""The rows of fine-tuning and generative pretraining: a slot sees only what precedes it (Eq. 6 and 7)."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from numpy.random import Generator
 
@@ -17,6 +18,8 @@ from eventcap.models.uedvc.rows import (
     mask_beside,
     masked,
 )
+from eventcap.models.uedvc.settings import ModelSettings
+from eventcap.pretrain.masked_task import Layout
 from eventcap.pretrain.masking import choose, word_sequence
 
 
@@ -59,3 +62,22 @@ class CausalRows:
         for position in choose(range(1, len(slots)), self.mask_rate, rng):
             slots[position] = masked(slots[position], mask)
         return slots
+
+
+class CausalLayouts(NamedTuple):
+    detection: Layout
+    captioning: Layout
+    joint: Layout
+
+
+def causal_layouts(design: ModelSettings, mask_rate: float) -> CausalLayouts:
+    """The kinds of batch that teach a network of this design the jobs that it does when it predicts."""
+    rows, captions = CausalRows(design.all_targets, mask_rate), {"captioning": "words"}
+    events = {"detection": "spans" if design.span_scorer else "events"}
+    if design.event_pointer and not design.span_scorer:
+        events["stop"] = "stops"
+    return CausalLayouts(
+        Layout("detection", rows.detection, event_losses=events),
+        Layout("captioning", rows.captioning, caption_losses=captions),
+        Layout("joint", rows.joint, caption_losses=captions, event_losses=events),
+    )
