@@ -1,0 +1,195 @@
+"""What pretraining is worth, as tables and a plot. The same command, run again, resumes.
+
+    python benchmarks/pretraining.py recipe alone labels extra tasks --transfer DIR --msrvtt DIR --out FOLDER
+    python benchmarks/pretraining.py same-data stability --stitched DIR --simulated DIR --out FOLDER
+
+Each DIR of videos holds train.json, val_1.json and features.h5. That of --transfer also holds extra.txt,
+which lists the clips of --msrvtt that none of its videos contains. No run sees the videos it is scored on.
+"""
+
+import json
+import math
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import mean
+from typing import Literal
+
+import tyro
+from matplotlib.figure import Figure
+
+import eventcap
+from eventcap.core.files import read_records
+
+Study = Literal["recipe", "alone", "labels", "extra", "tasks", "same-data", "stability"]
+Scores = dict[str, float]
+
+_LABELLED_VIDEOS = (25, 100, 400)
+_COLUMNS = {"seconds": "CPU s", "recall": "Recall", "precision": "Precision", "f1": "F1", "cider": "CIDEr"}
+_MASKED = {"pretrain.generative": 0, "pretrain.lambda": 0.5}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run of the preset `small`, on the first `videos` labelled videos and the first `clips` extra ones."""
+
+    videos: int | None = 100  # None is all of --stitched, in place of --transfer
+    clips: int = 650
+    pretrains: bool = True
+    settings: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """The same run has the same folder in every study, and so is trained once."""
+        command = "train" if self.pretrains else "finetune"
+        settings = (f"{name}={value}" for name, value in sorted(self.settings.items()))
+        return ",".join([command, f"videos={self.videos or 'stitched'}", f"clips={self.clips}", *settings])
+
+
+_ALONE = Run(clips=0, pretrains=False)
+_STUDIES: dict[Study, dict[str, Run]] = {
+    "recipe": {"`train`, with the extra clips": Run(), "Fine-tuning alone": _ALONE},
+    "alone": {
+        f"Fine-tuning alone, {steps} steps": replace(_ALONE, settings={"finetune.steps": steps})
+        for steps in (60, 250, 500, 1000)
+    },
+    "labels": {
+        f"{videos} videos, {'with' if run.pretrains else 'without'} pretraining": replace(run, videos=videos)
+        for run in (Run(), _ALONE)
+        for videos in _LABELLED_VIDEOS
+    },
+    "extra": {"No extra clips": _ALONE} | {f"{n} extra clips": Run(clips=n) for n in (80, 160, 325, 650)},
+    "tasks": {
+        "No pretraining": _ALONE,
+        "MLM": Run(settings=_MASKED | {"pretrain.lambda": 1, "pretrain.mvfr": False}),
+        "MLM, MVFR": Run(settings=_MASKED | {"pretrain.lambda": 1}),
+        "MEFM": Run(settings=_MASKED | {"pretrain.lambda": 0}),
+        "MLM, MVFR, MEFM": Run(settings=_MASKED),
+        "Half masked, half generative": Run(settings={"pretrain.generative": 0.5}),
+        "Generative, λ = 3/4": Run(settings={"pretrain.lambda": 0.75}),
+        "Generative": Run(),
+        "Generative, clips not stitched": Run(settings={"stitch": False}),
+        "Generative, full fine-tuning": Run(settings={"finetune.epochs": 40, "finetune.learning_rate": 2e-3}),
+        "Generative, concepts": Run(settings={"train_concepts": True}),
+        "Generative, concepts averaged over folds": Run(
+            settings={"train_concepts": True, "concepts.network.average_folds": True}
+        ),
+    },
+    "same-data": {"`train`": Run(None, 0), "Fine-tuning alone": Run(None, 0, pretrains=False)},
+}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    studies: tyro.conf.Positional[tuple[Study, ...]]
+    out: Path
+    seeds: int = 3
+    transfer: Path | None = None
+    """Labelled videos. `labels` needs 400 of them, and the other studies take the first 100."""
+    msrvtt: Path | None = None
+    """The extra clips' videodatainfo.json and features.h5."""
+    stitched: Path | None = None
+    """A large labelled set, for `same-data`."""
+    simulated: Path | None = None
+    """The videos on which `stability` trains the preset `base`."""
+
+    def report(self, study: Study) -> None:
+        if study == "stability":
+            self._report_stability()
+            return
+        runs = _STUDIES[study]
+        results = {label: [self._scores(run, n) for n in range(self.seeds)] for label, run in runs.items()}
+        print(f"\n| Run | {' | '.join(_COLUMNS.values())} |\n{'|---' * (1 + len(_COLUMNS))}|")
+        for label, seeds in results.items():
+            cells = (_cell([each[name] for each in seeds]) for name in _COLUMNS)
+            print(f"| {label} | {' | '.join(cells)} |", flush=True)
+        if study == "labels":
+            curves = [[results[k] for k in runs if runs[k].pretrains == each] for each in (True, False)]
+            _plot(*curves, self.out / "labels.png")
+
+    def _scores(self, run: Run, seed: int) -> Scores:
+        folder = self.out / f"{run.name},seed={seed}"
+        if (result := folder / "result.json").exists():
+            return json.loads(result.read_text())
+        data = self._folder("transfer" if run.videos else "stitched")
+        train = [self._shards(data, "train", run.videos)]
+        if run.clips:
+            train.append(self._extra_shards(run.clips))
+        settings = {"seed": seed, "stitch": bool(run.clips)} | run.settings
+        config = eventcap.load_config(train=train, preset="small", settings=settings)
+        started = time.process_time()  # a resumed run counts only its last stretch
+        model = (eventcap.run_recipe if run.pretrains else eventcap.run_finetuning)(config, folder)
+        seconds = time.process_time() - started
+        predictions = folder / "predictions.json"
+        eventcap.predict(model, self._shards(data, "val_1"), out=predictions)
+        scores = eventcap.evaluate(predictions, references=data / "val_1.json", meteor=False).scores
+        result.write_text(json.dumps({"seconds": seconds, **scores}))
+        return json.loads(result.read_text())
+
+    def _report_stability(self) -> None:
+        train, folder = self._shards(self._folder("simulated"), "train"), self.out / "base"
+        config = eventcap.load_config(train=train, preset="base", settings={"pretrain.steps": 1000})
+        eventcap.run_pretraining(config, folder)  # which stops with an error at a loss that is not finite
+        losses = [record["loss"] for record in read_records(folder / "metrics.jsonl")]
+        print("\n| Steps | Mean loss | Highest loss |\n|---|---|---|")
+        for first in range(0, len(losses), 100):
+            part = losses[first : first + 100]
+            print(f"| {first + 1} to {first + len(part)} | {mean(part):.2f} | {max(part):.2f} |")
+
+    def _shards(self, data: Path, split: str, videos: int | None = None) -> Path:
+        """The shards of a split, or of its first `videos`."""
+        names = list(json.loads((data / f"{split}.json").read_text()))
+        if len(names) < (videos or 0):
+            raise SystemExit(f"{data / split}.json has {len(names)} videos, and this study needs {videos}.")
+        return self._prepared(f"{data.resolve().name}-{split}", data / f"{split}.json", names[:videos])
+
+    def _extra_shards(self, clips: int) -> Path:
+        names = (self._folder("transfer") / "extra.txt").read_text().split()
+        return self._prepared("extra", self._folder("msrvtt") / "videodatainfo.json", names[:clips])
+
+    def _prepared(self, label: str, annotations: Path, names: list[str]) -> Path:
+        shards = self.out / "shards" / f"{label}-{len(names)}"
+        if not shards.exists():
+            shards.parent.mkdir(parents=True, exist_ok=True)
+            (chosen := shards.with_suffix(".txt")).write_text("\n".join(names))
+            features = annotations.with_name("features.h5")
+            eventcap.prepare(annotations, features=features, split=str(chosen), out=shards)
+        return shards
+
+    def _folder(self, flag: str) -> Path:
+        if (folder := getattr(self, flag)) is None:
+            raise SystemExit(f"This study needs --{flag} DIR.")
+        return folder
+
+
+def _cell(values: list[float]) -> str:
+    """The mean over the seeds, and their range."""
+    return f"{mean(values):.1f}" + (f" ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else "")
+
+
+def _plot(pretrained: list[list[Scores]], alone: list[list[Scores]], file: Path) -> None:
+    """Draw each score against the number of labelled videos, and say how many labels pretraining saves."""
+    figure = Figure(figsize=(7.6, 3), layout="constrained")
+    for panel, score in zip(figure.subplots(1, 2), ("cider", "f1"), strict=True):
+        means = []
+        for label, curve in (("Pretrained on extra clips", pretrained), ("Fine-tuning alone", alone)):
+            values = [[each[score] for each in seeds] for seeds in curve]
+            means.append([mean(each) for each in values])
+            panel.plot(_LABELLED_VIDEOS, means[-1], marker="o", label=label)
+            panel.fill_between(_LABELLED_VIDEOS, list(map(min, values)), list(map(max, values)), alpha=0.2)
+        panel.set(xscale="log", xlabel="Labelled videos", ylabel=_COLUMNS[score])
+        panel.set_xticks(_LABELLED_VIDEOS, map(str, _LABELLED_VIDEOS))
+        panel.minorticks_off()
+        enough = (n for n, value in zip(_LABELLED_VIDEOS, means[0], strict=True) if value >= means[1][-1])
+        fewest, most = min(enough, default=math.inf), _LABELLED_VIDEOS[-1]
+        needed = f"{fewest} videos" if fewest <= most else "more videos than were tried"
+        print(f"To reach the {_COLUMNS[score]} of {most} videos alone, a pretrained model needs {needed}.")
+    panel.legend(frameon=False, fontsize="small")
+    figure.savefig(file, dpi=110)
+    print(f"The plot is {file}.")
+
+
+if __name__ == "__main__":
+    benchmark = tyro.cli(Benchmark, description=__doc__)
+    for each in benchmark.studies:
+        benchmark.report(each)
