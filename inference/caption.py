@@ -13,6 +13,7 @@ from pathlib import Path
 
 from eventcap.core.console import say, track, warn
 from eventcap.core.distributed.parts import find_part, working_on
+from eventcap.core.distributed.world import share_cores
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.store.contents import model_files
 from eventcap.core.types import AnyPath, Event, Prediction, Predictions, Video, as_paths
@@ -85,6 +86,8 @@ def caption(
     truth = _read_references(as_paths(references), split, layout, ids)
     durations = {name: duration or truth[name][0].duration for name in ids if duration or truth[name]}
 
+    if mine.count > 1:
+        share_cores()
     pipeline = Pipeline.load(
         model,
         backbone=backbone,

@@ -82,7 +82,7 @@ class CaptionFolder:
             model=model,
             duration=section.duration,
             references=[list(events) for events in section.references],
-            address=file and self._address(section.id, file, is_new=not self.find(section.id, key)),
+            address=self._address(section.id, file, is_new=not self.find(section.id, key)) if file else None,
             key=key,
             events=list(section.events),
         )

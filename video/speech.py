@@ -3,7 +3,9 @@
 import re
 import zlib
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -26,6 +28,7 @@ _WINDOW = 30 * SAMPLE_RATE  # Whisper hears this many samples at a time
 _SECONDS_PER_TIMESTAMP = 0.02
 _MAX_TOKENS = 224
 _GAP = 0.2  # a longer gap in a sound track, in seconds, is filled with silence
+_JUMP = 3600  # sound that is stamped this many seconds late has a damaged timestamp
 _SILENCE = 1e-3  # the largest amplitude that counts as silence, 60 dB below full scale
 # Whisper invents text where nobody speaks. These are its paper's three signs of that, and any one is enough.
 _MAX_NO_SPEECH = 0.6
@@ -142,8 +145,11 @@ def read_sound(path: Path) -> Iterator[Sound]:
         tracks = [track for track in container.streams.audio if track.codec_context is not None]
         origin = (container.start_time or 0) / av.time_base
         resampler, form, position = av.AudioResampler(), None, 0
-        for frame in container.decode(tracks[0]) if tracks else ():
-            while frame.pts is not None and (gap := frame.time - origin - position / SAMPLE_RATE) > _GAP:
+        for frame in chain.from_iterable(map(_decoded, container.demux(tracks[0]))) if tracks else ():
+            due = position / SAMPLE_RATE if frame.time is None else frame.time - origin
+            if due - position / SAMPLE_RATE > _JUMP:
+                continue
+            while (gap := due - position / SAMPLE_RATE) > _GAP:
                 silence = np.zeros(round(min(gap, 1) * SAMPLE_RATE), np.float32)
                 position += len(silence)
                 yield silence
@@ -152,6 +158,14 @@ def read_sound(path: Path) -> Iterator[Sound]:
             for piece in resampler.resample(frame):
                 position += piece.samples
                 yield piece.to_ndarray()[0]
+
+
+def _decoded(packet: Any) -> list[av.AudioFrame]:
+    """A damaged packet costs only its own sound, which `read_sound` replaces with silence."""
+    try:
+        return list(packet.decode())
+    except av.FFmpegError:
+        return []
 
 
 def _is_speech(phrase: Prediction, sound: Sound) -> bool:

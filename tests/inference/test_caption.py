@@ -91,6 +91,20 @@ def test_awkward_videos_are_captioned_and_a_broken_one_is_listed(shapes, tmp_pat
         assert event.sentence in (tmp_path / "clips" / f"{name}.srt").read_text()
 
 
+def test_a_trained_model_skips_videos_until_it_changes(shapes, tmp_path, capsys):
+    model, out = shutil.copytree(shapes / "run/model", tmp_path / "model"), tmp_path / "out"
+    for source in ("videos", "features.h5"):
+        first = caption(model, shapes / source, out=out)
+        assert "already" not in capsys.readouterr().err
+        assert caption(model, shapes / source, out=out) == first
+        assert "4 of 4 videos had these captions already" in capsys.readouterr().err
+    changed = load_model(model)
+    next(changed.detector.module.parameters()).data += 1
+    save_model(changed, model)
+    assert caption(model, shapes / "features.h5", out=out) != first
+    assert "already" not in capsys.readouterr().err
+
+
 def test_a_span_is_described_as_given(shapes, tmp_path):
     video, _, annotation = first_video(shapes)
     start, end = annotation["timestamps"][0]
