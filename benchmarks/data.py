@@ -118,7 +118,8 @@ def pretraining_task(shards: Path) -> tuple[Any, int, float]:
     from eventcap.launch.training import open_data  # torch is kept out of the process that prepares
     from eventcap.pretrain.task import Pretraining
 
-    config, start = eventcap.load_config(train=shards, preset="base"), time.process_time()
+    masked = {"pretrain.lambda": 0.5, "pretrain.generative": 0}
+    config, start = eventcap.load_config(train=shards, preset="base", settings=masked), time.process_time()
     data = open_data(config)
     task = Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, config.seed)
     return task, config.pretrain.batch_size, time.process_time() - start

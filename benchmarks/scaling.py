@@ -58,7 +58,8 @@ def made_up_shards(folder: Path) -> Path:
 def count() -> tuple[int, float, int]:
     """The weights, the FLOPs a row and the calls a micro-batch of a three-modality step, the dearer kind."""
     with tempfile.TemporaryDirectory() as folder:
-        config = eventcap.load_config(train=made_up_shards(Path(folder)), settings={"pretrain.lambda": 1})
+        masked = {"pretrain.lambda": 1, "pretrain.generative": 0}
+        config = eventcap.load_config(train=made_up_shards(Path(folder)), settings=masked)
         data = open_data(config)
         task = Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, 0)
         inputs = task.batch(0, range(COUNTED_ROWS)).inputs

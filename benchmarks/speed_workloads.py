@@ -129,6 +129,7 @@ class Bench:
         shared = self.design(preset).shared_frames
         rows = round(self.captions * manifest.videos / manifest.captions) if shared else self.captions
         ours = {"pretrain.lambda": 1, f"{stage}.batch_size": rows, f"{stage}.precision": self.precision}
+        ours["pretrain.generative"] = 0  # the baseline has only the masked tasks
         ours[f"{stage}.micro_batch_size"] = rows  # the authors' code takes a step in one pass, so all do
         config = eventcap.load_config(train=self.shards, preset=preset, settings=ours | self.settings)
         data = open_data(config)

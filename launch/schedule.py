@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Collection, Mapping
-from itertools import islice
 
+import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from eventcap.core.console import say
 from eventcap.core.settings import Probability, Settings
 from eventcap.datasets.sampling.mixture import Data, Mixture
-from eventcap.datasets.text import Vocabulary, tokenize
+from eventcap.datasets.text import Vocabulary
 from eventcap.launch.config import Config, read_fitting
 from eventcap.launch.stages import STAGES
 from eventcap.models.folder import load_model
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.training.settings import LoopSettings
-
-_CAPTIONS_COUNTED = 20_000  # of each source, for the share of words that a vocabulary lacks
 
 
 class Limit(Settings):
@@ -47,18 +45,21 @@ def fitted_settings(
     fitting = Fitting.parse(read_fitting(config.preset) if free else {}, f"The preset {config.preset}")
     limits = dict(fitting.limits)
     # Trials that differ in their pretraining all get the same, full fine-tuning after it.
-    sweeps_pretraining = any(name.startswith("pretrain.") for name in swept)
+    sweeps_pretraining = any(name.partition(".")[0] in ("pretrain", "train") for name in swept)
     if fitting.after_extra_data and not sweeps_pretraining and _follows_extra_data(config, sources):
         limits["finetune"] = fitting.after_extra_data
-        if "finetune.learning_rate" in free:
-            say("Pretraining teaches the same jobs on more data, so fine-tuning on a small set is gentle.")
     fitted: dict[str, object] = {}
     for stage, train in sources.items():
-        changes = _fitted(getattr(config, stage), epoch_rows(stage, config, train), limits.get(stage))
-        by_epochs = ("steps", "epochs") if getattr(config, stage).epochs else ()
-        if f"{stage}.steps" not in free and not by_epochs:
-            changes.pop("validate_every", None)
-        fitted |= {f"{stage}.{k}": v for k, v in changes.items() if f"{stage}.{k}" in free or k in by_epochs}
+        settings = getattr(config, stage)
+        changeable = {name.removeprefix(f"{stage}.") for name in free if name.startswith(f"{stage}.")}
+        if settings.epochs:
+            changeable |= {"steps", "epochs"}
+        elif "steps" not in changeable:
+            changeable.discard("validate_every")
+        changes = _fitted(settings, epoch_rows(stage, config, train), limits.get(stage))
+        fitted |= {f"{stage}.{name}": value for name, value in changes.items() if name in changeable}
+    if rate := fitted.get("finetune.learning_rate"):
+        say(f"To keep what pretraining learns from more data, fine-tuning's learning rate is only {rate}.")
     if fitting.skip_idle_pretraining and not sweeps_pretraining and _pretraining_is_idle(config, sources):
         say(
             "Pretraining would see no more data than fine-tuning, so it takes a single step. "
@@ -70,9 +71,9 @@ def fitted_settings(
 
 def epoch_rows(stage: str, config: Config, train: Mixture) -> int:
     """The rows of one pass over the data: one for each annotated video, or for each caption."""
-    entries = (entry for source in train.sources for entry in source.shards.entries)
     by_caption = STAGES[stage].one_caption_a_row(config)
-    return max(1, sum((entry.captions if by_caption else 0) or bool(entry.events) for entry in entries))
+    columns = (source.shards.entries for source in train.sources)
+    return max(1, sum(int(np.maximum(each.captions * by_caption, each.events > 0).sum()) for each in columns))
 
 
 def announce(stage: str, config: Config, data: Data, vocabulary: Vocabulary | None) -> None:
@@ -87,11 +88,10 @@ def announce(stage: str, config: Config, data: Data, vocabulary: Vocabulary | No
     if vocabulary is None:
         return
     known, shares = set(vocabulary.tokens), []
-    folders = {"training": [source.shards for source in data.train.sources], "validation": [data.val]}
-    for name, each in folders.items():
-        texts = (text for shards in each if shards for text in islice(shards.captions(), _CAPTIONS_COUNTED))
-        if words := [word in known for text in texts for word in tokenize(text)]:
-            shares.append(f"{1 - sum(words) / len(words):.1%} of the words in the {name} captions")
+    for name, counts in (("training", data.train.counts), ("validation", data.val and data.val.counts)):
+        if counts and counts.words:
+            lacking = sum(count for word, count in counts.words.items() if word not in known)
+            shares.append(f"{lacking / counts.words.total():.1%} of the words in the {name} captions")
     if shares:
         say(f"The vocabulary of {len(vocabulary):,} tokens lacks {', and '.join(shares)}.")
 
@@ -134,5 +134,5 @@ def _pretraining_is_idle(config: Config, sources: Mapping[str, Mixture]) -> bool
     # Flags such as --batch-size reach every stage, and so say nothing about pretraining.
     shared = LoopSettings.model_fields.keys() - {"steps", "epochs"} | {"compile"}
     own = {f"pretrain.{name}" for name in config.pretrain.model_dump() if name not in shared}
-    asked = not own - {"pretrain.epochs"} <= config.unchosen() or config.pretrain.epochs
+    asked = config.pretrain.epochs or own - {"pretrain.epochs"} - config.unchosen()
     return not asked and sources["pretrain"].checksum == sources["finetune"].checksum

@@ -19,7 +19,7 @@ from eventcap.models.ecsl.localiser import Match
 from eventcap.models.ecsl.network import Videos
 from eventcap.models.ecsl.predict import place_sentences, regroup
 from eventcap.models.folder import save_model
-from eventcap.training.task import Batch, ForwardPass, Rehearsal, Task
+from eventcap.training.task import Batch, CaptionPair, ForwardPass, Rehearsal, Task
 from eventcap.weakly.losses import concept_weights
 from eventcap.weakly.negatives import GlobalBatch, Pairs
 from eventcap.weakly.new_model import new_model
@@ -44,6 +44,7 @@ class WeakSupervision(Task[UntimedRows]):
             )
         self.model, shares = new_model(data.train, settings, preset, seed)
         self._network, self._data, self._settings = self.model.module, data, settings
+        self.vocabulary = self.model.vocabulary
         self.concept_weights = concept_weights(shares)
         self.loss_weights = {  # Eq. 19
             "captioning": settings.captioning_weight,
@@ -131,6 +132,9 @@ class WeakSupervision(Task[UntimedRows]):
 
     def validation_scores(self, world: World) -> dict[str, float]:
         return self._validator.scores(self.model, world) if self._validator else {}
+
+    def validation_captions(self) -> list[CaptionPair]:
+        return self._validator.captions if self._validator else []
 
     def save_model(self, folder: Path) -> None:
         save_model(self.model, folder)

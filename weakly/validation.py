@@ -14,6 +14,7 @@ from eventcap.finetune.validation import Validator
 from eventcap.inference.align import find_captions
 from eventcap.inference.predictor import Predictor
 from eventcap.models.ecsl.model import EcslModel
+from eventcap.training.task import CaptionPair
 from eventcap.weakly.settings import WeaklySettings
 
 
@@ -25,6 +26,10 @@ class WeakValidator:
         self._localises = self._references.has_captions
         own_scores = [*LOCALISATION_THRESHOLDS] if self._localises else []
         self._dense = Validator(val, "both", settings.meteor, settings.best_by, own_scores)
+
+    @property
+    def captions(self) -> list[CaptionPair]:
+        return self._dense.captions
 
     def check_java(self) -> None:
         self._dense.check_java()

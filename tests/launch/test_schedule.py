@@ -187,3 +187,10 @@ def test_each_validation_shows_captions(toy, tmp_path, capsys):
     assert all(row["true_caption"] in truth[row["video"]]["sentences"] for row in rows)
     assert rows[0]["true_caption"] in said and said.count("  predicted  ") == 8
     assert "lacks 0.0% of the words in the training captions" in said
+
+
+def test_a_setting_of_the_masked_tasks_is_not_silently_ignored(toy, capsys):
+    config = tiny(toy / "train", pretrain__generative=1, pretrain__mvfr=False)
+    data = open_data(config)
+    Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, 0)
+    assert "pretrain.mvfr is a setting of the masked tasks" in capsys.readouterr().err
