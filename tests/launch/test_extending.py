@@ -24,7 +24,7 @@ def run_example(monkeypatch, name, *arguments):
 def test_the_example_of_an_extra_loss_lowers_it(toy, tmp_path, monkeypatch):
     run_example(monkeypatch, "extra_loss.py", toy / "train", tmp_path, 10)
     first, *_, last = records(tmp_path)
-    ours = first["loss_captioning"] + 0.2 * first["loss_detection"] + first["loss_stop"]
+    ours = first["loss_captioning"] + 0.2 * first["loss_detection"]
     assert first["loss"] == pytest.approx(ours + 0.1 * first["loss_roughness"])
     watched = Loss("roughness", runpy.run_path(ROOT / "examples/extra_loss.py")["roughness"], weight=0)
     config = eventcap.load_config(file=tmp_path / "config.yaml")
