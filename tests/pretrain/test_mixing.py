@@ -112,7 +112,7 @@ def test_a_model_learns_new_features_only_when_asked(pretrained, toy, tmp_path):
     with pytest.raises(EventcapError, match=r"'toy'.*'c3d'.*'i3d'.*--new-feature-space"):
         eventcap.run_finetuning(tiny(toy / "train", init=pretrained), tmp_path)
     model = eventcap.run_finetuning(tiny(toy / "train", 2, init=pretrained, new_feature_space=True), tmp_path)
-    assert load_model(model).feature_space == FeatureSpace("toy", 32)
+    assert load_model(model).feature_spaces == (FeatureSpace("toy", 32),)
     assert len(eventcap.predict(model, toy / "val")) == 9
 
 
