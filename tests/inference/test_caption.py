@@ -99,7 +99,7 @@ def test_a_trained_model_skips_videos_until_it_changes(shapes, tmp_path, capsys)
         assert caption(model, shapes / source, out=out) == first
         assert "4 of 4 videos had these captions already" in capsys.readouterr().err
     changed = load_model(model)
-    next(changed.detector.module.parameters()).data += 1
+    changed.detector.module.scorer.span_head.bias.data[-1] = -100  # it now finds no event
     save_model(changed, model)
     assert caption(model, shapes / "features.h5", out=out) != first
     assert "already" not in capsys.readouterr().err
