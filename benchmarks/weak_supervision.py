@@ -10,26 +10,37 @@ import json
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import tyro
 
 import eventcap
 from eventcap.core.types import Predictions
 from eventcap.datasets.annotations.predictions import read_predictions
 from eventcap.datasets.annotations.read import read_annotations
+from eventcap.datasets.shards.read import Shards
 from eventcap.evaluation.baseline import fit_baseline
+from eventcap.evaluation.metrics.overlap import spans, tiou
 from eventcap.evaluation.scorer import Scorer
+from eventcap.models.ecsl.segments import cut
+from eventcap.models.ecsl.settings import EcslSettings
 
 _WHOLE = "With word weights"
 _NO_WEIGHTS = {"word_weight": 0}
 _NO_SET = _NO_WEIGHTS | {"network.induced_set": False}
+_LEARNED: dict[str, object] = {"network.principal_components": 0}
+_GROUPING = {"network.change_points": False, "network.events": 4}
 _EC_SL: dict[str, dict[str, object]] = {
     _WHOLE: {},
     "With gating": _NO_WEIGHTS,
     "With the induced set": _NO_WEIGHTS | {"network.gating": False},
     "With the MIL loss": _NO_SET,
     "Base": _NO_SET | {"mil_weight": 0},
+    "The default without principal components": _LEARNED,
+    "The default without those or change points": _LEARNED | _GROUPING,
     # A row stays a video with all its sentences, so that this run sees as many sentences as the others.
-    "The paper's method": {
+    "The paper's method": _LEARNED
+    | _GROUPING
+    | {
         "network.word_features": "hidden",
         "network.matching": "sum",
         "network.ranking": "sum",
@@ -119,12 +130,24 @@ def _print_table(folders: dict[str, Path], train: Path, val: Path) -> None:
                 low, high = report.intervals[_R1]
                 found = f"{report.scores[_R1]:.1f} ± {(high - low) / 2:.1f}"
             row(name, found, read_predictions(folders[name] / "predictions.json"))
+        print(f"| A random segment | {_random_segment(folders[_WHOLE], val.with_suffix('')):.1f} |")
         blind = fit_baseline(list(read_annotations(train).values()))
         row(
             "Blind baseline",
             f"{report.baseline[_R1]:.1f}",
             {name: blind.predict(v) for name, v in truth.items()},
         )
+
+
+def _random_segment(run: Path, val: Path) -> float:
+    """The expected R@1 at tIoU 0.5 of answering each sentence with any of the segments that `align` had."""
+    settings = EcslSettings(**eventcap.inspect(run)["networks"]["ecsl"]["settings"])
+    shards, chances = Shards([val]), []
+    for number in range(len(shards)):
+        features, video = shards.features(number), shards.references(number)[0].original
+        segments = np.array(cut(features, settings, len(video.events))) / len(features) * video.duration
+        chances += list((tiou(spans(video.events), segments) >= 0.5).mean(axis=1))
+    return 100 * float(np.mean(chances))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from eventcap.core.console import say, warn
@@ -78,13 +79,16 @@ def find_captions(predictor: Predictor, shards: Shards, world: World) -> Predict
 
 
 def _find_batch(predictor: Predictor, shards: Shards, videos: range) -> list[list[Prediction]]:
-    inputs, texts = [], []
+    """A model may place a list's sentences together, so each annotation file gets a list of its own."""
+    inputs, texts, counts = [], [], []
     for video in videos:
         references = shards.references(video)
-        inputs.append(VideoInput(shards.features(video), references[0].video.duration))
-        events = [event for reference in references for event in reference.original.events]
-        texts.append([text for event in events for text in event.captions if text.strip()])
-    return predictor.localise(inputs, texts)
+        inputs += [VideoInput(shards.features(video), references[0].video.duration)] * len(references)
+        for events in (reference.original.events for reference in references):
+            texts.append([text for event in events for text in event.captions if text.strip()])
+        counts.append(len(references))
+    found = iter(predictor.localise(inputs, texts))
+    return [[event for events in islice(found, count) for event in events] for count in counts]
 
 
 def _member(video_id: str, duration: float, events: list[Prediction]) -> bytes:

@@ -11,7 +11,7 @@ from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError
 from eventcap.datasets.frames import Features
 from eventcap.datasets.sampling.mixture import Mixture
-from eventcap.datasets.sampling.statistics import long_duration, mean_and_std, sample_frames
+from eventcap.datasets.sampling.statistics import feature_statistics, long_duration, sample_frames
 from eventcap.datasets.text import Vocabulary, concept_shares
 from eventcap.models.ecsl.localiser import ComponentMatcher
 from eventcap.models.ecsl.model import EcslModel
@@ -39,11 +39,11 @@ def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) 
     if design.change_points and design.change_penalty is None:
         design = design.model_copy(update={"change_penalty": fit_penalty(_counted_videos(train))})
     concepts = _concepts(train, settings)
-    vocabulary = Vocabulary().extended(train.captions(), design.max_vocabulary)
+    vocabulary = Vocabulary().extended(train.counts, design.max_vocabulary)
     torch.manual_seed(seed)
     module = ECSL(design, space.width, len(vocabulary), len(concepts))
     if design.standardize_features:
-        mean, std = mean_and_std(sample_frames(train.shards_in(space), design.frames))
+        mean, std = feature_statistics(train.shards_in(space), design.frames)
         module.mean.copy_(torch.from_numpy(mean))
         module.std.copy_(torch.from_numpy(std))
     if isinstance(module.matcher, ComponentMatcher):
@@ -67,13 +67,14 @@ def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) 
 def _counted_videos(train: Mixture) -> Iterator[tuple[Features, float]]:
     """Evenly spaced captioned videos, each with its number of sentences."""
     for shards in (source.shards for source in train.sources):
-        captioned = [video for video, entry in enumerate(shards.entries) if entry.captions]
-        for video in captioned[:: len(captioned) // _VIDEOS_FOR_PENALTY + 1]:
+        captioned = np.flatnonzero(shards.entries.captions)
+        shards.prefetch(videos := captioned[:: len(captioned) // _VIDEOS_FOR_PENALTY + 1].tolist())
+        for video in videos:
             yield shards.features(video), count_sentences(shards, video)
 
 
 def _concepts(train: Mixture, settings: WeaklySettings) -> dict[str, float]:
-    shares = concept_shares(train.captions(), settings.fewest_captions)
+    shares = concept_shares(train.counts, settings.fewest_captions)
     if not shares:
         raise EventcapError(
             f"No English noun or verb is in {settings.fewest_captions} or more captions of {train.label}. "

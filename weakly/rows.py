@@ -66,7 +66,7 @@ class UntimedReader:
     def __init__(self, shards: Shards, model: EcslModel, first_key: int = 0) -> None:
         self.shards, self._model = shards, model
         self._concepts = {concept: number for number, concept in enumerate(model.concepts)}
-        self._first_keys = np.cumsum([first_key, *(entry.captions for entry in shards.entries)])
+        self._first_keys = first_key + np.concatenate([[0], shards.entries.captions.cumsum()])
         self.keys = range(first_key, int(self._first_keys[-1]))
         self._cuts: dict[int, list[Span]] = {}  # by video, so that later epochs need not search again
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -55,7 +56,7 @@ class WeakSupervision(Task[UntimedRows]):
         self._validator = make_weak_validator(data.val, settings)
         self.best_by = settings.best_by if data.val else None
         for source in data.train.sources:
-            if settings.contrastive_weight and sum(bool(e.captions) for e in source.shards.entries) == 1:
+            if settings.contrastive_weight and np.count_nonzero(source.shards.entries.captions) == 1:
                 warn(
                     f"{source.shards.label} has one captioned video, so its sentences have no negatives, "
                     "and the localiser cannot learn from them. Add more videos."
@@ -144,7 +145,7 @@ class WeakSupervision(Task[UntimedRows]):
             self._validator.close()
 
     def _rows_a_video(self, source: Source) -> list[int]:
-        return [self._rows_for(entry.captions) for entry in source.shards.entries]
+        return [self._rows_for(captions) for captions in source.shards.entries.captions.tolist()]
 
     def _rows_for(self, captions: int) -> int:
         return -(-captions // _MOST_SENTENCES) if self._settings.shared_frames else captions

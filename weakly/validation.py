@@ -48,7 +48,7 @@ class WeakValidator:
 
 
 def make_weak_validator(val: Shards | None, settings: WeaklySettings) -> WeakValidator | None:
-    captioned = val is not None and any(entry.captions for entry in val.entries)
+    captioned = val is not None and val.entries.captions.any()
     if val is not None and not captioned and (settings.best_by == "loss" or not val.has_timed_events):
         remedy = "Pass --best-by f1" if val.has_timed_events else "Prepare it from annotated videos"
         raise EventcapError(f"--val {val.label} has no captions to compute a loss on. {remedy}.")

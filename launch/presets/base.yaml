@@ -22,6 +22,11 @@ finetune:
   least_warmup_steps: 50
   validate_every: 500
 weakly:
+  network:
+    proposals: 1
+    events: 16
+    principal_components: 256
+    change_points: true
   steps: 10000
   batch_size: 32
   learning_rate: 5.0e-4

@@ -44,6 +44,9 @@ weakly:
     max_words: 16
     max_vocabulary: 1000
     proposals: 1
+    events: 16
+    principal_components: 128
+    change_points: true
   max_concepts: 300
   steps: 900
   batch_size: 24

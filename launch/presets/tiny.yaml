@@ -37,7 +37,10 @@ weakly:
     frames: 24
     max_words: 12
     max_vocabulary: 2000
-    proposals: 2
+    proposals: 1
+    events: 16
+    principal_components: 32
+    change_points: true
     induced_set_size: 4
   steps: 200
   batch_size: 16

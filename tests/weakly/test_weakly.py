@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -61,7 +61,7 @@ def untimed(toy, tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(toy, untimed, tmp_path_factory):
     run = tmp_path_factory.mktemp("weakly") / "run"
-    flags = ["--preset", "tiny", "--steps", "100", "--induced-set-size", "5", "--best-by", "r1_tiou_0.5"]
+    flags = ["--preset", "tiny", "--steps", "60", "--induced-set-size", "5", "--best-by", "r1_tiou_0.5"]
     run_command(["weakly", "--train", str(untimed), "--val", str(toy / "val"), "--out", str(run), *flags])
     return run
 
@@ -98,12 +98,27 @@ def test_alignment_ignores_the_timestamps_that_shards_have(toy, untimed, trained
     assert eventcap.align(trained, toy / "train") == eventcap.align(trained, untimed)
 
 
+def test_each_annotation_files_sentences_are_placed_apart(toy, trained, tmp_path):
+    files = [
+        toy / "val.json",
+        write_json(tmp_path / "again.json", json.loads((toy / "val.json").read_text())),
+    ]
+    twice = eventcap.prepare(files, features=toy / "features.h5", out=tmp_path / "s", feature_space="toy")
+    once, found = (
+        {
+            name: [(event.start, event.end) for event in events]
+            for name, events in eventcap.align(trained, shards).items()
+        }
+        for shards in (toy / "val", twice)
+    )
+    assert found == {name: 2 * times for name, times in once.items()}
+
+
 def test_the_model_detects_and_describes_events_in_untimed_videos(toy, untimed, trained, tmp_path):
-    predictions = eventcap.predict(trained, untimed, out=tmp_path / "p.json")
-    assert max(map(len, predictions.values())) == 4
+    eventcap.predict(trained, untimed, out=tmp_path / "p.json")
     report = eventcap.evaluate(tmp_path / "p.json", references=toy / "train.json", meteor=False)
     assert report.scores["cider"] > 2 * report.baseline["cider"]
-    assert report.scores["f1"] > report.baseline["f1"]
+    assert report.scores["f1"] > report.baseline["f1"] + 15
 
 
 def test_a_captioner_describes_and_finds_as_the_commands_do(untimed, trained):
@@ -229,6 +244,22 @@ def test_the_paper_starts_from_windows_and_renews_them_after_the_step(untimed):
     assert renewed.nonzero()[:, 0].tolist() == sorted(inputs.keys.tolist())
 
 
+def test_change_points_give_the_proposals_and_a_given_penalty_is_kept(untimed):
+    def proposals(**settings):
+        task = task_for(weak(untimed, network__frames=96, **settings))
+        inputs = task.batch(1, range(4)).inputs
+        task.loss(inputs)
+        task.finish_step(ALONE)
+        found = task.proposals.look_up(inputs.keys)[:, 0].tolist()
+        for span, row in zip(found, inputs.sentences.rows, strict=True):
+            segments = inputs.segments[row]
+            assert set(span) <= {edge for each in segments.spans for edge in segments.in_frames(each, 96)}
+        return set(map(tuple, found))
+
+    assert len(proposals()) > 4
+    assert proposals(network__change_penalty=1000, network__principal_components=0) == {(0, 96)}
+
+
 def test_each_source_has_its_own_proposals(toy, untimed):
     task = task_for(weak([untimed, toy / "val"], 12, batch_size=40).model_copy(update={"weights": [1, 1]}))
     keys = {}
@@ -238,6 +269,12 @@ def test_each_source_has_its_own_proposals(toy, untimed):
     assert sorted([*keys["shards"], *keys["val"]]) == list(range(len(task.proposals.spans)))
 
 
+@cache
+def first_loss(shards, **settings):
+    task = task_for(weak(shards, **settings))
+    return task.total(task.loss(task.batch(1, range(4)).inputs)).item()
+
+
 @pytest.mark.parametrize(
     "switch",
     [
@@ -245,6 +282,7 @@ def test_each_source_has_its_own_proposals(toy, untimed):
         {"word_weight": 0},
         {"contrast": "hinge"},
         {"fresh_proposals": False},
+        {"network__principal_components": 0},
         {"network__induced_set": False},
         {"network__gating": False},
         {"network__induced_set_size": 2},
@@ -255,11 +293,7 @@ def test_each_source_has_its_own_proposals(toy, untimed):
     ids=str,
 )
 def test_each_switch_changes_the_loss(untimed, switch):
-    def total(**settings):
-        task = task_for(weak(untimed, **settings))
-        return task.total(task.loss(task.batch(1, range(4)).inputs)).item()
-
-    assert total(**switch) != total()
+    assert first_loss(untimed, **switch) != first_loss(untimed)
 
 
 @pytest.mark.parametrize(("preset", "precision", "stage"), [("tiny", "bf16", 2), ("paper", "fp16", 0)])
@@ -312,7 +346,8 @@ def test_a_model_that_never_saw_a_duration_takes_videos_whole(tmp_path, capsys):
     eventcap.align(tmp_path / "model", shards)
     assert "2 videos have no duration" in capsys.readouterr().err
     features = Shards([shards]).features(0)
-    assert len(Captioner.load(tmp_path / "model")(features, duration=120)) <= 4
+    long, short = (Captioner.load(tmp_path / "model")(features, duration=each) for each in (1200, 12))
+    assert [event.end for event in long] == pytest.approx([100 * event.end for event in short])
 
 
 def test_captions_in_another_language_draw_a_warning(tmp_path, capsys):
