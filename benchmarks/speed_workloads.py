@@ -99,7 +99,9 @@ class Bench:
 
     def our_decoding(self, videos: int) -> Workload:
         """As `predict` does it. The weights are untrained, so they are kept from ending or repeating."""
-        model = self._model(self.design("base").model_copy(update={"max_words": WORDS, "span_scorer": False}), "joint")
+        model = self._model(
+            self.design("base").model_copy(update={"max_words": WORDS, "span_scorer": False}), "joint"
+        )
         network = model.networks["joint"].module.to(join_world().device).eval()
         assert network.event.pointer
         network.text.output_bias.data[END] = network.event.pointer.stop.bias.data[0] = -1e4

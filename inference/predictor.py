@@ -41,11 +41,7 @@ class Predictor:
                 "localise": f"is {model.title}, which cannot find a sentence. "
                 "`eventcap weakly` trains one that can.",
             }
-            reason = (
-                reasons[ability]
-                if model.abilities
-                else f"is {model.title} that cannot predict. {model.usage}"
-            )
+            reason = reasons[ability] if model.abilities else f"cannot caption. {model.usage}"
             raise EventcapError(f"{self.name} {reason}")
 
     def space_of(self, shards: Shards, any_name: bool) -> FeatureSpace:

@@ -71,7 +71,9 @@ class ServedModel:
         for number, video in enumerate(videos):
             try:
                 space = _space(model, video.feature_space)
-                batches.setdefault((space, video.windows), {})[number] = _checked(self._predictor, video, space)
+                batches.setdefault((space, video.windows), {})[number] = _checked(
+                    self._predictor, video, space
+                )
             except EventcapError as error:
                 raise EventcapError(f"Video {number} of the request: {error}") from None
         found: dict[int, list[Prediction]] = {}

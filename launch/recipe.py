@@ -52,9 +52,6 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
     sources = sources_by_stage(config, data)
     if sources["finetune"].checksum != data.train.checksum:
         say(f"All the sources are pretrained on. Fine-tuning is on {sources['finetune'].label}.")
-    # The result counts as the user's choice, so that no stage fits its schedule a second time.
-    config = with_settings(config, fitted_settings(config, sources), "The schedule")
-    target = for_target_sources(config, data)
     job = choose_job(config.finetune.task, sources["finetune"])
     jobs: list[Job] = [job]
     if job == "both" and config.pretrain.detector_lambda is not None:
@@ -67,6 +64,9 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
     for each in jobs:
         make_validator(data.val, each, config.finetune)
 
+    # The result counts as the user's choice, so that no stage fits its schedule a second time.
+    config = with_settings(config, fitted_settings(config, sources), "The schedule")
+    target = for_target_sources(config, data)
     stages = ["concepts"] * config.train_concepts + ["pretrain", "finetune"]
     run = run_folder(config, data, out, "train", stages, overwrite)
     run = replace(run, more_outputs=[PREDICTIONS_FILE, SCORES_FILE, *_STAGE_FOLDERS])

@@ -25,6 +25,7 @@ from eventcap.models.folder import find_model
 from eventcap.pretrain.own_task import OwnTask
 from eventcap.registry.register import check_registration, keep_model
 from eventcap.registry.register import register as register_model
+from eventcap.training.engine import BatchPlan
 from eventcap.training.extra_losses import Loss, WithLosses
 from eventcap.training.loop import fit
 from eventcap.training.run_folder import RunFolder, stored_identity
@@ -145,6 +146,7 @@ def run_stage(
                 run.identity[name]["best_by"] = task.best_by
             if losses:
                 run.identity["losses"] = {loss.name: loss.weight for loss in losses}
+            BatchPlan.make(getattr(config, name), world)  # a mistake in the batch sizes comes before any news
             world.on_leader(lambda: announce(name, config, data, task.vocabulary))
             fit(WithLosses(task, losses) if losses else task, getattr(config, name), run, world, config.seed)
     return run.model

@@ -11,7 +11,18 @@ from eventcap.inference.serving import ServedModel
 from eventcap.models.stored import PYFUNC_ARTIFACT
 
 # The packages that serving imports. Training and raw video need more.
-REQUIREMENTS = ("filelock", "mlflow", "numpy", "psutil", "pydantic", "regex", "rich", "safetensors", "torch")
+REQUIREMENTS = (
+    "filelock",
+    "mlflow",
+    "numpy",
+    "pillow",
+    "psutil",
+    "pydantic",
+    "regex",
+    "rich",
+    "safetensors",
+    "torch",
+)
 _PACKAGE = Path(__file__).resolve().parent.parent
 _SOURCE_FILES = ["*.py", "*.html", "*.css", "*.js", "*.yaml", "*.sbatch"]
 

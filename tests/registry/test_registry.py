@@ -122,7 +122,8 @@ def test_the_requirements_are_what_serving_imports():
                 waiting += [node.module] if isinstance(node, ast.ImportFrom) else []
         seen.add(module)
     packages = {module.partition(".")[0] for module in seen} - sys.stdlib_module_names - {"eventcap"}
-    assert packages == set(REQUIREMENTS)
+    distributions = {"PIL": "pillow", "pydantic_core": "pydantic"}
+    assert {distributions.get(name, name) for name in packages} == set(REQUIREMENTS)
 
 
 def test_the_same_weights_are_one_version(recipe, trained, capsys):
@@ -193,9 +194,12 @@ def test_models_that_only_start_a_training_say_so(trained, pretrained, toy, tmp_
     assert float(versions("start")[0].tags["score.loss"]) == records(trained / "pretrain")[-1]["val_loss"]
     flags = ("--train", toy / "train", "--preset", "tiny", "--steps", 1)
     command("concepts", *flags, "--out", tmp_path / "concepts", "--register", "tagger")
-    for address, cause in ((pretrained, "only pretrained"), ("models:/tagger/1", "concept model")):
+    for address, cause in (
+        (pretrained, "only pretrained"),
+        ("models:/tagger/1", "only gives concept features"),
+    ):
         model = load_pyfunc(address)
-        with pytest.raises(MlflowException, match=f"{cause}.* cannot caption"):
+        with pytest.raises(MlflowException, match=f"cannot caption.* {cause}"):
             model.predict(model.input_example)
     (tmp_path / "c.yaml").write_text("concept_model: models:/tagger/latest")
     command("pretrain", *flags, "--config", tmp_path / "c.yaml", "--out", tmp_path / "run")
@@ -262,7 +266,7 @@ def test_the_cache_downloads_once_and_mends_itself(trained, tmp_path, monkeypatc
         [copy] = set(pool.map(find_model, [Path("models:/toy/1")] * 4))
     assert len(downloads) == 1
     next(copy.glob("*.safetensors")).unlink()
-    killed = copy.with_name(f".{copy.name}.0123abcd.partial")
+    killed = copy.with_name(f".{copy.name[:50]}.0123abcd.partial")
     killed.mkdir()
     (killed / ".writing").touch()
     assert content_checksum(find_model(Path("models:/toy/1"))) == content_checksum(trained / "model")
@@ -297,7 +301,7 @@ SILENT = "http://ann:hunter2@127.0.0.1:{port}"
         ("inspect models:/toy/1", "", "no MLflow store at"),
         ("inspect models:/toy/1", SILENT, "does not answer"),
         ("inspect models:/toy/1", "nosuch://ann:hunter2@127.0.0.1/db", "Cannot look up"),
-        ("predict models:/start/1 {toy}/val --out p.json", None, "models:/start/1 is only pretrained"),
+        ("predict models:/start/1 {toy}/val --out p.json", None, "models:/start/1 cannot caption"),
         ("register nowhere --name toy", "", "does not exist"),
         ("register models:/toy/1 --name a/b", None, "cannot name"),
         ("register models:/toy/1 --name toy --alias latest", None, "cannot be an alias"),
