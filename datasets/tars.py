@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import parse_json
@@ -69,7 +69,7 @@ def find_tars(location: AnyPath, unless: Collection[str] = ()) -> list[str]:
         return []
     try:
         tars = [text] if os.path.lexists(text) else list(braceexpand(text, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:
         raise EventcapError(
             f"The braces in {without_secrets(text)} do not match. Write {{000..099}}."
         ) from None
@@ -167,8 +167,8 @@ def read_text_files(texts: Mapping[str, bytes], where: str) -> Text:
             (youtube.get("info") or {}).get("duration"),
         )
         return Text(
-            captions=[caption] if isinstance(caption, str) else caption,
-            subtitles=subtitles or _subtitle_file(texts, where),
+            captions=(caption,) if isinstance(caption, str) else tuple(caption),
+            subtitles=tuple(subtitles or _subtitle_file(texts, where)),
             duration=next(filter(None, lengths), None),
         )
     except (ValueError, LookupError, TypeError, AttributeError):

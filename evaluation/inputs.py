@@ -134,7 +134,7 @@ def _read_source(
             f"{without_secrets(path)} is a folder, and shards have no splits. Leave out {split_flag}."
         )
     shards = Shards([path])
-    if untimed := list(map(shards.entries.id, shards.entries.untimed.nonzero()[0])):
+    if untimed := list(map(shards.entries.id, shards.entries.untimed.nonzero()[0].tolist())):
         warn_untimed(shards.label, untimed)
     sample = sorted(
         nsmallest(most_videos or len(shards), range(len(shards)), key=partial(sampling_order, shards))

@@ -32,7 +32,7 @@ class Validator:
                 f"--val {val.label} has no timed events, so detection cannot be scored on it. "
                 "To score captions alone, pass --task captioning."
             )
-        if job == "captioning" and not any(entry.captions for entry in val.entries):
+        if job == "captioning" and not val.entries.captions.any():
             raise EventcapError(
                 f"--val {val.label} has no captions, so a captioner cannot be scored on it. "
                 "Prepare it from captioned videos, or pass --task detection."

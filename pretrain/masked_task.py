@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from eventcap.core.distributed.world import World
@@ -17,7 +18,7 @@ from eventcap.datasets.sampling.event_statistics import usual_overlap
 from eventcap.datasets.sampling.examples import Example, Examples
 from eventcap.datasets.sampling.feed import BatchKind, Feed
 from eventcap.datasets.sampling.mixture import Data, Source
-from eventcap.datasets.sampling.stitching import is_trimmed
+from eventcap.datasets.shards.index import Entries
 from eventcap.datasets.shards.read import Shards
 from eventcap.models.folder import save_model
 from eventcap.models.uedvc.flops import useful_operations
@@ -52,9 +53,10 @@ class Layout:
     def has_events(self) -> bool:
         return bool(self.event_losses)
 
-    def suits(self, captions: int, clip: bool) -> bool:
-        """Whether such a video gives this layout any target. A clip has no boundaries to learn from."""
-        return (self.has_captions and captions > 0) or (self.has_events and not clip)
+    def suits(self, entries: Entries, stitch: bool = False) -> NDArray[np.bool_]:
+        """Whether each video gives this layout any target. A clip has boundaries only if stitched."""
+        timed = ~entries.clip | (stitch & entries.trimmed)
+        return (self.has_captions & (entries.captions > 0)) | (self.has_events & timed)
 
 
 class MaskedTask(Task[Rows]):
@@ -176,17 +178,12 @@ class MaskedTask(Task[Rows]):
     def _one_caption_a_row(self, layout: Layout) -> bool:
         return not (self._network.module.settings.shared_frames or layout.has_events)
 
-    def _rows_a_video(self, layout: Layout, source: Source) -> list[int]:
+    def _rows_a_video(self, layout: Layout, source: Source) -> ArrayLike:
         entries = source.shards.entries
-        if self._one_caption_a_row(layout):
-            return [entry.captions for entry in entries]
-        return [
-            int(layout.suits(entry.captions, entry.clip and not (source.stitch and is_trimmed(entry))))
-            for entry in entries
-        ]
+        return entries.captions if self._one_caption_a_row(layout) else layout.suits(entries, source.stitch)
 
     def _suited(self, layout: Layout, videos: range) -> list[int]:
         """The validation videos that the layout has a use for."""
         assert self._val is not None
-        entries = self._val.shards.entries
-        return [video for video in videos if layout.suits(entries[video].captions, entries[video].clip)]
+        suited = layout.suits(self._val.shards.entries)
+        return [video for video in videos if suited[video]]

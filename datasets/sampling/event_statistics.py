@@ -9,6 +9,7 @@ from eventcap.core.types import Event, Video
 from eventcap.datasets.sampling.mixture import Mixture
 from eventcap.datasets.sampling.statistics import long_duration
 from eventcap.datasets.shards.read import Shards
+from eventcap.datasets.shards.summary import sampled_videos
 
 _VIDEOS, _VIDEOS_READ = 256, 16  # of each source: those whose annotations are read, and whose features are
 _LONG_EVENTS_A_WINDOW = 5
@@ -46,7 +47,10 @@ def _largest_overlaps(events: tuple[Event, ...]) -> list[float]:
 def _timed_videos(train: Mixture, most: int = _VIDEOS) -> Iterator[tuple[Video, Shards, int]]:
     """About `most` evenly spaced videos with timed events from each source, and where each is stored."""
     for shards in (source.shards for source in train.sources if source.shards.has_timed_events):
-        spaced = np.linspace(0, len(shards) - 1, min(_VIDEOS, len(shards))).astype(int).tolist()
-        videos = ((shards.references(index)[0].video, shards, index) for index in spaced)
+        spaced = sampled_videos(len(shards))
+        videos = (
+            (each[0].video, shards, index)
+            for index, each in zip(spaced, shards.all_references(spaced), strict=True)
+        )
         timed = [each for each in videos if each[0].events and not each[0].clip]
         yield from timed[:: max(len(timed) // most, 1)]

@@ -11,7 +11,7 @@ from numpy.random import Generator, default_rng
 from eventcap.core.types import Event, Video
 from eventcap.datasets.frames import Features, Span, to_frames, to_seconds, to_span, window_rows
 from eventcap.datasets.sampling.order import Draw
-from eventcap.datasets.sampling.stitching import choose_clips, is_trimmed, stitch
+from eventcap.datasets.sampling.stitching import choose_clips, stitch
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.text import Vocabulary
 
@@ -86,9 +86,10 @@ class Examples:
 
     def _drawn(self, draw: Draw, video: Video) -> tuple[Video, Features, int | None]:
         """The drawn video, its features, and for a clip that was stitched to others, its event's number."""
-        if not (self.stitch and is_trimmed(self.shards.entries[draw.video])):
+        if not (self.stitch and self.shards.entries.trimmed[draw.video]):
             return video, self.shards.features(draw.video), None
         chosen = choose_clips(draw.video, self._clips, draw.rng)
+        self.shards.prefetch(clip for clip in chosen if clip != draw.video)
         clips = [
             (video if clip == draw.video else self._annotations(clip)[0], self.shards.features(clip))
             for clip in chosen
@@ -97,7 +98,7 @@ class Examples:
 
     @cached_property
     def _clips(self) -> list[int]:
-        return [index for index, entry in enumerate(self.shards.entries) if is_trimmed(entry)]
+        return self.shards.entries.trimmed.nonzero()[0].tolist()
 
     def _annotations(self, index: int) -> list[Video]:
         """The video as each reference file has it, leaving out those without captions if others have some."""

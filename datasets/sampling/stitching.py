@@ -7,16 +7,10 @@ from numpy.random import Generator
 
 from eventcap.core.types import Event, Video
 from eventcap.datasets.frames import Features
-from eventcap.datasets.shards.index import Entry
 
 FEWEST_CLIPS, MOST_CLIPS = 2, 6
 # The least share of a clip that a crop keeps. Whole clips of one length would give the boundaries away.
 _SHORTEST_CROP = 0.25
-
-
-def is_trimmed(entry: Entry) -> bool:
-    """Whether the video is one captioned event from end to end, and so can be stitched."""
-    return entry.clip and not entry.untimed and entry.captions > 0
 
 
 def choose_clips(first: int, clips: Sequence[int], rng: Generator) -> list[int]:

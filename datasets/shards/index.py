@@ -119,7 +119,7 @@ class Entries(Sequence[Entry]):
     def untimed(self) -> NDArray[np.bool_]:
         return self.records["untimed"]
 
-    @property
+    @cached_property
     def trimmed(self) -> NDArray[np.bool_]:
         """Whether each video is one captioned event from end to end, and so can be stitched."""
         return self.clip & ~self.untimed & (self.captions > 0)
