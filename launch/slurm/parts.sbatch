@@ -22,7 +22,7 @@ if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
 fi
 
 # A part resumes after any kill, so before the time limit the job simply requeues itself.
-trap 'scontrol requeue "$job"' USR1
+trap 'echo "Requeueing before the time limit."; scontrol requeue "$job"' USR1
 
 # The ranks finish at different times, and one that fails must not cut the others short.
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}
