@@ -50,6 +50,8 @@ class FeatureSpace:
     name: str
     width: int
     extraction: Extraction | None = field(default=None, compare=False)  # None for features made elsewhere
+    hears: bool = False  # whether the last columns encode the speech; see datasets/speech/features.py
+    transcriber: str | None = field(default=None, compare=False)  # the Whisper model that `extract` used
 
     def __str__(self) -> str:
         return f"'{self.name}' (width {self.width})"

@@ -41,6 +41,10 @@ class Collected:
             bare = self.sources[self._described.index(False)]
             raise EventcapError(f"{bare} only lists videos. To take those alone, give it with --split.")
 
+    @property
+    def only_lists_videos(self) -> bool:
+        return not any(self._described)
+
     def is_mine(self, video_id: str) -> bool:
         return self.last_piece[video_id] != _NOWHERE
 

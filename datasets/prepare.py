@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,7 +17,7 @@ from eventcap.core.console import say, track, warn
 from eventcap.core.distributed.parts import PARTS, find_part, working_on
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.outputs import check_folder, refuse_inputs, user_files
-from eventcap.core.types import AnyPath
+from eventcap.core.types import AnyPath, Video, as_paths
 from eventcap.datasets.annotations.read import Format, Language, read_videos
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.repair import REPAIRS, repair
@@ -29,6 +30,11 @@ from eventcap.datasets.shards.manifest import INDEX_FILE, MANIFEST_FILE, Manifes
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.shards.samples import Reference
 from eventcap.datasets.shards.write import Sample, ShardWriter
+from eventcap.datasets.speech.features import NO_FEATURES, blank_rows
+from eventcap.datasets.speech.matching import VideoSpeech, within
+from eventcap.datasets.speech.narration import narrated_events
+from eventcap.datasets.speech.phrases import Speech
+from eventcap.datasets.speech.read import Transcripts
 from eventcap.datasets.tars import find_tars, local_tar, read_samples, read_text_files
 
 Records = Iterable[Mapping[str, Any]]  # such as {"video": ..., "start": ..., "end": ..., "caption": ...}
@@ -39,7 +45,8 @@ _FEATURE_SUFFIXES = (".npy", ".npz", ".pt", ".pth")
 def prepare(
     annotations: AnyPath | Sequence[AnyPath] | Records = (),
     *,
-    features: AnyPath | Sequence[AnyPath],
+    features: AnyPath | Sequence[AnyPath] = (),
+    speech: AnyPath | Sequence[AnyPath] = (),
     out: AnyPath,
     split: str | None = None,
     format: Format | None = None,
@@ -58,15 +65,21 @@ def prepare(
     that came with the features is used. Several feature paths are joined along the width. `split` is a
     split's name, or a file that lists its videos.
 
+    `speech` names timed transcripts, as files or folders, and makes `features` optional. By default it is the
+    speech that `extract` stored with the features. Without annotations, its sentences become the events.
+
     With `append`, the videos are added to the shards in `out`. `part` is "I/N", as for the command, and under
     a launcher the ranks share it out. After a kill, the same call resumes.
     """
     mine, out, sources, locations = find_part(part), Path(out), _listed(annotations), _listed(features)
-    if not locations:
-        raise EventcapError("Give at least one path with --features.")
+    spoken = as_paths(speech)
+    if not (locations or spoken):
+        raise EventcapError("Give at least one path with --features, or with --speech.")
+    if feature_space and not locations:
+        raise EventcapError("--feature-space names the features. Give --features too, or leave it out.")
     if videos_per_shard < 1:
         raise EventcapError(f"--videos-per-shard must be at least 1, not {videos_per_shard}.")
-    earlier = _check_out(out, [*sources, *locations, split, layout], append, overwrite)
+    earlier = _check_out(out, [*sources, *locations, *spoken, split, layout], append, overwrite)
     read = partial(read_videos, split=split, format=format, language=language, layout=_optional_path(layout))
 
     with ExitStack() as files:
@@ -75,33 +88,40 @@ def prepare(
         # The annotations wait on the output's disk, since /tmp may be small, or may be memory.
         disk = next(each for each in (out, *out.absolute().parents) if each.is_dir())
         collected = Collected(files.enter_context(tempfile.TemporaryFile(dir=disk)), mine)
-        for name, pieces in inputs.annotations(sources or locations, read, from_features=not sources):
-            collected.add_source(name, pieces)
+        transcripts = Transcripts(spoken or _with_stored_speech(paths), files)
+        if spoken and not sources and not any(path.suffix == ".tar" or is_extracted(path) for path in paths):
+            collected.add_source(str(spoken[0]), _unsplit(map(RawVideo, transcripts.ids), spoken[0], read))
+        else:
+            for name, pieces in inputs.annotations(sources or locations, read, from_features=not sources):
+                collected.add_source(name, pieces)
         if not (ids := _new_videos(collected, earlier)):
             say(f"{out} has all of these videos already.")
             return out
 
-        reader = files.enter_context(FeatureReader(paths, ids))
-        missing = reader.missing()
-        _report_matching(missing, reader.respelled(), len(ids), skip_missing)
+        reader = files.enter_context(FeatureReader(paths, ids)) if paths else None
+        videos = _Videos(
+            collected, reader, VideoSpeech(transcripts, ids, required=bool(spoken)), feature_space
+        )
+        missing = videos.check_features(ids, skip_missing)
         ids = [name for name in ids if collected.is_mine(name) and name not in missing]
         settings = {
             "annotations": collected.digest.hexdigest(),
             "features": inputs.fingerprint(paths),
+            "--speech": transcripts.digest.hexdigest(),
             "--feature-space": feature_space,
             "--videos-per-shard": videos_per_shard,
             "--append": earlier and earlier.checksum,
         }
         # Every annotation is checked before the first feature is read, which may be hours before the last.
         for name in ids:
-            _references(collected, name, reader, Counter())
+            videos.references(name, Counter())
 
         with working_on(out, mine, settings, is_folder=True, overwrite=overwrite) as work:
             writer = ShardWriter(work.folder, videos_per_shard)
             if writer.videos_done:
                 say(f"Resuming after {writer.videos_done:,} of {len(ids):,} videos.")
             remaining = track(ids[writer.videos_done :], "prepare", len(ids) - writer.videos_done)
-            samples = (_sample(collected, name, reader, feature_space, earlier) for name in remaining)
+            samples = (videos.sample(name, earlier) for name in remaining)
             writer.write(samples, (len(earlier) if earlier else 0) + mine.number - 1, mine.count)
             files.close()
 
@@ -163,6 +183,11 @@ class _Inputs:
                 changed = 0 if file.parent in copies else status.st_mtime_ns
                 digest.update(ascii((file.name, status.st_size, changed)).encode())
         return digest.hexdigest()
+
+
+def _with_stored_speech(paths: list[Path]) -> list[Path]:
+    """The feature files that `extract` wrote, and that may therefore hold transcripts."""
+    return [path for path in paths if path.suffix != ".tar" and is_extracted(path)]
 
 
 def _text_in_tar(tar: Path) -> Iterator[RawVideo]:
@@ -227,40 +252,83 @@ def _new_videos(collected: Collected, earlier: Shards | None) -> list[str]:
     return [name for name in collected.last_piece if name not in left_out]
 
 
-def _sample(
-    collected: Collected, name: str, reader: FeatureReader, space_name: str | None, earlier: Shards | None
-) -> Sample:
-    repairs: Counter[str] = Counter()
-    references, features = _references(collected, name, reader, repairs), reader.read(name, repairs)
-    space = reader.feature_space(space_name)
-    if earlier and space != earlier.feature_space:
-        raise EventcapError(
-            f"{earlier.label} holds features from {earlier.feature_space}, and the new ones are from "
-            f"{space}. --append needs the same features, and the same --feature-space."
+class _Videos:
+    """Puts each video's annotations, speech and features together."""
+
+    def __init__(
+        self, collected: Collected, reader: FeatureReader | None, speech: VideoSpeech, space_name: str | None
+    ) -> None:
+        self._collected, self._reader, self._speech, self._space_name = collected, reader, speech, space_name
+        self._speech_only: set[str] = set()  # the videos that lack the features that the others have
+
+    def check_features(self, ids: list[str], skip_missing: bool) -> dict[str, str]:
+        """Report on the videos without features. Returns those that are left out, each with its source."""
+        if self._reader is None:
+            return {}
+        missing = self._reader.missing()
+        if not skip_missing and len(missing) < len(ids):
+            self._speech_only = {name for name in missing if self._speech.of(name)}
+        if self._speech_only:
+            warn(
+                f"{len(self._speech_only):,} videos have speech and no features, so their frames are blank: "
+                f"{name_some(sorted(self._speech_only))}. --skip-missing leaves them out."
+            )
+            self._reader.read(next(name for name in ids if name not in missing), Counter())  # for the width
+        missing = {name: source for name, source in missing.items() if name not in self._speech_only}
+        _report_matching(missing, self._reader.respelled(), len(ids), skip_missing)
+        return missing
+
+    def sample(self, name: str, earlier: Shards | None) -> Sample:
+        repairs: Counter[str] = Counter({"videos_without_features": name in self._speech_only})
+        references, reader = self.references(name, repairs), self._reader_of(name)
+        features = reader.read(name, repairs) if reader else None
+        space = self._reader.feature_space(self._space_name) if self._reader else NO_FEATURES
+        if features is None:
+            features = blank_rows(references[0].video.duration, space.width)
+        if earlier and space != earlier.stored_space:
+            raise EventcapError(
+                f"{earlier.label} holds features from {earlier.stored_space}, and the new ones are from "
+                f"{space}. --append needs the same features, and the same --feature-space."
+            )
+        return Sample(references, features, replace(space, transcriber=self._speech.transcriber), repairs)
+
+    def references(self, name: str, repairs: Counter[str]) -> list[Reference]:
+        by_source, speech = self._collected.video(name), self._speech.of(name)
+        duration = self._duration(name, list(by_source.values()), speech, repairs)
+        speech = within(speech, name, duration, repairs)
+        sentences = narrated_events(speech, duration) if self._collected.only_lists_videos else ()
+        repairs["videos_narrated"] += bool(sentences)
+        repairs["videos_untimed"] += any(each.untimed for each in by_source.values())
+        repairs["videos_model_labelled"] += any(each.model_labelled for each in by_source.values())
+
+        references = []
+        for number, raw in by_source.items():
+            try:
+                original = raw.video(duration)
+                video = Video(name, duration, sentences) if sentences else repair(original, repairs)
+            except EventcapError as error:
+                raise EventcapError(f"{self._collected.sources[number]}: {error}.") from None
+            references.append(Reference(number, video, original, raw.untimed, speech, bool(sentences)))
+        return references
+
+    def _duration(self, name: str, annotated: list[RawVideo], speech: Speech, repairs: Counter[str]) -> float:
+        duration = next((each.duration for each in annotated if each.duration is not None), None)
+        if duration is None and (reader := self._reader_of(name)):
+            duration = reader.duration(name)
+        if duration is not None:
+            return duration
+        duration, timed = (
+            max(each.video().duration for each in annotated),
+            any(each.events for each in annotated),
         )
-    return Sample(references, features, space, repairs)
-
-
-def _references(
-    collected: Collected, name: str, reader: FeatureReader, repairs: Counter[str]
-) -> list[Reference]:
-    by_source = collected.video(name)
-    duration = next((each.duration for each in by_source.values() if each.duration is not None), None)
-    if duration is None and (duration := reader.duration(name)) is None:
-        duration = max(each.video().duration for each in by_source.values())
-        timed = any(each.events for each in by_source.values())
+        if (spoken := max((phrase.end for phrase in speech), default=0)) > (duration if timed else 0):
+            repairs["durations_from_speech"] += 1
+            return spoken
         repairs["durations_from_events" if timed else "durations_unknown"] += 1
-    repairs["videos_untimed"] += any(each.untimed for each in by_source.values())
-    repairs["videos_model_labelled"] += any(each.model_labelled for each in by_source.values())
+        return duration
 
-    references = []
-    for number, raw in by_source.items():
-        try:
-            original = raw.video(duration)
-            references.append(Reference(number, repair(original, repairs), original, raw.untimed))
-        except EventcapError as error:
-            raise EventcapError(f"{collected.sources[number]}: {error}.") from None
-    return references
+    def _reader_of(self, name: str) -> FeatureReader | None:
+        return None if name in self._speech_only else self._reader
 
 
 def _report_matching(missing: dict[str, str], respelled: dict[str, str], total: int, skip: bool) -> None:
@@ -284,10 +352,17 @@ def _report(manifest: Manifest, out: Path, earlier: Shards | None) -> None:
     if earlier:
         say(f"Added {manifest.videos - len(earlier):,} videos. {out} now holds {totals}.")
     else:
-        say(f"Wrote {totals} to {out}, with features from {manifest.feature_space}.")
+        space = manifest.feature_space
+        features = f"with features from {space}" if space.width else "without features"
+        say(f"Wrote {totals} to {out}, {features}.")
     for kind, meaning in REPAIRS.items():
         if kind in manifest.repairs:
             say(f"  {manifest.repairs[kind]:,} {meaning}")
+    if "durations_from_speech" in manifest.repairs and manifest.feature_space.width:
+        warn(
+            "Where a video runs on after its last phrase, its speech now lies on the wrong frames. "
+            "Give each video's duration in the annotations."
+        )
     if "durations_from_events" in manifest.repairs:
         warn(
             "Where a video runs on after its last event, its events now lie on the wrong frames. "

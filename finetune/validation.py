@@ -27,6 +27,10 @@ class Validator:
         self, val: Shards, job: Job, meteor: bool, best_by: str | None, other_scores: Sequence[str] = ()
     ) -> None:
         """`other_scores` names scores that the caller computes itself, which `best_by` may also name."""
+        if val.is_narrated:
+            raise EventcapError(
+                f"--val {val.label} has only speech to score against. Prepare it from annotations."
+            )
         if job != "captioning" and not val.has_timed_events:
             raise EventcapError(
                 f"--val {val.label} has no timed events, so detection cannot be scored on it. "

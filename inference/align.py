@@ -83,7 +83,8 @@ def _find_batch(predictor: Predictor, shards: Shards, videos: range) -> list[lis
     inputs, texts, counts = [], [], []
     for video in videos:
         references = shards.references(video)
-        inputs += [VideoInput(shards.features(video), references[0].video.duration)] * len(references)
+        duration, speech = references[0].video.duration, references[0].speech
+        inputs += [VideoInput(shards.stored_features(video), duration, speech=speech)] * len(references)
         for events in (reference.original.events for reference in references):
             texts.append([text for event in events for text in event.captions if text.strip()])
         counts.append(len(references))

@@ -21,8 +21,9 @@ from eventcap.datasets.annotations.read import read_annotations
 from eventcap.datasets.features import unannotated as stored_features
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.features.unannotated import StoredFeatures
-from eventcap.datasets.frames import Features, Seconds
+from eventcap.datasets.frames import Seconds
 from eventcap.datasets.ids import match_ids
+from eventcap.datasets.speech.read import Transcripts
 from eventcap.inference.caption_folder import CAPTIONS_FILE, REPORT_FILE, CaptionFolder
 from eventcap.inference.html_report import Section
 from eventcap.inference.pipeline import Pipeline, check_span
@@ -103,7 +104,7 @@ def caption(
         pipeline.require_detection()
     predictor = pipeline.predictor
     settings = {
-        "model": pipeline.checksum(),
+        "model": pipeline.checksum(transcribing=bool(files)),
         "span": span and [float(seconds) for seconds in span],
         "clip": clip,
         "detail": float(detail or 1),
@@ -187,11 +188,9 @@ class _Job:
             if events is not None:
                 yield video_id, events
 
-    def from_features(
-        self, video_id: str, features: Features, duration: float
-    ) -> tuple[str, list[Prediction]]:
-        content = f"{hashlib.sha256(features.tobytes()).hexdigest()} {duration}"
-        return video_id, self._caption(video_id, None, content, lambda: VideoInput(features, duration))
+    def from_features(self, video_id: str, video: VideoInput) -> tuple[str, list[Prediction]]:
+        content = f"{hashlib.sha256(video.features.tobytes()).hexdigest()} {video.duration} {video.speech}"
+        return video_id, self._caption(video_id, None, content, lambda: video)
 
     def say_time_left(self, done: int, total: int) -> None:
         """A line for log files, which show no progress bar. Skipped videos don't count towards the speed."""
@@ -262,19 +261,28 @@ def _events_of(video: Video, duration: float) -> list[Event]:
 
 def _read_stored(
     stored: StoredFeatures, durations: dict[str, float], predictor: Predictor, any_name: bool
-) -> Iterator[tuple[str, Features, float]]:
-    space = predictor.model.feature_spaces[0]
+) -> Iterator[tuple[str, VideoInput]]:
+    space = predictor.feature_spaces[0]
     mismatch = f"but {predictor.name} has features from {space}."
     # Shards may have been given a name of the user's own, so the extraction decides where there is one.
     expected = space_name(space.extraction) if space.extraction else space.name
-    if stored.extraction is None:
+    if stored.extraction is None and not predictor.only_hears:
         say(f"{stored.path} does not name its extractor, so only its width is checked against {space}.")
-    elif (name := space_name(stored.extraction)) != expected and not any_name:
+    elif (
+        stored.extraction
+        and (name := space_name(stored.extraction)) != expected
+        and not (any_name or predictor.only_hears)
+    ):
         raise EventcapError(
             f"{stored.path} holds features from '{name}', {mismatch} "
             "If the extractor is the same, pass --ignore-feature-space."
         )
-    for video_id, features, duration in track(stored.read(durations), "caption", len(stored.ids)):
-        if features.shape[1] != space.width:
-            raise EventcapError(f"{stored.path} holds features of width {features.shape[1]}, {mismatch}")
-        yield video_id, features, duration
+    with ExitStack() as files:
+        transcripts = Transcripts([stored.path] if predictor.hears and stored.extraction else [], files)
+        transcribed = set(transcripts.ids)
+        predictor.check_speech(bool(transcribed), str(stored.path), "Extract it with --speech.")
+        for video_id, features, duration in track(stored.read(durations), "caption", len(stored.ids)):
+            if features.shape[1] != space.width and not predictor.only_hears:
+                raise EventcapError(f"{stored.path} holds features of width {features.shape[1]}, {mismatch}")
+            speech = transcripts.read(video_id) if video_id in transcribed else ()
+            yield video_id, VideoInput(features, duration, speech=speech)

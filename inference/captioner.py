@@ -1,6 +1,8 @@
 """`Captioner`: a model that is called on a video, and returns its events."""
 
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import AnyPath, Prediction
 from eventcap.datasets.frames import Features
+from eventcap.datasets.speech.read import read_phrases
 from eventcap.inference.pipeline import Pipeline, check_span
 from eventcap.models.protocol import VideoInput
 
@@ -67,6 +70,7 @@ class Captioner:
         duration: float | None = None,
         span: tuple[float, float] | None = None,
         clip: bool = False,
+        speech: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[Prediction]:
         """Return the video's events, sorted by start. There may be none.
 
@@ -76,11 +80,13 @@ class Captioner:
             duration: The seconds that an array covers.
             span: The start and end of one event to describe, in place of detecting events.
             clip: The video is trimmed, and is described as one event.
+            speech: The transcript, as [{"start": 1.5, "end": 4, "text": "..."}], for a model that hears.
+                By default, a video file is transcribed.
         """
         check_span(span, clip)
         if span is None and not clip:
             self._pipeline.require_detection()
-        return self._pipeline.events(self._read(video, duration), span, clip)
+        return self._pipeline.events(self._read(video, duration, speech), span, clip)
 
     def find(
         self, video: AnyPath | NDArray[Any], sentence: str, *, duration: float | None = None
@@ -95,24 +101,31 @@ class Captioner:
             raise EventcapError(
                 f"{predictor.name} knows no word of {sentence!r:.60}. Use its captions' words."
             )
-        return predictor.localise([self._read(video, duration)], [[sentence]])[0][0]
+        return predictor.localise([self._read(video, duration, None)], [[sentence]])[0][0]
 
-    def _read(self, video: AnyPath | NDArray[Any], duration: float | None) -> VideoInput:
+    def _read(self, video: AnyPath | NDArray[Any], duration: float | None, transcript: object) -> VideoInput:
+        pipeline, predictor = self._pipeline, self._pipeline.predictor
+        if transcript is not None and not pipeline.transcriber:
+            raise EventcapError(f"{predictor.name} does not read speech. Leave out `speech`.")
+        speech = None if transcript is None else read_phrases(transcript, " in `speech`")
         if isinstance(video, str | PathLike):
             if duration is not None:
                 raise EventcapError("A video file has its own duration. Give one only with an array.")
-            return self._pipeline.read_file(Path(video))
+            return pipeline.read_file(Path(video), speech=speech)
         if duration is None or not 0 < duration < math.inf:
             raise EventcapError(f"An array needs a duration in seconds, above 0, not {duration}.")
-        if self._pipeline.transcriber:
+        predictor.check_speech(speech is not None, "an array", "Give `speech`, which is [] for silence.")
+        if pipeline.transcriber and speech is None and not predictor.hears:
             raise EventcapError("An array has no sound. Give a video file, or load without speech.")
         if (array := np.asarray(video)).size and array.shape[3:] == (3,) and array.dtype == np.uint8:
-            return self._pipeline.read_frames(array, duration)
-        return VideoInput(self._checked(array), duration)
+            return replace(pipeline.read_frames(array, duration), speech=speech or ())
+        return VideoInput(
+            array if predictor.only_hears else self._checked(array), duration, speech=speech or ()
+        )
 
     def _checked(self, features: NDArray[Any]) -> Features:
         predictor = self._pipeline.predictor
-        space = predictor.model.feature_spaces[0]
+        space = predictor.feature_spaces[0]
         if not features.size or features.shape[1:] != (space.width,) or features.dtype.kind not in "fiu":
             raise EventcapError(
                 f"{predictor.name} takes features from {space} as (rows, {space.width}), or uint8 "

@@ -21,10 +21,13 @@ from eventcap.core.store.contents import file_checksum
 from eventcap.core.types import AnyPath, Prediction
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Seconds
+from eventcap.datasets.speech.phrases import Speech
 from eventcap.inference.predictor import Predictor
 from eventcap.models.decoding.settings import DecodingSettings
+from eventcap.models.describer.colours import COLOURS
 from eventcap.models.describer.model import DEFAULT_DESCRIBER, Describer
 from eventcap.models.folder import find_model, load_model
+from eventcap.models.hub import DEFAULT_TRANSCRIBER
 from eventcap.models.protocol import VideoInput
 from eventcap.video.backbone import Extractor
 from eventcap.video.files import OnProgress
@@ -41,7 +44,7 @@ class Pipeline:
     predictor: Predictor
     folders: list[Path]  # of the models that it uses
     backbone: AnyPath | None = None  # a copy of the model's backbone
-    transcriber: "Transcriber | None" = None
+    transcriber: str | None = None  # the Whisper model, if speech is read
 
     @classmethod
     def load(
@@ -58,12 +61,7 @@ class Pipeline:
         """Load a trained model, or a describer if `model` is None. `decoding` holds `DecodingSettings`."""
         settings = DecodingSettings.parse(decoding, "The settings of decoding")
         if model is not None:
-            flags = {
-                "describer": describer,
-                "detail": detail,
-                "speech": speech or None,
-                "transcriber": transcriber,
-            }
+            flags = {"describer": describer, "detail": detail}
             if given := [name for name, value in flags.items() if value is not None]:
                 raise EventcapError(
                     f"--{given[0]} is for captions without a model. Leave out that, or {model}."
@@ -71,6 +69,16 @@ class Pipeline:
             folder = find_model(Path(model))
             predictor = Predictor(load_model(folder, default_device()), settings, str(model))
             predictor.require("caption")
+            if predictor.hears:
+                remembered = predictor.feature_spaces[0].transcriber
+                return cls(
+                    predictor, [folder], backbone, str(transcriber or remembered or DEFAULT_TRANSCRIBER)
+                )
+            if speech or transcriber is not None:
+                flag = "--speech" if speech else "--transcriber"
+                raise EventcapError(
+                    f"{flag} is for a model that hears, and {model} was trained without speech."
+                )
             return cls(predictor, [folder], backbone)
 
         if backbone is not None:
@@ -80,20 +88,23 @@ class Pipeline:
         predictor, folders = Predictor(untrained, settings, Path(source).absolute().name), [untrained.folder]
         if not speech and transcriber is None:
             return cls(predictor, folders)
-        from eventcap.video.speech import DEFAULT_TRANSCRIBER, Transcriber  # takes seconds
+        whisper = str(transcriber or DEFAULT_TRANSCRIBER)
+        return cls(predictor, folders, None, whisper)
 
-        listener = Transcriber(str(transcriber or DEFAULT_TRANSCRIBER))
-        return cls(predictor, [*folders, listener.folder], None, listener)
-
-    def checksum(self) -> str:
+    def checksum(self, transcribing: bool) -> str:
         """A value that changes with the models' files, and not with where they are kept."""
-        files = [file for folder in self.folders for file in sorted(folder.glob("[!.]*")) if file.is_file()]
+        folders = [*self.folders, self._whisper.folder] if self.transcriber and transcribing else self.folders
+        files = [file for folder in folders for file in sorted(folder.glob("[!.]*")) if file.is_file()]
         return hashlib.sha256("".join(map(file_checksum, files)).encode()).hexdigest()
 
-    def read_file(self, path: Path, on_progress: OnProgress | None = None) -> VideoInput:
+    def read_file(
+        self, path: Path, on_progress: OnProgress | None = None, speech: Speech | None = None
+    ) -> VideoInput:
+        """Decode a video for the model. If the model hears, `speech` is transcribed unless given."""
         features, duration = self._extractor.from_file(path, on_progress)
         pictures = partial(_pick, SampledVideo(path, self._extractor.extraction.frame_rate))
-        speech = self.transcriber(path) if self.transcriber else ()
+        if speech is None:
+            speech = self._whisper(path) if self.transcriber else ()
         return VideoInput(features, duration, pictures=pictures, speech=speech)
 
     def read_frames(self, frames: NDArray[np.uint8], duration: float) -> VideoInput:
@@ -120,9 +131,18 @@ class Pipeline:
         self.predictor.require("detect", instead="Pass --clip for a trimmed video, or --span START END")
 
     @cached_property
+    def _whisper(self) -> "Transcriber":
+        from eventcap.video.speech import Transcriber  # takes seconds
+
+        assert self.transcriber
+        return Transcriber(self.transcriber)
+
+    @cached_property
     def _extractor(self) -> Extractor:
         """The backbone and the frame rate that the model's features come from."""
-        name, space = self.predictor.name, self.predictor.model.feature_spaces[0]
+        name, space = self.predictor.name, self.predictor.feature_spaces[0]
+        if self.predictor.only_hears:
+            return Extractor(COLOURS, 1.0)  # the model ignores the features, but decoding gives the duration
         if (wanted := space.extraction) is None:
             raise EventcapError(
                 f"{name} was trained on features from {space}, which eventcap cannot compute from "

@@ -112,11 +112,11 @@ def _predict_batch(
     predictor: Predictor, shards: Shards, given_events: bool, as_clips: bool, videos: range
 ) -> list[list[Prediction]]:
     inputs = [_read(shards, video, given_events, as_clips) for video in videos]
-    return predictor.predict(inputs, shards.feature_space)
+    return predictor.predict(inputs, shards.stored_space)
 
 
 def _check_request(predictor: Predictor, shards: Shards, given_events: bool, clip: bool) -> None:
-    if given_events and not shards.entries.events.any():
+    if given_events and (shards.is_narrated or not shards.entries.events.any()):
         raise EventcapError(
             f"{shards.label} has no annotated events. Leave out --given-events, or pass --clip."
         )
@@ -131,7 +131,7 @@ def _read(shards: Shards, index: int, given_events: bool, as_clip: bool) -> Vide
     video = references[0].video
     # A video with untimed captions is stored as a clip, but has events to find.
     clip = as_clip or (video.clip and (given_events or not references[0].untimed))
-    plain = VideoInput(shards.features(index), video.duration, clip=clip)
+    plain = VideoInput(shards.stored_features(index), video.duration, clip=clip, speech=references[0].speech)
     if clip or not given_events:
         return plain
 

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Self
 
+from eventcap.core.console import warn
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import AnyPath, FeatureSpace, Prediction
 from eventcap.datasets.features.spaces import match_space
 from eventcap.datasets.frames import Seconds, Span, to_seconds
 from eventcap.datasets.shards.read import Shards
+from eventcap.datasets.speech.features import NO_FEATURES, blank_rows, hear, with_speech, without_speech
+from eventcap.datasets.speech.phrases import shifted
 from eventcap.inference.windows import merge, plan_windows, window_around
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_model
@@ -31,6 +34,19 @@ class Predictor:
         decoding = DecodingSettings.parse(settings, "The settings of decoding")
         return cls(load_model(model, default_device()), decoding, str(model))
 
+    @property
+    def feature_spaces(self) -> list[FeatureSpace]:
+        """The kinds of features to give the model, the main one first. `predict` adds the speech."""
+        return [without_speech(space) for space in self.model.feature_spaces]
+
+    @property
+    def hears(self) -> bool:
+        return self.model.feature_spaces[0].hears
+
+    @property
+    def only_hears(self) -> bool:
+        return self.feature_spaces == [NO_FEATURES]
+
     def require(self, ability: Ability, instead: str = "Pass --clip") -> None:
         """Refuse what the model cannot do. `instead` says how to ask for captions without detection."""
         model = self.model
@@ -46,14 +62,25 @@ class Predictor:
 
     def space_of(self, shards: Shards, any_name: bool) -> FeatureSpace:
         """The model's feature space that the shards are in. With `any_name`, only their width must agree."""
-        known = self.model.feature_spaces
-        return match_space(shards.feature_space, known, shards.label, f"the model {self.name}", any_name)
+        self.check_speech(shards.has_speech, shards.label, "Prepare it with --speech.")
+        if self.only_hears:
+            return NO_FEATURES
+        return match_space(
+            shards.stored_space, self.feature_spaces, shards.label, f"the model {self.name}", any_name
+        )
+
+    def check_speech(self, has_speech: bool, holder: str, remedy: str) -> None:
+        """Tell a user who gives a model that hears some data without any transcript."""
+        if self.only_hears and not has_speech:
+            raise EventcapError(f"{self.name} reads only speech, and {holder} has none. {remedy}")
+        if self.hears and not has_speech:
+            warn(f"{self.name} also reads speech, and {holder} has none, so it is taken for silent. {remedy}")
 
     def predict(
         self, videos: Sequence[VideoInput], space: FeatureSpace | None = None
     ) -> list[list[Prediction]]:
         """Each video's events. The features are from `space`, by default the model's main one."""
-        space = space or self.model.feature_spaces[0]
+        videos, space = self._with_speech(videos, space or self.feature_spaces[0])
         windows = [self._windows(video) for video in videos]
         parts, size = [part for each in windows for _, part in each], self.settings.batch_size
         found = (
@@ -74,6 +101,7 @@ class Predictor:
         self, videos: Sequence[VideoInput], texts: Sequence[Sequence[str]]
     ) -> list[list[Prediction]]:
         """Where each video shows each of its sentences. In a long video, the surest window answers."""
+        videos, _ = self._with_speech(videos, self.feature_spaces[0])
         windows = [self._windows(video) for video in videos]
         asked = [
             (part, sentences) for each, sentences in zip(windows, texts, strict=True) for _, part in each
@@ -91,6 +119,20 @@ class Predictor:
             ]
             for each in windows
         ]
+
+    def _with_speech(
+        self, videos: Sequence[VideoInput], space: FeatureSpace
+    ) -> tuple[Sequence[VideoInput], FeatureSpace]:
+        """For a model that hears, lay each video's speech on its features, as training did."""
+        if not self.hears:
+            return videos, space
+        if self.only_hears:
+            videos, space = (
+                [replace(each, features=blank_rows(each.duration)) for each in videos],
+                NO_FEATURES,
+            )
+        heard = [replace(each, features=hear(each.features, each.speech, each.duration)) for each in videos]
+        return heard, with_speech(space)
 
     def _windows(self, video: VideoInput) -> list[Window]:
         """One window for each given span, or overlapping ones to detect in. A short video is one window."""
@@ -110,14 +152,16 @@ class Predictor:
                 for n, other in zip(video.span_numbers, video.spans, strict=True)
                 if n < number and other[1] > start
             }
-            shifted = span[0] - start, span[1] - start
-            windows.append(((start, end), replace(part, spans=[shifted], numbers=[len(earlier)])))
+            in_window = span[0] - start, span[1] - start
+            windows.append(((start, end), replace(part, spans=[in_window], numbers=[len(earlier)])))
         return windows
 
 
 def _cut(video: VideoInput, window: Span) -> Window:
     start, end = to_seconds(window, video.duration, len(video.features))
-    return (start, end), VideoInput(video.features[window[0] : window[1]], end - start)
+    return (start, end), VideoInput(
+        video.features[window[0] : window[1]], end - start, speech=shifted(video.speech, -start)
+    )
 
 
 def _joined(video: VideoInput, windows: list[Window], found: Iterator[list[Prediction]]) -> list[Prediction]:

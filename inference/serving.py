@@ -1,4 +1,4 @@
-"""The requests and answers of a registered model. A request holds only numbers, never a path or a URL.
+"""The requests and answers of a registered model. A request holds data, never a path or a URL.
 
 The script inside each registered version imports `Video`, `Captions` and `ServedModel` from this module. An old
 version's script may run against today's eventcap, so these names must stay here.
@@ -14,23 +14,35 @@ from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import Features, Seconds
+from eventcap.datasets.speech.features import NO_FEATURES, blank_rows
+from eventcap.datasets.speech.phrases import as_speech
 from eventcap.inference.predictor import Predictor
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_model
-from eventcap.models.protocol import TrainedModel, VideoInput
+from eventcap.models.protocol import VideoInput
 
 _EXAMPLE_ROWS = 4
+
+
+class Phrase(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    start: float
+    end: float
+    text: str
 
 
 class Video(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    features: list[list[float]]  # (rows, width), spread evenly over the duration
+    # (rows, width), spread evenly over the duration. Only a model that reads speech alone needs none.
+    features: list[list[float]] | None = None
     duration: Annotated[float, Field(gt=0)]
     clip: bool | None = None  # describe the video whole, as `predict --clip`
     spans: list[list[float]] | None = None  # describe these spans, as `predict --given-events`
     windows: bool | None = None  # whether a long video goes through windows, as `predict --windows`
     feature_space: str | None = None  # for a model that reads several; by default its main one
+    speech: list[Phrase] | None = None  # what is said, for a model that hears; by default nothing
 
     @field_validator("features", "spans", mode="before")
     @classmethod
@@ -59,18 +71,27 @@ class ServedModel:
         """Whether the model can answer requests. One that is only a start for training cannot."""
         return bool(self._predictor.model.abilities)
 
+    @property
+    def requirements(self) -> tuple[str, ...]:
+        return self._predictor.model.requirements
+
     def example(self) -> Video:
-        model = self._predictor.model
-        shape = _EXAMPLE_ROWS, model.feature_spaces[0].width
+        predictor = self._predictor
+        shape = _EXAMPLE_ROWS, predictor.feature_spaces[0].width
         features = np.random.default_rng(0).standard_normal(shape).round(2).tolist()
-        return Video(features=features, duration=10, clip=model.abilities == {"caption"} or None)
+        return Video(
+            features=features if shape[1] else None,
+            duration=10,
+            clip=predictor.model.abilities == {"caption"} or None,
+            speech=[Phrase(start=1, end=4, text="Now add the onions.")] if predictor.hears else None,
+        )
 
     def __call__(self, videos: list[Video]) -> list[Captions]:
         model = self._predictor.model
         batches: dict[tuple[FeatureSpace, bool | None], dict[int, VideoInput]] = {}
         for number, video in enumerate(videos):
             try:
-                space = _space(model, video.feature_space)
+                space = _space(self._predictor, video)
                 batches.setdefault((space, video.windows), {})[number] = _checked(
                     self._predictor, video, space
                 )
@@ -87,8 +108,10 @@ def _event(found: Prediction) -> Event:
     return Event(sentence=found.sentence, timestamp=[found.start, found.end], confidence=found.confidence)
 
 
-def _space(model: TrainedModel, name: str | None) -> FeatureSpace:
-    known = model.feature_spaces
+def _space(predictor: Predictor, video: Video) -> FeatureSpace:
+    known, name = predictor.feature_spaces, video.feature_space
+    if video.features is None and NO_FEATURES in known:
+        return NO_FEATURES
     if (space := next((each for each in known if name in (None, each.name)), None)) is None:
         raise EventcapError(f"the model reads {name_some(map(str, known))}, not {name!r:.60}.")
     return space
@@ -100,7 +123,15 @@ def _checked(predictor: Predictor, video: Video, space: FeatureSpace) -> VideoIn
     given = video.clip or video.spans is not None
     predictor.require("caption" if given else "detect", instead='Give "spans", or "clip": true')
     spans = None if video.spans is None else [_span(each, video.duration) for each in video.spans]
-    return VideoInput(_features(video.features, space), video.duration, spans, bool(video.clip))
+    if video.speech and not predictor.hears:
+        raise EventcapError('the model was trained without speech. Leave out "speech".')
+    if video.speech is None and space == NO_FEATURES:
+        raise EventcapError('there is nothing to describe. Give "speech".')
+    phrases = [(phrase.start, phrase.end, phrase.text) for phrase in video.speech or ()]
+    if backwards := [phrase for phrase in phrases if phrase[1] < phrase[0]]:
+        raise EventcapError(f"a phrase should not end before it starts, as {backwards[0]!r:.60} does.")
+    features = _features(video.features, space) if space.width else blank_rows(video.duration)
+    return VideoInput(features, video.duration, spans, bool(video.clip), speech=as_speech(phrases))
 
 
 def _span(times: list[float], duration: float) -> Seconds:
@@ -109,7 +140,7 @@ def _span(times: list[float], duration: float) -> Seconds:
     return times[0], times[1]
 
 
-def _features(rows: list[list[float]], space: FeatureSpace) -> Features:
+def _features(rows: list[list[float]] | None, space: FeatureSpace) -> Features:
     if not rows or any(len(row) != space.width for row in rows):
         raise EventcapError(
             f"the features should be from {space}: one or more rows of {space.width} numbers."

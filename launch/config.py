@@ -3,6 +3,7 @@
 When a run resumes, its stored settings take the preset's place, since a release may change a preset.
 """
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
@@ -20,9 +21,9 @@ from eventcap.core.store.addresses import VersionAddress, is_address, parse_addr
 from eventcap.core.store.client import default_store_of
 from eventcap.core.types import AnyPath, as_location
 from eventcap.finetune.settings import FinetuneSettings
-from eventcap.models.folder import find_model, load_as
+from eventcap.models.folder import find_model, load_start
+from eventcap.models.language.settings import LanguageSettings
 from eventcap.models.stored import look_up
-from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.pretrain.settings import ConceptSettings, PretrainSettings
 from eventcap.training.run_folder import refuse_as_config, stored_identity, stored_versions
@@ -66,10 +67,14 @@ class Config(Settings):
     init: Path | None = None  # this and `concept_model` are each a folder or an MLflow address
     concept_model: Path | None = None
     train_concepts: bool = False  # whether `train` begins by training a concept model
+    # A pretrained model that writes the captions in UEDVC's place: its name on the hub, or its folder.
+    language_model: Annotated[str, Field(min_length=1)] | None = None
+    use_speech: bool = True  # whether the networks hear the speech, if the training shards have any
     ignore_feature_space: bool = False
     new_feature_space: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     model: ModelSettings = ModelSettings()
+    language: LanguageSettings = LanguageSettings()
     pretrain: PretrainSettings = PretrainSettings()
     finetune: FinetuneSettings = FinetuneSettings()
     concepts: ConceptSettings = ConceptSettings()
@@ -163,12 +168,17 @@ def load_config(
     with default_store_of(run):
         versions = _resolve_aliases(asked.values(), run)
         given |= {key: versions.get(_canonical(model), _canonical(model)) for key, model in asked.items()}
-        start = load_as(UedvcModel, given["init"]) if given.get("init") else None
+        start = load_start(given["init"]) if given.get("init") else None
     preset_name = given.get("preset", stored.get("preset", start.preset if start else "base"))
     defaults = _read_preset(preset_name) | {"preset": preset_name}
     defaults.pop(_FITTING, None)
-    if start and start.preset == preset_name:
-        defaults["model"] = next(iter(start.networks.values())).module.settings.model_dump()
+    if start and start.uedvc and start.preset == preset_name:
+        defaults["model"] = next(iter(start.uedvc.networks.values())).module.settings.model_dump()
+    if start and start.captioner:
+        defaults |= {
+            "language_model": start.captioner.name,
+            "language": start.captioner.settings.model_dump(),
+        }
     source = f"{file} and the flags" if file else "Settings"
     config = Config.parse(_merged(_overridden(defaults, stored), given), source)
     config, explicit = _with_absolute_paths(config, versions), flatten(given)
@@ -241,6 +251,7 @@ def _with_absolute_paths(config: Config, versions: dict[str, str]) -> Config:
             "val": config.val and as_location(config.val),
             "init": config.init and _located(config.init),
             "concept_model": config.concept_model and _located(config.concept_model),
+            "language_model": config.language_model and _folder_or_name(config.language_model),
         }
     )
     config._versions = versions
@@ -261,6 +272,10 @@ def _canonical(model: str) -> str:
 
 def _located(model: Path) -> Path:
     return model if is_address(model) else find_model(model).absolute()
+
+
+def _folder_or_name(pretrained: str) -> str:
+    return os.path.abspath(pretrained) if os.path.isdir(pretrained) else pretrained  # noqa: PTH100, PTH112
 
 
 def _read_preset(name: str) -> dict[str, Any]:

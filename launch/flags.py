@@ -134,6 +134,8 @@ class ModelFlags(TrainingFlags):
     """Give the model in --init a new input projection for any features that it has not seen."""
     concept_model: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
     """A model from `eventcap concepts`, whose concept features are added to a new network's input."""
+    language_model: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
+    """Write the captions with this pretrained model, such as google/flan-t5-small, by hub name or folder."""
     compile: bool = False
     """Run UEDVC's layers through torch.compile, which takes about a minute at the start."""
 
@@ -146,6 +148,7 @@ class ModelFlags(TrainingFlags):
             "init": self.init,
             "new_feature_space": self.new_feature_space or None,
             "concept_model": self.concept_model,
+            "language_model": self.language_model,
         }
 
 

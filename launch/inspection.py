@@ -59,6 +59,7 @@ def _describe_shards(shards: Shards) -> dict[str, Any]:
         "videos": manifest.videos,
         "clips": int(shards.entries.clip.sum()),
         "model_labelled": manifest.repairs.get("videos_model_labelled", 0),
+        "with_speech": manifest.repairs.get("videos_with_speech", 0),
         "events": manifest.events,
         "captions": manifest.captions,
         "feature_space": manifest.feature_space.name,

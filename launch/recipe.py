@@ -54,7 +54,7 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
         say(f"All the sources are pretrained on. Fine-tuning is on {sources['finetune'].label}.")
     job = choose_job(config.finetune.task, sources["finetune"])
     jobs: list[Job] = [job]
-    if job == "both" and config.pretrain.detector_lambda is not None:
+    if job == "both" and config.pretrain.detector_lambda is not None and not config.language_model:
         jobs = ["detection", "captioning"]
 
     # Check now for whatever would stop fine-tuning, and not after hours of pretraining.
@@ -118,11 +118,16 @@ def for_target_sources(config: Config, data: Data) -> Config:
     """The config with only the sources to fine-tune on (section 4.4): those like the validation data.
 
     Without validation data, they are the sources like the first one that has timed events.
+    Narration is fine-tuned on only if no such source has annotations.
     """
     sources = data.train.sources
-    example = data.val or next((s.shards for s in sources if s.shards.has_timed_events), sources[0].shards)
+    by_merit = sorted(
+        (s.shards for s in sources), key=lambda each: (each.is_narrated, not each.has_timed_events)
+    )
+    example = data.val or by_merit[0]
     space = find_space(example.feature_space, data.train.feature_spaces, config.ignore_feature_space)
     same_features = [number for number, source in enumerate(sources) if source.space == space]
+    same_features = [n for n in same_features if not sources[n].shards.is_narrated] or same_features
     alike = [n for n in same_features if sources[n].shards.has_timed_events == example.has_timed_events]
     chosen = alike or same_features
     return config.model_copy(

@@ -124,6 +124,8 @@ def _check_name(name: str, config: Config, sweep: Sweep) -> None:
     read = {each for stage in swept_stages(sweep.command) for each in (stage, *STAGES[stage].shared_settings)}
     if not config.train_concepts and "train_concepts" not in sweep.space:
         read.discard("concepts")
+    if not config.language_model and "language_model" not in sweep.space:
+        read.discard("language")
     if isinstance(getattr(config, section, None), Settings) and section not in read:
         raise EventcapError(
             f"{name} has no effect on `eventcap {sweep.command}` as it is set up. "

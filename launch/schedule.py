@@ -123,7 +123,8 @@ def _follows_extra_data(config: Config, sources: Mapping[str, Mixture]) -> bool:
     if "pretrain" in sources:
         if not config.pretrain.teaches_both_jobs(config.model):
             return False
-        seen |= {source.shards.checksum for source in sources["pretrain"].sources}
+        # Spoken sentences are unlike annotated events, so narration needs the full fine-tuning after it.
+        seen |= {each.shards.checksum for each in sources["pretrain"].sources if not each.shards.is_narrated}
     return seen > {source.shards.checksum for source in sources["finetune"].sources}
 
 

@@ -25,9 +25,11 @@ class Stage(NamedTuple):
     slurm_template: str = "pretrain"
     # Chooses the score that judges a sweep's trials, given the user's choice. None if it cannot be swept.
     sweep_score: Callable[["Config", "Data", str | None], str] | None = None
-    shared_settings: tuple[str, ...] = ("model",)  # the sections that it reads besides its own
+    shared_settings: tuple[str, ...] = ("model", "language")  # the sections that it reads besides its own
     # Whether a row of its batches holds a single caption, rather than a video with all its captions.
-    one_caption_a_row: Callable[["Config"], bool] = lambda config: not config.model.shared_frames
+    one_caption_a_row: Callable[["Config"], bool] = lambda config: (
+        bool(config.language_model) or not config.model.shared_frames
+    )
 
 
 def _concept_tagging(config: "Config", data: "Data", out: Path) -> tuple["Config", "Task[Any]"]:
@@ -39,9 +41,12 @@ def _concept_tagging(config: "Config", data: "Data", out: Path) -> tuple["Config
 
 
 def _pretraining(config: "Config", data: "Data", out: Path) -> tuple["Config", "Task[Any]"]:
+    from eventcap.launch.language import language_pretraining
     from eventcap.launch.starting_model import starting_model
     from eventcap.pretrain.task import Pretraining
 
+    if config.language_model:
+        return config, language_pretraining(config, data)
     return config, Pretraining(
         starting_model(config, data.train, "pretrained"), data, config.pretrain, config.seed
     )
@@ -49,6 +54,7 @@ def _pretraining(config: "Config", data: "Data", out: Path) -> tuple["Config", "
 
 def _finetuning(config: "Config", data: "Data", out: Path) -> tuple["Config", "Task[Any]"]:
     from eventcap.finetune.task import ROLES, Finetuning, choose_job
+    from eventcap.launch.language import language_finetuning
     from eventcap.launch.starting_model import starting_model
     from eventcap.training.run_folder import stored_identity
 
@@ -58,6 +64,8 @@ def _finetuning(config: "Config", data: "Data", out: Path) -> tuple["Config", "T
     earlier = (stored_identity(out) or {}).get("finetune", {}) if data.val else {}
     best_by = config.finetune.best_by or (earlier.get("best_by") if earlier.get("task") == job else None)
     settings = config.finetune.model_copy(update={"best_by": best_by})
+    if config.language_model:
+        return config, language_finetuning(config, data, job, settings)
     return config, Finetuning(
         starting_model(config, data.train, ROLES[job]), job, data, settings, config.seed
     )
@@ -81,6 +89,8 @@ def _weak_supervision(config: "Config", data: "Data", out: Path) -> tuple["Confi
             "Concept features are learned from timestamps, so weak supervision cannot use them. "
             "Leave out concept_model and train_concepts."
         )
+    if config.language_model:
+        raise EventcapError("EC-SL has a captioner of its own. Leave out language_model.")
     if config.init or config.stitch:
         raise EventcapError(
             "EC-SL is trained from scratch, on videos as they are. Leave out --init and --stitch."
@@ -125,7 +135,8 @@ STAGES = {
             slurm_template="finetune",
             sweep_score=_finetuning_score,
             one_caption_a_row=lambda config: (
-                not (config.model.shared_frames or config.finetune.task == "detection")
+                config.finetune.task != "detection"
+                and (bool(config.language_model) or not config.model.shared_frames)
             ),
         ),
         Stage(

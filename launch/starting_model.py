@@ -21,7 +21,7 @@ from eventcap.datasets.text import SPECIAL_TOKENS, Vocabulary
 from eventcap.launch.config import Config
 from eventcap.models.concept_tagger import ConceptModel
 from eventcap.models.files import TrainingSet, distinct
-from eventcap.models.folder import load_as
+from eventcap.models.folder import load_as, load_start
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.network import UEDVC, Network, Role, input_widths
 from eventcap.models.uedvc.rows import Row, Rows
@@ -39,8 +39,9 @@ def starting_model(config: Config, train: Mixture, role: Role) -> UedvcModel:
         networks = {role: _new_network(config, train)}
         earlier = concepts.trained_on if (concepts := networks[role].concepts) else ()
     else:
-        start = load_as(UedvcModel, config.init)
-        earlier = start.trained_on
+        start, _, _, earlier = load_start(config.init)
+        if start is None:
+            raise EventcapError(f"--init {config.init} is a language model. Leave out language_model=null.")
         start = replace(
             start, networks={name: _renamed(each, config, train) for name, each in start.networks.items()}
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from eventcap.core.console import warn
 from eventcap.core.distributed.world import join_world
 from eventcap.core.errors import EventcapError
 from eventcap.core.outputs import check_folder
@@ -177,8 +178,14 @@ def training(config: Config, out: Path, register: str | None, overwrite: bool = 
 
 
 def open_data(config: Config) -> Data:
-    train = Mixture(config.train, config.weights, config.stitch, config.ignore_feature_space)
-    val = Shards([config.val]) if config.val else None
+    train = Mixture(
+        config.train, config.weights, config.stitch, config.ignore_feature_space, config.use_speech
+    )
+    if not config.language_model:
+        train.require_input()
+    val = Shards([config.val]).hearing(train.hears) if config.val else None
+    if val and train.hears and not val.has_speech:
+        warn(f"--val {val.label} has no speech, and the training data have. Prepare it with --speech too.")
     if val:
         match_space(
             val.feature_space, train.feature_spaces, val.label, train.label, config.ignore_feature_space
@@ -205,6 +212,8 @@ def run_folder(
         "seed": config.seed,
         "model": settings["model"],
     }
+    if config.language_model:
+        identity |= {"language_model": config.language_model, "language": settings["language"]}
     for section in sections:
         identity[section] = {
             key: value for key, value in settings[section].items() if key not in _FREE_ON_RESUME

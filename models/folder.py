@@ -1,7 +1,7 @@
 """Saving and loading model folders. Loading needs no pickle, DeepSpeed or MLflow."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -14,13 +14,15 @@ from eventcap.core.types import AnyPath
 from eventcap.models.concept_tagger import ConceptModel
 from eventcap.models.describer.model import Describer
 from eventcap.models.ecsl.model import EcslModel
-from eventcap.models.files import FORMAT_VERSION, ModelConfig
+from eventcap.models.files import FORMAT_VERSION, ModelConfig, TrainingSet
+from eventcap.models.language.captioner import LanguageCaptioner
+from eventcap.models.language.model import LanguageModel
 from eventcap.models.protocol import TrainedModel
 from eventcap.models.stored import look_up
 from eventcap.models.uedvc.model import UedvcModel
 
 METHODS: dict[str, type[TrainedModel]] = {
-    kind.method: kind for kind in (UedvcModel, EcslModel, ConceptModel, Describer)
+    kind.method: kind for kind in (UedvcModel, LanguageModel, EcslModel, ConceptModel, Describer)
 }
 
 Kind = TypeVar("Kind", bound=TrainedModel)
@@ -66,6 +68,25 @@ def load_as(kind: type[Kind], path: AnyPath) -> Kind:
     if not isinstance(model, kind):
         raise EventcapError(f"{path} is {model.title}, not {kind.title}. {model.usage}")
     return model
+
+
+class Start(NamedTuple):
+    """The parts of a model that pretraining or fine-tuning can continue from."""
+
+    uedvc: UedvcModel | None
+    captioner: LanguageCaptioner | None
+    preset: str
+    trained_on: tuple[TrainingSet, ...]
+
+
+def load_start(path: AnyPath) -> Start:
+    """Load the model that --init names."""
+    match model := load_model(path):
+        case UedvcModel():
+            return Start(model, None, model.preset, model.trained_on)
+        case LanguageModel():
+            return Start(model.detector, model.captioner, model.preset, model.trained_on)
+    raise EventcapError(f"{path} is {model.title}, not {UedvcModel.title}. {model.usage}")
 
 
 def find_model(path: Path) -> Path:

@@ -11,6 +11,7 @@ import torch
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, name_some
 
+DEFAULT_TRANSCRIBER = "openai/whisper-base"
 LOCAL_AND_SAFE: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 
 _WEIGHTS = "model*.safetensors"

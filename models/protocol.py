@@ -47,6 +47,7 @@ class TrainedModel(Protocol):
 
     method: ClassVar[str]  # the method's name in a model folder's config.json
     title: ClassVar[str]  # what messages call the model, such as "a UEDVC model"
+    requirements: ClassVar[tuple[str, ...]] = ()  # packages that serving it needs, beyond those of any model
     trained_on: tuple[TrainingSet, ...] = ()
     training_duration: float = math.inf  # the seconds that 95% of the training videos stay under
     preset: str | None = None

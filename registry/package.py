@@ -45,7 +45,10 @@ def save_pyfunc(model: Path, out: Path) -> None:
                 code_paths=[str(_copy_package(Path(scratch, "eventcap")))],
                 input_example=[example.model_dump(exclude_none=True)],
                 # Drop local version labels, such as torch's +cpu, which package indexes do not have.
-                pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in REQUIREMENTS],
+                pip_requirements=[
+                    f"{name}=={version(name).partition('+')[0]}"
+                    for name in (*REQUIREMENTS, *served.requirements)
+                ],
             )
     finally:
         logger.disabled = False

@@ -16,6 +16,7 @@ from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.training import zero
 from eventcap.training.deepspeed_config import deepspeed_config
+from eventcap.training.layers import GatheredLayer, gathering, layer_by_layer
 from eventcap.training.precision import SMALLEST_SCALE, LossScale, computing_in
 from eventcap.training.settings import LoopSettings
 from eventcap.training.task import Batch, ParameterGroup, Result, Task
@@ -90,21 +91,28 @@ class _Objective(nn.Module):
     """A module whose forward pass returns the loss, as DeepSpeed requires.
 
     It holds the network's weights, not its modules. So ZeRO 3 gathers all weights for each pass, and a
-    network may read any of them anywhere, or skip a module on one rank.
+    network may read any of them anywhere, or skip a module on one rank. The exception is `layers`, each of
+    which is gathered only while it runs.
     """
 
-    def __init__(self, weights: dict[str, nn.Parameter]) -> None:
+    def __init__(self, weights: dict[str, nn.Parameter], layers: Sequence[nn.Module]) -> None:
         super().__init__()
+        self._layers = [layer for layer in layers if any(w.requires_grad for w in layer.parameters())]
+        self.stand_ins = nn.ModuleList(map(GatheredLayer, self._layers))
+        in_layers = set(self.stand_ins.parameters())
         for name, weight in weights.items():
-            self.register_parameter(name.replace(".", "/"), weight)
+            if weight not in in_layers:
+                self.register_parameter(name.replace(".", "/"), weight)
 
     def forward(self, loss: Callable[[], Tensor], reach_all: bool) -> Tensor:
         """Compute the loss. `reach_all` adds a zero that depends on every weight, to give each a gradient.
 
         ZeRO needs all ranks' gradients in one order. The zero is made first, so backward reaches it last.
         """
-        zero_term = torch.cat([w.flatten()[:0] for w in self.parameters()]).sum() if reach_all else 0
-        return loss() + zero_term
+        weights = self.parameters(recurse=False)  # a layer's weights all get gradients anyway
+        zero_term = torch.cat([w.flatten()[:0] for w in weights]).sum() if reach_all else 0
+        with gathering(self._layers, self.stand_ins):
+            return loss() + zero_term
 
 
 class Engine:
@@ -123,9 +131,12 @@ class Engine:
         self._weights = {name: w for name, w in task.module.named_parameters() if w.requires_grad}
         # Use torch's optimiser, since one named in DeepSpeed's config would have to be compiled first.
         self._optimizer = torch.optim.AdamW(groups, lr=0, weight_decay=settings.weight_decay, fused=True)
+        objective = _Objective(self._weights, task.layers() if settings.zero_stage == 3 else [])
+        outside_layers = sum(weight.numel() for weight in objective.parameters(recurse=False))
+        config = layer_by_layer(plan.deepspeed_config, objective.stand_ins, outside_layers)
         try:
             self._engine, *_ = zero.start_deepspeed(world).initialize(
-                model=_Objective(self._weights), optimizer=self._optimizer, config=plan.deepspeed_config
+                model=objective, optimizer=self._optimizer, config=config
             )
         except (ValueError, AssertionError) as error:
             if not settings.deepspeed:

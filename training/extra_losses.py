@@ -39,7 +39,8 @@ class WithLosses(Task[Inputs]):
 
     def forward(self, inputs: Inputs) -> ForwardPass:
         losses, outputs = self._task.forward(inputs)
-        outputs = {name: send(tensor, outputs["frames"].device) for name, tensor in outputs.items()}
+        device = next(self.module.parameters()).device
+        outputs = {name: send(tensor, device) for name, tensor in outputs.items()}
         return ForwardPass(
             losses | {loss.name: loss.function(outputs).sum() for loss in self._losses}, outputs
         )
@@ -52,6 +53,9 @@ class WithLosses(Task[Inputs]):
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [*self._task.parameter_groups(), ParameterGroup(list(self._heads.parameters()))]
+
+    def layers(self) -> list[nn.Module]:
+        return self._task.layers()
 
     def begin_step(self, world: World, rehearse: Rehearsal[Inputs]) -> None:
         self._task.begin_step(world, rehearse)

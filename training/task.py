@@ -97,6 +97,13 @@ class Task(ABC, Generic[Inputs]):
         """The weights to train, in groups, so that pretrained ones can have a lower learning rate or none."""
         return [ParameterGroup(list(self.module.parameters()))]
 
+    def layers(self) -> list[nn.Module]:
+        """The modules that ZeRO 3 gathers one at a time. It gathers all other weights for the whole pass.
+
+        Every rank must run them in the same order in each pass, and no other code may read their weights.
+        """
+        return []
+
     def finish_step(self, world: World) -> dict[str, float]:
         """All ranks call this after each update. Returns figures to log beside the losses.
 

@@ -15,13 +15,23 @@ from eventcap.core.files import read_text
 from eventcap.core.outputs import check_file
 from eventcap.core.types import AnyPath
 from eventcap.datasets.features.spaces import space_name
-from eventcap.datasets.features.write import Extracted, FeatureFile, check_nesting, is_extracted, shared_id
+from eventcap.datasets.features.write import (
+    Extracted,
+    FeatureFile,
+    Transcript,
+    check_nesting,
+    is_extracted,
+    shared_id,
+)
 from eventcap.datasets.shards.locations import is_url, without_secrets
+from eventcap.datasets.speech.phrases import as_stored
 from eventcap.datasets.tars import find_tars, local_tar, read_samples, read_text_files
+from eventcap.models.hub import DEFAULT_TRANSCRIBER, weights_checksum
 from eventcap.video.backbone import Extractor
 from eventcap.video.files import EXTENSIONS, OnProgress, UnreadableVideo, find_videos, fingerprint
 
 _MAX_FRAME_RATE = 120
+_HEARD_BY = ", transcribed by "
 _LIST_SUFFIXES = (".txt", ".list")
 
 
@@ -41,6 +51,8 @@ def extract(
     backbone: AnyPath = "google/siglip-base-patch16-224",
     frame_rate: float = 2.0,
     batch_size: int = 32,
+    speech: bool = False,
+    transcriber: AnyPath | None = None,
     part: str | None = None,
     overwrite: bool = False,
 ) -> Path:
@@ -49,6 +61,7 @@ def extract(
     `videos` are files, folders, .txt files that list paths, or WebDataset tars by path, URL or brace pattern.
     Videos that are there already are skipped, so the same call resumes. Unreadable ones draw a warning.
     `backbone` is an image model's name on the Hugging Face hub, its folder, or "builtin".
+    With `speech`, Whisper also transcribes each video. `transcriber` names a Whisper model, and implies it.
     `part` is "I/N", as for the command, and under a launcher the ranks share it out.
     """
     mine, out = find_part(part), Path(out)
@@ -61,8 +74,11 @@ def extract(
     read = [*files.values(), *map(Path, tars), *lists, *(file for file in weights if not is_extracted(file))]
     check_file(out, is_extracted, inputs=read, overwrite=overwrite)
     extractor = Extractor(str(backbone), frame_rate, batch_size)
+    whisper = _Whisper(str(transcriber or DEFAULT_TRANSCRIBER)) if speech or transcriber else None
     space = space_name(extractor.extraction)
-    inputs = hashlib.sha256(ascii((sorted(files), list(tars))).encode()).hexdigest()
+    inputs = hashlib.sha256(
+        ascii((sorted(files), list(tars), whisper and whisper.checksum)).encode()
+    ).hexdigest()
 
     settings = {"--backbone or --frame-rate": space}
     with working_on(out, mine, settings, overwrite=overwrite, precious=True, inputs=inputs) as work:
@@ -70,7 +86,7 @@ def extract(
         with Journal(work.folder) as journal:
             features.resume(journal, work.folder, overwrite)
             check_nesting({*files, *features.fingerprints})
-            job = _Job(extractor, features, journal, mine)
+            job = _Job(extractor, whisper, features, journal, mine)
             job.run(files, tars, _finished_tars(work.folder, inputs), inputs)
 
         def join(parts: list[Path]) -> None:
@@ -84,10 +100,32 @@ def extract(
     return out
 
 
+class _Whisper:
+    """A transcriber, and what a feature file records about it."""
+
+    def __init__(self, source: str) -> None:
+        from eventcap.video.speech import Transcriber  # importing transformers takes seconds
+
+        self._transcriber = Transcriber(source)
+        self._source = str(Path(source).resolve()) if Path(source).is_dir() else source
+        self.checksum = weights_checksum(self._transcriber.folder)[:16]
+
+    def transcribe(self, file: Path) -> Transcript:
+        return Transcript(transcriber=self._source, phrases=tuple(as_stored(self._transcriber(file))))
+
+
 class _Job:
     """Goes through one part's videos. An unreadable video is reported, and does not stop the others."""
 
-    def __init__(self, extractor: Extractor, features: FeatureFile, journal: Journal, part: Part) -> None:
+    def __init__(
+        self,
+        extractor: Extractor,
+        whisper: _Whisper | None,
+        features: FeatureFile,
+        journal: Journal,
+        part: Part,
+    ) -> None:
+        self._whisper = whisper
         self._extractor, self._features, self._journal, self._part = extractor, features, journal, part
         self._labels: dict[str, str] = {}  # of the videos met so far, by id
         self._unreadable: list[str] = []
@@ -142,16 +180,26 @@ class _Job:
             raise shared_id(self._labels[video.id], video.label, video.id)
         self._labels[video.id] = video.label
         done, identity = self._features.fingerprints, fingerprint(video.file)
-        if done.get(video.id) == identity:
+        # A transcribed video's fingerprint also names its transcriber, so that adding --speech does it again.
+        earlier, _, heard_by = (done.get(video.id) or "").partition(_HEARD_BY)
+        if earlier == identity and (self._whisper is None or heard_by == self._whisper.checksum):
             return
-        if video.id in done:
+        if video.id in done and earlier != identity:
             say(f"{video.label} is not the file that {video.id} came from before, and replaces it.")
         try:
             text = read_text_files(video.texts, video.label) if video.texts else None
         except EventcapError as error:
             raise UnreadableVideo(video.file, str(error).rstrip(".")) from None
         rows, duration = self._extractor.from_file(video.file, on_progress)
-        record = Extracted(id=video.id, duration=duration, fingerprint=identity, tar=video.tar, text=text)
+        speech = None
+        if self._whisper:
+            speech, identity = (
+                self._whisper.transcribe(video.file),
+                identity + _HEARD_BY + self._whisper.checksum,
+            )
+        record = Extracted(
+            id=video.id, duration=duration, fingerprint=identity, tar=video.tar, text=text, speech=speech
+        )
         self._features.add(self._journal, record, rows)
 
 

@@ -16,10 +16,16 @@ from numpy.typing import NDArray
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Prediction
-from eventcap.models.hub import LOCAL_AND_SAFE, find_pretrained, first_line, load_weights, quiet
+from eventcap.models.hub import (
+    DEFAULT_TRANSCRIBER,
+    LOCAL_AND_SAFE,
+    find_pretrained,
+    first_line,
+    load_weights,
+    quiet,
+)
 from eventcap.video.io import opened
 
-DEFAULT_TRANSCRIBER = "openai/whisper-base"
 SAMPLE_RATE = 16_000
 
 Sound = NDArray[np.float32]  # mono samples at SAMPLE_RATE

@@ -25,6 +25,11 @@ REPAIRS = {
     "videos_model_labelled": "videos are model-labelled: no person has corrected their captions",
     "durations_from_events": "videos had no duration, and were taken to end with their last event",
     "durations_unknown": "videos had no duration, so their times are shares of their length, from 0 to 1",
+    "durations_from_speech": "videos had no duration, and were taken to end with their last spoken phrase",
+    "videos_with_speech": "videos have speech",
+    "videos_narrated": "videos have no annotations, so their spoken sentences train as captioned events",
+    "videos_without_features": "videos have speech and no features, so their frames are blank",
+    "phrases_past_end": "spoken phrases started after the end of their video, and were left out",
     "streams_aligned": "videos had streams of unequal length, which were stretched to the longest",
 }
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import Extraction, FeatureSpace
+from eventcap.datasets.speech.features import with_speech
 
 
 def find_space(space: FeatureSpace, known: Sequence[FeatureSpace], any_name: bool) -> FeatureSpace | None:
@@ -22,11 +23,14 @@ def match_space(
     """As `find_space`, but no match is an error. `holder` has the features, and `user` the known spaces."""
     if found := find_space(space, known, any_name):
         return found
-    remedy = (
-        "If the extractor is the same, pass --ignore-feature-space."
-        if find_space(space, known, any_name=True)
-        else "Prepare the shards from the same extractor's features."
-    )
+    if find_space(space, known, any_name=True):
+        remedy = "If the extractor is the same, pass --ignore-feature-space."
+    elif with_speech(space) not in map(with_speech, known):
+        remedy = "Prepare the shards from the same extractor's features."
+    elif space.hears:
+        remedy = "To train without the speech, pass --set use_speech=false."
+    else:
+        remedy = "Prepare the shards with --speech."
     raise EventcapError(
         f"{holder} holds features from {space}, but {user} has {name_some(map(str, known))}. {remedy}"
     )

@@ -25,6 +25,11 @@ from eventcap.datasets.tars import Text
 _LOOSE_VIDEOS = "[0-9a-f]" * 32 + ".h5"  # what a killed job of the first release left in the work folder
 
 
+class Transcript(Settings):
+    transcriber: str  # the Whisper model's name or folder
+    phrases: tuple[tuple[float, float, str], ...]  # each with its start and end
+
+
 class Extracted(Settings):
     """A video's record in the journal, whose attachment is its features."""
 
@@ -33,6 +38,7 @@ class Extracted(Settings):
     fingerprint: str | None
     tar: str | None = None  # the tar that it came from
     text: Text | None = None  # the captions and subtitles that came with it
+    speech: Transcript | None = None  # with --speech
 
 
 def is_extracted(path: Path) -> bool:
@@ -158,6 +164,8 @@ def _store(file: h5py.File, video: Extracted, features: Features) -> None:
     facts: dict[str, Any] = {"duration": video.duration, "fingerprint": video.fingerprint}
     if video.text:
         facts["text"] = video.text.model_dump_json(exclude_defaults=True)
+    if video.speech:
+        facts["speech"] = video.speech.model_dump_json()
     try:
         file.create_dataset(video.id, data=features).attrs.update(facts)
     except (ValueError, TypeError):  # the ids in tars are not known in time for `check_nesting`

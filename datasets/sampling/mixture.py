@@ -1,8 +1,9 @@
 """The sources that a run trains on. A step takes all its rows from one of them."""
 
+import copy
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -39,10 +40,16 @@ class Mixture:
         weights: Sequence[float] | None = None,
         stitch: bool = False,
         any_name: bool = False,
+        use_speech: bool = True,
     ) -> None:
-        """With `any_name`, features of one width are one feature space."""
+        """With `any_name`, features of one width are one feature space.
+
+        With `use_speech`, the features of all sources get columns for the speech, if any source has some.
+        """
         self.sources: list[Source] = []
         opened = [Shards([location]) for location in locations]
+        self.hears = use_speech and any(shards.has_speech for shards in opened)
+        opened = [shards.hearing(self.hears) for shards in opened]
         for number, name in enumerate(_short_names([shards.label for shards in opened])):
             shards, own = opened[number], opened[number].feature_space
             space = find_space(own, self.feature_spaces, any_name) or own
@@ -57,6 +64,24 @@ class Mixture:
     @property
     def has_timed_events(self) -> bool:
         return any(source.has_timed_events for source in self.sources)
+
+    def only(self, wanted: Callable[[Source], bool]) -> "Mixture":
+        """Some of the sources, for a network that has no use for the others."""
+        mixture = copy.copy(self)
+        mixture.sources = list(filter(wanted, self.sources))
+        vars(mixture).pop("counts", None)
+        return mixture
+
+    def require_input(self) -> None:
+        """Refuse a source whose rows would all be blank."""
+        for shards in (source.shards for source in self.sources):
+            if shards.has_only_narration:
+                raise EventcapError(
+                    f"{shards.label} has no features, and its speech is the target, so only a language model "
+                    "can learn from it. Prepare it with --features, or pretrain with --language-model."
+                )
+            if not shards.feature_space.width:
+                raise EventcapError(f"{shards.label} has only speech. Leave out use_speech=false.")
 
     def logged_name(self, number: int) -> str | None:
         """The name under which a source's losses are logged, or None if it is the only source."""

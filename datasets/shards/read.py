@@ -1,5 +1,6 @@
 """The one way to read shards: any video by its number, checked against the manifest."""
 
+import copy
 import hashlib
 import json
 import mmap
@@ -11,7 +12,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -32,6 +33,7 @@ from eventcap.datasets.shards.samples import (
 )
 from eventcap.datasets.shards.storage import DamagedFile, Folder, LocalFolder, StoredFile
 from eventcap.datasets.shards.summary import Summary
+from eventcap.datasets.speech.features import NO_FEATURES, hear, with_speech
 from eventcap.datasets.text import CaptionCounts
 
 # An index up to this size is checked whole on opening, and downloaded if it is remote. A larger one would
@@ -65,7 +67,9 @@ class Shards:
         self.label = ", ".join(folder.label for folder in folders)
         self.is_remote = not all(isinstance(folder, LocalFolder) for folder in folders)
         self.manifests = [read_manifest(folder) for folder in folders]
-        self.feature_space: FeatureSpace = self.manifests[0].feature_space
+        self.stored_space: FeatureSpace = self.manifests[0].feature_space
+        # The space of what `features` returns. Shards of speech alone have nothing else to give.
+        self.feature_space = self.stored_space if self.stored_space.width else with_speech(self.stored_space)
         self._places: list[_Place] = []  # for each shard
         self._prefetched = Prefetched()
         self._latest: tuple[int, bytes] | None = None  # the sample that `references` had to fetch last
@@ -82,7 +86,7 @@ class Shards:
         for folder, first in zip(folders, np.cumsum([0, *map(len, tables)]).tolist(), strict=False):
             if isinstance(folder, LocalFolder):
                 with suppress(DamagedFile):  # a damaged video stops only the work that needs it
-                    self.features(first)
+                    self.stored_features(first)
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -90,6 +94,27 @@ class Shards:
     @cached_property
     def has_timed_events(self) -> bool:
         return bool(((self.entries.events > 0) & ~self.entries.clip).any())
+
+    def hearing(self, hears: bool) -> Self:
+        """The same shards, whose `features` end in columns for the speech, or do not."""
+        shards = copy.copy(self)
+        shards.feature_space = with_speech(self.stored_space) if hears else self.stored_space
+        return shards
+
+    @property
+    def has_speech(self) -> bool:
+        return any("videos_with_speech" in manifest.repairs for manifest in self.manifests)
+
+    @property
+    def is_narrated(self) -> bool:
+        """Whether most of the videos that have events took them from their speech."""
+        narrated = sum(manifest.repairs.get("videos_narrated", 0) for manifest in self.manifests)
+        return narrated > 0 and 2 * narrated > int(np.count_nonzero(self.entries.events))
+
+    @property
+    def has_only_narration(self) -> bool:
+        """Whether the videos have no input at all, once the speech that is their target is hidden."""
+        return self.is_narrated and not self.stored_space.width
 
     @property
     def unknown_durations(self) -> int:
@@ -118,11 +143,18 @@ class Shards:
             self._prefetched.ask(video, partial(place.folder.start_reading, place.shard, offset, size))
 
     def features(self, index: int) -> Features:
+        """What a network trains on. A narrated video's speech is its target, so that video sounds silent."""
+        if not self.feature_space.hears:
+            return self.stored_features(index)
+        first = self.references(index)[0]
+        return hear(self.stored_features(index), () if first.narrated else first.speech, first.video.duration)
+
+    def stored_features(self, index: int) -> Features:
         features = decode_features(self._sample(index, last_use=True))
-        if features.shape[1] != self.feature_space.width:
+        if features.shape[1] != self.stored_space.width:
             raise _altered(
                 self._places[self.shard_of[index]].folder,
-                f"it gives a width of {self.feature_space.width}, and the features have {features.shape[1]}",
+                f"it gives a width of {self.stored_space.width}, and the features have {features.shape[1]}",
             )
         return features
 
@@ -160,7 +192,9 @@ class Shards:
         files, repairs, skipped = set[int](), Counter[str](), set(manifest.skipped)
         for index, (entry, references) in enumerate(zip(self.entries, self.all_references(), strict=True)):
             if entry.features.offset == 0:
-                self.features(index)  # a shard's first video shows its width, and that it is the right shard
+                self.stored_features(
+                    index
+                )  # a shard's first video shows its width, and that it is the right shard
             if entry.id in skipped:
                 raise _altered(folder, f"it lists video {entry.id} as skipped, and the index has it")
             repairs["videos_untimed"] += entry.untimed
@@ -176,10 +210,10 @@ class Shards:
 
     def _open(self, folder: Folder, manifest: Manifest) -> Entries:
         """Check one folder, note where its shards are, and return its table."""
-        if manifest.feature_space != self.feature_space:
+        if manifest.feature_space != self.stored_space:
             raise EventcapError(
                 f"{folder.label} holds features from {manifest.feature_space}, and {self._folders[0].label} "
-                f"from {self.feature_space}. Shards used together need the same features."
+                f"from {self.stored_space}. Shards used together need the same features."
             )
         if any(shard.index >= len(manifest.indexes) for shard in manifest.shards):
             raise _altered(folder, "it gives a shard an index that it does not list")
@@ -251,7 +285,7 @@ def _check_against_table(folder: Folder, manifest: Manifest, entries: Entries) -
     if not len(entries) == manifest.videos == ends[-1]:
         raise _altered(folder, "its counts of videos are not the index's")
     width, smallest = manifest.feature_space.width, entries[int(entries.records["features"]["size"].argmin())]
-    if not 0 < width * BYTES_A_VALUE <= smallest.features.size:
+    if manifest.feature_space != NO_FEATURES and not 0 < width * BYTES_A_VALUE <= smallest.features.size:
         raise _altered(folder, f"its width of {width} cannot be that of video {smallest.id}")
     events, captions = (int(entries.records[name].sum()) for name in ("events", "captions"))
     _require_counts(folder, {"events": (manifest.events, events), "captions": (manifest.captions, captions)})

@@ -12,6 +12,7 @@ import numpy as np
 
 from eventcap.core.types import Event, Video
 from eventcap.datasets.frames import Features
+from eventcap.datasets.speech.phrases import Speech, as_speech, as_stored
 
 BYTES_A_VALUE = 2  # features are stored as float16
 _SIZE_FIELD = slice(124, 135)  # of a tar header, in octal
@@ -26,11 +27,15 @@ class Reference:
     original: Video  # as annotated, for scoring
     # The captions describe an untrimmed video's events in order, without times. It is stored as a clip.
     untimed: bool = False
+    speech: Speech = ()  # the same in all the references of a video
+    narrated: bool = False  # the events of `video` are its spoken sentences, and `original` has none
 
 
 def encode_references(references: list[Reference]) -> dict[str, Any]:
+    first = references[0]
     return {
-        "id": references[0].video.id,
+        "id": first.video.id,
+        **({"speech": as_stored(first.speech), "narrated": first.narrated} if first.speech else {}),
         "references": [
             {
                 "file": reference.file,
@@ -56,9 +61,15 @@ def decode_references(content: bytes) -> list[Reference]:
         parsed = tuple(Event(event["start"], event["end"], tuple(event["captions"])) for event in events)
         return Video(sample["id"], reference["duration"], parsed, reference["clip"])
 
+    speech = as_speech(sample["speech"]) if "speech" in sample else ()
     return [
         Reference(
-            each["file"], video(each, each["events"]), video(each, each["original_events"]), each["untimed"]
+            each["file"],
+            video(each, each["events"]),
+            video(each, each["original_events"]),
+            each["untimed"],
+            speech,
+            sample.get("narrated", False),
         )
         for each in sample["references"]
     ]

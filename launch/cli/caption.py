@@ -41,8 +41,10 @@ def caption(
         describer: Without a model, the vision-language model that describes the events: a name on
             huggingface.co, or a folder. The default is SmolVLM2-500M, a 2 GB download.
         detail: Without a model, how finely to cut: 2 gives more and shorter events than 1, and 0.5 fewer.
-        speech: Without a model, transcribe the sound, and tell the describer what is said.
-        transcriber: Another Whisper model for --speech than openai/whisper-base: a name or a folder.
+        speech: Without a model, transcribe the sound, and tell the describer what is said. A model that
+            was trained with speech needs no flag.
+        transcriber: A Whisper model's name or folder. By default, the one that transcribed the model's
+            training videos, or else openai/whisper-base.
         references: Annotation files, whose events the report shows beside the model's.
         split: The split to take from references that have several.
         layout: A YAML file that says where the ids, times and captions are in --references. See docs/data.md.

@@ -25,7 +25,8 @@ def prepare(
     annotations: Annotated[tuple[str, ...], tyro.conf.arg(metavar="ANNOTATIONS...")] = (),
     /,
     *,
-    features: Annotated[list[str], tyro.conf.arg(metavar="PATH...")],
+    features: Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATH...")] = (),
+    speech: Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATH...")] = (),
     out: Path,
     split: str | None = None,
     format: Format | None = None,
@@ -38,13 +39,15 @@ def prepare(
     append: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """Turn annotations and features into WebDataset shards.
+    """Turn annotations, features and speech into WebDataset shards.
 
     Args:
         annotations: JSON, JSON Lines, CSV, .xlsx, subtitles, or a folder of them. Those about the same videos
             become several references. Without any, the text that came with the features is used.
         features: HDF5 or .npz files, folders of .npy, .npz, .pt or .pth files, or WebDataset tars of .npy by
             path, URL or brace pattern. Several kinds of features are joined along the width.
+        speech: Timed transcripts in JSON, SRT or WebVTT, or folders of them. They make --features optional.
+            By default, the speech that `extract --speech` stored with the features.
         out: The folder for the shards.
         split: The split to take: its name, or a file that lists its videos.
         format: The annotations' format. By default it is detected from the content.
@@ -60,6 +63,7 @@ def prepare(
     eventcap.prepare(
         annotations,
         features=features,
+        speech=speech,
         out=out,
         split=split,
         format=format,
@@ -98,6 +102,8 @@ def extract(
     backbone: str = "google/siglip-base-patch16-224",
     frame_rate: float = 2.0,
     batch_size: int = 32,
+    speech: bool = False,
+    transcriber: str | None = None,
     part: PartFlag = "1/1",
     overwrite: bool = False,
 ) -> None:
@@ -110,6 +116,8 @@ def extract(
         backbone: An image model's name on the Hugging Face hub, its folder, or builtin, which has no weights.
         frame_rate: Rows of features for each second of video.
         batch_size: Frames that go through the backbone together.
+        speech: Also transcribe each video's sound, with Whisper.
+        transcriber: Another Whisper model than openai/whisper-base, by name or folder. It implies --speech.
         overwrite: Replace a file at --out that is another tool's, or holds another backbone's features.
     """
     eventcap.extract(
@@ -118,6 +126,8 @@ def extract(
         backbone=backbone,
         frame_rate=frame_rate,
         batch_size=batch_size,
+        speech=speech,
+        transcriber=transcriber,
         part=part,
         overwrite=overwrite,
     )

@@ -206,7 +206,7 @@ def test_the_first_word_is_a_model_only_if_it_is_one(places, monkeypatch):
         ("hub a.mp4", "use --describer"),
         ("b.mp4 a.mp4", "The video b.mp4 does not exist"),
         ("rows.npy", "only a trained model"),
-        ("run a.mp4 --speech", "--speech is for captions without a model"),
+        ("run a.mp4 --speech", "--speech is for a model that hears"),
         ("a.mp4 --backbone builtin", "for a trained model"),
         ("a.mp4 --detail 0", "--detail"),
         ("a.mp4 --describer ./nowhere", "neither a folder"),

@@ -1,0 +1,181 @@
+"""A stage's task under --language-model: the captioner, and beside it the UEDVC network that detects."""
+
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from eventcap.core.console import say, warn
+from eventcap.core.errors import EventcapError
+from eventcap.core.types import FeatureSpace
+from eventcap.datasets.features.spaces import find_space, match_space
+from eventcap.datasets.sampling.mixture import Data, Mixture
+from eventcap.datasets.sampling.statistics import feature_statistics
+from eventcap.datasets.speech.features import NO_FEATURES, with_speech, without_speech
+from eventcap.finetune.language import LanguageCaptioning
+from eventcap.finetune.settings import FinetuneSettings, Job
+from eventcap.finetune.side_by_side import SideBySide
+from eventcap.finetune.task import Finetuning
+from eventcap.finetune.validation import make_validator
+from eventcap.launch.config import Config
+from eventcap.launch.starting_model import starting_model
+from eventcap.models.files import TrainingSet, distinct
+from eventcap.models.folder import Start, load_start
+from eventcap.models.language.captioner import LanguageCaptioner
+from eventcap.models.language.model import LanguageModel
+from eventcap.models.language.network import FrameProjection, LanguageNetwork
+from eventcap.models.uedvc.model import UedvcModel
+from eventcap.models.uedvc.network import Role
+from eventcap.pretrain.task import Pretraining
+from eventcap.training.task import Task
+
+_CAPTIONS_CHECKED = 2_000  # for characters that the language model cannot write
+
+
+def language_pretraining(config: Config, data: Data) -> SideBySide:
+    """The captioner learns from every source. A detector is pretrained too, if there are events to find."""
+    start, tasks = _Start(config, data.train), dict[str, Task[Any]]()
+    visible = data.train.only(lambda source: not source.shards.has_only_narration)
+    detector = None
+    if config.finetune.task != "captioning" and visible.has_timed_events:
+        detector = start.new_detector(visible, "pretrained")
+        tasks["detector"] = Pretraining(detector, Data(visible, data.val), config.pretrain, config.seed)
+    model = start.model(start.new_captioner(), detector or start.kept_detector())
+    captioning = LanguageCaptioning(model, data, config.pretrain, config.seed)
+    return SideBySide(model, {"captioner": captioning} | tasks, None)
+
+
+def language_finetuning(config: Config, data: Data, job: Job, settings: FinetuneSettings) -> SideBySide:
+    """Fine-tune the networks that `job` names. The model keeps the other one, if --init has it."""
+    start, tasks = _Start(config, data.train), dict[str, Task[Any]]()
+    captioner = start.kept_captioner() if job == "detection" else start.new_captioner()
+    if job == "captioning":
+        detector = start.kept_detector()
+    else:
+        data.train.require_input()
+        detector = start.new_detector(data.train, "detector")
+        own = settings if job == "detection" else settings.model_copy(update={"best_by": None})
+        tasks["detector"] = Finetuning(detector, "detection", data, own, config.seed)
+    model = start.model(captioner, detector)
+    if job == "detection":
+        return SideBySide(model, tasks, None)
+    tasks["captioner"] = LanguageCaptioning(model, data, settings, config.seed)
+    return SideBySide(model, tasks, make_validator(data.val, job, settings))
+
+
+class _Start:
+    """Makes the networks that a run starts from: new ones, or those of --init fitted to the data."""
+
+    def __init__(self, config: Config, train: Mixture) -> None:
+        assert config.language_model
+        self._config, self._train, self._source = config, train, config.language_model
+        start = load_start(config.init) if config.init else Start(None, None, config.preset, ())
+        self._detector, self._captioner, self._earlier = start.uedvc, start.captioner, start.trained_on
+        if self._captioner and self._captioner.name != Path(self._source).name:
+            raise EventcapError(
+                f"--init {config.init} has the language model {self._captioner.name}, not {self._source}. "
+                "Leave out --language-model to train on from it, or leave out --init."
+            )
+        spaces = dict.fromkeys(map(without_speech, train.feature_spaces))
+        self._frame_spaces = [space for space in spaces if space.width]
+
+    def model(self, captioner: LanguageCaptioner, detector: UedvcModel | None) -> LanguageModel:
+        hears = captioner.hears or bool(detector and detector.feature_spaces[0].hears)
+        spaces = detector.feature_spaces if detector else captioner.frame_spaces or (NO_FEATURES,)
+        if not detector and hears and with_speech(NO_FEATURES) in self._train.feature_spaces:
+            spaces = (*spaces, NO_FEATURES)
+        transcriber = next(
+            filter(None, (s.transcriber for s in (*self._train.feature_spaces, *spaces))), None
+        )
+        fitted = with_speech if hears else without_speech
+        return LanguageModel(
+            captioner=captioner,
+            detector=detector,
+            spaces=tuple(dict.fromkeys(replace(fitted(space), transcriber=transcriber) for space in spaces)),
+            preset=self._config.preset,
+            trained_on=distinct(self._earlier, TrainingSet.all_of(self._train)),
+        )
+
+    def new_detector(self, train: Mixture, role: Role) -> UedvcModel:
+        config = self._config if self._detector else self._config.model_copy(update={"init": None})
+        model = starting_model(config, train, role)
+        return replace(model, networks={role: model.networks[role]})
+
+    def kept_detector(self) -> UedvcModel | None:
+        if not (self._detector and (network := self._detector.detector)):
+            return None
+        known = set(map(without_speech, network.feature_spaces))
+        if not known.issuperset(map(without_speech, self._train.feature_spaces)):
+            say("The detector in --init cannot read these features, so the new model has none.")
+            return None
+        return replace(self._detector, networks={"detector": network})
+
+    def new_captioner(self) -> LanguageCaptioner:
+        """The captioner to train, with a projection for each of the data's kinds of features."""
+        config, settings = self._config, self._config.language
+        self._train.require_captions()
+        spaces = [] if settings.reads == "speech" else self._frame_spaces
+        hears = settings.reads != "frames" and self._train.hears
+        if not (spaces or hears):
+            missing, flag = (
+                ("speech", "--speech") if settings.reads == "speech" else ("features", "--features")
+            )
+            raise EventcapError(
+                f"language.reads is {settings.reads}, and {self._train.label} has no {missing}. "
+                f"Prepare it with {flag}."
+            )
+        if self._captioner:
+            start, pretrained = self._captioner, self._captioner.rebuilt(settings)
+        else:
+            start = LanguageCaptioner.pretrained(self._source, settings)
+            pretrained = start.network.pretrained
+        self._check_alphabet(start)
+        torch.manual_seed(config.seed)
+        network = LanguageNetwork(pretrained, [self._projection(start, space) for space in spaces])
+        if self._captioner:
+            network.context, network.scale = start.network.context, start.network.scale
+        return replace(start, network=network, settings=settings, frame_spaces=tuple(spaces), hears=hears)
+
+    def kept_captioner(self) -> LanguageCaptioner:
+        if self._captioner is None:
+            raise EventcapError(
+                "--task detection trains no captioner. Leave out --language-model, or --task."
+            )
+        for space in self._frame_spaces if self._captioner.frame_spaces else ():
+            self._match(space, self._captioner, "Fine-tune it with --task both --new-feature-space.")
+        return self._captioner
+
+    def _projection(self, start: LanguageCaptioner, space: FeatureSpace) -> FrameProjection:
+        if known := find_space(space, start.frame_spaces, self._config.ignore_feature_space):
+            return start.network.projections[start.frame_spaces.index(known)]  # type: ignore[return-value]
+        if start.frame_spaces and not self._config.new_feature_space:
+            self._match(space, start, "To teach the model new features, pass --new-feature-space.")
+        folders = [source.shards for source in self._train.sources if without_speech(source.space) == space]
+        mean, std = feature_statistics(
+            [each.hearing(False) for each in folders], self._config.model.max_frames
+        )
+        projection = FrameProjection(space.width, start.network.context.shape[1])
+        projection.mean.copy_(torch.from_numpy(mean))
+        projection.std.copy_(torch.from_numpy(std))
+        return projection
+
+    def _match(self, space: FeatureSpace, captioner: LanguageCaptioner, remedy: str) -> None:
+        user, any_name = f"the model {self._config.init}", self._config.ignore_feature_space
+        try:
+            match_space(space, captioner.frame_spaces, self._train.label, user, any_name)
+        except EventcapError as error:
+            raise EventcapError(f"{error} {remedy}") from None
+
+    def _check_alphabet(self, captioner: LanguageCaptioner) -> None:
+        captions = list(islice(self._train.captions(), _CAPTIONS_CHECKED))
+        if not (lacking := [text for text in captions if not captioner.tokenizer.can_write(text)]):
+            return
+        fault = (
+            f"{captioner.name} lacks characters of {len(lacking):,} of the first {len(captions):,} captions "
+            f"in {self._train.label}, such as {lacking[0]!r:.60}"
+        )
+        if 2 * len(lacking) > len(captions):
+            raise EventcapError(f"{fault}. Give --language-model a model of their language.")
+        warn(f"{fault}. It learns them without those characters.")
