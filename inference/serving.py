@@ -1,7 +1,7 @@
 """The requests and answers of a registered model. A request holds data, never a path or a URL.
 
-The script inside each registered version imports `Video`, `Captions` and `ServedModel` from this module. An old
-version's script may run against today's eventcap, so these names must stay here.
+The script inside each registered version imports `Video`, `Captions` and `ServedModel` from this module. An
+old version's script may run against today's eventcap, so these names must stay here.
 """
 
 from pathlib import Path
