@@ -123,7 +123,9 @@ def prepare(
             remaining = track(ids[writer.videos_done :], "prepare", len(ids) - writer.videos_done)
             samples = (videos.sample(name, earlier) for name in remaining)
             writer.write(samples, (len(earlier) if earlier else 0) + mine.number - 1, mine.count)
+            # The join needs none of this, and can use its memory.
             files.close()
+            collected.last_piece.clear()
 
             def join(parts: list[Path]) -> None:
                 if earlier and Shards([out], check_parts=False).checksum != earlier.checksum:

@@ -162,6 +162,7 @@ def scan_hdf5(path: Path, files: ExitStack) -> tuple[h5py.File, list[str], Origi
     """Open an HDF5 file in `files`. Also gives its data sets' names, and its origin if `extract` wrote it."""
     try:
         file = files.enter_context(h5py.File(path, "r"))
+        _fit_names_in_cache(file)
         names: list[str] = []
         file.visit_links(lambda name: names.append(name) if _is_dataset(file, name) else None)
     except (OSError, RuntimeError) as error:
@@ -191,6 +192,17 @@ def _hdf5_source(path: Path, files: ExitStack) -> FeatureStream:
         duration=lambda name: file[name].attrs.get("duration"),
         origin=origin,
     )
+
+
+def _fit_names_in_cache(file: h5py.File) -> None:
+    """Let HDF5's cache grow for one large block, and not for many small ones.
+
+    By default a group keeps all its names in one block, which passes the cache's usual limit of 32 MB at
+    about a million videos, and would then be read again for each of them.
+    """
+    config = file.id.get_mdc_config()
+    config.max_size, config.lower_hr_threshold = 128 * 2**20, 0
+    file.id.set_mdc_config(config)
 
 
 def _is_dataset(file: h5py.File, name: str) -> bool:

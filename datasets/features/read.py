@@ -47,6 +47,7 @@ class FeatureReader(ExitStack):
         with ExitStack() as files:
             self._sets = _as_sets(open_sources(self._paths, self._video_ids, files), self._video_ids)
             self.push(files.pop_all())
+        self.callback(self._sets.clear)  # the ids of a million videos take hundreds of megabytes
         return self
 
     def missing(self) -> dict[str, str]:

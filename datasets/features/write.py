@@ -30,6 +30,9 @@ class Transcript(Settings):
     phrases: tuple[tuple[float, float, str], ...]  # each with its start and end
 
 
+_LAYOUT = ("v108", "latest")  # since HDF5 1.8, a group can keep its names in a tree, which suits a million
+
+
 class Extracted(Settings):
     """A video's record in the journal, whose attachment is its features."""
 
@@ -108,14 +111,14 @@ class FeatureFile:
     def _opened(self, staging: Path) -> Iterator[h5py.File]:
         """The file, open for adding. What is at `out` changes only if the block finishes."""
         if self._is_kept and not _is_shared(self._out):
-            with changed_in_place(self._out) as stream, h5py.File(stream, "r+") as file:
+            with changed_in_place(self._out) as stream, h5py.File(stream, "r+", libver=_LAYOUT) as file:
                 yield file
             return
         if self._is_kept:
             shutil.copyfile(self._out, staging)
         try:
             with staging.open("r+b" if self._is_kept else "w+b") as copy:
-                with h5py.File(copy, "r+" if self._is_kept else "w") as file:
+                with h5py.File(copy, "r+" if self._is_kept else "w", libver=_LAYOUT) as file:
                     if not self._is_kept:
                         file.attrs[HEADER] = self._origin().model_dump_json()
                     yield file
