@@ -48,7 +48,7 @@ _DECODINGS: list[dict[str, Any]] = [{"beam_size": 1}, {"beam_size": 4}]
 _CONFIDENCES = (0.0, 0.05, 0.1, 0.2)
 _FIRST_WORDS = 12
 _PUBLISHED = {"corpus_cider": 106.0, "corpus_bleu_4": 8.55, "corpus_meteor": 16.93}  # Hessel et al. 2019
-_TRIAL_VIDEOS, _TRIAL_STEPS = 3, 4
+_TRIAL_VIDEOS, _TRIAL_STEPS = 3, 2
 
 
 def main(

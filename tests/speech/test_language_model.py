@@ -2,6 +2,8 @@ import gc
 import json
 import shutil
 import sys
+from contextlib import suppress
+from importlib import import_module
 from itertools import permutations
 
 import numpy as np
@@ -16,6 +18,7 @@ from eventcap.core.distributed.world import join_world
 from eventcap.core.errors import EventcapError, RunStopped
 from eventcap.core.types import Prediction
 from eventcap.inference.serving import ServedModel, Video
+from eventcap.launch.cli import main
 from eventcap.launch.stages import STAGES
 from eventcap.launch.training import open_data
 from eventcap.models.decoding.settings import DecodingSettings
@@ -160,6 +163,37 @@ def test_speech_alone_or_features_alone_are_enough(t5, tmp_path):
         eventcap.predict(tmp_path / "speech", seen)
     served = ServedModel(tmp_path / "speech/model")
     assert served.example().features is None and len(served([served.example()])) == 1
+
+
+def test_the_commands_take_speech_and_plan_a_sweep_of_the_language_model(t5, tmp_path, monkeypatch):
+    annotations, _, speech = write_stories(tmp_path, [CAPTIONS])
+    shards, trials = tmp_path / "shards", []
+    main([*map(str, ("prepare", annotations, "--speech", speech, "--out", shards))])
+
+    def stop_before_ray(run, planned, *_):
+        trials.extend(planned)
+        raise EventcapError("Planned.")
+
+    monkeypatch.setattr(import_module("eventcap.launch.run_sweep"), "conduct", stop_before_ray)
+    sweep = {"command": "finetune", "space": {"language.learning_rate": [0, 0.01]}, "best_by": "loss"}
+    flags = [
+        "--train",
+        shards,
+        "--val",
+        shards,
+        "--preset",
+        "tiny",
+        "--language-model",
+        t5,
+        "--out",
+        tmp_path / "run",
+    ]
+    with suppress(SystemExit):
+        main([*map(str, ("tune", write_json(tmp_path / "sweep.yaml", sweep), *flags))])
+    planned = [
+        (trial.config["language_model"], trial.config["language"]["learning_rate"]) for trial in trials
+    ]
+    assert planned == [(str(t5), 0), (str(t5), 0.01)]
 
 
 def test_mistakes_are_named(t5, run, stories, tmp_path):
