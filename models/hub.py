@@ -1,4 +1,4 @@
-"""Pretrained models from the Hugging Face hub or a folder. Only safetensors load, and no model's code runs."""
+"""Pretrained models from the Hugging Face hub or a folder. Only safetensors load, and no remote code."""
 
 import hashlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Colour histograms: the features in which the describer looks for change points. They cost almost nothing."""
+"""Colour histograms: the features in which the describer looks for change points. They cost very little."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
