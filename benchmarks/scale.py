@@ -7,7 +7,7 @@
     python benchmarks/scale.py extract FOLDER                    # two ranks against one
 
 FOLDER keeps the data and the shards of each size, so that a stage makes only what no earlier one has made.
-A million videos take 4 GB. It runs on Linux, each command in a new process with one thread.
+A million videos take 3 GB. It runs on Linux, each command in a new process with one thread.
 """
 
 import asyncio
@@ -200,7 +200,7 @@ def slow_server(folder: Path) -> Iterator[str]:
             server.kill()
 
 
-def measure_extract(folder: Path, tars: int = 8, videos_a_tar: int = 50) -> None:
+def measure_extract(folder: Path, tars: int = 8, videos_a_tar: int = 80) -> None:
     """Extract tars of 20-second videos with the built-in backbone. Each rank is held to one core."""
     if not (folder / f"{tars - 1}.tar").exists():
         write_video_tars(folder, tars, videos_a_tar)
