@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from helpers import make_shards, msrvtt, random_features, tiny
-from test_decoding import REQUESTS, lively, speaker, uncached_log_probabilities, uncached_score
+from test_decoding import REQUESTS, decoder, lively, uncached_log_probabilities, uncached_score
 
 import eventcap
 from eventcap.datasets.text import SPECIAL_TOKENS, Vocabulary
@@ -23,7 +23,7 @@ RARITY = Vocabulary([*SPECIAL_TOKENS, *"abcdefghijklmnopqrstuvwxyz"]).rarity
 @torch.no_grad()
 def test_samples_follow_the_models_probabilities(design):
     model = lively(design, max_words=3)
-    for request, drawn in zip(REQUESTS, sample(speaker(model), REQUESTS[:2], 100, SETTINGS), strict=False):
+    for request, drawn in zip(REQUESTS, sample(decoder(model), REQUESTS[:2], 100, SETTINGS), strict=False):
         assert drawn.total() == 100
         for each, _ in drawn.most_common(5):
             assert each.log_probability == pytest.approx(uncached_score(model, request, each.words), abs=1e-4)
@@ -36,8 +36,8 @@ def test_samples_follow_the_models_probabilities(design):
 @torch.no_grad()
 def test_a_consensus_does_not_depend_on_the_rest_of_the_batch():
     model = lively("base")
-    together = describe_by_consensus(speaker(model), REQUESTS, 16, SETTINGS)
-    alone = [describe_by_consensus(speaker(model), [each], 16, SETTINGS)[0] for each in REQUESTS]
+    together = describe_by_consensus(decoder(model), REQUESTS, 16, SETTINGS)
+    alone = [describe_by_consensus(decoder(model), [each], 16, SETTINGS)[0] for each in REQUESTS]
     assert [each.words for each in together] == [each.words for each in alone]
     assert len({each.words for each in together}) > 1
 
