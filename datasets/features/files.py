@@ -195,13 +195,15 @@ def _hdf5_source(path: Path, files: ExitStack) -> FeatureStream:
 
 
 def _fit_names_in_cache(file: h5py.File) -> None:
-    """Let HDF5's cache grow for one large block, and not for many small ones.
+    """Raise the limit of HDF5's cache as far as the file's names need, and no further.
 
-    By default a group keeps all its names in one block, which passes the cache's usual limit of 32 MB at
-    about a million videos, and would then be read again for each of them.
+    By default a group keeps all its names in one block, which passes the usual limit of 32 MB at about a
+    million videos, and would then be read again for each of them. Any spare room fills with the data sets'
+    headers, which take many times their size in memory.
     """
     config = file.id.get_mdc_config()
-    config.max_size, config.lower_hr_threshold = 128 * 2**20, 0
+    needed = h5py.h5o.get_info(file.id).meta_size.obj.heap_size + 4 * 2**20
+    config.max_size = min(max(config.max_size, needed), 128 * 2**20)  # HDF5 allows no more
     file.id.set_mdc_config(config)
 
 
