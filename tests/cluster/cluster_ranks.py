@@ -15,7 +15,7 @@ from helpers import write_json
 import eventcap
 from eventcap.core.distributed.world import join_world
 from eventcap.core.errors import EventcapError, RunStopped
-from eventcap.datasets.shards.read import Shards
+from eventcap.inference.predictor import Predictor
 
 STAGES = (0, 1, 2, 3)
 TIMEOUT_SECONDS = 16
@@ -67,9 +67,9 @@ def main(toy, folder):
     attempt("offloaded", offloaded, signalled_in_step(3))
     attempt("offloaded", offloaded)
     attempt("recipe", lambda out: eventcap.run_recipe(small(toy, 3, zero_stage=3, deepspeed=SHARED_OUT), out))
-    with patch.object(Shards, "features", autospec=True, side_effect=Shards.features) as reading:
+    with patch.object(Predictor, "predict", autospec=True, side_effect=Predictor.predict) as predicting:
         eventcap.predict(folder / "recipe", toy / "val", out=folder / "predicted.json", batch_size=2)
-    outcomes["videos predicted"] = reading.call_count
+    outcomes["videos predicted"] = sum(len(call.args[1]) for call in predicting.call_args_list)
     attempt("disagreeing", lambda out: fit_uneven(out, seed=world.rank))
 
     # In the middle of a step, so that the other rank waits in DeepSpeed's own group.

@@ -124,5 +124,5 @@ def test_a_users_deepspeed_config_reaches_deepspeed(toy, tmp_path, monkeypatch):
 def test_a_deepspeed_config_that_conflicts_is_an_error(toy, tmp_path, capsys, content, flags, cause):
     with pytest.raises(SystemExit) as stop:
         pretrain(toy, tmp_path, content, *flags)
-    [line] = capsys.readouterr().err.splitlines()
-    assert stop.value.code == 1 and cause in line
+    *_, line = capsys.readouterr().err.splitlines()  # DeepSpeed refuses only after the run is announced
+    assert stop.value.code == 1 and line.startswith("error: ") and cause in line

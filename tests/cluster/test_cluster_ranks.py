@@ -106,8 +106,7 @@ def test_two_ranks_predict_the_same_file_as_one(runs, toy, tmp_path):
     for video_id, events in theirs["results"].items():  # another number of threads may round otherwise
         expected = [event | {"confidence": pytest.approx(event["confidence"], abs=1e-5)} for event in events]
         assert ours["results"][video_id] == expected
-    # Opening the shards reads one more video, to check the manifest's width.
-    assert [outcomes(runs, rank)["videos predicted"] for rank in (0, 1)] == [4 + 1, 5 + 1]
+    assert [outcomes(runs, rank)["videos predicted"] for rank in (0, 1)] == [4, 5]
 
 
 def test_ranks_that_were_given_different_runs_are_refused(runs):

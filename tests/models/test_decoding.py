@@ -131,6 +131,8 @@ def test_cached_detection_equals_uncached(design):
     model = lively(design)
     if model.event.pointer:
         model.event.pointer.stop.bias.fill_(-5)
+        for head in (model.event.classifier, model.event.pointer.query):
+            head.weight.mul_(8)  # an unsure network gives the whole video every time, which ends its events
     found = generate_events(model, encoded(model), max_events=6)
     assert max(map(len, found)) > 1 and len(found[2]) <= 1
 

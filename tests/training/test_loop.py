@@ -77,7 +77,11 @@ def test_accumulated_steps_equal_plain_pytorch_on_the_whole_batch(toy, tmp_path,
 
     data = open_data(config)
     task = Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, config.seed)
-    optimizer, expected = torch.optim.Adam(task.module.parameters()), []
+    peak = config.pretrain.learning_rate
+    groups = [
+        {"params": weights, "factor": (rate or peak) / peak} for weights, rate in task.parameter_groups()
+    ]
+    optimizer, expected = torch.optim.Adam(groups), []
     for step in range(8):
         batch = task.batch(step, range(8))
         sums = task.loss(batch.inputs)
@@ -86,7 +90,8 @@ def test_accumulated_steps_equal_plain_pytorch_on_the_whole_batch(toy, tmp_path,
             weight.grad = torch.zeros_like(weight)  # DeepSpeed gives idle weights zeros, not None
         loss.backward()
         torch.nn.utils.clip_grad_norm_(task.module.parameters(), clip_norm or math.inf)
-        optimizer.param_groups[0]["lr"] = learning_rate(step, config.pretrain)
+        for group in optimizer.param_groups:
+            group["lr"] = group["factor"] * learning_rate(step, config.pretrain)
         optimizer.step()
         expected.append(loss.item())
     assert [record["loss"] for record in records(tmp_path)] == pytest.approx(expected, abs=1e-4)
