@@ -5,6 +5,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -154,7 +155,10 @@ class _Functions(Functions):  # type: ignore[misc]
 
     @signature({"types": []}, {"types": ["string"]})
     def _func_find(self, text: Any, pattern: str) -> str | list[str] | None:
-        match = None if text is None else re.search(pattern, str(text))
+        if text is None:
+            return None
+        # The text as written comes first, so that an id in full-width letters keeps its spelling.
+        match = re.search(pattern, str(text)) or re.search(pattern, unicodedata.normalize("NFKC", str(text)))
         return match and (list(match.groups()) if match.re.groups > 1 else match[match.re.groups])
 
     @signature({"types": ["string", "null"]})

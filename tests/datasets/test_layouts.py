@@ -185,9 +185,9 @@ def test_evaluate_takes_a_layout_and_ends_the_last_chapter_with_the_references(s
 
 
 def test_msvd_gives_english_clips_named_by_their_times(save):
-    rows = "a,3,9,1,English,A cat.\na,3,9,2,German,Eine Katze.\n"
+    rows = "a,3,9,1,English,A cat.\na,3,9,2,German,Eine Katze.\na,3,9,3,Ｅｎｇｌｉｓｈ,A pet.\n"
     [clip] = read_whole(save("videoid,start,end,WorkerID,Language,Description\n" + rows))
-    assert (clip.id, clip.duration, clip.captions) == ("a_3_9", 6, ("A cat.",))
+    assert (clip.id, clip.duration, clip.captions) == ("a_3_9", 6, ("A cat.", "A pet."))
 
 
 @pytest.mark.parametrize(
