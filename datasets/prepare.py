@@ -109,6 +109,7 @@ def prepare(
             "features": inputs.fingerprint(paths),
             "--speech": transcripts.digest.hexdigest(),
             "--feature-space": feature_space,
+            "--skip-missing": bool(missing),  # without it, the videos that have only speech are kept
             "--videos-per-shard": videos_per_shard,
             "--append": earlier and earlier.checksum,
         }

@@ -38,15 +38,20 @@ def content(folder):
     return videos, shards.counts, [facts[key] for key in ("videos", "events", "captions", "repairs")]
 
 
+def interrupted(call, monkeypatch):
+    """Make `call` fail once it has read the features of three videos."""
+    with monkeypatch.context() as patch, pytest.raises(IndexError):
+        three = [FeatureReader.read] * 3
+        patch.setattr(FeatureReader, "read", lambda *arguments: three.pop()(*arguments))
+        call()
+
+
 def test_three_parts_one_of_them_interrupted_hold_what_one_process_gives(
     whole, prepare, tmp_path, monkeypatch
 ):
     part = partial(prepare, tmp_path / "annotations.json")
     out = part(part="1/3")
-    with monkeypatch.context() as patch, pytest.raises(IndexError):
-        three = [FeatureReader.read] * 3
-        patch.setattr(FeatureReader, "read", lambda *arguments: three.pop()(*arguments))
-        part(part="3/3")
+    interrupted(partial(part, part="3/3"), monkeypatch)
     for use in (eventcap.inspect, lambda folder: Shards([folder])):
         with pytest.raises(EventcapError, match="lacks parts 2/3, 3/3"):
             use(out)
@@ -55,6 +60,14 @@ def test_three_parts_one_of_them_interrupted_hold_what_one_process_gives(
     part(part="2/3")
     part(part="3/3")
     assert content(out) == content(whole) and not (out / ".parts").exists()
+
+
+def test_a_run_is_not_resumed_with_another_choice_of_videos(prepare, tmp_path, monkeypatch):
+    annotations = write_json(tmp_path / "more.json", {"heard": entry()} | VIDEOS)
+    speech = write_json(tmp_path / "speech.json", {"heard": [{"start": 1, "end": 2, "text": "hello"}]})
+    interrupted(partial(prepare, annotations, speech=speech), monkeypatch)
+    out = prepare(annotations, speech=speech, skip_missing=True)
+    assert [each.id for each in Shards([out]).entries] == list(VIDEOS)
 
 
 def test_append_adds_only_new_videos_and_rewrites_no_shard(whole, prepare, tmp_path, capsys):
