@@ -17,6 +17,7 @@ from eventcap.core.console import say, track, warn
 from eventcap.core.distributed.parts import PARTS, find_part, working_on
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.outputs import check_folder, refuse_inputs, user_files
+from eventcap.core.store.contents import file_checksum
 from eventcap.core.types import AnyPath, Video, as_paths
 from eventcap.datasets.annotations.read import Format, Language, read_videos
 from eventcap.datasets.annotations.record import RawVideo
@@ -177,13 +178,13 @@ class _Inputs:
             yield str(tars[0]), _unsplit(chain.from_iterable(map(_text_in_tar, tars)), tars[0], read)
 
     def fingerprint(self, paths: list[Path]) -> str:
-        """A digest that changes when a file of features does, without reading the features."""
+        """A digest that changes when a file of features does. Only copies, whose times are new, are read."""
         digest, copies = hashlib.sha256(), set(self._scratch.values())
         for path in paths:
             inside = (each for each in path.rglob("*") if each.suffix in _FEATURE_SUFFIXES)
             for file in sorted(inside, key=str) if path.is_dir() else [path]:
                 status = file.stat() if file.exists() else file.lstat()
-                changed = 0 if file.parent in copies else status.st_mtime_ns
+                changed = file_checksum(file) if file.parent in copies else status.st_mtime_ns
                 digest.update(ascii((file.name, status.st_size, changed)).encode())
         return digest.hexdigest()
 

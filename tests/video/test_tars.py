@@ -161,3 +161,15 @@ def test_prepare_reads_tars_of_features_with_their_own_text_or_with_annotations(
     write_tar(tmp_path / "tars/0.tar", {"a.npy": npy(np.array([[{}]]))})
     with pytest.raises(EventcapError, match=r"video a .*not real numbers"):
         eventcap.prepare(annotations, features=tmp_path / "tars", out=tmp_path / "shards")
+
+
+def test_parts_do_not_mix_two_versions_of_a_compressed_tar(tmp_path):
+    def prepare(seed, part):
+        members = {f"{name}.npy": npy(rows) for name, rows in random_features("abcd", seed=seed).items()}
+        (tmp_path / "f.tgz").write_bytes(gzip.compress(write_tar(tmp_path / "f.tar", members).read_bytes()))
+        return eventcap.prepare(features=tmp_path / "f.tgz", out=tmp_path / "shards", part=part)
+
+    prepare(0, "1/2")
+    with pytest.raises(EventcapError, match="differs in: features"):
+        prepare(1, "2/2")
+    assert len(Shards([prepare(0, "2/2")])) == 4
