@@ -175,7 +175,7 @@ class _Inputs:
             else:
                 yield str(paths[0]), read(paths[0])
         if tars:
-            yield str(tars[0]), _unsplit(chain.from_iterable(map(_text_in_tar, tars)), tars[0], read)
+            yield str(tars[0]), _unsplit(_text_in_tars(tars), tars[0], read)
 
     def fingerprint(self, paths: list[Path]) -> str:
         """A digest that changes when a file of features does. Only copies, whose times are new, are read."""
@@ -194,9 +194,15 @@ def _with_stored_speech(paths: list[Path]) -> list[Path]:
     return [path for path in paths if path.suffix != ".tar" and is_extracted(path)]
 
 
-def _text_in_tar(tar: Path) -> Iterator[RawVideo]:
-    for sample in read_samples(tar, str(tar), [".npy"]):
-        yield read_text_files(sample.texts, f"{sample.id} in {tar}").as_annotations(sample.id)
+def _text_in_tars(tars: list[Path]) -> Iterator[RawVideo]:
+    """Several kinds of features may each carry a copy of a video's text, which counts only once."""
+    seen: set[int] = set()
+    for tar in tars:
+        for sample in read_samples(tar, str(tar), [".npy"]):
+            video = read_text_files(sample.texts, f"{sample.id} in {tar}").as_annotations(sample.id)
+            if (text := hash((video.id, video.events, video.captions))) not in seen:
+                seen.add(text)
+                yield video
 
 
 def _unsplit(videos: Iterator[RawVideo], source: object, read: partial[Any]) -> Iterator[RawVideo]:

@@ -173,3 +173,10 @@ def test_parts_do_not_mix_two_versions_of_a_compressed_tar(tmp_path):
     with pytest.raises(EventcapError, match="differs in: features"):
         prepare(1, "2/2")
     assert len(Shards([prepare(0, "2/2")])) == 4
+
+
+def test_text_that_comes_with_two_kinds_of_features_counts_once(tmp_path):
+    members = {"a.npy": npy(np.ones((4, 3))), "a.txt": b"a cat"}
+    tars = [write_tar(tmp_path / kind / "0.tar", members) for kind in ("rgb", "flow")]
+    shards = Shards([eventcap.prepare(features=tars, out=tmp_path / "shards")])
+    assert list(shards.captions()) == ["a cat"] and shards.stored_space.width == 6
