@@ -104,6 +104,9 @@ def prepare(
             collected, reader, VideoSpeech(transcripts, ids, required=bool(spoken)), feature_space
         )
         missing = videos.check_features(ids, skip_missing)
+        if len(missing) == len(ids):
+            say(f"{out} has all of the other videos already.")
+            return out
         ids = [name for name in ids if collected.is_mine(name) and name not in missing]
         settings = {
             "annotations": collected.digest.hexdigest(),
@@ -285,7 +288,7 @@ class _Videos:
             )
             self._reader.read(next(name for name in ids if name not in missing), Counter())  # for the width
         missing = {name: source for name, source in missing.items() if name not in self._speech_only}
-        _report_matching(missing, self._reader.respelled(), len(ids), skip_missing)
+        _report_matching(missing, self._reader.respelled(), len(self._collected.last_piece), skip_missing)
         return missing
 
     def sample(self, name: str, earlier: Shards | None) -> Sample:

@@ -86,6 +86,15 @@ def test_append_adds_only_new_videos_and_rewrites_no_shard(whole, prepare, tmp_p
     assert content(out) == content(whole) and not (out / ".parts").exists()
 
 
+def test_an_append_that_skipped_videos_can_be_run_again(whole, prepare, tmp_path):
+    annotations = write_json(tmp_path / "more.json", VIDEOS | {"absent": entry()})
+    for _ in range(2):
+        out = prepare(annotations, append=True, skip_missing=True)
+    assert content(out) == content(whole)
+    with pytest.raises(EventcapError, match=r"1 of 21 videos are missing .*--skip-missing"):
+        prepare(annotations, append=True)
+
+
 def test_shards_of_format_1_give_the_same_and_take_more(whole, tmp_path):
     expected, entries = content(whole), list(Shards([whole]).entries)
     manifest = json.loads((whole / "manifest.json").read_text())
