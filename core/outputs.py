@@ -18,7 +18,8 @@ from filelock import FileLock
 from eventcap.core.errors import EventcapError, name_some
 
 _WRITER_LOCK = ".writing"
-_SYSTEM_FILES = ("lost+found", ".DS_Store")
+# NFS and FUSE show a deleted file under a hidden name for as long as a process has it open.
+_NOT_THE_USERS = ("lost+found", ".DS_Store", ".nfs*", ".fuse_hidden*", ".*.partial")
 _NAME_IN_STAGING = 50  # characters kept of a name: each takes up to 4 of the 255 bytes that a name may have
 
 OwnFiles = Callable[[Path], Iterable[Path]]  # lists what eventcap itself wrote in a folder
@@ -63,7 +64,7 @@ def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 def user_files(folder: Path) -> set[Path]:
     """List a folder's entries, except system files and the partial files of killed writers."""
     found = set(folder.iterdir()) if folder.is_dir() else set()
-    return {file for file in found if file.name not in _SYSTEM_FILES and not file.match(".*.partial")}
+    return {file for file in found if not any(map(file.match, _NOT_THE_USERS))}
 
 
 def not_ours(paths: Iterable[Path]) -> EventcapError:

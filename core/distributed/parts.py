@@ -23,7 +23,7 @@ from eventcap.core.console import say, warn
 from eventcap.core.distributed.environment import find_place
 from eventcap.core.errors import EventcapError, check_format_version, name_some
 from eventcap.core.files import json_bytes, read_json
-from eventcap.core.outputs import delete, write_file
+from eventcap.core.outputs import delete, user_files, write_file
 
 PARTS = ".parts"  # the work folder: inside an output that is a folder, and beside one that is a file
 FORMAT_VERSION = 1
@@ -202,7 +202,7 @@ def require_all_parts(out: Path) -> None:
         fault = f"it lacks {_name(missing, count)}. Wait, or run the same command for each missing part"
     else:
         fault = "its parts are not joined yet. Wait, or run the same command for any one part"
-    if not (any(file != root for file in out.resolve().iterdir()) if out.is_dir() else out.exists()):
+    if not (user_files(root.parent) - {root} if out.is_dir() else out.exists()):
         raise EventcapError(f"{out} is not complete: {fault}.")
     if _holds_work(root) or _is_running(root):
         warn(f"Reading the earlier {out}, since the new one is not complete: {fault}.")

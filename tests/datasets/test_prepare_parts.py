@@ -62,6 +62,14 @@ def test_three_parts_one_of_them_interrupted_hold_what_one_process_gives(
     assert content(out) == content(whole) and not (out / ".parts").exists()
 
 
+def test_the_scratch_file_of_a_running_part_on_nfs_stops_no_other(whole, prepare, tmp_path):
+    out = prepare(tmp_path / "annotations.json", part="1/2")
+    (out / ".nfs000000000012d68700000001").touch()
+    with pytest.raises(EventcapError, match="lacks part 2/2"):
+        Shards([out])
+    assert content(prepare(tmp_path / "annotations.json", part="2/2")) == content(whole)
+
+
 def test_a_run_is_not_resumed_with_another_choice_of_videos(prepare, tmp_path, monkeypatch):
     annotations = write_json(tmp_path / "more.json", {"heard": entry()} | VIDEOS)
     speech = write_json(tmp_path / "speech.json", {"heard": [{"start": 1, "end": 2, "text": "hello"}]})
