@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from eventcap.core.errors import EventcapError
 from eventcap.core.files import json_bytes
 
 _FILE = "journal"
@@ -43,8 +44,16 @@ class Journal:
 
 
 def read_journal(folder: Path) -> Iterator[tuple[Any, bytes]]:
-    """Each whole record of the journal in a part's folder, with its attachment."""
-    return ((json.loads(text), attachment) for text, attachment, _ in _scan(folder / _FILE))
+    """Each record of the journal in a part's folder, with its attachment.
+
+    Opening a `Journal` cuts off what a kill has left, so whatever is unreadable here was damaged since.
+    """
+    path, size = folder / _FILE, 0
+    for text, attachment, end in _scan(path):
+        yield json.loads(text), attachment
+        size = end
+    if not path.exists() or path.stat().st_size != size:
+        raise EventcapError(f"The work in {folder} is missing or damaged. Run that part again.")
 
 
 def _scan(path: Path) -> Iterator[tuple[bytes, bytes, int]]:

@@ -8,7 +8,7 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, count, pairwise
+from itertools import chain, count, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -57,7 +57,7 @@ class ShardWriter:
     def __init__(self, folder: Path, most_videos: int) -> None:
         self._folder, self._most_videos = folder, most_videos
         self.videos_done = self._index_size = 0
-        for written, _ in written_shards(folder):
+        for written, _ in islice(written_shards(folder), Journal(folder).records):  # a kill may have cut one
             self.videos_done, self._index_size = self.videos_done + written.shard.videos, written.index_size
 
     def write(self, samples: Iterator[Sample], first_key: int, key_step: int) -> None:

@@ -1,5 +1,7 @@
 """Parts of one output: who does what, resuming, joining, and keeping other settings out."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -53,6 +55,16 @@ def test_the_last_part_joins_and_until_then_the_missing_are_named(tmp_path):
     assert run(out, Part(1, 3))
     assert out.read_text() == "a1 a2 a3"
     assert list(tmp_path.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda journal: journal.write_bytes(bytes(30))])
+def test_a_finished_part_whose_work_is_lost_is_not_left_out(tmp_path, damage):
+    out = tmp_path / "out"
+    run(out, Part(1, 2))
+    damage(tmp_path / "out.parts/part-1/journal")
+    with pytest.raises(EventcapError, match="part-1 is missing or damaged"):
+        run(out, Part(2, 2))
+    assert run(out, Part(1, 2)) and out.read_text() == "a1 a2"
 
 
 def test_work_with_other_settings_is_never_mixed_in(tmp_path):

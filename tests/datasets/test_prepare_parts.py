@@ -52,6 +52,8 @@ def test_three_parts_one_of_them_interrupted_hold_what_one_process_gives(
     part = partial(prepare, tmp_path / "annotations.json")
     out = part(part="1/3")
     interrupted(partial(part, part="3/3"), monkeypatch)
+    with (out / ".parts/part-3/journal").open("ab") as journal:
+        journal.write(b"half a record")
     for use in (eventcap.inspect, lambda folder: Shards([folder])):
         with pytest.raises(EventcapError, match="lacks parts 2/3, 3/3"):
             use(out)
