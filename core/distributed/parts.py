@@ -250,9 +250,10 @@ def _is_running(root: Path) -> bool:
 
 
 def _clear(root: Path) -> None:
-    """The marks go first and the plan last, so that a kill in between leaves no work that looks whole."""
+    """The marks go first, and folders are renamed before they are emptied, so no half of one is resumed."""
     for mark in [*root.glob("part-*.done"), *root.glob("*lock"), *root.glob(".*.partial")]:
         delete(mark)
-    for folder in root.glob("part-*"):
-        shutil.rmtree(folder)
+    folders = [folder.rename(root / f".{folder.name}.partial") for folder in list(root.glob("part-*"))]
     (root / _PLAN_FILE).unlink(missing_ok=True)
+    for folder in folders:
+        shutil.rmtree(folder)

@@ -72,6 +72,20 @@ def test_the_scratch_file_of_a_running_part_on_nfs_stops_no_other(whole, prepare
     assert content(prepare(tmp_path / "annotations.json", part="2/2")) == content(whole)
 
 
+def test_a_kill_while_the_work_is_deleted_leaves_none_to_resume(whole, prepare, tmp_path, monkeypatch):
+    def delete_one_shard(folder, **_):
+        if (folder / "journal").exists():
+            (folder / "shard-000000.tar").unlink()
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("shutil.rmtree", delete_one_shard)
+        patch.setattr("eventcap.core.distributed.parts.Work._stop", lambda _: None)
+        prepare(tmp_path / "annotations.json")
+    out = prepare(tmp_path / "annotations.json")
+    assert content(out) == content(whole) and not (out / ".parts").exists()
+
+
 def test_a_run_is_not_resumed_with_another_choice_of_videos(prepare, tmp_path, monkeypatch):
     annotations = write_json(tmp_path / "more.json", {"heard": entry()} | VIDEOS)
     speech = write_json(tmp_path / "speech.json", {"heard": [{"start": 1, "end": 2, "text": "hello"}]})
