@@ -205,7 +205,10 @@ def require_all_parts(out: Path) -> None:
     if not (user_files(root.parent) - {root} if out.is_dir() else out.exists()):
         raise EventcapError(f"{out} is not complete: {fault}.")
     if _holds_work(root) or _is_running(root):
-        warn(f"Reading the earlier {out}, since the new one is not complete: {fault}.")
+        warn(
+            f"Reading the earlier {out}, since the new one is not complete: {fault}. "
+            f"If you want no new one, delete {root} once no part is running."
+        )
 
 
 def _work_folder(out: Path, is_folder: bool) -> Path:
