@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from eventcap.core.console import say, track, warn
-from eventcap.core.distributed.parts import PARTS, find_part, working_on
+from eventcap.core.distributed.parts import PARTS, find_part, require_all_parts, working_on
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.outputs import check_folder, refuse_inputs, user_files
 from eventcap.core.store.contents import file_checksum
@@ -73,7 +73,8 @@ def prepare(
     a launcher the ranks share it out. After a kill, the same call resumes.
     """
     mine, out, sources, locations = find_part(part), Path(out), _listed(annotations), _listed(features)
-    spoken = as_paths(speech)
+    for path in (spoken := as_paths(speech)):
+        require_all_parts(path)
     if not (locations or spoken):
         raise EventcapError("Give at least one path with --features, or with --speech.")
     if feature_space and not locations:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import json_bytes
 from eventcap.core.outputs import write_file
@@ -80,7 +79,6 @@ def read_predictions(
 
     Where events have only starts, the last one ends at its video's length in `durations`.
     """
-    require_all_parts(Path(path))
     videos = read_whole(Path(path), Request(layout=layout, layout_is_optional=True, predictions=True))
     if timed and (untimed := [video.id for video in videos if video.captions]):
         raise EventcapError(f"{path}: video {name_some(untimed)} has no 'timestamp' of [start, end].")

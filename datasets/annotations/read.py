@@ -80,8 +80,6 @@ def read_videos(
     if format and layout:
         raise EventcapError("Give either --format or --layout, not both.")
     path = source if isinstance(source, Path) else _RECORDS
-    if isinstance(source, Path):
-        require_all_parts(source)
     videos = _Reader(Request(format, language, layout)).read(source)
     return take_split(videos, path, split, split_flag, read_whole)
 
@@ -109,6 +107,8 @@ class _Reader:
             self._layouts = list(built_in.values())
 
     def read(self, source: Path | Iterable[Mapping[str, Any]]) -> Iterator[RawVideo]:
+        if isinstance(source, Path):
+            require_all_parts(source)
         if not isinstance(source, Path):
             videos, source = self._videos(_RECORDS, record_batches(source), None), _RECORDS
         elif source.is_dir():

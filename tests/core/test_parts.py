@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import eventcap
 from eventcap.core.distributed.journal import Journal, read_journal
 from eventcap.core.distributed.parts import Part, find_part, require_all_parts, working_on
 from eventcap.core.errors import EventcapError
+from eventcap.datasets.annotations.read import read_annotations
 
 
 def run(out, part, model="a", finish=True, **options):
@@ -65,6 +67,13 @@ def test_a_finished_part_whose_work_is_lost_is_not_left_out(tmp_path, damage):
     with pytest.raises(EventcapError, match="part-1 is missing or damaged"):
         run(out, Part(2, 2))
     assert run(out, Part(1, 2)) and out.read_text() == "a1 a2"
+
+
+def test_unfinished_references_and_speech_name_their_missing_parts(tmp_path):
+    run(out := tmp_path / "out", Part(1, 2))
+    for use in (read_annotations, lambda path: eventcap.prepare(speech=path, out=tmp_path / "shards")):
+        with pytest.raises(EventcapError, match="lacks part 2/2"):
+            use(out)
 
 
 def test_work_with_other_settings_is_never_mixed_in(tmp_path):
