@@ -116,9 +116,9 @@ def caption(
 
     job = _Job(pipeline, folder, truth, span, clip, _digest(settings))
     own = {video_id for video_id in ids if mine.owns(video_id)}
-    rows = chain(*(_read_stored(each, durations, predictor, ignore_feature_space) for each in stored))
+    rows = chain(*(_read_stored(each, own, durations, predictor, ignore_feature_space) for each in stored))
     results = chain(
-        (job.from_features(*video) for video in rows if video[0] in own),
+        (job.from_features(*video) for video in rows),
         job.from_files(files, own),
     )
 
@@ -260,7 +260,7 @@ def _events_of(video: Video, duration: float) -> list[Event]:
 
 
 def _read_stored(
-    stored: StoredFeatures, durations: dict[str, float], predictor: Predictor, any_name: bool
+    stored: StoredFeatures, own: set[str], durations: dict[str, float], predictor: Predictor, any_name: bool
 ) -> Iterator[tuple[str, VideoInput]]:
     space = predictor.feature_spaces[0]
     mismatch = f"but {predictor.name} has features from {space}."
@@ -281,7 +281,8 @@ def _read_stored(
         transcripts = Transcripts([stored.path] if predictor.hears and stored.extraction else [], files)
         transcribed = set(transcripts.ids)
         predictor.check_speech(bool(transcribed), str(stored.path), "Extract it with --speech.")
-        for video_id, features, duration in track(stored.read(durations), "caption", len(stored.ids)):
+        ids = [video_id for video_id in stored.ids if video_id in own]
+        for video_id, features, duration in track(stored.read(ids, durations), "caption", len(ids)):
             if features.shape[1] != space.width and not predictor.only_hears:
                 raise EventcapError(f"{stored.path} holds features of width {features.shape[1]}, {mismatch}")
             speech = transcripts.read(video_id) if video_id in transcribed else ()

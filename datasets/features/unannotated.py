@@ -34,14 +34,14 @@ class StoredFeatures:
         if not self.ids:
             raise EventcapError(f"{path} holds no features.")
 
-    def read(self, known: Mapping[str, float]) -> Iterator[tuple[str, Features, float]]:
-        """Each video's id, features and duration. `known` has the durations that the file lacks."""
+    def read(self, ids: list[str], known: Mapping[str, float]) -> Iterator[tuple[str, Features, float]]:
+        """These videos' ids, features and durations. `known` has the durations that the file lacks."""
         with FeatureReader([self.path], self.ids) as reader:
-            durations = {name: reader.duration(name) or known.get(name, 0) for name in self.ids}
-            if unknown := [name for name in self.ids if durations[name] <= 0]:
+            durations = {name: reader.duration(name) or known.get(name, 0) for name in ids}
+            if unknown := [name for name in ids if durations[name] <= 0]:
                 raise EventcapError(
                     f"{self.path} does not say how long {name_some(unknown)} lasts. "
                     "Pass --duration SECONDS, or annotations with --references."
                 )
-            for video_id in self.ids:
+            for video_id in ids:
                 yield video_id, reader.read(video_id, Counter()), durations[video_id]

@@ -3,11 +3,13 @@
 from functools import partial
 
 import pytest
-from helpers import tiny
+from helpers import random_features, tiny, write_hdf5
 
 import eventcap
 from eventcap import EventcapError
 from eventcap.core.files import json_bytes, read_json
+from eventcap.datasets.features.read import FeatureReader
+from eventcap.datasets.shards.read import Shards
 from eventcap.inference.predictor import Predictor
 
 
@@ -33,6 +35,16 @@ def test_three_parts_one_of_them_interrupted_write_the_file_of_one_process(toy, 
     part(part="2/3")
     assert out.read_bytes() == (tmp_path / "whole.json").read_bytes()
     assert sorted(file.name for file in tmp_path.iterdir()) == ["parts.json", "whole.json"]
+
+
+def test_a_part_of_caption_reads_only_its_own_features(toy, model, tmp_path, monkeypatch):
+    width = Shards([toy / "val"]).stored_space.width
+    features = write_hdf5(tmp_path / "f.h5", random_features("abcd", width=width))
+    seen, read = [], FeatureReader.read
+    monkeypatch.setattr(FeatureReader, "read", lambda *given: seen.append(given[1]) or read(*given))
+    for part in ("1/2", "2/2"):
+        eventcap.caption(model, features, out=tmp_path / "out", duration=9, clip=True, beam_size=1, part=part)
+    assert sorted(seen) == sorted(read_json(tmp_path / "out/captions.json")["results"]) == list("abcd")
 
 
 def test_a_file_that_arrives_during_the_work_is_not_replaced(toy, model, tmp_path, monkeypatch):
