@@ -3,8 +3,8 @@
     python benchmarks/youcook2.py DATA --out FOLDER [--rows given found clips] [--trial]
 
 DATA holds youcook2/ (yc2_annotations_trainval.json, segment_speech.json and timed_speech.json) and msrvtt/
-(videodatainfo.json and features.h5). Every setting is chosen on videos held out from the training split, and
-each validation split is scored once. The same command, run again, resumes.
+(videodatainfo.json and features.h5). The checkpoint and the decoding are chosen on videos held out from the
+training split, and each validation split is scored once. The same command, run again, resumes.
 
 - given: YouCook2's validation segments, described from their speech.
 - found: its validation videos in timed_speech.json, whose events the model finds. It needs the row `given`.
@@ -16,7 +16,6 @@ the captioner trains on it, and nothing is detected from it.
 
 import json
 import random
-import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,13 +36,7 @@ from eventcap.training.settings import Precision
 Row = Literal["given", "found", "clips"]
 
 _HELD_OUT, _HELD_OUT_TIMED = 100, 40  # training videos; the timed ones are among the 100
-_CANDIDATES: list[dict[str, Any]] = [
-    {},
-    {"language.context_tokens": 0},
-    {"language.learning_rate": 3e-4},
-    {"language.dropout": 0.1},
-]
-_BATCH_SIZE, _CANDIDATE_STEPS, _MOST_STEPS = 16, 200, 2400  # an epoch of YouCook2 is about 600 steps
+_BATCH_SIZE = 16
 _DECODINGS: list[dict[str, Any]] = [{"beam_size": 1}, {"beam_size": 4}]
 _CONFIDENCES = (0.0, 0.05, 0.1, 0.2)
 _FIRST_WORDS = 12
@@ -58,19 +51,19 @@ def main(
     out: Path,
     rows: tuple[Row, ...] = ("given", "found", "clips"),
     language_model: str = "google/flan-t5-small",
-    minutes: float = 50,
+    epochs: float = 1.5,
     precision: Precision = "float32",
     trial: bool = False,
 ) -> None:
     """Args:
-    minutes: The time for the YouCook2 captioner's steps, whose number follows from the candidates' speed.
+    epochs: The YouCook2 captioner's passes over its captions.
     precision: bf16 is faster on a CPU that has instructions for it.
     trial: Run a few steps on a few videos, without Java, only to see that everything works.
     """
     bench = _Benchmark(data, out, language_model, precision, trial)
     tables = []
     if "given" in rows or "found" in rows:
-        captioner, decoding = bench.train_captioner(minutes)
+        captioner, decoding = bench.train_captioner(epochs)
         tables += [bench.given(captioner, decoding)] if "given" in rows else []
         tables += [bench.found(captioner, decoding)] if "found" in rows else []
     tables += [bench.clips()] if "clips" in rows else []
@@ -88,24 +81,13 @@ class _Benchmark:
     precision: Precision
     trial: bool
 
-    def train_captioner(self, minutes: float) -> tuple[Path, dict[str, Any]]:
-        """Choose the settings by short runs, train with the best, and choose how to decode."""
+    def train_captioner(self, epochs: float) -> tuple[Path, dict[str, Any]]:
+        """Train with the default settings, and choose how to decode."""
         train, held_out, _ = self._youcook2("segment")
-        shared = {
-            "finetune.task": "captioning",
-            "finetune.best_by": "corpus_cider",
-            "finetune.decay": "linear",
-        }
-        shared |= {"language_model": self.language_model, "finetune.batch_size": _BATCH_SIZE}
-        tried = []
-        for number, candidate in enumerate(_CANDIDATES[: 1 if self.trial else None]):
-            run = self._train(f"candidate-{number}", train, held_out, _CANDIDATE_STEPS, shared | candidate)
-            log = read_records(run / "metrics.jsonl")
-            tried.append((log[-1]["val_corpus_cider"], statistics.mean(r["seconds"] for r in log), candidate))
-            print(f"Held-out CIDEr {tried[-1][0]:.1f} with {candidate or 'the defaults'}", flush=True)
-        _, seconds_a_step, best = max(tried, key=lambda each: each[0])
-        steps = max(1, min(int(60 * minutes / seconds_a_step), _MOST_STEPS))
-        run = self._train("captioner", train, held_out, steps, shared | best, validations=3)
+        loop = {"task": "captioning", "best_by": "corpus_cider", "decay": "linear", "batch_size": _BATCH_SIZE}
+        loop |= {"epochs": epochs, "validate_every": 450}
+        settings = {f"finetune.{name}": value for name, value in loop.items()}
+        run = self._train("captioner", train, held_out, settings | {"language_model": self.language_model})
         return run, self._choose(run, held_out, _DECODINGS, "corpus_cider", given_events=True)
 
     def given(self, captioner: Path, decoding: dict[str, Any]) -> str:
@@ -121,9 +103,7 @@ class _Benchmark:
 
     def found(self, captioner: Path, decoding: dict[str, Any]) -> str:
         train, held_out, val = self._youcook2("timed")
-        run = self._train(
-            "detector", train, held_out, None, {"init": captioner, "finetune.task": "detection"}
-        )
+        run = self._train("detector", train, held_out, {"init": captioner, "finetune.task": "detection"})
         options = [decoding | {"min_confidence": each} for each in _CONFIDENCES]
         chosen = self._choose(run, held_out, options, "cider" if self.trial else "soda_c")
         title = f"YouCook2, events found by the model; {chosen}"
@@ -137,8 +117,9 @@ class _Benchmark:
         splits = training[_HELD_OUT:], training[:_HELD_OUT], val_ids
         train, held_out, val = self._prepare("msrvtt", annotations, splits, features=features)
         reports = {}
-        for name, settings in (("language", {"language_model": self.language_model}), ("words", {})):
-            run = self._train(f"msrvtt-{name}", train, held_out, None, settings)
+        language = {"language_model": self.language_model, "finetune.epochs": 1}
+        for name, settings in (("language", language), ("words", {})):
+            run = self._train(f"msrvtt-{name}", train, held_out, settings)
             chosen = self._choose(run, held_out, [*_DECODINGS, {"samples": 32}], "cider")
             reports[name] = self._score(run, val, train, **chosen)
         rivals = {"The word-level captioner": reports["words"].scores}
@@ -173,20 +154,10 @@ class _Benchmark:
                 eventcap.prepare(annotations, split=str(listing), out=folder, **inputs)
         return folders
 
-    def _train(
-        self,
-        name: str,
-        train: Path,
-        held_out: Path,
-        steps: int | None,
-        settings: dict[str, Any],
-        validations: int = 1,
-    ) -> Path:
-        """Fine-tune with the preset `small`, for its own number of steps if `steps` is None."""
+    def _train(self, name: str, train: Path, held_out: Path, settings: dict[str, Any]) -> Path:
         settings = {"finetune.precision": self.precision, "finetune.meteor": False} | settings
-        if steps := _TRIAL_STEPS if self.trial else steps:
-            every = steps if self.trial else -(-steps // validations)
-            settings |= {"finetune.steps": steps, "finetune.validate_every": every}
+        if self.trial:
+            settings |= {"finetune.steps": _TRIAL_STEPS, "finetune.epochs": None}
         run = self.out / name
         eventcap.run_finetuning(
             eventcap.load_config(train=train, val=held_out, preset="small", settings=settings, out=run), run

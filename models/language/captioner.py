@@ -156,6 +156,8 @@ def _build(config: Any, settings: LanguageSettings, folder: Path | None, **optio
             setattr(config, name, settings.dropout)
         elif name.endswith("layerdrop"):  # ZeRO 3 needs every rank to run every layer
             setattr(config, name, 0.0)
+    if getattr(config, "dense_act_fn", None) == "gelu_new":  # the same function as one fused operation
+        config.dense_act_fn = "gelu_pytorch_tanh"
     model, loading = architectures[type(config)].from_pretrained(
         folder, config=config, dtype=torch.float32, output_loading_info=True, **options
     )
