@@ -130,7 +130,8 @@ def _train(config: Config) -> tuple[float, float]:
 @torch.no_grad()
 def _loss_a_word(network: Network, examples: Examples) -> float:
     """Of every word and end marker, without smoothing, whatever share of them training masked."""
-    module, layout, total, words = network.module.eval(), CausalRows(True, 1).captioning, 0.0, 0
+    module, total, words = network.module.eval(), 0.0, 0
+    layout = CausalRows(True, 1, module.settings.next_word).captioning
     videos = range(len(examples.shards))
     for first in videos[::16]:
         rows = Rows.stack([layout(examples.whole(video), None) for video in videos[first : first + 16]])

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from numpy.random import Generator
 
 from eventcap.datasets.sampling.examples import Example
-from eventcap.datasets.text import MASK
+from eventcap.datasets.text import END, MASK, START
 from eventcap.models.uedvc.rows import (
+    NO_TARGET,
     Block,
     EventToken,
     Row,
@@ -17,6 +18,7 @@ from eventcap.models.uedvc.rows import (
     left_to_right,
     mask_beside,
     masked,
+    predicting,
 )
 from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.pretrain.masked_task import Layout
@@ -27,6 +29,7 @@ from eventcap.pretrain.masking import choose, word_sequence
 class CausalRows:
     all_targets: bool
     mask_rate: float
+    next_word: bool = False
 
     def detection(self, example: Example, rng: Generator) -> Row:
         return Row(example.features, events=self._events(example, rng), timeline=example.timeline)
@@ -47,12 +50,18 @@ class CausalRows:
 
     def _captions(self, example: Example, rng: Generator) -> list[Block]:
         return [
-            Block(
-                [caption_event(event, example.spans[event])],
-                self._with_targets(word_sequence(words), MASK, rng),
-            )
+            Block([caption_event(event, example.spans[event])], self._words(words, rng))
             for event, words in example.captions
         ]
+
+    def _words(self, words: list[int], rng: Generator) -> list[Slot]:
+        if not self.next_word:
+            return self._with_targets(word_sequence(words), MASK, rng)
+        positions, targets = range(len(words) + 1), [*words, END]
+        if not self.all_targets:
+            chosen = choose(positions, self.mask_rate, rng)
+            targets = [word if position in chosen else NO_TARGET for position, word in enumerate(targets)]
+        return list(map(predicting, [START, *words], positions, targets))
 
     def _with_targets(self, sequence: list[Slot], mask: int, rng: Generator) -> list[Slot]:
         """Any slot after the start marker can be a target, the end marker included."""
@@ -72,7 +81,7 @@ class CausalLayouts(NamedTuple):
 
 def causal_layouts(design: ModelSettings, mask_rate: float) -> CausalLayouts:
     """The kinds of batch that teach a network of this design the jobs that it does when it predicts."""
-    rows, captions = CausalRows(design.all_targets, mask_rate), {"captioning": "words"}
+    rows, captions = CausalRows(design.all_targets, mask_rate, design.next_word), {"captioning": "words"}
     events = {"detection": "spans" if design.span_scorer else "events"}
     if design.event_pointer and not design.span_scorer:
         events["stop"] = "stops"

@@ -10,6 +10,7 @@ model:
   max_words: 20
   max_vocabulary: 2000
   captions_an_event: 4
+  next_word: true
   span_scorer: true
   span_noise: 2
   train_on_windows: true

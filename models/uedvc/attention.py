@@ -83,9 +83,9 @@ class KVCache:
         return KVCache(self.tables, Keys(nothing, nothing), self.own, rows.numpy())
 
     def carry_on(self, blocks: Tensor) -> "KVCache":
-        """The cache for the next decoding step: the given blocks, each without its last slot, the [MASK]."""
-        kept = blocks.numpy()
-        own = Keys(self.own.place[kept, :-1], self.own.order[kept, :-1])
+        """The cache for the next decoding step: the given blocks, without a [MASK] that has been filled."""
+        kept, seen = blocks.numpy(), (self.own.order != UNSEEN).any(axis=0)
+        own = Keys(self.own.place[kept][:, seen], self.own.order[kept][:, seen])
         return KVCache(self.tables, own, self.frames, None if self.row is None else self.row[kept])
 
 

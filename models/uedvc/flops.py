@@ -35,7 +35,8 @@ def useful_operations(network: UEDVC, rows: Rows, vocabulary_size: int) -> float
         targets, queries = blocks.words.asked.sum(dim=1), blocks.queries.asked.sum(dim=1)
         total += encoder(settings.event_layers, events, events) + encoder(settings.text_layers, words, words)
         total += crossing(blocks.row, events + words + queries, targets + queries, want_frames=False)
-        total += width * int(targets.sum() * vocabulary_size + queries.sum() * feature_width)
+        head = vocabulary_size + width * settings.next_word
+        total += width * int(targets.sum() * head + queries.sum() * feature_width)
     if (blocks := rows.events) is not None:
         events = blocks.events.present.sum(dim=1)
         total += encoder(settings.event_layers, events, events)

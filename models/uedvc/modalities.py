@@ -142,6 +142,8 @@ class TextModality(nn.Module):
         )
         self.output_bias = nn.Parameter(torch.zeros(vocabulary_size))
         self.modality = _modality_embedding(settings.width)
+        # A word's state resembles its own embedding, so without this layer it would at first predict itself.
+        self.to_next = nn.Linear(settings.width, settings.width) if settings.next_word else nn.Identity()
 
     def forward(self, slots: Slots) -> Tensor:
         width, device = self.embedding.shape[1], self.embedding.device
@@ -151,7 +153,7 @@ class TextModality(nn.Module):
 
     def logits(self, states: Tensor) -> Tensor:
         """The logits of p(t_m | ...) in Eq. 1 and Eq. 7. The head is the word embedding."""
-        return F.linear(states, self.embedding, self.output_bias)
+        return F.linear(self.to_next(states), self.embedding, self.output_bias)
 
     @torch.no_grad()
     def grow(self, vocabulary_size: int) -> None:

@@ -50,7 +50,7 @@ class DecodingCache:
     final_frames: Tensor | None = None  # (blocks, frames, width), for `event_pointer`
 
     def carry_on(self, blocks: Tensor) -> "DecodingCache":
-        """Keep the given blocks, and forget their last slot: the [MASK] that has now been filled."""
+        """Keep the given blocks, and forget any [MASK], which has now been filled."""
         return DecodingCache(
             self.own.carry_on(blocks),
             self.cross.carry_on(blocks),

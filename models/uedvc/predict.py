@@ -27,6 +27,7 @@ from eventcap.models.uedvc.rows import (
     caption_event,
     left_to_right,
     mask_beside,
+    predicting,
 )
 
 
@@ -169,7 +170,7 @@ class UedvcDecoder:
         self, requests: Sequence[Request], prefixes: Sequence[Words], cache: DecodingCache | None
     ) -> tuple[Tensor, DecodingCache | None]:
         blocks = Blocks.stack(
-            [request.row for request in requests], list(map(_next_block, requests, prefixes))
+            [request.row for request in requests], list(map(self._next_block, requests, prefixes))
         )
         outputs = self.network.read_captions(self.video, blocks, cache)
         return outputs.word_logits, outputs.cache
@@ -177,9 +178,11 @@ class UedvcDecoder:
     def carry_on(self, cache: DecodingCache, parents: Tensor) -> DecodingCache:
         return cache.carry_on(parents)
 
-
-def _next_block(request: Request, words: Words) -> Block:
-    """The slots that are not cached yet: the newest word, a [MASK] after it, and at first the event."""
-    newest = left_to_right(Slot(words[-1] if words else START, len(words)))
-    mask = mask_beside(Slot(END, len(words) + 1), MASK)
-    return Block([] if words else [caption_event(request.number, request.span)], [newest, mask])
+    def _next_block(self, request: Request, words: Words) -> Block:
+        """The slots that are not cached yet: the newest word, any [MASK] after it, and at first the event."""
+        newest, position = words[-1] if words else START, len(words)
+        if self.network.settings.next_word:
+            slots = [predicting(newest, position, END)]
+        else:
+            slots = [left_to_right(Slot(newest, position)), mask_beside(Slot(END, position + 1), MASK)]
+        return Block([] if words else [caption_event(request.number, request.span)], slots)

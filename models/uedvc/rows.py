@@ -19,6 +19,7 @@ A slot attends to the frames, to itself, and to each slot of its block whose `or
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -89,11 +90,11 @@ class Slots(Tensors):
 
     @classmethod
     def stack(cls, runs: Sequence[Sequence[Slot]]) -> Self:
-        grid = np.empty((len(runs), max(map(len, runs)), len(Slot._fields)), dtype=np.int64)
+        lengths, fields = np.array([len(run) for run in runs]), len(Slot._fields)
+        grid = np.empty((len(runs), lengths.max(), fields), dtype=np.int64)
         grid[:] = Slot(_ABSENT, 0, order=UNSEEN)
-        for line, run in zip(grid, runs, strict=True):
-            if run:
-                line[: len(run)] = run
+        values = np.fromiter(chain.from_iterable(chain.from_iterable(runs)), np.int64)
+        grid[np.arange(grid.shape[1]) < lengths[:, None]] = values.reshape(-1, fields)
         table = torch.from_numpy(grid)
         token, position, order, horizon, target = table[..., :5].unbind(-1)
         return cls(token, position, order, horizon, target, table[..., 5:7], table[..., 7:9])
@@ -215,12 +216,17 @@ def masked(slot: Slot, shown: int) -> Slot:
 
 def left_to_right(slot: Slot) -> Slot:
     """The slot under a causal mask: it attends only to earlier positions."""
-    return slot._replace(order=slot.position, horizon=slot.position)
+    return Slot(slot.token, slot.position, slot.position, slot.position, *slot[4:])
 
 
 def mask_beside(slot: Slot, mask: int) -> Slot:
     """A [MASK] that predicts the slot from what precedes it, and that no other slot attends to."""
-    return masked(slot, mask)._replace(order=UNSEEN, horizon=slot.position - 1)
+    return Slot(mask, slot.position, UNSEEN, slot.position - 1, slot.token, 0, 0, slot.first, slot.last)
+
+
+def predicting(word: int, position: int, following: int) -> Slot:
+    """A word under a causal mask, whose own slot predicts the word that follows it."""
+    return Slot(word, position, position, position, following)
 
 
 def inside(spans: Tensor, frames: int) -> Tensor:

@@ -48,6 +48,7 @@ class ModelSettings(Settings):
     event_focus: bool = True
     shared_frames: bool = True
     all_targets: bool = True
+    next_word: bool = False  # whether a word's own slot predicts the next word, with no [MASK] after it
     standardize_features: bool = True
     clip_samples: NonNegativeInt = 64  # captions drawn for a consensus on a clip; 0 decodes it greedily
     span_scorer: bool = False  # whether events are found by scoring spans, in place of generating them
