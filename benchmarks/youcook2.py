@@ -51,7 +51,7 @@ def main(
     out: Path,
     rows: tuple[Row, ...] = ("given", "found", "clips"),
     language_model: str = "google/flan-t5-small",
-    epochs: float = 1.5,
+    epochs: float = 2,
     precision: Precision = "float32",
     trial: bool = False,
 ) -> None:
@@ -85,7 +85,7 @@ class _Benchmark:
         """Train with the default settings, and choose how to decode."""
         train, held_out, _ = self._youcook2("segment")
         loop = {"task": "captioning", "best_by": "corpus_cider", "decay": "linear", "batch_size": _BATCH_SIZE}
-        loop |= {"epochs": epochs, "validate_every": 450}
+        loop |= {"epochs": epochs, "validate_every": 600}
         settings = {f"finetune.{name}": value for name, value in loop.items()}
         run = self._train("captioner", train, held_out, settings | {"language_model": self.language_model})
         return run, self._choose(run, held_out, _DECODINGS, "corpus_cider", given_events=True)

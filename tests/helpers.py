@@ -14,6 +14,7 @@ import eventcap
 from eventcap.datasets.sampling.examples import Caption, Example
 from eventcap.models.uedvc.network import UEDVC
 from eventcap.models.uedvc.settings import ModelSettings
+from eventcap.pretrain.causal_rows import CausalRows
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
@@ -23,6 +24,7 @@ CHANGES = ("frame_positions", "event_pointer", "event_focus", "shared_frames", "
 DESIGNS = {
     "base": {},
     "paper": dict.fromkeys(CHANGES, False),
+    "next_word": {"next_word": True},
     "unshared": {"shared_frames": False},
     "shared_only": dict.fromkeys(CHANGES, False) | {"shared_frames": True},
 }
@@ -33,6 +35,11 @@ def network(design="base", **settings):
     torch.manual_seed(0)
     sizes = {"width": 16, "heads": 2, "feedforward": 32, "cross_layers": 2, "max_frames": 12, "max_words": 8}
     return UEDVC(ModelSettings(**sizes | DESIGNS[design] | settings), [WIDTH], WORDS).eval()
+
+
+def causal(model):
+    """The left-to-right rows of this network's design, with every position a target."""
+    return CausalRows(all_targets=True, mask_rate=0.15, next_word=model.settings.next_word)
 
 
 def example(frames=12, spans=((0, 4), (3, 9), (9, 12)), words=((5, 6, 7, 8), (9, 10), (11, 12, 13)), seed=0):

@@ -2,7 +2,7 @@ from itertools import combinations, product
 
 import pytest
 import torch
-from helpers import DESIGNS, WORDS, example, network
+from helpers import DESIGNS, WORDS, causal, example, network
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -56,7 +56,11 @@ def uncached_log_probabilities(model, request, words):
     """One pass over the whole caption, on its own, as in training."""
     video = VIDEOS[request.row]
     batch = Rows.stack(
-        [CAUSAL.captioning(Example("", video.features, video.spans, [Caption(request.number, words)]), None)]
+        [
+            causal(model).captioning(
+                Example("", video.features, video.spans, [Caption(request.number, words)]), None
+            )
+        ]
     )
     return model.read_captions(model.encode_video(batch, False), batch.captions).word_logits.log_softmax(
         dim=1

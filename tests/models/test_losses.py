@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import DESIGNS, WORDS, example, network
+from helpers import DESIGNS, WORDS, causal, example, network
 
 from eventcap.models.uedvc.losses import row_losses, row_targets
 from eventcap.models.uedvc.rows import NO_TARGET, EventToken, Rows
@@ -100,7 +100,10 @@ def test_eq_5_and_eq_6(layout, design):
 def test_every_weight_is_trained_by_some_loss(design):
     model = network(design)
     with torch.enable_grad():
-        for rows in (lay_out(three_modality_row, rate=0.5, vocabulary_size=WORDS), lay_out(CAUSAL.joint)):
+        for rows in (
+            lay_out(three_modality_row, rate=0.5, vocabulary_size=WORDS),
+            lay_out(causal(model).joint),
+        ):
             sum(row_losses(model, Rows.stack(rows), 0.1).losses.values()).backward()
     assert [
         name for name, weight in model.named_parameters() if weight.grad is None or not weight.grad.any()

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import DESIGNS, WORDS, example, network
+from helpers import DESIGNS, WORDS, causal, example, network
 from torch import nn
 from torch.testing import assert_close
 
-from eventcap.datasets.text import MASK
+from eventcap.datasets.text import END, MASK, START
 from eventcap.launch.config import load_config
 from eventcap.models.uedvc.network import UEDVC
 from eventcap.models.uedvc.rows import (
@@ -59,8 +59,9 @@ def unchanged(before, after):
 
 @every_design
 def test_a_word_sees_earlier_words_and_no_later_one(design):
+    model = network(design)
     before, after = (
-        read_captions(network(design), CAUSAL.captioning(example(words=[words]), None)).word_logits
+        read_captions(model, causal(model).captioning(example(words=[words]), None)).word_logits
         for words in ([5, 6, 7, 8], [5, 6, 15, 8])
     )
     assert unchanged(before, after) == [True, True, True, False, False]
@@ -102,7 +103,9 @@ def test_a_mask_beside_a_slot_equals_the_papers_mask_in_its_place(design):
 def test_a_caption_sees_no_other_caption_and_no_other_event(design):
     model, video = network(design), example()
     other = example(spans=[(0, 4), (1, 2), (9, 12)], words=[(5, 6, 7, 8), (17, 18), (11, 12, 13)])
-    before, after = (read_captions(model, CAUSAL.joint(each, None)).word_logits for each in (video, other))
+    before, after = (
+        read_captions(model, causal(model).joint(each, None)).word_logits for each in (video, other)
+    )
     assert unchanged(before, after) == [True] * 5 + [False] * 3 + [True] * 4
 
     row = pretraining_row(video)
@@ -158,7 +161,7 @@ def test_shared_rows_equal_their_captions_run_one_at_a_time(design):
     videos = [example(), example(frames=5, spans=[(0, 5), (1, 2)], words=[(14,), range(5, 12)], seed=1)]
     for rows in (
         [pretraining_row(video) for video in videos],
-        [CAUSAL.captioning(video, None) for video in videos],
+        [causal(model).captioning(video, None) for video in videos],
     ):
         together = read_captions(model, *rows)
         alone = [
@@ -228,3 +231,13 @@ def test_the_paper_preset_has_the_papers_size_and_base_has_every_change():
             25e6, rel=0.02
         )
     assert all(getattr(base, change) and not getattr(paper, change) for change in DESIGNS["paper"])
+
+
+@pytest.mark.parametrize("all_targets", [True, False])
+def test_with_next_word_each_words_slot_has_the_following_word_as_its_target(all_targets):
+    rows = CausalRows(all_targets, mask_rate=0.5, next_word=True)
+    [block] = rows.captioning(example(words=[(5, 6, 7)]), np.random.default_rng(0)).captions
+    assert [slot.token for slot in block.words] == [START, 5, 6, 7]
+    asked = {slot.token: slot.target for slot in block.words if slot.target != NO_TARGET}
+    every = {START: 5, 5: 6, 6: 7, 7: END}
+    assert asked == every if all_targets else asked and asked.items() < every.items()
