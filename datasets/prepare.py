@@ -33,7 +33,7 @@ from eventcap.datasets.shards.samples import Reference
 from eventcap.datasets.shards.write import Sample, ShardWriter
 from eventcap.datasets.speech.features import NO_FEATURES, blank_rows
 from eventcap.datasets.speech.matching import VideoSpeech, within
-from eventcap.datasets.speech.narration import narrated_events
+from eventcap.datasets.speech.narration import narrated_events, repeats
 from eventcap.datasets.speech.phrases import Speech
 from eventcap.datasets.speech.read import Transcripts
 from eventcap.datasets.tars import find_tars, local_tar, read_samples, read_text_files
@@ -310,8 +310,12 @@ class _Videos:
         by_source, speech = self._collected.video(name), self._speech.of(name)
         duration = self._duration(name, list(by_source.values()), speech, repairs)
         speech = within(speech, name, duration, repairs)
-        sentences = narrated_events(speech, duration) if self._collected.only_lists_videos else ()
-        repairs["videos_narrated"] += bool(sentences)
+        # Subtitles say what the speech says. As annotations, a model could copy them from its input.
+        narrated = self._collected.only_lists_videos or all(each.unannotated for each in by_source.values())
+        if sentences := narrated_events(speech, duration) if narrated else ():
+            repairs["videos_narrated"] += 1
+            repairs["videos_subtitles_unused"] += any(each.events for each in by_source.values())
+            by_source = {number: replace(raw, events=()) for number, raw in by_source.items()}
         repairs["videos_untimed"] += any(each.untimed for each in by_source.values())
         repairs["videos_model_labelled"] += any(each.model_labelled for each in by_source.values())
 
@@ -323,6 +327,8 @@ class _Videos:
             except EventcapError as error:
                 raise EventcapError(f"{self._collected.sources[number]}: {error}.") from None
             references.append(Reference(number, video, original, raw.untimed, speech, bool(sentences)))
+        if speech and not sentences:
+            repairs["videos_captions_spoken"] += any(repeats(each.video, speech) for each in references)
         return references
 
     def _duration(self, name: str, annotated: list[RawVideo], speech: Speech, repairs: Counter[str]) -> float:
@@ -372,6 +378,11 @@ def _report(manifest: Manifest, out: Path, earlier: Shards | None) -> None:
     for kind, meaning in REPAIRS.items():
         if kind in manifest.repairs:
             say(f"  {manifest.repairs[kind]:,} {meaning}")
+    if 2 * manifest.repairs.get("videos_captions_spoken", 0) > manifest.repairs.get("videos_with_speech", 0):
+        warn(
+            "Most captions repeat the speech, so a model would learn to copy what it hears. "
+            "If the annotations are subtitles, give them with --speech instead."
+        )
     if "durations_from_speech" in manifest.repairs and manifest.feature_space.width:
         warn(
             "Where a video runs on after its last phrase, its speech now lies on the wrong frames. "

@@ -53,7 +53,8 @@ class Text(Settings):
         # Subtitles often run past the end, and a clip may carry those of the whole video that it is cut from.
         spans = [(max(start, 0), min(end, duration or end), text) for start, end, text in self.subtitles]
         events = tuple(Event(start, end, (text,)) for start, end, text in spans if start < end)
-        return RawVideo(video_id, duration, events, None if events else self.captions or None)
+        captions = None if events else self.captions or None
+        return RawVideo(video_id, duration, events, captions, unannotated=captions is None)
 
 
 def find_tars(location: AnyPath, unless: Collection[str] = ()) -> list[str]:

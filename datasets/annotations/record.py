@@ -25,6 +25,7 @@ class RawVideo:
     model_labelled: bool = False  # a model wrote the events, and no person has corrected them
     confidences: tuple[float, ...] = ()  # of predictions: one for each event
     where: str = field(default="", compare=False)  # the place in the file, for messages
+    unannotated: bool = False  # its events, if it has any, are only the subtitles that came with the video
 
     def video(self, measured: float | None = None) -> Video:
         """With no duration here or `measured`, the video ends with its last event, or else at 1."""
@@ -73,6 +74,7 @@ def merge_pieces(pieces: Sequence[RawVideo], limited: bool = True) -> RawVideo:
             any(piece.model_labelled for piece in pieces),
             tuple(confidence for piece in pieces for confidence in piece.confidences),
             video.where,
+            all(piece.unannotated for piece in pieces),
         )
     if limited:
         _check_limits(video)

@@ -28,6 +28,8 @@ REPAIRS = {
     "durations_from_speech": "videos had no duration, and were taken to end with their last spoken phrase",
     "videos_with_speech": "videos have speech",
     "videos_narrated": "videos have no annotations, so their spoken sentences train as captioned events",
+    "videos_subtitles_unused": "videos have subtitles too, which their spoken sentences replace",
+    "videos_captions_spoken": "videos have captions that mostly repeat their speech",
     "videos_without_features": "videos have speech and no features, so their frames are blank",
     "phrases_past_end": "spoken phrases started after the end of their video, and were left out",
     "streams_aligned": "videos had streams of unequal length, which were stretched to the longest",

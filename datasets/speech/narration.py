@@ -1,6 +1,6 @@
 """Narration as labels: in a video without annotations, each spoken sentence is an event and its caption."""
 
-from eventcap.core.types import Event, Prediction
+from eventcap.core.types import Event, Prediction, Video
 from eventcap.datasets.speech.phrases import Speech
 from eventcap.datasets.text import tokenize
 
@@ -39,6 +39,14 @@ def without_target(speech: Speech, target: Event) -> list[Prediction]:
     ]
 
 
+def repeats(video: Video, speech: Speech) -> bool:
+    """Whether most of the video's captions are spoken in it word for word, as subtitles are."""
+    spoken = _runs([word for phrase in speech for word in tokenize(phrase.sentence)], _COPIED_RUN)
+    captions = (tokenize(text) for event in video.events for text in event.captions)
+    written = {run for words in captions for run in _runs(words, _COPIED_RUN)}
+    return 2 * len(written & spoken) > len(written)
+
+
 def _goes_on(sentence: Event, next_start: float) -> bool:
     [text] = sentence.captions
     is_whole = text.rstrip("\"'”’)»").endswith(_SENTENCE_ENDS) or len(tokenize(text)) >= _ENOUGH_WORDS
@@ -48,7 +56,8 @@ def _goes_on(sentence: Event, next_start: float) -> bool:
 def _share_a_run(first: list[str], second: list[str]) -> bool:
     """Whether the two have `_COPIED_RUN` words in a row in common, or all the words of the shorter one."""
     size = min(_COPIED_RUN, len(first), len(second))
-    ours, theirs = (
-        {tuple(each[n : n + size]) for n in range(len(each) - size + 1)} for each in (first, second)
-    )
-    return not ours.isdisjoint(theirs)
+    return not _runs(first, size).isdisjoint(_runs(second, size))
+
+
+def _runs(words: list[str], size: int) -> set[tuple[str, ...]]:
+    return {tuple(words[n : n + size]) for n in range(len(words) - size + 1)}

@@ -129,6 +129,17 @@ def test_narration_becomes_events_that_a_detector_cannot_hear_and_no_one_is_scor
     assert not shards.features(0)[:, 6:].any()
 
 
+@pytest.mark.parametrize(("caption", "warns"), [("now add the salt and stir", True), ("add the salt", False)])
+def test_annotations_that_repeat_the_speech_draw_a_warning(tmp_path, capsys, caption, warns):
+    phrases = [
+        {"start": 0, "end": 2, "text": "Now add the"},
+        {"start": 2, "end": 4, "text": "salt, and stir."},
+    ]
+    annotations = write_json(tmp_path / "a.json", {"a": entry(events=[(0, 4, caption)])})
+    eventcap.prepare(annotations, speech=write_json(tmp_path / "s.json", {"a": phrases}), out=tmp_path / "s")
+    assert ("learn to copy" in capsys.readouterr().err) == warns
+
+
 def test_subtitle_lines_are_joined_into_sentences():
     lines = [(0, 1, "First we"), (1, 2, "cut it."), (2, 3, "and then"), (6, 7, "♪"), (8, 12, "wait")]
     assert narrated_events(as_speech(lines), 10) == (

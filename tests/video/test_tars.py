@@ -180,3 +180,22 @@ def test_text_that_comes_with_two_kinds_of_features_counts_once(tmp_path):
     tars = [write_tar(tmp_path / kind / "0.tar", members) for kind in ("rgb", "flow")]
     shards = Shards([eventcap.prepare(features=tars, out=tmp_path / "shards")])
     assert list(shards.captions()) == ["a cat"] and shards.stored_space.width == 6
+
+
+def test_subtitles_are_narration_where_a_video_has_speech(tmp_path):
+    """As annotations, they would be targets that a model can copy from its input."""
+    members = {}
+    for name, rows in random_features(["heard", "silent"]).items():
+        facts = {"subtitles": [cue(1, 3, "add the salt")], "duration": 7}
+        members |= {f"{name}.json": facts, f"{name}.npy": npy(rows)}
+    members |= {"bare.npy": npy(rows), "titled.npy": npy(rows), "titled.txt": b"soup"}
+    phrases = [{"start": 1, "end": 3, "text": "Add the salt."}]
+    speech = write_json(tmp_path / "s.json", dict.fromkeys(["heard", "bare", "titled"], phrases))
+    out = eventcap.prepare(features=write_tar(tmp_path / "0.tar", members), speech=speech, out=tmp_path / "s")
+    shards = Shards([out]).hearing(True)
+    [heard], [silent], [bare], [titled] = shards.all_references()
+    assert heard.narrated and not shards.features(0)[:, shards.stored_space.width :].any()
+    assert heard.video.events == bare.video.events == (Event(1, 3, ("Add the salt.",)),)
+    assert heard.original.events == () and shards.manifests[0].repairs["videos_subtitles_unused"] == 1
+    assert titled.video.clip and not titled.narrated
+    assert silent.video.events == (Event(1, 3, ("add the salt",)),)
