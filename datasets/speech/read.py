@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -21,8 +22,9 @@ from eventcap.datasets.speech.phrases import Speech, StoredPhrase, as_speech, as
 _SUFFIXES = (".json", ".vtt", ".srt")
 # The key of the phrases in Whisper's own JSON, in that of transformers' pipeline, and in whisper.cpp's.
 _PHRASE_LISTS = ("segments", "chunks", "transcription")
-_AFTER_ID = re.compile(r"(\.(wav|mp3|m4a|flac|ogg|opus))?(\.[a-z]{2}(-[A-Za-z]+)?)?$")  # sound, language
+_AFTER_ID = re.compile(r"(\.(wav|mp3|m4a|flac|ogg|opus))?(\.[a-z]{2}(-\w+)*)?$")  # sound, language
 _LAYOUTS = 'Give {"VIDEO": [{"start": 1.5, "end": 4, "text": "..."}]}, Whisper\'s JSON, SRT or WebVTT'
+_NOT_SPOKEN = re.compile(r"\[[^\[\]]*\]|>>+")  # a sound such as [Music], or the mark of a new speaker
 _SECONDS_A_WORD = 0.4  # of a phrase whose end Whisper did not predict
 
 
@@ -96,17 +98,17 @@ def _files_in(folder: Path) -> Iterator[tuple[Path, Path]]:
 def _read_file(file: Path) -> dict[str | None, list[Prediction]]:
     """The speech in a file, by video id. The id is None in a file that is named after its one video."""
     text = read_text(file)
-    is_json = text.lstrip().startswith(("{", "["))
+    is_json = file.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))
     content = parse_json(text, file) if is_json else None
     try:
         if _phrase_list(content) is not None:
             return {None: read_phrases(content, "")}
-        if is_json and content:
+        if isinstance(content, dict) and content:
             return {name: read_phrases(each, f" of video {name}") for name, each in content.items()}
         if is_json or (text.strip() and not has_cues(text)):
             raise EventcapError(f"it holds no timed phrases. {_LAYOUTS}")
         cues = ((cue.start, cue.end, cue.captions[0]) for cue in read_cues(text))
-        return {None: as_speech(_checked(cue, f"the cue {cue[2]!r:.40}") for cue in cues)}
+        return {None: as_speech(_cleaned(cue, f"the cue {cue[2]!r:.40}") for cue in cues)}
     except EventcapError as error:
         raise EventcapError(f"{file}: {error}.") from None
 
@@ -137,13 +139,14 @@ def _read_phrase(phrase: Any, where: str) -> StoredPhrase:
         case _:
             raise EventcapError(f"{where} should have a start, an end and a text, and is {phrase!r:.60}")
     times = read_seconds(start, f"the start of {where}"), read_seconds(end, f"the end of {where}")
-    return _checked((*times, text), where)
+    return _cleaned((*times, text), where)
 
 
-def _checked(phrase: StoredPhrase, where: str) -> StoredPhrase:
-    start, end, _ = phrase
+def _cleaned(phrase: StoredPhrase, where: str) -> StoredPhrase:
+    """The phrase with only its spoken words, if its times are in order."""
+    start, end, text = phrase
     if end < start:
         raise EventcapError(
             f"{where} ends at {end:g} seconds, before its start at {start:g}. Correct its times"
         )
-    return phrase
+    return start, end, _NOT_SPOKEN.sub(" ", unicodedata.normalize("NFC", text))

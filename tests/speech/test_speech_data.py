@@ -1,4 +1,5 @@
 import json
+import re
 import tarfile
 from contextlib import ExitStack
 
@@ -50,6 +51,7 @@ def read(*paths):
         ("a.json", PHRASES),
         ("a.srt", SRT),
         ("a.en-US.vtt", VTT),
+        ("a.es-419.vtt", VTT.replace("è", "e\N{COMBINING GRAVE ACCENT}")),
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -58,6 +60,29 @@ def test_every_layout_gives_the_same_speech(tmp_path, name, content, encoding):
         (content if isinstance(content, str) else json.dumps(content)).encode(encoding)
     )
     assert read(tmp_path / name) == read(tmp_path) == {"a": SPOKEN}
+
+
+@pytest.mark.parametrize("name", ["a.en.vtt", "a.en.srt"])
+def test_youtubes_rolling_subtitles_give_each_spoken_word_once(tmp_path, name):
+    cues = [
+        ("01.000", "02.490", " \nAdd<00:00:01.400><c> the</c><00:00:01.800><c> crème.</c>"),
+        ("02.490", "02.500", "Add the crème.\n "),
+        ("02.500", "03.990", "Add the crème.\n[Music]"),
+        ("03.990", "04.000", "[Music]\n "),
+        ("04.000", "06.000", "[Music]\n&gt;&gt; Then<00:00:05.000><c> stir.</c>"),
+    ]
+    blocks = [f"00:00:{start} --> 00:00:{end}\n{lines}\n\n" for start, end, lines in cues]
+    srt = "".join(f"{n}\n{re.sub('<.*?>', '', block)}" for n, block in enumerate(blocks, 1))
+    text = "WEBVTT\n\n" + "".join(blocks) if name.endswith("vtt") else srt.replace("&gt;", ">")
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    assert read(tmp_path) == {"a": [(1, 2.49, "Add the crème."), SPOKEN[1]]}
+
+
+@pytest.mark.parametrize("text", ["", '// a comment\n{"a": []}'])
+def test_an_empty_or_broken_json_is_not_taken_for_silence(tmp_path, text):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(EventcapError, match=r"a\.json is not valid JSON: .* line 1"):
+        read(tmp_path)
 
 
 def test_a_folder_may_hold_all_of_whispers_outputs_but_not_two_languages(tmp_path):
