@@ -13,6 +13,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
+from eventcap.core.console import warn
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Prediction
@@ -164,6 +165,8 @@ def read_sound(path: Path) -> Iterator[Sound]:
             for piece in resampler.resample(frame):
                 position += piece.samples
                 yield piece.to_ndarray()[0]
+        if container.streams.audio and not position:
+            warn(f"The sound track of {path} cannot be decoded, so the video counts as silent.")
 
 
 def _decoded(packet: Any) -> list[av.AudioFrame]:

@@ -32,7 +32,15 @@ def test_sound_keeps_the_videos_clock(tmp_path):
     sound = np.concatenate(list(read_sound(with_sound(tmp_path / "a.mkv", np.full(44100, 8000), 44100, 3))))
     assert len(sound) / SAMPLE_RATE == pytest.approx(4, abs=0.01)
     assert np.argmax(sound > 0.1) / SAMPLE_RATE == pytest.approx(3, abs=0.01)
+
+
+def test_a_sound_track_that_cannot_be_decoded_draws_a_warning_and_a_missing_one_does_not(tmp_path, capsys):
     assert list(read_sound(write_video(tmp_path / "silent.mp4", [grey(9)]))) == []
+    assert not capsys.readouterr().err
+    video = with_sound(tmp_path / "a.mkv", np.full(SAMPLE_RATE, 8000))
+    video.write_bytes(video.read_bytes().replace(b"A_PCM/INT/LIT", b"A_NEW/INT/LIT"))  # an unknown codec
+    assert list(read_sound(video)) == []
+    assert "a.mkv cannot be decoded" in capsys.readouterr().err
 
 
 @pytest.mark.real_data
