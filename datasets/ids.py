@@ -21,8 +21,10 @@ def match_ids(wanted: Iterable[str], available: Iterable[str]) -> dict[str, str]
     Equal ids match first. The rest may differ by a video extension, by ActivityNet's `v_`, and by a
     folder that only one side names, as long as that pairs them one to one.
     """
-    wanted, available = list(wanted), set(available)
+    wanted, available = list(wanted), available.keys() if isinstance(available, dict) else set(available)
     matches = {name: name for name in wanted if name in available}
+    if len(matches) == len(wanted):  # the usual case, which for a million ids saves much memory
+        return matches
     by_stem, in_folders = defaultdict(list), defaultdict(list)
     for name in sorted(available - matches.keys()):
         by_stem[_stem(name)].append(name)

@@ -176,6 +176,7 @@ def _hdf5_source(path: Path, files: ExitStack) -> FeatureStream:
     groups = [name.rpartition("/")[0] for name in names]
     sizes, root = Counter(groups), file.id
     places = {group: name for group, name in zip(groups, names, strict=True) if group and sizes[group] == 1}
+    places.update(zip(names, names, strict=True))
 
     def load(name: str) -> Any:
         """Read a data set by h5py's low-level calls, which take a third of the time for a short video."""
@@ -187,7 +188,7 @@ def _hdf5_source(path: Path, files: ExitStack) -> FeatureStream:
 
     return FeatureStream(
         str(path),
-        places | {name: name for name in names},
+        places,
         load,
         duration=lambda name: file[name].attrs.get("duration"),
         origin=origin,
