@@ -1,6 +1,7 @@
 """What pretraining is worth, as tables and a plot. The same command, run again, resumes.
 
-    python benchmarks/pretraining.py recipe alone labels extra tasks --transfer DIR --msrvtt DIR --out FOLDER
+    python benchmarks/pretraining.py recipe alone extra tasks keeping --transfer DIR --msrvtt DIR --out FOLDER
+    python benchmarks/pretraining.py labels --transfer DIR --more-labels DIR --msrvtt DIR --out FOLDER
     python benchmarks/pretraining.py same-data stability --stitched DIR --simulated DIR --out FOLDER
 
 Each DIR of videos holds train.json, val_1.json and features.h5. That of --transfer also holds extra.txt,
@@ -9,24 +10,26 @@ which lists the clips of --msrvtt that none of its videos contains. No run sees 
 
 import json
 import math
+import shutil
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean
 from typing import Literal
 
+import safetensors.torch
 import tyro
 from matplotlib.figure import Figure
 
 import eventcap
 from eventcap.core.files import read_records
 
-Study = Literal["recipe", "alone", "labels", "extra", "tasks", "same-data", "stability"]
+Study = Literal["recipe", "alone", "labels", "extra", "tasks", "keeping", "same-data", "stability"]
 Scores = dict[str, float]
 
-_LABELLED_VIDEOS = (25, 100, 400)
+_LABELLED_VIDEOS, _TRANSFER_VIDEOS = (25, 100, 400), 100
 _COLUMNS = {"seconds": "CPU s", "recall": "Recall", "precision": "Precision", "f1": "F1", "cider": "CIDEr"}
-_MASKED = {"pretrain.generative": 0, "pretrain.lambda": 0.5}
+_MASKED = {"pretrain.generative": 0, "pretrain.lambda": 0.5, "model.next_word": False}
 
 
 @dataclass(frozen=True)
@@ -37,16 +40,19 @@ class Run:
     clips: int = 650
     pretrains: bool = True
     settings: dict[str, object] = field(default_factory=dict)
+    # Another way to fine-tune the pretrained model of the plain `Run()`, whose CPU time is then left out.
+    ending: Literal["fine-tuned", "replayed", "averaged"] | None = None
 
     @property
     def name(self) -> str:
         """The same run has the same folder in every study, and so is trained once."""
-        command = "train" if self.pretrains else "finetune"
+        command = self.ending or ("train" if self.pretrains else "finetune")
         settings = (f"{name}={value}" for name, value in sorted(self.settings.items()))
         return ",".join([command, f"videos={self.videos or 'stitched'}", f"clips={self.clips}", *settings])
 
 
 _ALONE = Run(clips=0, pretrains=False)
+_FULL = {"finetune.epochs": 40, "finetune.learning_rate": 2e-3}  # as fine-tuning alone has them
 _STUDIES: dict[Study, dict[str, Run]] = {
     "recipe": {"`train`, with the extra clips": Run(), "Fine-tuning alone": _ALONE},
     "alone": {
@@ -69,10 +75,19 @@ _STUDIES: dict[Study, dict[str, Run]] = {
         "Generative, λ = 3/4": Run(settings={"pretrain.lambda": 0.75}),
         "Generative": Run(),
         "Generative, clips not stitched": Run(settings={"stitch": False}),
-        "Generative, full fine-tuning": Run(settings={"finetune.epochs": 40, "finetune.learning_rate": 2e-3}),
         "Generative, concepts": Run(settings={"train_concepts": True}),
         "Generative, concepts averaged over folds": Run(
             settings={"train_concepts": True, "concepts.network.average_folds": True}
+        ),
+    },
+    "keeping": {
+        "10 passes at a tenth of the rate": Run(ending="fine-tuned"),
+        "One step": Run(settings={"finetune.steps": 1, "finetune.learning_rate": 1e-6}, ending="fine-tuned"),
+        "10 passes at the full rate": Run(settings=_FULL | {"finetune.epochs": 10}, ending="fine-tuned"),
+        "40 passes at the full rate": Run(settings=_FULL, ending="fine-tuned"),
+        "The same, averaged with the pretrained weights": Run(settings=_FULL, ending="averaged"),
+        "As many steps, with the clips replayed": Run(
+            settings={"finetune.steps": 125, "finetune.learning_rate": 2e-3}, ending="replayed"
         ),
     },
     "same-data": {"`train`": Run(None, 0), "Fine-tuning alone": Run(None, 0, pretrains=False)},
@@ -85,7 +100,9 @@ class Benchmark:
     out: Path
     seeds: int = 3
     transfer: Path | None = None
-    """Labelled videos. `labels` needs 400 of them, and the other studies take the first 100."""
+    """100 labelled videos, and the videos that are scored."""
+    more_labels: Path | None = None
+    """400 labelled videos of the same kind, for `labels`."""
     msrvtt: Path | None = None
     """The extra clips' videodatainfo.json and features.h5."""
     stitched: Path | None = None
@@ -108,23 +125,46 @@ class Benchmark:
             _plot(*curves, self.out / "labels.png")
 
     def _scores(self, run: Run, seed: int) -> Scores:
-        folder = self.out / f"{run.name},seed={seed}"
+        folder = self._run_folder(run, seed)
         if (result := folder / "result.json").exists():
             return json.loads(result.read_text())
+        if run.ending:
+            self._scores(Run(), seed)
         data = self._folder("transfer" if run.videos else "stitched")
-        train = [self._shards(data, "train", run.videos)]
-        if run.clips:
-            train.append(self._extra_shards(run.clips))
-        settings = {"seed": seed, "stitch": bool(run.clips)} | run.settings
-        config = eventcap.load_config(train=train, preset="small", settings=settings)
         started = time.process_time()  # a resumed run counts only its last stretch
-        model = (eventcap.run_recipe if run.pretrains else eventcap.run_finetuning)(config, folder)
+        model = self._averaged(run, seed) if run.ending == "averaged" else self._train(run, seed, data)
         seconds = time.process_time() - started
         predictions = folder / "predictions.json"
         eventcap.predict(model, self._shards(data, "val_1"), out=predictions)
         scores = eventcap.evaluate(predictions, references=data / "val_1.json", meteor=False).scores
         result.write_text(json.dumps({"seconds": seconds, **scores}))
         return json.loads(result.read_text())
+
+    def _run_folder(self, run: Run, seed: int) -> Path:
+        return self.out / f"{run.name},seed={seed}"
+
+    def _train(self, run: Run, seed: int, data: Path) -> Path:
+        labelled = self._folder("more_labels") if (run.videos or 0) > _TRANSFER_VIDEOS else data
+        train = [self._shards(labelled, "train", run.videos)]
+        if run.clips and run.ending != "fine-tuned":
+            train.append(self._extra_shards(run.clips))
+        init = self._run_folder(Run(), seed) / "pretrain" if run.ending else None
+        settings = {"seed": seed, "stitch": len(train) > 1} | run.settings
+        config = eventcap.load_config(train=train, init=init, preset="small", settings=settings)
+        command = eventcap.run_recipe if run.pretrains and not init else eventcap.run_finetuning
+        return command(config, self._run_folder(run, seed))
+
+    def _averaged(self, run: Run, seed: int) -> Path:
+        """The mean of the weights before and after fine-tuning."""
+        self._scores(tuned := replace(run, ending="fine-tuned"), seed)
+        model = self._run_folder(run, seed) / "model"
+        shutil.copytree(self._run_folder(tuned, seed) / "model", model, dirs_exist_ok=True)
+        [file], [start] = (
+            each.glob("*.safetensors") for each in (model, self._run_folder(Run(), seed) / "pretrain/model")
+        )
+        after, before = map(safetensors.torch.load_file, (file, start))
+        safetensors.torch.save_file({name: (after[name] + before[name]) / 2 for name in after}, file)
+        return model
 
     def _report_stability(self) -> None:
         train, folder = self._shards(self._folder("simulated"), "train"), self.out / "base"
@@ -158,7 +198,7 @@ class Benchmark:
 
     def _folder(self, flag: str) -> Path:
         if (folder := getattr(self, flag)) is None:
-            raise SystemExit(f"This study needs --{flag} DIR.")
+            raise SystemExit(f"This study needs --{flag.replace('_', '-')} DIR.")
         return folder
 
 
