@@ -8,7 +8,7 @@ SOURCES := __init__.py __main__.py py.typed core datasets training models video 
 # The tests start many processes, each of which would compile eventcap again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test trials versions gpu-test lint format
+.PHONY: install demo test trials versions gpu-check gpu-test lint format
 
 install: $(INSTALLED)
 
@@ -41,6 +41,12 @@ trials: $(INSTALLED)
 versions: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/test_versions.py -m slow -k environment -raP
 
+# Compares a GPU's results with the CPU's, and times it. FLAGS=--help lists the options.
+# It installs nothing, since a GPU machine often has its own build of torch and no network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(FLAGS)
+
+# The one test of the suite that needs a GPU: no training step makes the host wait for it.
 gpu-test: $(INSTALLED)
 	EVENTCAP_TEST_GPU=1 $(BIN)/pytest tests/models/test_speed.py -k on_a_gpu
 
