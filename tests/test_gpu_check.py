@@ -12,7 +12,7 @@ from importlib import import_module
 import pytest
 from helpers import ROOT, run
 
-ABSENT = ["pytest", "ray", "av", "nltk", "mlflow"]  # packages that a GPU machine may lack
+ABSENT = ["pytest", "ray", "av", "nltk", "mlflow", "pycocoevalcap"]  # a GPU machine may lack these
 
 
 @pytest.fixture

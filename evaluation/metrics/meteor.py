@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
-from pycocoevalcap.meteor.meteor import METEOR_JAR
 
 from eventcap.evaluation.metrics.java import JavaProcess, jar
 from eventcap.evaluation.metrics.tally import Array, ratio
@@ -60,6 +59,8 @@ class Meteor:
     def start(self) -> JavaProcess:
         if self._java is None:
             memory = ["-Xms1g", "-Xmx2g", "-XX:+UseParallelGC", "-XX:ParallelGCThreads=2"]
+            from pycocoevalcap.meteor.meteor import METEOR_JAR
+
             program = ["-jar", jar("meteor", METEOR_JAR), "-", "-", "-stdio", "-l", "en", "-norm"]
             self._java = JavaProcess("METEOR", [*memory, *program])
         return self._java

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
-from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test, precook
-from pycocoevalcap.rouge.rouge import Rouge
 
 from eventcap.evaluation.metrics.meteor import Pair
 from eventcap.evaluation.metrics.tally import Array
@@ -26,6 +24,8 @@ _Ngram = tuple[str, ...]
 @lru_cache(_CACHED)
 def bleu_counts(pair: Pair) -> tuple[int, ...]:
     """The two lengths, then the hypothesis's 1- to 4-grams, then how many of each are in a reference."""
+    from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
+
     hypothesis, references = pair
     counts = cook_test(hypothesis, cook_refs(references), eff="closest")
     return counts["testlen"], counts["reflen"], *counts["guess"], *counts["correct"]
@@ -42,6 +42,8 @@ def bleu_scores(counts: Array) -> Array:
 
 @lru_cache(_CACHED)
 def rouge_l(pair: Pair) -> float:
+    from pycocoevalcap.rouge.rouge import Rouge
+
     hypothesis, references = pair
     return 100 * Rouge().calc_score([hypothesis], references)
 
@@ -83,6 +85,8 @@ def cider(corpus: Sequence[Pair]) -> list[float]:
 
 @lru_cache(_CACHED)
 def _ngrams(sentence: str) -> dict[_Ngram, int]:
+    from pycocoevalcap.bleu.bleu_scorer import precook
+
     return dict(precook(sentence)[1])
 
 

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import Literal
 
-from pycocoevalcap.tokenizer.ptbtokenizer import PUNCTUATIONS, STANFORD_CORENLP_3_4_1_JAR
-
 from eventcap.evaluation.metrics.java import JavaProcess, jar
 
 TokenizerName = Literal["ptb", "nltk"]
@@ -19,6 +17,8 @@ _FENCE = "The \"'("
 
 def tokenize(sentences: Iterable[str], tokenizer: TokenizerName) -> dict[str, str]:
     """Map each sentence to its words, joined by spaces. No sentence affects another."""
+    from pycocoevalcap.tokenizer.ptbtokenizer import PUNCTUATIONS
+
     distinct = list(dict.fromkeys(sentences))
     if not distinct:
         return {}
@@ -31,6 +31,8 @@ def tokenize(sentences: Iterable[str], tokenizer: TokenizerName) -> dict[str, st
 
 
 def _split_with_ptb(lines: list[str]) -> list[str]:
+    from pycocoevalcap.tokenizer.ptbtokenizer import STANFORD_CORENLP_3_4_1_JAR
+
     # pycocoevalcap's own wrapper writes into its install folder, so its jar is run directly.
     program = ["-cp", jar("tokenizer", STANFORD_CORENLP_3_4_1_JAR), "edu.stanford.nlp.process.PTBTokenizer"]
     quick_start = ["-XX:TieredStopAtLevel=1", "-Xmx256m"]
