@@ -42,14 +42,14 @@ def warn(message: str) -> None:
     record("warning", message)
 
 
-def progress_bar() -> Progress:
+def progress_bar(time_left: bool = True) -> Progress:
     """Make a progress bar whose tasks have a `status` field. The bar is drawn only on a terminal."""
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
         MofNCompleteColumn(),
         TextColumn("{task.fields[status]}", markup=False),
-        TimeRemainingColumn(),
+        *([TimeRemainingColumn()] if time_left else []),
         console=console,
         disable=console.quiet or not console.is_terminal,
         refresh_per_second=2,

@@ -77,9 +77,9 @@ class TrainingFlags:
     timeout_minutes: float | None = None
     """End a job of several ranks if one of them is stuck for this long."""
     workers: int | None = None
-    """Data-loading processes for each rank: by default none on a CPU, and up to 4 for a GPU."""
-    precision: Literal["float32", "bf16", "fp16"] | None = None
-    """The precision of the forward and backward passes. The weights are always float32."""
+    """Data-loading processes for each rank: by default none on a CPU, and one a spare core for a GPU."""
+    precision: Literal["auto", "float32", "bf16", "fp16"] | None = None
+    """Of the forward and backward passes: by default auto, which is bf16 where that is faster."""
     zero_stage: Literal[0, 1, 2, 3] | None = None
     """What ZeRO shards over the ranks: 0 nothing, 1 the optimiser, 2 also gradients, 3 also weights."""
     deepspeed_config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None

@@ -20,6 +20,7 @@ from eventcap.finetune.settings import Job
 from eventcap.finetune.task import choose_job
 from eventcap.finetune.validation import make_validator
 from eventcap.inference.predict import predict
+from eventcap.launch.auto_precision import with_precision
 from eventcap.launch.config import Config, with_settings
 from eventcap.launch.schedule import fitted_settings
 from eventcap.launch.training import model_identity, open_data, run_folder, run_stage, training
@@ -57,6 +58,9 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
     if job == "both" and config.pretrain.detector_lambda is not None and not config.language_model:
         jobs = ["detection", "captioning"]
 
+    stages = ["concepts"] * config.train_concepts + ["pretrain", "finetune"]
+    config = with_precision(config, stages, world, None if overwrite else out)
+
     # Check now for whatever would stop fine-tuning, and not after hours of pretraining.
     for settings in (config.pretrain, config.finetune):
         BatchPlan.make(settings, world)
@@ -65,9 +69,8 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
         make_validator(data.val, each, config.finetune)
 
     # The result counts as the user's choice, so that no stage fits its schedule a second time.
-    config = with_settings(config, fitted_settings(config, sources), "The schedule")
+    config = with_settings(config, fitted_settings(config, sources, val=data.val), "The schedule")
     target = for_target_sources(config, data)
-    stages = ["concepts"] * config.train_concepts + ["pretrain", "finetune"]
     run = run_folder(config, data, out, "train", stages, overwrite)
     run = replace(run, more_outputs=[PREDICTIONS_FILE, SCORES_FILE, *_STAGE_FOLDERS])
     with run.claimed(world):

@@ -7,12 +7,13 @@ import torch
 
 from eventcap.core.console import say, warn
 from eventcap.core.distributed.environment import find_place
-from eventcap.core.distributed.world import World
+from eventcap.core.distributed.world import World, default_device
 from eventcap.core.errors import EventcapError
 from eventcap.core.settings import Settings
 from eventcap.core.types import AnyPath
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.launch import trial_rank
+from eventcap.launch.auto_precision import with_precision
 from eventcap.launch.config import Config, steps_over_epochs, with_settings
 from eventcap.launch.recipe import for_target_sources, sources_by_stage
 from eventcap.launch.schedule import fitted_settings
@@ -63,7 +64,12 @@ def run_sweep(
     with training(config, out, register, overwrite) as config:
         data = open_data(config)
         config = _for_sweeping(config, sweep, data)
-        trials = _trials(config, sweep, out, ranks)
+        # The precision is chosen once for all trials, so that their scores compare.
+        like_a_trial = World(0, 1, torch.device("cpu") if gpus == 0 else default_device())
+        config = with_precision(
+            config, stages, like_a_trial, None if overwrite else out, remote=bool(address)
+        )
+        trials = _trials(config, sweep, out, ranks, shares_gpu=0 < (resources.gpus or 0) < 1)
         run = run_folder(config, data, out, f"tune {sweep.command}", list(stages), overwrite)
         settings = run.config | {"sweep": sweep.model_dump(mode="json")}
         run = replace(run, config=settings, more_outputs=SWEEP_OUTPUTS)
@@ -80,7 +86,8 @@ def _for_sweeping(config: Config, sweep: Sweep, data: Data) -> Config:
         say("pretrain.detector_lambda is left out, so that a trial's λ decides its detection too.")
         shared["pretrain.detector_lambda"] = None
     # Trials get the same steps, unless the user gives epochs, which each trial turns into steps of its own.
-    fitted = fitted_settings(config, _sources(config, sweep.command, data), sweep.space)
+    val = None if sweep.asha else data.val  # ASHA stops trials at their validations, so it keeps them all
+    fitted = fitted_settings(config, _sources(config, sweep.command, data), sweep.space, val)
     shared |= {name: value for name, value in fitted.items() if not name.endswith(".epochs")}
     score = STAGES[stages[-1]].sweep_score
     assert score
@@ -97,14 +104,14 @@ def _sources(config: Config, command: str, data: Data) -> dict[str, Mixture]:
     return sources_by_stage(config, data) if command == "train" else {command: data.train}
 
 
-def _trials(config: Config, sweep: Sweep, out: Path, ranks: int) -> list[Trial]:
+def _trials(config: Config, sweep: Sweep, out: Path, ranks: int, shares_gpu: bool = False) -> list[Trial]:
     for name in sweep.space:
         _check_name(name, config, sweep)
     trials: dict[str, Trial] = {}
     points = sweep.points(config.seed)
     for seed in range(config.seed, config.seed + sweep.seeds):  # every point runs once before any repeats
         for point in points:
-            trial = _trial(config, sweep.command, point, seed, out, ranks)
+            trial = _trial(config, sweep.command, point, seed, out, ranks, shares_gpu)
             trials[trial.name] = trial
     if len(trials) < (asked := (sweep.trials or len(points)) * sweep.seeds):
         say(f"There are only {len(trials)} different trials, not {asked}.")
@@ -133,7 +140,9 @@ def _check_name(name: str, config: Config, sweep: Sweep) -> None:
         )
 
 
-def _trial(shared: Config, command: str, point: Point, seed: int, out: Path, ranks: int) -> Trial:
+def _trial(
+    shared: Config, command: str, point: Point, seed: int, out: Path, ranks: int, shares_gpu: bool
+) -> Trial:
     source = f"The trial with {', '.join(f'{name}={shown(value)}' for name, value in point.items())}"
     config = with_settings(shared, steps_over_epochs(point) | {"seed": seed}, source)
     # Use the parsed values, so that 1e-3 and 0.001 are the same trial.
@@ -156,7 +165,9 @@ def _trial(shared: Config, command: str, point: Point, seed: int, out: Path, ran
             "With pretrain.detector_lambda, `train` makes two networks, and a trial is judged by one. "
             "Pass --task detection or --task captioning, or --set pretrain.detector_lambda=null."
         )
-    if ranks > 1:  # record the sizes, so that one process given this config draws the same dropout
+    # Record the sizes, so that one process given this config draws the same dropout, and so that a trial
+    # with a share of a GPU does not fill all of it.
+    if ranks > 1 or shares_gpu:
         sizes = {f"{stage}.micro_batch_size": plan.micro_batch_size for stage, plan in plans.items()}
         config = with_settings(config, sizes, source)
     return Trial(

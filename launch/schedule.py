@@ -1,7 +1,7 @@
-"""Fitting a run's schedule to its data: `epochs`, and a preset's limits for small data sets."""
+"""Fitting a run's schedule to its data: `epochs`, a preset's limits for small data sets, and validation."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -9,12 +9,15 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from eventcap.core.console import say
 from eventcap.core.settings import Probability, Settings
 from eventcap.datasets.sampling.mixture import Data, Mixture
+from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.text import Vocabulary
 from eventcap.launch.config import Config, read_fitting
 from eventcap.launch.stages import STAGES
 from eventcap.models.folder import load_model
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.training.settings import LoopSettings
+
+_VALIDATION_SHARE = 0.1  # of a stage's time
 
 
 class Limit(Settings):
@@ -34,12 +37,12 @@ class Fitting(Settings):
 
 
 def fitted_settings(
-    config: Config, sources: Mapping[str, Mixture], swept: Collection[str] = ()
+    config: Config, sources: Mapping[str, Mixture], swept: Collection[str] = (), val: Shards | None = None
 ) -> dict[str, object]:
     """The settings, by dotted name, that follow from the `sources` of each stage that a command runs.
 
     Epochs become steps here, so that a run's config.yaml holds its real schedule and a resumed run keeps it.
-    `swept` names the settings that a sweep varies around `config`.
+    `swept` names the settings that a sweep varies around `config`. A large `val` is validated on less often.
     """
     free = config.unchosen()
     fitting = Fitting.parse(read_fitting(config.preset) if free else {}, f"The preset {config.preset}")
@@ -58,6 +61,12 @@ def fitted_settings(
             changeable.discard("validate_every")
         changes = _fitted(settings, epoch_rows(stage, config, train), limits.get(stage))
         fitted |= {f"{stage}.{name}": value for name, value in changes.items() if name in changeable}
+        if val and f"{stage}.validate_every" in free and not settings.patience:  # which counts validations
+            so_far = settings.model_copy(update={name: changes[name] for name in changeable & changes.keys()})
+            if every := _rarer_validation(
+                so_far, STAGES[stage].validation_cost * _rows(stage, config, [val])
+            ):
+                fitted[f"{stage}.validate_every"] = every
     if rate := fitted.get("finetune.learning_rate"):
         say(f"To keep what pretraining learns from more data, fine-tuning's learning rate is only {rate}.")
     if fitting.skip_idle_pretraining and not sweeps_pretraining and _pretraining_is_idle(config, sources):
@@ -71,8 +80,12 @@ def fitted_settings(
 
 def epoch_rows(stage: str, config: Config, train: Mixture) -> int:
     """The rows of one pass over the data: one for each annotated video, or for each caption."""
+    return _rows(stage, config, (source.shards for source in train.sources))
+
+
+def _rows(stage: str, config: Config, shards: Iterable[Shards]) -> int:
     by_caption = STAGES[stage].one_caption_a_row(config)
-    columns = (source.shards.entries for source in train.sources)
+    columns = (each.entries for each in shards)
     return max(1, sum(int(np.maximum(each.captions * by_caption, each.events > 0).sum()) for each in columns))
 
 
@@ -84,6 +97,7 @@ def announce(stage: str, config: Config, data: Data, vocabulary: Vocabulary | No
     say(
         f"{settings.steps:,} steps of {settings.batch_size:,} rows make "
         f"{passes:,.{0 if passes >= 10 else 1 if passes >= 1 else 3}f} passes over the {rows:,} {unit}."
+        + (f" It validates every {min(settings.validate_every, settings.steps):,} steps." if data.val else "")
     )
     if vocabulary is None:
         return
@@ -111,6 +125,17 @@ def _fitted(settings: LoopSettings, rows: int, limit: Limit | None) -> dict[str,
         every = math.ceil(settings.validate_every * min(1, steps / settings.steps))
         changes |= {"steps": steps, "validate_every": every}
     return changes
+
+
+def _rarer_validation(settings: LoopSettings, cost: float) -> int | None:
+    """A `validate_every` that keeps validation within its share of the time, if that of `settings` does not.
+
+    One validation takes as long as training on `cost` rows. No clock is read, so that every job of a run
+    validates at the same steps and picks the same model. The last step validates in any case.
+    """
+    allowed = settings.steps * settings.batch_size * _VALIDATION_SHARE / (1 - _VALIDATION_SHARE)
+    every = math.ceil(settings.steps / max(1, allowed // cost))
+    return every if every > settings.validate_every else None
 
 
 def _follows_extra_data(config: Config, sources: Mapping[str, Mixture]) -> bool:

@@ -26,6 +26,8 @@ class Stage(NamedTuple):
     # Chooses the score that judges a sweep's trials, given the user's choice. None if it cannot be swept.
     sweep_score: Callable[["Config", "Data", str | None], str] | None = None
     shared_settings: tuple[str, ...] = ("model", "language")  # the sections that it reads besides its own
+    # About how many rows it trains on in the time that it validates on one. Decoding and scoring add most.
+    validation_cost: float = 0.5
     # Whether a row of its batches holds a single caption, rather than a video with all its captions.
     one_caption_a_row: Callable[["Config"], bool] = lambda config: (
         bool(config.language_model) or not config.model.shared_frames
@@ -134,6 +136,7 @@ STAGES = {
             _finetuning,
             slurm_template="finetune",
             sweep_score=_finetuning_score,
+            validation_cost=2,
             one_caption_a_row=lambda config: (
                 config.finetune.task != "detection"
                 and (bool(config.language_model) or not config.model.shared_frames)
@@ -146,6 +149,7 @@ STAGES = {
             _weak_supervision,
             slurm_template="weakly",
             sweep_score=_weak_score,
+            validation_cost=2,
             shared_settings=(),
             one_caption_a_row=lambda config: not config.weakly.shared_frames,
         ),

@@ -19,6 +19,7 @@ from eventcap.datasets.features.spaces import match_space
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.datasets.shards.locations import without_secrets
 from eventcap.datasets.shards.read import Shards
+from eventcap.launch.auto_precision import with_precision
 from eventcap.launch.config import Config, class_defaults, with_settings
 from eventcap.launch.schedule import announce, fitted_settings
 from eventcap.launch.stages import STAGES
@@ -121,6 +122,7 @@ def run_task(
     rates = dict(learning_rates or {})
     with training(config, Path(out), None, overwrite) as config:
         world, data = join_world(), open_data(config)
+        config = with_precision(config, ["pretrain"], world, None if overwrite else Path(out), network)
         config = _fitted("pretrain", config, data)
         task = OwnTask(network, losses, rates, data, config.pretrain, config.model.max_frames, config.seed)
         run = run_folder(config, data, Path(out), type(network).__name__, ["pretrain"], overwrite)
@@ -140,6 +142,7 @@ def run_stage(
     """Train the stage of that name in `STAGES`."""
     with training(config, Path(out), register, overwrite) as config:
         world, data = join_world(), open_data(config)
+        config = with_precision(config, [name], world, None if overwrite else Path(out))
         config, task = STAGES[name].make_task(_fitted(name, config, data), data, Path(out))
         with closing(task):
             run = run_folder(config, data, Path(out), name, [name], overwrite)
@@ -154,7 +157,7 @@ def run_stage(
 
 
 def _fitted(stage: str, config: Config, data: Data) -> Config:
-    changes = fitted_settings(config, {stage: data.train})
+    changes = fitted_settings(config, {stage: data.train}, val=data.val)
     return with_settings(config, changes, "The schedule") if changes else config
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import zlib
 from contextlib import suppress
@@ -88,9 +89,8 @@ class Checkpoints:
         stored = _Stored.parse(read_json(path / _STATE_FILE), path / _STATE_FILE)
         return OptimizerState(stored.updates, stored.loss_scale, moments)
 
-    def save(self, state: RunState, module: nn.Module, optimizer: OptimizerState) -> None:
+    def save(self, state: RunState, weights: dict[str, Tensor], optimizer: OptimizerState) -> None:
         """Write a checkpoint, and delete older ones only when the new one is safely on the disk."""
-        weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
         with new_folder(self._path(state.step)) as staging:
             crc32 = {
                 name: _write_tensors(staging / name, tensors)
@@ -142,9 +142,17 @@ def _verified(path: Path) -> _Stored | None:
 
 
 def _write_tensors(file: Path, tensors: dict[str, Tensor]) -> int:
-    content = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
-    file.write_bytes(content)
-    return zlib.crc32(content)
+    """Write straight from the tensors. Making bytes of them first would hold the GIL, stalling training."""
+    file.touch()
+    mode = file.stat().st_mode  # safetensors makes its files private, whatever the umask
+    try:
+        safetensors.torch.save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file)
+    except safetensors.SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))
+        raise OSError(os.strerror(int(code[1])) if code else str(error)) from None
+    with suppress(OSError):  # some file systems have no permissions to set
+        file.chmod(mode)
+    return _crc32(file)
 
 
 def _read_tensors(file: Path) -> dict[str, Tensor]:

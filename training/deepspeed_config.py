@@ -27,6 +27,12 @@ _TUNABLE = (
     "steps_per_print",
     "wall_clock_breakdown",
 )
+_OF_REDUCTION = (
+    "communication_data_type",
+    "gradient_predivide_factor",
+    "prescale_gradients",
+    "comms_logger.enabled",
+)
 _REMEDIES = {
     "optimizer": "The optimiser is AdamW, set by --learning-rate and weight_decay.",
     "scheduler": "The schedule is set by warmup and decay.",
@@ -68,6 +74,24 @@ def implied_settings(config: dict[str, Any]) -> dict[str, Any]:
     precision = next((name for name in ("bf16", "fp16") if given.get(f"{name}.enabled")), None)
     implied = {"precision": precision, "zero_stage": given.get("zero_optimization.stage")}
     return {name: value for name, value in implied.items() if value is not None}
+
+
+def disables_bf16(config: dict[str, Any]) -> bool:
+    return _given(config).get("bf16.enabled") is False
+
+
+def sets_micro_batches(config: dict[str, Any]) -> bool:
+    return (
+        not _given(config)
+        .keys()
+        .isdisjoint(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"))
+    )
+
+
+def tunes_reduction(config: dict[str, Any]) -> bool:
+    """Whether a user's config says how gradients are to be reduced, which only DeepSpeed's own code obeys."""
+    given = _given(config)
+    return given.get("zero_optimization.overlap_comm") is False or any(map(given.get, _OF_REDUCTION))
 
 
 def _half_precision(settings: LoopSettings) -> dict[str, tuple[object, str]]:

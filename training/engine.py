@@ -14,14 +14,16 @@ from torch import Tensor, nn
 
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.precision import has_fast_bf16
 from eventcap.training import zero
-from eventcap.training.deepspeed_config import deepspeed_config
+from eventcap.training.deepspeed_config import deepspeed_config, tunes_reduction
 from eventcap.training.layers import GatheredLayer, gathering, layer_by_layer
+from eventcap.training.micro_batches import USUAL_MOST_ROWS
 from eventcap.training.precision import SMALLEST_SCALE, LossScale, computing_in
-from eventcap.training.settings import LoopSettings
+from eventcap.training.precision_choice import choose_precision, is_wide
+from eventcap.training.reduction import Reduction
+from eventcap.training.settings import LoopSettings, Precision
 from eventcap.training.task import Batch, ParameterGroup, Result, Task
-
-_LARGEST_CHOSEN_MICRO_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,20 @@ class BatchPlan:
     deepspeed_config: dict[str, Any]  # a config that agrees with these sizes
 
     @classmethod
-    def make(cls, settings: LoopSettings, world: World, earlier_size: int | None = None) -> "BatchPlan":
+    def make(
+        cls,
+        settings: LoopSettings,
+        world: World,
+        earlier_size: int | None = None,
+        most_rows: int = USUAL_MOST_ROWS,
+    ) -> "BatchPlan":
         """Plan the batch. A resumed run keeps its `earlier_size` if it can, since dropout depends on it."""
         share, left_over = divmod(settings.batch_size, world.size)
         if left_over:
             raise EventcapError(
                 f"--batch-size {settings.batch_size} must be a multiple of the {world.size} ranks."
             )
-        choices = (earlier_size, *range(_LARGEST_CHOSEN_MICRO_BATCH, 0, -1))
+        choices = (earlier_size, *range(min(most_rows, share), 0, -1))
         size = settings.micro_batch_size or next(size for size in choices if size and share % size == 0)
         if share % size:
             raise EventcapError(
@@ -87,6 +95,14 @@ def _optimizer_groups(groups: Sequence[ParameterGroup], settings: LoopSettings) 
     return [group for group in result if group["params"]]
 
 
+def _definite_precision(settings: LoopSettings, network: nn.Module, world: World) -> Precision:
+    """A run has replaced "auto" by now, but a benchmark may give the engine a preset's settings directly."""
+    if settings.precision != "auto":
+        return settings.precision
+    fast = all(world.gather(has_fast_bf16(world.device)))
+    return choose_precision(settings, world.device, fast, is_wide(network))[0]
+
+
 class _Objective(nn.Module):
     """A module whose forward pass returns the loss, as DeepSpeed requires.
 
@@ -126,6 +142,7 @@ class Engine:
         start: OptimizerState,
     ) -> None:
         self._task, self._settings, self._plan, self._world, self._seed = task, settings, plan, world, seed
+        self.precision = _definite_precision(settings, task.module, world)
         task.module.to(world.device)
         groups = _optimizer_groups(task.parameter_groups(), settings)
         self._weights = {name: w for name, w in task.module.named_parameters() if w.requires_grad}
@@ -144,9 +161,12 @@ class Engine:
             raise EventcapError(
                 f"DeepSpeed refuses its config: {' '.join(str(error).split()):.300}"
             ) from None
+        self._reduction = None
+        if world.size > 1 and not (settings.zero_stage or tunes_reduction(settings.deepspeed)):
+            self._reduction = Reduction(list(self._weights.values()), self._engine.data_parallel_group)
         self._restore(start)
         self._updates = start.updates
-        self.loss_scale = start.loss_scale or (LossScale() if settings.precision == "fp16" else None)
+        self.loss_scale = start.loss_scale or (LossScale() if self.precision == "fp16" else None)
         self.skipped = False  # whether the last step's fp16 gradients overflowed, so that it changed nothing
         # These hooks undo the loss scale as gradients reach the weights, so DeepSpeed sees unscaled ones.
         self._hooks = [w.register_hook(self._unscaled) for w in self._weights.values() if self.loss_scale]
@@ -178,8 +198,9 @@ class Engine:
         shares = []
         for number, batch in zip(self._plan.micro_batches, batches, strict=True):
             self._seed_dropout(step, number)
-            shares.append(self._backward(batch, dict(zip(batches[0].targets, targets, strict=True))))
-            if number != self._plan.micro_batches[-1]:  # only the last call changes the weights
+            last = number == self._plan.micro_batches[-1]
+            shares.append(self._backward(batch, dict(zip(batches[0].targets, targets, strict=True)), last))
+            if not last:  # only the last call changes the weights
                 self._engine.step()
         return torch.stack(shares), self._update()[None]
 
@@ -188,13 +209,13 @@ class Engine:
         return zero.gathered(self._weights.values())
 
     def optimizer_state(self) -> OptimizerState:
-        """Gather the optimiser's state. All ranks must call this, and only rank 0 gets the moments."""
+        """Copy the optimiser's state. All ranks must call this, and only rank 0 gets the moments."""
         moments = {}
         for name, weight in self._weights.items():
             for moment in zero.MOMENTS:
                 whole = zero.whole_moment(self._optimizer, weight, moment, self._settings.zero_stage)
                 if self._world.leads:
-                    moments[f"{moment}/{name}"] = whole.cpu()
+                    moments[f"{moment}/{name}"] = whole.to("cpu", copy=True)
         return OptimizerState(self._updates, self.loss_scale, moments)
 
     def release(self) -> None:
@@ -235,18 +256,18 @@ class Engine:
         if len(batches) == 1:  # ZeRO 3 would gather the weights for nothing
             return []
         results, device = [], self._world.device
-        with self.whole_weights(), torch.no_grad(), computing_in(self._settings.precision, device):
+        with self.whole_weights(), torch.no_grad(), computing_in(self.precision, device):
             for number, batch in zip(self._plan.micro_batches[1:], batches[1:], strict=True):
                 self._seed_dropout(step, number)
                 results.append(function(batch.inputs.to(device)))
         return results
 
-    def _backward(self, batch: Batch[Any], targets: dict[str, Tensor]) -> Tensor:
+    def _backward(self, batch: Batch[Any], targets: dict[str, Tensor], last: bool) -> Tensor:
         """Add a micro-batch's gradients. Returns its share of each loss."""
         shares: dict[str, Tensor] = {}
 
         def loss() -> Tensor | float:
-            with computing_in(self._settings.precision, self._world.device):
+            with computing_in(self.precision, self._world.device):
                 sums = self._task.loss(batch.inputs.to(self._world.device))
             shares.update({name: sums[name].float() / count for name, count in targets.items()})
             return self._task.total(shares)
@@ -256,7 +277,10 @@ class Engine:
         total = self._engine(loss, reach_all=self._settings.zero_stage > 0)
         # A lone rank has nothing to reduce, yet DeepSpeed would copy all gradients there and back.
         alone = self._world.size == 1 and not self._settings.zero_stage
-        with self._engine.no_sync() if alone else nullcontext():
+        with (
+            self._engine.no_sync() if alone or self._reduction else nullcontext(),
+            self._reduction.during_backward(total) if self._reduction and last else nullcontext(),
+        ):
             self._engine.backward(total * (undo_average * self._scale))
         return torch.stack([share.detach() for share in shares.values()]).double()
 
@@ -287,7 +311,7 @@ class Engine:
     def _not_finite(self, what: str, step: int, suspects: Iterable[Batch[Any]]) -> EventcapError:
         ours = [video_id for batch in suspects for video_id in batch.video_ids]
         videos = dict.fromkeys(video_id for part in self._world.gather(ours) for video_id in part)
-        remedy = " or --precision bf16" if self._settings.precision == "fp16" else ""
+        remedy = " or --precision bf16" if self.precision == "fp16" else ""
         return EventcapError(
             f"The {what} is not finite at step {step + 1}, on the videos {name_some(videos, most=32)}. "
             f"Training stopped, and this step was not saved. Try a lower --learning-rate{remedy}."

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from eventcap.core.distributed.environment import cores_of_rank
 from eventcap.core.distributed.stopping import shielding_children
 from eventcap.core.errors import EventcapError
 from eventcap.training.task import Batch, Task
 
-_MOST_CHOSEN_WORKERS = 4
+_MOST_CHOSEN_WORKERS = 8
 # A forked worker inherits the task. Python 3.14's default, forkserver, would pickle it with its network,
 # which fails at ZeRO 2 and 3. Other systems keep their default, since forking is unsafe there.
 _START_METHOD = "fork" if sys.platform == "linux" else None
@@ -28,20 +29,23 @@ class _Steps(Dataset[Any]):
             return error  # returned, since a worker's exception comes back buried in a traceback
 
 
+def choose_workers(device: torch.device) -> int:
+    """One for each core that the rank itself leaves free. On a CPU, the network uses them all."""
+    return min(_MOST_CHOSEN_WORKERS, max(1, cores_of_rank() - 1)) if device.type == "cuda" else 0
+
+
 def load_steps(
     task: Task[Any], steps: range, rows: list[range], workers: int | None, device: torch.device
 ) -> Generator[list[Batch[Any]], None, None]:
     """Yield each step's micro-batches, one for each range of rows. Each worker prefetches two steps."""
-    on_gpu = device.type == "cuda"
-    if workers is None:  # on a CPU, workers would only take cores from the network
-        workers = min(_MOST_CHOSEN_WORKERS, max(1, torch.get_num_threads() - 1)) if on_gpu else 0
+    workers = choose_workers(device) if workers is None else workers
     loader = DataLoader(
         _Steps(task, rows),
         batch_size=None,
         sampler=steps,
         num_workers=workers,
         multiprocessing_context=_START_METHOD if workers else None,
-        pin_memory=on_gpu,
+        pin_memory=device.type == "cuda",
     )
     with shielding_children():
         loaded = iter(loader)

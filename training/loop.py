@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
 from typing import Any
 
@@ -12,12 +12,15 @@ from eventcap.core.console import say, warn
 from eventcap.core.distributed.stopping import stop_requests
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError, RunStopped
+from eventcap.core.precision import has_fast_bf16
 from eventcap.training.checkpoints import Checkpoints, RunState
 from eventcap.training.engine import BatchPlan, Engine, OptimizerState, learning_rate
 from eventcap.training.loader import load_steps
-from eventcap.training.precision import matrix_rate, steady_memory
+from eventcap.training.micro_batches import explaining_full_memory, most_rows
+from eventcap.training.precision import matrix_rate, steady_memory, using_tf32
 from eventcap.training.reporter import Record, Report, reporting
 from eventcap.training.run_folder import RunFolder
+from eventcap.training.saving import Saver
 from eventcap.training.settings import LoopSettings
 from eventcap.training.task import Batch, Task
 from eventcap.training.zero import start_deepspeed
@@ -34,7 +37,11 @@ def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, s
     require_validation(settings, task.best_by is not None)
     start_deepspeed(world)
     world.require_same({**run.identity, "settings": settings.model_dump()})
-    with world.watched(60 * settings.timeout_minutes) as progress, run.claimed(world):
+    with (
+        world.watched(60 * settings.timeout_minutes) as progress,
+        run.claimed(world),
+        using_tf32(world.device),
+    ):
         job = _Job(task, settings, run, world, seed, progress)
         with reporting(run, job.state.step, settings, world) as report:
             job.train(report)
@@ -75,7 +82,9 @@ class _Job:
             raise EventcapError(
                 f"{run.path} is at step {self.state.step} already, past --steps {settings.steps}."
             )
-        self._plan = BatchPlan.make(settings, world, self.state.micro_batch_size)
+        rows = most_rows(task.module, settings, world)
+        self._plan = BatchPlan.make(settings, world, self.state.micro_batch_size, rows)
+        self._saver = Saver(task, run, self._checkpoints)
         world.on_leader(run.write_config)
         start = self._resume() if self.state.step else OptimizerState()
         self.engine = Engine(task, settings, self._plan, world, seed, start)
@@ -93,41 +102,54 @@ class _Job:
     def train(self, report: Report) -> None:
         if self.out_of_patience:
             return
+        steps, rows = range(self.state.step, self._settings.steps), self._plan.rows()
+        with (
+            closing(self._saver),
+            closing(
+                load_steps(self._task, steps, rows, self._settings.workers, self._world.device)
+            ) as loader,
+            nullcontext() if self._task.few_shapes else steady_memory(self.engine.precision),
+            explaining_full_memory(self._plan.micro_batch_size),
+        ):
+            self._run_steps(zip(steps, loader, strict=True), report)
+
+    def _run_steps(self, steps: Iterable[tuple[int, list[Batch[Any]]]], report: Report) -> None:
         settings = self._settings
-        steps = range(self.state.step, settings.steps)
-        started = saved = time.perf_counter()
-        loader = load_steps(self._task, steps, self._plan.rows(), settings.workers, self._world.device)
-        with closing(loader), nullcontext() if self._task.few_shapes else steady_memory(settings.precision):
-            for step, batches in zip(steps, loader, strict=True):
-                waited = time.perf_counter() - started
-                losses = self.engine.step(step, batches)
-                figures = self._task.finish_step(self._world)
-                self.state = self.state.model_copy(update={"step": step + 1})
-                self._progress()
+        recorded = asked = saved = time.perf_counter()
+        for step, batches in steps:
+            waited = time.perf_counter() - asked
+            losses = self.engine.step(step, batches)
+            figures = self._task.finish_step(self._world)
+            self.state = self.state.model_copy(update={"step": step + 1})
+            self._progress()
 
-                # Signals and clocks differ by rank, so all ranks stop or save when any one of them needs to.
-                cause = stop_requests.cause(settings.stop_after_minutes)
-                overdue = time.perf_counter() - saved > 60 * settings.checkpoint_minutes
-                done = {name: sum(getattr(b, name) for b in batches) for name in ("captions", "operations")}
-                totals = self._world.sum({"stop": bool(cause), "overdue": overdue} | done)
-                seconds = time.perf_counter() - started
-                record = self._record(batches[0], losses, totals, seconds, waited) | figures
+            # Signals and clocks differ by rank, so all ranks stop or save when any one of them needs to.
+            cause = stop_requests.cause(settings.stop_after_minutes)
+            overdue = time.perf_counter() - saved > 60 * settings.checkpoint_minutes
+            needs = {"stop": bool(cause), "overdue": overdue, "failed": self._saver.has_failed}
+            done = {name: sum(getattr(b, name) for b in batches) for name in ("captions", "operations")}
+            totals = self._world.sum(needs | done)
+            if totals["failed"]:
+                self._wait_for_save()  # which raises the save's error on every rank
 
-                last, captions = self.state.step == settings.steps, []
-                if self._task.best_by and (last or self.state.step % settings.validate_every == 0):
-                    record |= self._validation(self._task.best_by)
-                    last, captions = last or self.out_of_patience, self._task.validation_captions()
-                report(record, captions)
+            last, captions = self.state.step == settings.steps, []
+            if self._task.best_by and (last or self.state.step % settings.validate_every == 0):
+                figures = figures | self._validation(self._task.best_by)
+                last, captions = last or self.out_of_patience, self._task.validation_captions()
+            # A step is timed from the record before, so its time includes the last save and its validation.
+            before, recorded = recorded, time.perf_counter()
+            report(self._record(batches[0], losses, totals, recorded - before, waited) | figures, captions)
 
-                due = self.state.step % settings.checkpoint_every == 0 or totals["overdue"]
-                if due or last or totals["stop"] or self.state.best_step == self.state.step:
-                    self._save()
-                    saved = time.perf_counter()
+            due = self.state.step % settings.checkpoint_every == 0 or totals["overdue"]
+            if due or last or totals["stop"] or self.state.best_step == self.state.step:
+                self._save()
+                saved = time.perf_counter()
+            if last or totals["stop"]:
+                self._wait_for_save()
                 if last:
-                    break
-                if totals["stop"]:
-                    raise self._stopped(cause)
-                started = time.perf_counter()
+                    return
+                raise self._stopped(cause)
+            asked = time.perf_counter()
 
     def _resume(self) -> OptimizerState:
         step, before, now = self.state.step, self.state.micro_batch_size, self._plan.micro_batch_size
@@ -137,6 +159,8 @@ class _Job:
                 f"Micro-batches had {before} rows and now have {now}, so dropout and noise draw other "
                 "numbers than they would have. The data and their order stay the same."
             )
+        if self._settings.precision == "bf16" and not has_fast_bf16(self._world.device):
+            warn("The run keeps its precision, bf16, which is very slow without the instructions for it.")
         self._world.on_leader(self._restore_model)
         if step < self._settings.steps and self._checkpoints.has_outdated_score(step):
             self._validate_best_again()
@@ -194,32 +218,28 @@ class _Job:
     def _utilisation(self, rate: float) -> Record:
         if not rate:
             return {}
-        possible = self._world.size * matrix_rate(self._world.device, self._settings.precision)
+        possible = self._world.size * matrix_rate(self._world.device, self.engine.precision)
         return {"gflop_per_second": rate / 1e9, "utilisation": rate / possible}
 
     def _validation(self, best_by: str) -> Record:
+        started = time.perf_counter()
         with self.engine.whole_weights():
             figures = _validate(self._task, self._world, self._plan.micro_batch_size)
         self.state = _with_best(self.state, best_by, figures)
         self._progress()
-        return {f"val_{name}": value for name, value in figures.items()}
+        seconds = {"validation_seconds": time.perf_counter() - started}
+        return {f"val_{name}": value for name, value in figures.items()} | seconds
 
     def _save(self) -> None:
+        self._wait_for_save()  # so that memory holds only one copy of the state
         optimizer = self.engine.optimizer_state()
-
-        def write() -> None:
-            self._run.flush_log()
-            # Write the checkpoint last, so that this step runs again if the job dies in between. The first
-            # save is the exception, since a model without a checkpoint is taken for a finished run.
-            first = not self._run.has_model
-            if not first and self.state.best_step in (None, self.state.step):
-                self._task.save_model(self._run.model)
-            self._checkpoints.save(self.state, self._task.module, optimizer)
-            if first:
-                self._task.save_model(self._run.model)
-
         with self.engine.whole_weights():
-            self._world.on_leader(write)
+            if self._world.leads:
+                self._saver.start(self.state, optimizer)
+        self._progress()
+
+    def _wait_for_save(self) -> None:
+        self._world.on_leader(self._saver.wait)
         self._progress()
 
     def _stopped(self, cause: str | None) -> RunStopped:

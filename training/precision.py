@@ -68,6 +68,23 @@ def computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def using_tf32(device: torch.device) -> Iterator[None]:
+    """Let a GPU's tensor cores multiply float32 matrices, unless the user's program has decided on that."""
+    matmul = torch.backends.cuda.matmul
+    if device.type != "cuda" or matmul.fp32_precision != "none":
+        yield
+        return
+    matmul.allow_tf32 = (
+        True  # this older switch sets the newer one too, and torch refuses them if they differ
+    )
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = False
+        matmul.fp32_precision = "none"
+
+
 def steady_memory(precision: Precision) -> AbstractContextManager[None]:
     """Keep memory from creeping while a CPU trains on batches of ever new shapes.
 

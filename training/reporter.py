@@ -12,6 +12,7 @@ from typing import Any
 from eventcap.core.console import progress_bar, say
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import RunStopped
+from eventcap.training.pace import Pace
 from eventcap.training.run_folder import RunFolder
 from eventcap.training.settings import LoopSettings
 from eventcap.training.task import CaptionPair
@@ -51,28 +52,26 @@ def reporting(run: RunFolder, done: int, settings: LoopSettings, world: World) -
 
 @contextmanager
 def _reporting(run: RunFolder, done: int, settings: LoopSettings) -> Iterator[Report]:
-    tracker = Tracker(run, run.rewind(done))
+    earlier = run.rewind(done)
+    tracker, pace = Tracker(run, earlier), Pace(settings, earlier)
     name, later_rows = _stage.get()
     name, steps = name or run.stage, settings.steps
-    bar = progress_bar()
+    bar = progress_bar(time_left=False)
     line = bar.add_task(name, total=steps, completed=done, status="")
-    recent: deque[Record] = deque(maxlen=50)  # batch types differ in cost and loss, so show an average
+    losses: deque[float] = deque(maxlen=50)  # batch types differ in their loss, so show an average
     said_at = -float("inf")
 
     def report(record: Record, captions: Sequence[CaptionPair]) -> None:
         nonlocal said_at
         run.log(record)
         tracker.log(record, captions)
-        recent.append(record)
-        step, status = record["step"], _status(recent)
-        pace = sum(past["seconds"] for past in recent) / len(recent)
-        left = timedelta(seconds=round(pace * (steps - step)))
-        # Later stages train the same network, so their rows are taken to cost what this stage's do.
-        later = timedelta(seconds=round(pace * later_rows / settings.batch_size))
-        overall = f"  (about {left + later} for all stages)" if later_rows else ""
-        bar.update(line, completed=step, status=status + overall)
+        pace.add(record)
+        losses.append(record["loss"])
+        step = record["step"]
+        status = f"loss {sum(losses) / len(losses):.3f}  {_speed(pace, step, later_rows)}"
+        bar.update(line, completed=step, status=status)
         if bar.disable and (step == steps or time.monotonic() - said_at > _SECONDS_BETWEEN_LINES):
-            say(f"{name} {step}/{steps}  {status}  {left} left{overall}")
+            say(f"{name} {step}/{steps}  {status}")
             said_at = time.monotonic()
         if figures := [f"{key.removeprefix('val_')} {record[key]:.2f}" for key in _HEADLINE if key in record]:
             say(f"{name} {step}/{steps}  validation: {', '.join(figures)}")
@@ -84,11 +83,10 @@ def _reporting(run: RunFolder, done: int, settings: LoopSettings) -> Iterator[Re
         yield report
 
 
-def _status(recent: deque[Record]) -> str:
-    seconds = sum(record["seconds"] for record in recent)
-    rows, captions = (
-        sum(record[rate] * record["seconds"] for record in recent) / seconds
-        for rate in ("rows_per_second", "captions_per_second")
-    )
-    loss = sum(record["loss"] for record in recent) / len(recent)
-    return f"loss {loss:.3f}  {rows:,.0f} rows/s  {captions:,.0f} captions/s"
+def _speed(pace: Pace, step: int, later_rows: int) -> str:
+    rows, captions = pace.per_second("rows"), pace.per_second("captions")
+    left = timedelta(seconds=round(pace.seconds_left(step)))
+    # Later stages train the same network, so their rows are taken to cost what this stage's do.
+    later = timedelta(seconds=round(later_rows / rows))
+    overall = f"  (about {left + later} for all stages)" if later_rows else ""
+    return f"{rows:,.0f} rows/s  {captions:,.0f} captions/s  {left} left{overall}"

@@ -29,7 +29,8 @@ class LoopSettings(Settings):
     stop_after_minutes: PositiveFloat | None = None  # a job's time budget
     timeout_minutes: PositiveFloat = 30  # a job of several ranks ends if one is stuck for this long
     workers: NonNegativeInt | None = None  # loader processes a rank; None chooses by the device
-    precision: Precision = "float32"  # of the forward and backward passes; weights are always float32
+    # Of the forward and backward passes; weights are always float32. A run replaces "auto" when it starts.
+    precision: Literal["auto", Precision] = "float32"
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
     deepspeed: dict[str, Any] = Field(default_factory=dict)  # the user's own DeepSpeed config
 

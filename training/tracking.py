@@ -4,6 +4,7 @@ import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -28,22 +29,27 @@ _parent_run: ContextVar[str | None] = ContextVar("parent_run", default=None)
 
 
 class Tracker:
-    """Rank 0's MLflow logger. metrics.jsonl is the full record, so a failing store only causes a warning."""
+    """Rank 0's MLflow logger. metrics.jsonl is the full record, so a failing store only causes a warning.
+
+    A thread sends the steps, in order, so that training never waits for the store. `close` waits for it.
+    """
 
     def __init__(self, run: RunFolder, records: list[dict[str, Any]], quiet: bool = False) -> None:
         """Open the folder's MLflow run, and send those `records` of earlier steps that the store missed."""
         self._store = Store.find(run.path)
         self.run_id: str | None = None  # None again once the store has failed
         self._waiting: list[dict[str, Any]] = []
-        self._sent_at = time.monotonic()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="eventcap-mlflow")
+        self._sending: Future[None] | None = None
         self._sent_step = 0
         with self._warning_on_failure():
             self._open(run)
             if not quiet:
                 local = self._store.local_uri
                 say(f"MLflow run {self.run_id}" + (f" in {local}" if local else ""))
-            for record in records:
-                self.log(record)
+        self._sent_at = time.monotonic()
+        for record in records:
+            self.log(record)
 
     def __enter__(self) -> Self:
         return self
@@ -57,11 +63,10 @@ class Tracker:
         # A resumed run repeats the steps since its checkpoint, and the store may have those already.
         if self.run_id is not None and record["step"] > self._sent_step:
             self._waiting.append({**record, "time": time.time()})
-            if captions or time.monotonic() - self._sent_at > _SECONDS_BETWEEN_SENDS:
-                with self._warning_on_failure():
-                    self._send()
-                    if captions:
-                        self._add_to_table(record["step"], captions)
+            idle = self._sending is None or self._sending.done()  # a slow store gets fewer, larger requests
+            if captions or (idle and time.monotonic() - self._sent_at > _SECONDS_BETWEEN_SENDS):
+                self._sending = self._thread.submit(self._send, self._waiting, list(captions))
+                self._waiting, self._sent_at = [], time.monotonic()
 
     def sum_up(
         self, figures: Mapping[str, float], tags: Mapping[str, str], files: Sequence[Path] = ()
@@ -77,9 +82,10 @@ class Tracker:
                     self._client.log_artifact(self.run_id, str(file))
 
     def close(self, status: str) -> None:
+        self._thread.shutdown()
+        self._send(self._waiting)
         if self.run_id is not None:
             with self._warning_on_failure():
-                self._send()
                 if status in ("SCHEDULED", "RUNNING"):
                     self._client.update_run(self.run_id, status)
                 else:
@@ -124,21 +130,27 @@ class Tracker:
         columns = {name: [getattr(pair, name) for pair in captions] for name in CaptionPair._fields}
         self._client.log_table(self.run_id, {"step": [step] * len(captions), **columns}, CAPTIONS_TABLE)
 
-    def _send(self) -> None:
+    def _send(self, records: list[dict[str, Any]], captions: Sequence[CaptionPair] = ()) -> None:
+        """Send steps, and the last one's captions. After a failure nothing is sent, so no gap is left."""
+        if self.run_id is not None:
+            with self._warning_on_failure():
+                self._add_metrics(records)
+                if captions:
+                    self._add_to_table(records[-1]["step"], captions)
+
+    def _add_metrics(self, records: list[dict[str, Any]]) -> None:
         from mlflow.entities import Metric
 
-        assert self.run_id is not None
         # A request holds whole records, so that the store has all of a step or none of it.
-        records = _METRICS_A_REQUEST // max(map(len, self._waiting), default=1)
-        for first in range(0, len(self._waiting), records):
+        count = _METRICS_A_REQUEST // max(map(len, records), default=1)
+        for first in range(0, len(records), count):
             metrics = [
                 Metric(_ILLEGAL_IN_NAMES.sub("_", key), value, round(1000 * record["time"]), record["step"])
-                for record in self._waiting[first : first + records]
+                for record in records[first : first + count]
                 for key, value in record.items()
                 if key not in ("step", "time") and isinstance(value, int | float)
             ]
             self._client.log_batch(self.run_id, metrics=metrics)
-        self._waiting, self._sent_at = [], time.monotonic()
 
     @contextmanager
     def _warning_on_failure(self) -> Iterator[None]:

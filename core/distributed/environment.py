@@ -33,6 +33,16 @@ def find_place() -> Place:
     return Place()
 
 
+def cores_of_rank() -> int:
+    """The cores that this rank has to itself. torch's threads do not tell, since torchrun sets them to 1."""
+    if MEETING_FILE in os.environ:  # a sweep's trial shares its node with others, and is told its cores
+        return _number("OMP_NUM_THREADS", 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if "RANK" not in os.environ and (granted := _number("SLURM_CPUS_PER_TASK", 0)):
+        return min(cores, granted)  # srun may have bound this rank to its own cores already
+    return max(1, cores // find_place().local_size)
+
+
 def meeting_point() -> tuple[str, str]:
     """The host and port of the ranks' rendezvous. srun sets neither, so they are derived from its job."""
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")

@@ -8,16 +8,19 @@ model:
 concepts:
   network:
     average_folds: false
+  precision: auto
   steps: 5000
   learning_rate: 1.0e-3
   validate_every: 500
 pretrain:
   generative: 1
   lambda: 1
+  precision: auto
   steps: 20000
   learning_rate: 3.0e-4
   least_warmup_steps: 150
 finetune:
+  precision: auto
   steps: 5000
   learning_rate: 1.0e-4
   least_warmup_steps: 50
@@ -28,6 +31,7 @@ weakly:
     events: 16
     principal_components: 256
     change_points: true
+  precision: auto
   steps: 10000
   batch_size: 32
   learning_rate: 5.0e-4

@@ -11,16 +11,19 @@ model:
 concepts:
   network:
     folds: 1
+  precision: auto
   steps: 5000
   learning_rate: 1.0e-3
   validate_every: 500
 pretrain:
   lambda: 0.5  # the paper's choice for C3D features; for TSN it is 0.75
   detector_lambda: 0.3333333333333333
+  precision: auto
   steps: 100000
   learning_rate: 1.0e-4
   weight_decay: 0
 finetune:
+  precision: auto
   steps: 30000
   learning_rate: 1.0e-5
   weight_decay: 0
@@ -37,6 +40,7 @@ weakly:
   whole_video_warmup: 0
   fresh_proposals: false
   shared_frames: false
+  precision: auto
   steps: 30000
   batch_size: 32
   learning_rate: 1.0e-4

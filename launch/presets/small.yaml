@@ -18,6 +18,7 @@ concepts:
   network:
     average_folds: false
     width: 128
+  precision: auto
   steps: 400
   batch_size: 32
   learning_rate: 5.0e-3
@@ -25,12 +26,14 @@ concepts:
 pretrain:
   generative: 1
   lambda: 1
+  precision: auto
   steps: 800
   batch_size: 32
   learning_rate: 2.0e-3
   weight_decay: 0.1
   validate_every: 400
 finetune:
+  precision: auto
   steps: 1000
   batch_size: 32
   learning_rate: 2.0e-3
@@ -49,6 +52,7 @@ weakly:
     principal_components: 128
     change_points: true
   max_concepts: 300
+  precision: auto
   steps: 900
   batch_size: 24
   learning_rate: 5.0e-3

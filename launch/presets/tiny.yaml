@@ -14,16 +14,19 @@ concepts:
     average_folds: false
     width: 32
     dropout: 0
+  precision: auto
   steps: 200
   batch_size: 16
   learning_rate: 1.0e-2
   validate_every: 100
 pretrain:
+  precision: auto
   steps: 300
   batch_size: 16
   learning_rate: 3.0e-3
   validate_every: 300
 finetune:
+  precision: auto
   steps: 600
   batch_size: 16
   learning_rate: 3.0e-3
@@ -42,6 +45,7 @@ weakly:
     principal_components: 32
     change_points: true
     induced_set_size: 4
+  precision: auto
   steps: 200
   batch_size: 16
   learning_rate: 1.0e-2

@@ -58,8 +58,9 @@ def main(toy, folder):
         fp16 = {"precision": "fp16", "zero_stage": stage}
         attempt(f"fp16-{stage}", lambda out: fit_uneven(out, Uneven(loss_factor=20), **fp16))
 
-    for stage in STAGES:
-        at(stage)
+    with patch("eventcap.training.reduction._BUCKET_SIZE", 8):  # so that ranks finish their buckets unequally
+        for stage in STAGES:
+            at(stage)
 
     def offloaded(out):
         fit_uneven(out, zero_stage=3, deepspeed=OFFLOADING)

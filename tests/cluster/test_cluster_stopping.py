@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import mlflow
 import psutil
 import pytest
-from cluster_jobs import require
+from cluster_jobs import require, wait_until
 from cluster_runs import (
     Uneven,
     config_file,
@@ -203,6 +203,7 @@ def test_a_full_disk_during_a_save_loses_no_checkpoint(toy, small_disk, tmp_path
     config, out = small(toy, checkpoint_every=3, keep_checkpoints=1), small_disk / "run"
 
     def fill():  # leaving room for the model, but not for a checkpoint, which is three times its size
+        wait_until((out / "model").exists)  # the save of step 3 may still be under way
         room = 3 * len(model_bytes(out)) // 2
         (small_disk / "ballast").write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
 

@@ -194,3 +194,17 @@ def test_a_setting_of_the_masked_tasks_is_not_silently_ignored(toy, capsys):
     data = open_data(config)
     Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, 0)
     assert "pretrain.mvfr is a setting of the masked tasks" in capsys.readouterr().err
+
+
+def test_a_large_validation_set_is_validated_on_less_often_unless_the_user_chooses(toy):
+    def every(val, **settings):
+        named = {f"finetune.{name}": value for name, value in ({"batch_size": 1} | settings).items()}
+        config = eventcap.load_config(train=toy / "train", val=toy / val, preset="small", settings=named)
+        data = open_data(config)
+        changes = fitted_settings(config, {"finetune": data.train}, val=data.val)
+        return with_settings(config, changes, "The test").finetune.validate_every
+
+    assert every("val") == 250  # the preset's: four validations on 9 videos, in 1,000 rows of training
+    assert every("train") == 1000  # on 40 videos, only one fits
+    assert every("train", steps=3000) == 750
+    assert every("train", validate_every=250) == every("train", patience=2) == 250

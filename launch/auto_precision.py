@@ -1,0 +1,54 @@
+"""`--precision auto`: turning it into the precision that a run records, and resumes with on any machine."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import nn
+
+from eventcap.core.console import say
+from eventcap.core.distributed.world import World
+from eventcap.core.precision import has_fast_bf16
+from eventcap.launch.config import Config
+from eventcap.training.precision_choice import LEAST_WIDTH_FOR_BF16, choose_precision, is_wide
+from eventcap.training.run_folder import stored_identity
+
+
+def with_precision(
+    config: Config,
+    stages: Sequence[str],
+    world: World,
+    resumed: Path | None,
+    network: nn.Module | None = None,
+    remote: bool = False,
+) -> Config:
+    """The config with a definite precision for each of `stages`. All ranks call this, and agree.
+
+    A run in the folder `resumed` keeps the one that it began with. `network` is a user's own, which the
+    config does not describe. `remote` says that other machines will train, whose hardware is unknown here.
+    """
+    fast = all(world.gather(has_fast_bf16(world.device)))
+    earlier = (resumed and stored_identity(resumed)) or {}
+    choices: dict[str, list[str]] = {}
+    for stage in stages:
+        settings = getattr(config, stage)
+        if settings.precision != "auto":
+            continue
+        if kept := earlier.get(stage, {}).get("precision"):
+            precision, reason = kept, "the run began with it"
+        else:
+            wide = _trains_wide_network(config, stage) if network is None else is_wide(network)
+            precision, reason = choose_precision(settings, world.device, None if remote else fast, wide)
+        config = config.model_copy(update={stage: settings.model_copy(update={"precision": precision})})
+        choices.setdefault(f"{precision}, since {reason}", []).append(stage)
+    if len(choices) == 1:
+        say(f"The precision is {next(iter(choices))}.")
+    elif choices:
+        clauses = (f"of {' and '.join(names)} is {choice}" for choice, names in choices.items())
+        say(f"The precision {'; that '.join(clauses)}.")
+    return config
+
+
+def _trains_wide_network(config: Config, stage: str) -> bool:
+    """Whether the stage trains a language model or a wide UEDVC. EC-SL and the tagger gain nothing."""
+    trains_uedvc = stage in ("pretrain", "finetune")
+    return trains_uedvc and (bool(config.language_model) or config.model.width >= LEAST_WIDTH_FOR_BF16)

@@ -1,0 +1,53 @@
+"""What `--precision auto` chooses, and that a run keeps the choice."""
+
+import pytest
+import torch
+import yaml
+from helpers import tiny
+
+import eventcap
+from eventcap.core.distributed.world import World
+from eventcap.launch.auto_precision import with_precision
+from eventcap.launch.stages import STAGES
+
+FLOAT32, BF16 = ["float32"] * 4, ["bf16"] * 4
+UEDVC_ALONE = ["float32", "bf16", "bf16", "float32"]  # concepts, pretrain, finetune and weakly
+
+
+def has_bf16(monkeypatch, answer):
+    for module in ("launch.auto_precision", "training.loop"):
+        monkeypatch.setattr(f"eventcap.{module}.has_fast_bf16", lambda _: answer)
+
+
+def chosen(preset, device="cpu", settings=None, **options):
+    config = eventcap.load_config(train="any", preset=preset, settings=settings)
+    config = with_precision(config, list(STAGES), World(0, 1, torch.device(device)), None, **options)
+    return [getattr(config, stage).precision for stage in STAGES]
+
+
+def test_bf16_is_chosen_where_it_is_faster(monkeypatch):
+    has_bf16(monkeypatch, True)
+    assert chosen("base") == chosen("paper") == UEDVC_ALONE
+    assert chosen("small", settings={"language_model": "google/flan-t5-small"}) == UEDVC_ALONE
+    assert chosen("small") == chosen("tiny") == chosen("base", network=torch.nn.Linear(900, 8)) == FLOAT32
+    assert chosen("tiny", "cuda") == chosen("tiny", network=torch.nn.Linear(512, 512)) == BF16
+    assert chosen("base", "cuda", remote=True) == FLOAT32
+    own = {"pretrain.deepspeed": {"bf16": {"enabled": False}}, "finetune.precision": "fp16"}
+    assert chosen("base", "cuda", own) == ["bf16", "float32", "fp16", "bf16"]
+
+
+def test_one_rank_without_bf16_decides_for_all(monkeypatch):
+    has_bf16(monkeypatch, True)
+    monkeypatch.setattr(World, "gather", lambda _, ours: [ours, False])
+    assert chosen("base") == chosen("base", "cuda") == FLOAT32
+
+
+@pytest.mark.parametrize("asked", [{}, {"pretrain__precision": "auto"}])
+def test_a_run_records_its_choice_and_keeps_it_on_another_machine(toy, tmp_path, monkeypatch, capsys, asked):
+    monkeypatch.setattr("eventcap.launch.auto_precision.LEAST_WIDTH_FOR_BF16", 1)
+    for steps in (1, 2):
+        has_bf16(monkeypatch, steps == 1)
+        eventcap.run_pretraining(tiny(toy / "train", steps, **asked), tmp_path)
+        assert yaml.safe_load((tmp_path / "config.yaml").read_text())["pretrain"]["precision"] == "bf16"
+    said = capsys.readouterr().err
+    assert said.count("The precision is bf16, since it is faster") == said.count("very slow without") == 1
