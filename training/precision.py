@@ -22,6 +22,7 @@ FIRST_SCALE_POWER = 16
 STEPS_TO_DOUBLE_SCALE = 1000
 SMALLEST_SCALE = 1
 _ONEDNN_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "DNNL_PRIMITIVE_CACHE_CAPACITY")
+_CACHED_KERNELS = 256  # the default, 1,024, takes about 1 GB
 _LARGEST_SIDE = 8192
 
 
@@ -88,12 +89,25 @@ def using_tf32(device: torch.device) -> Iterator[None]:
 def steady_memory(precision: Precision) -> AbstractContextManager[None]:
     """Keep memory from creeping while a CPU trains on batches of ever new shapes.
 
-    oneDNN caches a kernel for each shape, and these small, lasting allocations fragment the heap. It reads
-    its cache size only once per process, so float32 switches oneDNN off instead. oneDNN stays on for half
-    precision (bf16 is too slow without it), and for a user who has set the cache size.
+    oneDNN caches a kernel for each shape, and these small, lasting allocations fragment the heap. So float32
+    switches oneDNN off. Half precision is too slow without it, and gets smaller caches instead. A user who
+    has set the cache size is left with that.
     """
-    chosen_by_user = any(name in os.environ for name in _ONEDNN_CACHE_VARIABLES)
-    return _without_onednn() if precision == "float32" and not chosen_by_user else nullcontext()
+    if any(name in os.environ for name in _ONEDNN_CACHE_VARIABLES):
+        return nullcontext()
+    return _without_onednn() if precision == "float32" else _with_small_caches()
+
+
+@contextmanager
+def _with_small_caches() -> Iterator[None]:
+    """Size oneDNN's cache and torch's own in front of it. Each reads its variable once, at its first use."""
+    names = [name for name in (_ONEDNN_CACHE_VARIABLES[0], "LRU_CACHE_CAPACITY") if name not in os.environ]
+    os.environ.update(dict.fromkeys(names, str(_CACHED_KERNELS)))
+    try:
+        yield
+    finally:
+        for name in names:
+            del os.environ[name]
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Which kernels each precision uses. Fake CUDA tensors stand in for a GPU."""
 
+import os
+
 import pytest
 import torch
 from helpers import tiny
@@ -12,7 +14,7 @@ from eventcap.models.concept_tagger import ConceptNetwork, ConceptNetworkSetting
 from eventcap.models.ecsl.network import ECSL
 from eventcap.models.ecsl.settings import EcslSettings
 from eventcap.training.engine import Engine
-from eventcap.training.precision import LSTM, computing_in
+from eventcap.training.precision import LSTM, computing_in, steady_memory
 
 
 @pytest.mark.parametrize(
@@ -65,3 +67,10 @@ def test_float32_trains_without_onednn_unless_its_cache_was_sized(
         monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", users_cache)
     eventcap.run_pretraining(tiny(toy / "train", 1, pretrain__precision=precision), tmp_path)
     assert enabled == [uses_onednn] and torch.backends.mkldnn.enabled
+
+
+def test_bf16_trains_with_small_kernel_caches(monkeypatch):
+    monkeypatch.setattr("os.environ", {})
+    with steady_memory("bf16"):
+        assert os.environ == {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
+    assert not os.environ
