@@ -2,13 +2,14 @@
 
 import io
 import math
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, pairwise, repeat
 from pathlib import Path
-from threading import get_ident
+from threading import Lock
 from typing import Any
 
 import av
@@ -21,6 +22,7 @@ from PIL import Image
 
 from eventcap.core.console import warn
 from eventcap.video.files import UnreadableVideo
+from eventcap.video.skipping import CannotSkip, SkippingDecoder, plan_skipping
 
 # FFmpeg goes by content, and without this list it would draw a text file or follow a playlist's links.
 _FORMATS = "mov,matroska,avi,gif,mpegts,mpeg,mpegvideo,asf,flv,ogg,mxf,dv"
@@ -33,6 +35,7 @@ _BROWSER_CODECS = ("h264", "vp8", "vp9", "av1")
 # PyAV 18 must be told to open a file whose title or other tags are not UTF-8. PyAV 19 opens it anyway, and
 # no longer has the argument.
 _TOLERATE_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+_TONE_MAPPING = Lock()  # threads share the filter graphs
 
 
 def samples_before(seconds: float, frame_rate: float) -> int:
@@ -44,33 +47,50 @@ class SampledVideo:
     """A video's pictures at even times, as a player shows them, decoded one at a time.
 
     Headers' frame counts and rates are often wrong, so everything goes by the frames' own timestamps,
-    and `duration` is known once the last picture has been taken.
+    and `duration` is known once the last picture has been taken. `rows` chooses some of the pictures by
+    their numbers, which are in rising order and may repeat.
     """
 
-    def __init__(self, path: Path, frame_rate: float) -> None:
-        self.path, self.frame_rate = path, frame_rate
+    def __init__(self, path: Path, frame_rate: float, rows: Sequence[int] | None = None) -> None:
+        self.path, self.frame_rate, self._rows = path, frame_rate, rows
         self.duration = 0.0
 
     def __iter__(self) -> Iterator[Image.Image]:
         with opened(self.path) as (container, stream):
-            screen, taken = None, 0
-            for frame, until in self._frames_on_show(container, stream):
+            skipper = plan_skipping(container, stream, self._pictures_before)
+        taken = 0
+        try:
+            for picture in self._pictures(skipper):
+                yield picture
+                taken += 1
+        except CannotSkip:  # a skipped frame may be needed after all, as in place of a damaged one
+            yield from self._pictures(None, taken)
+
+    def _pictures_before(self, seconds: float) -> int:
+        samples = samples_before(seconds, self.frame_rate)
+        return samples if self._rows is None else bisect_left(self._rows, samples)
+
+    def _pictures(self, skipper: SkippingDecoder | None, taken: int = 0) -> Iterator[Image.Image]:
+        """The pictures after the first `taken`."""
+        with opened(self.path) as (container, stream):
+            screen = None
+            for frame, until in self._frames_on_show(container, stream, skipper):
                 screen = screen or _Screen(stream, frame)
-                if (due := samples_before(until, self.frame_rate)) > taken:
+                if (due := self._pictures_before(until)) > taken:
                     yield from repeat(screen.show(frame), due - taken)
                     taken = due
             if screen and not taken:  # the video ends before the first sample's time
-                yield screen.show(frame)
+                yield from repeat(screen.show(frame), 1 if self._rows is None else len(self._rows))
 
     def _frames_on_show(
-        self, container: InputContainer, stream: av.VideoStream
+        self, container: InputContainer, stream: av.VideoStream, skipper: SkippingDecoder | None
     ) -> Iterator[tuple[av.VideoFrame, float]]:
         """Each frame, with the time that it leaves the screen. The last stays until the sound ends too."""
         origin = (container.start_time or 0) / av.time_base
         usual_length = 1 / float(stream.guessed_rate or 25)
         progress = _Progress()
         shown, shown_at, shift, jumps = None, -usual_length, -origin, 0
-        for frame, following in pairwise(chain(self._decoded(container, stream, progress), [None])):
+        for frame, following in pairwise(chain(self._decoded(container, stream, skipper, progress), [None])):
             assert frame
             time = shown_at + usual_length if frame.pts is None else frame.time + shift
             next_time = math.inf if following is None or following.pts is None else following.time + shift
@@ -101,7 +121,11 @@ class SampledVideo:
         yield shown, self.duration
 
     def _decoded(
-        self, container: InputContainer, stream: av.VideoStream, progress: "_Progress"
+        self,
+        container: InputContainer,
+        stream: av.VideoStream,
+        skipper: SkippingDecoder | None,
+        progress: "_Progress",
     ) -> Iterator[av.VideoFrame]:
         """The frames that can be decoded. A bad packet costs its own frame, unless there are many."""
         packets = bad = 0
@@ -116,7 +140,7 @@ class SampledVideo:
             if packet.stream.index == stream.index:
                 packets += 1
                 try:
-                    yield from stream.decode(packet)
+                    yield from skipper.decode(stream, packet) if skipper else stream.decode(packet)
                 except av.FFmpegError:
                     bad += 1
         if bad > _MOST_BAD_PACKETS * packets:
@@ -174,16 +198,15 @@ class _Screen:
 def _tone_mapped(frame: av.VideoFrame) -> av.VideoFrame:
     """An HDR frame in the colours of an ordinary screen."""
     colours = (frame.color_trc, frame.color_primaries, frame.colorspace, frame.color_range)
-    graph = _tone_mapper(get_ident(), frame.width, frame.height, frame.format.name, colours)
-    graph.vpush(frame)
-    return graph.vpull()
+    with _TONE_MAPPING:
+        graph = _tone_mapper(frame.width, frame.height, frame.format.name, colours)
+        graph.vpush(frame)
+        return graph.vpull()
 
 
 @lru_cache(maxsize=8)
-def _tone_mapper(
-    thread: int, width: int, height: int, format: str, colours: tuple[int, ...]
-) -> av.filter.Graph:
-    """FFmpeg takes seconds to compute its table of colours, so a thread keeps one for each kind of video."""
+def _tone_mapper(width: int, height: int, format: str, colours: tuple[int, ...]) -> av.filter.Graph:
+    """FFmpeg takes seconds to compute its table of colours, so one is kept for each kind of video."""
     graph = av.filter.Graph()
     graph.link_nodes(
         graph.add(
