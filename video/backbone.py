@@ -10,6 +10,7 @@ from PIL.Image import Image
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Extraction
 from eventcap.datasets.frames import Features
+from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.describer.colours import COLOURS, ColourBackbone
 from eventcap.video.builtin import BuiltinBackbone
 from eventcap.video.files import OnProgress
@@ -27,9 +28,16 @@ class Backbone(Protocol):
 
 
 class Extractor:
-    """A backbone at a frame rate."""
+    """A backbone at a frame rate. The precision only changes the rounding, so `extraction` leaves it out."""
 
-    def __init__(self, source: str, frame_rate: float, batch_size: int = 32, revision: str | None = None):
+    def __init__(
+        self,
+        source: str,
+        frame_rate: float,
+        batch_size: int = 32,
+        revision: str | None = None,
+        precision: InferencePrecision = "auto",
+    ):
         self._backbone: Backbone
         if source == BUILTIN:
             self._backbone = BuiltinBackbone()
@@ -38,7 +46,7 @@ class Extractor:
         else:
             from eventcap.video.pretrained import PretrainedBackbone  # importing transformers takes seconds
 
-            self._backbone = PretrainedBackbone(source, batch_size, revision)
+            self._backbone = PretrainedBackbone(source, batch_size, revision, precision)
         self.extraction = Extraction(self._backbone.source, float(frame_rate), self._backbone.preprocessing)
 
     def from_file(self, path: Path, on_progress: OnProgress | None = None) -> tuple[Features, float]:

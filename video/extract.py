@@ -10,6 +10,7 @@ from pathlib import Path
 from eventcap.core.console import progress_bar, say, warn
 from eventcap.core.distributed.journal import Journal, read_journal
 from eventcap.core.distributed.parts import Part, find_part, working_on
+from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import read_text
 from eventcap.core.outputs import check_file
@@ -26,6 +27,8 @@ from eventcap.datasets.features.write import (
 from eventcap.datasets.shards.locations import is_url, without_secrets
 from eventcap.datasets.speech.phrases import as_stored
 from eventcap.datasets.tars import find_tars, local_tar, read_samples, read_text_files
+from eventcap.models.decoding.precision import check_precision
+from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.hub import DEFAULT_TRANSCRIBER, weights_checksum
 from eventcap.video.backbone import Extractor
 from eventcap.video.files import EXTENSIONS, OnProgress, UnreadableVideo, find_videos, fingerprint
@@ -51,6 +54,7 @@ def extract(
     backbone: AnyPath = "google/siglip-base-patch16-224",
     frame_rate: float = 2.0,
     batch_size: int = 32,
+    precision: InferencePrecision = "auto",
     speech: bool = False,
     transcriber: AnyPath | None = None,
     part: str | None = None,
@@ -61,6 +65,7 @@ def extract(
     `videos` are files, folders, .txt files that list paths, or WebDataset tars by path, URL or brace pattern.
     Videos that are there already are skipped, so the same call resumes. Unreadable ones draw a warning.
     `backbone` is an image model's name on the Hugging Face hub, its folder, or "builtin".
+    `precision` "auto" is bf16 where that is faster. Features of either precision can share a file.
     With `speech`, Whisper also transcribes each video. `transcriber` names a Whisper model, and implies it.
     `part` is "I/N", as for the command, and under a launcher the ranks share it out.
     """
@@ -69,11 +74,12 @@ def extract(
         raise EventcapError(f"--frame-rate must be above 0 and at most {_MAX_FRAME_RATE}, not {frame_rate}.")
     if batch_size < 1:
         raise EventcapError(f"--batch-size must be at least 1, not {batch_size}.")
+    check_precision(precision, default_device())
     files, tars, lists = _find_inputs([videos] if isinstance(videos, str | PathLike) else videos)
     weights = Path(backbone).glob("*") if Path(backbone).is_dir() else ()
     read = [*files.values(), *map(Path, tars), *lists, *(file for file in weights if not is_extracted(file))]
     check_file(out, is_extracted, inputs=read, overwrite=overwrite)
-    extractor = Extractor(str(backbone), frame_rate, batch_size)
+    extractor = Extractor(str(backbone), frame_rate, batch_size, precision=precision)
     whisper = _Whisper(str(transcriber or DEFAULT_TRANSCRIBER)) if speech or transcriber else None
     space = space_name(extractor.extraction)
     inputs = hashlib.sha256(

@@ -2,7 +2,7 @@
 
 import json as json_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import tyro
 import yaml
@@ -10,6 +10,7 @@ import yaml
 import eventcap
 from eventcap.datasets.annotations.read import Format, Language
 
+PrecisionFlag = Literal["auto", "float32", "bf16"]
 Videos = Annotated[list[Path], tyro.conf.arg(metavar="VIDEO...")]
 PartFlag = Annotated[
     str,
@@ -102,6 +103,7 @@ def extract(
     backbone: str = "google/siglip-base-patch16-224",
     frame_rate: float = 2.0,
     batch_size: int = 32,
+    precision: PrecisionFlag = "auto",
     speech: bool = False,
     transcriber: str | None = None,
     part: PartFlag = "1/1",
@@ -115,7 +117,8 @@ def extract(
         out: The HDF5 file. Videos that it holds already are skipped, so the same command resumes.
         backbone: An image model's name on the Hugging Face hub, its folder, or builtin, which has no weights.
         frame_rate: Rows of features for each second of video.
-        batch_size: Frames that go through the backbone together.
+        batch_size: Frames that go through the backbone together. A CPU takes at most 8.
+        precision: Of the backbone and Whisper. auto is bf16 where the hardware has it and it is faster.
         speech: Also transcribe each video's sound, with Whisper.
         transcriber: Another Whisper model than openai/whisper-base, by name or folder. It implies --speech.
         overwrite: Replace a file at --out that is another tool's, or holds another backbone's features.
@@ -126,6 +129,7 @@ def extract(
         backbone=backbone,
         frame_rate=frame_rate,
         batch_size=batch_size,
+        precision=precision,
         speech=speech,
         transcriber=transcriber,
         part=part,

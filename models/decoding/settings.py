@@ -1,10 +1,12 @@
 """The settings of decoding."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from eventcap.core.settings import Probability, Settings
+
+InferencePrecision = Literal["auto", "float32", "bf16"]
 
 
 class DecodingSettings(Settings):
@@ -18,6 +20,9 @@ class DecodingSettings(Settings):
     # Whether a long video is read in overlapping windows. None means yes, except for the preset `paper`.
     windows: bool | None = None
     batch_size: PositiveInt = 32  # videos or windows in one pass
+    precision: InferencePrecision = (
+        "float32"  # of the captioner. The commands and a served model ask for auto.
+    )
 
     @model_validator(mode="after")
     def _check_one_way(self) -> Self:

@@ -66,6 +66,25 @@ def test_a_backbone_with_random_output_is_refused(tmp_path):
         extracted(save_mae(tmp_path / "mae"))
 
 
+def test_the_check_for_random_output_allows_for_bf16s_rounding(tmp_path):
+    Extractor(str(save_mae(tmp_path / "shuffled", mask_ratio=0.0)), 2, precision="bf16")
+    with pytest.raises(EventcapError, match="its output is random"):
+        Extractor(str(save_mae(tmp_path / "masked")), 2, precision="bf16")
+
+
+@pytest.mark.parametrize("crops", [False, True])
+def test_pictures_are_shrunk_beforehand_only_where_that_changes_no_pixel(tmp_path, crops):
+    folder, size = save_backbone(tmp_path), {"height": 16, "width": 16}
+    if crops:  # this one shrinks to a larger size than it states
+        transformers.PoolFormerImageProcessorPil(size=size, crop_size=size, crop_pct=0.5).save_pretrained(
+            folder
+        )
+    backbone = pretrained_backbone.PretrainedBackbone(str(folder), 1, None, "auto")
+    picture = Image.fromarray(noise(1)[0][:40])
+    assert np.array_equal(backbone._pixels(picture), backbone._processor(picture)["pixel_values"])
+    assert (backbone._shrink_to is None) == crops
+
+
 def test_random_draws_that_only_change_the_rounding_are_accepted(tmp_path):
     folder = save_mae(tmp_path, mask_ratio=0.0)  # it still shuffles the patches, whose mean is then taken
     assert np.allclose(extracted(folder)[1], extracted(folder)[1], atol=2e-3)

@@ -187,6 +187,7 @@ def test_a_second_job_is_kept_out(folder, tmp_path):
         (None, {"frame_rate": 0}, "--frame-rate"),
         (None, {"frame_rate": float("nan")}, "--frame-rate"),
         (None, {"batch_size": 0}, "--batch-size"),
+        (None, {"precision": "fp16"}, "--precision"),
         (None, {"backbone": "./nowhere"}, "not a folder"),
     ],
 )
@@ -217,6 +218,33 @@ def test_features_are_the_models_own_at_any_batch_size(folder, tmp_path, kind):
     )
     expected = AutoModel.from_pretrained(backbone).get_image_features(**pixels).pooler_output
     assert videos["c"] == pytest.approx(expected.detach().numpy(), rel=2e-3, abs=1e-4)
+
+
+def test_auto_is_bf16_only_for_a_large_backbone_on_fit_hardware(folder, tmp_path, monkeypatch, capsys):
+    backbone, names = save_backbone(tmp_path / "backbone"), (tmp_path / f"{n}.h5" for n in range(9))
+
+    def rows(has_bf16, **options):
+        monkeypatch.setattr("eventcap.models.decoding.precision.has_fast_bf16", lambda _: has_bf16)
+        return extract(folder / "a.mp4", next(names), backbone, **options)[1]["a"].tolist()
+
+    exact, rounded = rows(True), rows(False, precision="bf16")
+    assert "no bf16 instructions" in capsys.readouterr().err
+    assert exact != rounded and np.allclose(exact, rounded, atol=0.1)
+    monkeypatch.setattr("eventcap.video.pretrained._LARGE", 0)
+    assert [rows(True), rows(False), rows(True, precision="float32")] == [rounded, exact, exact]
+
+
+def test_parts_and_later_runs_in_another_precision_share_a_file(folder, tmp_path):
+    add = partial(eventcap.extract, out=tmp_path / "f.h5", backbone=save_backbone(tmp_path / "backbone"))
+    add(folder, part="1/2", precision="bf16")
+    add(folder, part="2/2", precision="float32")
+    with h5py.File(add(write_video(tmp_path / "d.mp4", ramp()), precision="bf16")) as file:
+        assert list(file) == list("abcd")
+
+
+def test_a_broken_video_does_not_stop_a_backbone_that_decodes_in_a_thread(folder, tmp_path):
+    (folder / "b.mp4").write_bytes(b"not a video")
+    assert extract(folder, tmp_path / "f.h5", save_backbone(tmp_path / "backbone"))[1].keys() == {"a", "c"}
 
 
 def test_a_pooler_that_the_checkpoint_lacks_is_not_made_up(folder, tmp_path):
