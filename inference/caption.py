@@ -28,6 +28,7 @@ from eventcap.inference.caption_folder import CAPTIONS_FILE, REPORT_FILE, Captio
 from eventcap.inference.html_report import Section
 from eventcap.inference.pipeline import Pipeline, check_span
 from eventcap.inference.predictor import Predictor
+from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.files import external_data
 from eventcap.models.protocol import VideoInput
 from eventcap.video.files import OnProgress, UnreadableVideo, each_readable, find_videos, fingerprint
@@ -55,6 +56,7 @@ def caption(
     detail: float | None = None,
     speech: bool = False,
     transcriber: AnyPath | None = None,
+    precision: InferencePrecision = "auto",
     part: str | None = None,
     ignore_feature_space: bool = False,
     overwrite: bool = False,
@@ -99,6 +101,7 @@ def caption(
         beam_size=beam_size,
         windows=windows,
         min_confidence=min_confidence,
+        precision=precision,
     )
     if span is None and not clip:
         pipeline.require_detection()

@@ -15,6 +15,7 @@ from eventcap.core.types import AnyPath, Prediction
 from eventcap.datasets.frames import Features
 from eventcap.datasets.speech.read import read_phrases
 from eventcap.inference.pipeline import Pipeline, check_span
+from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.protocol import VideoInput
 
 
@@ -43,6 +44,7 @@ class Captioner:
         detail: float | None = None,
         speech: bool = False,
         transcriber: AnyPath | None = None,
+        precision: InferencePrecision = "auto",
     ) -> Self:
         """Load a model folder, a run folder or an address, onto the GPU if there is one.
 
@@ -60,6 +62,7 @@ class Captioner:
                 beam_size=beam_size,
                 windows=windows,
                 min_confidence=min_confidence,
+                precision=precision,
             )
         )
 

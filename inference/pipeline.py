@@ -4,8 +4,7 @@
 """
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,6 +22,7 @@ from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Seconds
 from eventcap.datasets.speech.phrases import Speech
 from eventcap.inference.predictor import Predictor
+from eventcap.models.decoding.precision import check_precision
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.describer.colours import COLOURS
 from eventcap.models.describer.model import DEFAULT_DESCRIBER, Describer
@@ -60,6 +60,7 @@ class Pipeline:
     ) -> Self:
         """Load a trained model, or a describer if `model` is None. `decoding` holds `DecodingSettings`."""
         settings = DecodingSettings.parse(decoding, "The settings of decoding")
+        check_precision(settings.precision, default_device())
         if model is not None:
             flags = {"describer": describer, "detail": detail}
             if given := [name for name, value in flags.items() if value is not None]:
@@ -102,7 +103,7 @@ class Pipeline:
     ) -> VideoInput:
         """Decode a video for the model. If the model hears, `speech` is transcribed unless given."""
         features, duration = self._extractor.from_file(path, on_progress)
-        pictures = partial(_pick, SampledVideo(path, self._extractor.extraction.frame_rate))
+        pictures = partial(SampledVideo, path, self._extractor.extraction.frame_rate)
         if speech is None:
             speech = self._whisper(path) if self.transcriber else ()
         return VideoInput(features, duration, pictures=pictures, speech=speech)
@@ -150,7 +151,9 @@ class Pipeline:
             )
         source = str(self.backbone or wanted.backbone)
         revision = wanted.preprocessing.get("revision") if source == wanted.backbone else None
-        extractor = Extractor(source, wanted.frame_rate, revision=revision)
+        extractor = Extractor(
+            source, wanted.frame_rate, revision=revision, precision=self.predictor.settings.precision
+        )
         if space_name(extractor.extraction) != space_name(wanted):
             raise EventcapError(
                 f"The backbone {source} differs in its weights or preprocessing from the {wanted.backbone} "
@@ -164,10 +167,3 @@ def check_span(span: Seconds | None, clip: bool) -> None:
         raise EventcapError("A clip is described whole. Give either --span or --clip.")
     if span is not None and not 0 <= span[0] < span[1]:
         raise EventcapError(f"--span {span[0]:g} {span[1]:g} should start at 0 or later, and then end.")
-
-
-def _pick(pictures: Iterable[Image.Image], rows: Sequence[int]) -> Iterator[Image.Image]:
-    """The pictures with these numbers, which are in rising order and may repeat."""
-    wanted = Counter(rows)
-    for row, picture in enumerate(pictures):
-        yield from [picture] * wanted[row]

@@ -13,6 +13,7 @@ from eventcap.datasets.frames import Seconds
 from eventcap.datasets.shards.read import Shards
 from eventcap.inference.job import Job, Results, over_all_videos
 from eventcap.inference.predictor import Predictor
+from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.files import external_data
 from eventcap.models.protocol import VideoInput, places_by_start
 
@@ -30,6 +31,7 @@ def predict(
     samples: int | None = None,
     min_confidence: float = 0.0,
     batch_size: int = 32,
+    precision: InferencePrecision = "auto",
     windows: bool | None = None,
     ignore_feature_space: bool = False,
     part: str | None = None,
@@ -40,6 +42,7 @@ def predict(
     With `given_events`, the annotated spans are described instead of detected ones, and with `clip` each
     video is described whole. `beam_size` asks for beam search, and `samples` for the consensus of so many
     sampled captions. `windows` says whether a long video goes through overlapping windows.
+    `precision` is the captioner's, and "auto" is bf16 where that is faster. Detection is always in float32.
 
     Under a launcher all ranks call this. They share out the videos, and each gets all predictions.
     With `part`, which is "I/N" as for the command, the predictions go only to `out`, and none is
@@ -54,6 +57,7 @@ def predict(
         samples=samples,
         min_confidence=min_confidence,
         batch_size=batch_size,
+        precision=precision,
         windows=windows,
     )
     job.check_out(is_own_predictions)

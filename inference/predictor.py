@@ -15,6 +15,7 @@ from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.speech.features import NO_FEATURES, blank_rows, hear, with_speech, without_speech
 from eventcap.datasets.speech.phrases import shifted
 from eventcap.inference.windows import merge, plan_windows, window_around
+from eventcap.models.decoding.precision import check_precision
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_model
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
@@ -32,6 +33,7 @@ class Predictor:
     def load(cls, model: AnyPath, **settings: object) -> Self:
         """Load a model onto the GPU if there is one. The keywords are `DecodingSettings`."""
         decoding = DecodingSettings.parse(settings, "The settings of decoding")
+        check_precision(decoding.precision, default_device())
         return cls(load_model(model, default_device()), decoding, str(model))
 
     @property

@@ -99,7 +99,7 @@ class ServedModel:
                 raise EventcapError(f"Video {number} of the request: {error}") from None
         found: dict[int, list[Prediction]] = {}
         for (space, windows), inputs in batches.items():
-            predictor = Predictor(model, DecodingSettings(windows=windows))
+            predictor = Predictor(model, DecodingSettings(windows=windows, precision="auto"))
             found |= dict(zip(inputs, predictor.predict(list(inputs.values()), space), strict=True))
         return [Captions(events=list(map(_event, found[number]))) for number in range(len(videos))]
 

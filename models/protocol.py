@@ -1,7 +1,7 @@
 """The interface that every kind of model implements, and the form in which it is given a video."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
@@ -30,7 +30,7 @@ class VideoInput:
         None  # each span's position among the video's events; by default, by start
     )
     # Only a raw video has these two. `pictures` decodes the pictures of some rows, given in rising order.
-    pictures: "Callable[[Sequence[int]], Iterator[Image]] | None" = None
+    pictures: "Callable[[Sequence[int]], Iterable[Image]] | None" = None
     speech: Sequence[Prediction] = ()  # what is said, if it was transcribed
 
     @property

@@ -6,6 +6,7 @@ from typing import Annotated
 import tyro
 
 import eventcap
+from eventcap.launch.cli.data import PrecisionFlag
 from eventcap.launch.cli.models import Switch, switched
 
 
@@ -28,6 +29,7 @@ def caption(
     beam_size: int | None = None,
     windows: Switch | None = None,
     min_confidence: float = 0.0,
+    precision: PrecisionFlag = "auto",
     part: Annotated[str, tyro.conf.arg(metavar="I/N")] = "1/1",
     ignore_feature_space: bool = False,
     overwrite: bool = False,
@@ -55,6 +57,7 @@ def caption(
         beam_size: The width of the beam search. 1 is greedy.
         windows: Whether a long video goes through overlapping windows. They are on, except under `paper`.
         min_confidence: Drop detected events whose confidence is below this, from 0 to 1.
+        precision: Of the models. auto is bf16 where the hardware has it and it is faster.
         part: Do only part I of N, such as 2/8, as a task of a job array. All parts take the same --out.
         ignore_feature_space: Accept features of the right width whose feature space has another name.
         overwrite: Replace subtitles and other files in --out that this command did not write.
@@ -80,6 +83,7 @@ def caption(
         beam_size=beam_size,
         windows=switched(windows),
         min_confidence=min_confidence,
+        precision=precision,
         part=part,
         ignore_feature_space=ignore_feature_space,
         overwrite=overwrite,

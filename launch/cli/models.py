@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 import eventcap
-from eventcap.launch.cli.data import PartFlag
+from eventcap.launch.cli.data import PartFlag, PrecisionFlag
 
 Switch = Literal["on", "off"]
 
@@ -57,6 +57,7 @@ def predict(
     samples: int | None = None,
     min_confidence: float = 0.0,
     batch_size: int = 32,
+    precision: PrecisionFlag = "auto",
     windows: Switch | None = None,
     ignore_feature_space: bool = False,
     part: PartFlag = "1/1",
@@ -75,6 +76,7 @@ def predict(
         min_confidence: Drop detected events whose confidence is below this, from 0 to 1. Given spans are
             always kept.
         batch_size: Videos decoded together.
+        precision: Of the captioner. auto is bf16 where the hardware has it and it is faster.
         windows: Whether a long video goes through overlapping windows. They are on, except under `paper`.
         ignore_feature_space: Accept features of the right width whose feature space has another name.
         overwrite: Replace a file at --out that this command did not write.
@@ -89,6 +91,7 @@ def predict(
         samples=samples,
         min_confidence=min_confidence,
         batch_size=batch_size,
+        precision=precision,
         windows=switched(windows),
         ignore_feature_space=ignore_feature_space,
         part=part,
