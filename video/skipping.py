@@ -90,7 +90,7 @@ def plan_skipping(
     stamps, is_shown, is_fresh_start = array("q"), bytearray(), bytearray()
     for packet in container.demux(stream):
         if packet.size:
-            # While it skips frames, FFmpeg reports no error for a packet without slices, so look for one here.
+            # While it skips frames, FFmpeg reports no error for a packet without slices.
             slices = _slice_types(packet, syntax, header) if syntax else set()
             if packet.pts is None or packet.is_corrupt or (syntax and not slices):
                 return None
