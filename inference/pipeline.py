@@ -136,7 +136,7 @@ class Pipeline:
         from eventcap.video.speech import Transcriber  # takes seconds
 
         assert self.transcriber
-        return Transcriber(self.transcriber)
+        return Transcriber(self.transcriber, self.predictor.settings.precision)
 
     @cached_property
     def _extractor(self) -> Extractor:

@@ -40,16 +40,12 @@ def find_pretrained(source: str, flag: str) -> Path:
     return folder
 
 
-def load_weights(auto_class: Any, folder: Path, device: torch.device | str) -> Any:
-    """A transformers model in evaluation mode, in bf16 if the device has instructions for that."""
-    if torch.device(device).type == "cuda":
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        has_bf16 = torch.cpu._is_avx512_bf16_supported()
+def load_weights(auto_class: Any, folder: Path, device: torch.device | str, dtype: torch.dtype) -> Any:
+    """A transformers model in evaluation mode."""
     model, loading = auto_class.from_pretrained(
         folder,
         use_safetensors=True,
-        dtype=torch.bfloat16 if has_bf16 else torch.float32,
+        dtype=dtype,
         output_loading_info=True,
         **LOCAL_AND_SAFE,
     )

@@ -80,7 +80,7 @@ def extract(
     read = [*files.values(), *map(Path, tars), *lists, *(file for file in weights if not is_extracted(file))]
     check_file(out, is_extracted, inputs=read, overwrite=overwrite)
     extractor = Extractor(str(backbone), frame_rate, batch_size, precision=precision)
-    whisper = _Whisper(str(transcriber or DEFAULT_TRANSCRIBER)) if speech or transcriber else None
+    whisper = _Whisper(str(transcriber or DEFAULT_TRANSCRIBER), precision) if speech or transcriber else None
     space = space_name(extractor.extraction)
     inputs = hashlib.sha256(
         ascii((sorted(files), list(tars), whisper and whisper.checksum)).encode()
@@ -109,10 +109,10 @@ def extract(
 class _Whisper:
     """A transcriber, and what a feature file records about it."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, precision: InferencePrecision) -> None:
         from eventcap.video.speech import Transcriber  # importing transformers takes seconds
 
-        self._transcriber = Transcriber(source)
+        self._transcriber = Transcriber(source, precision)
         self._source = str(Path(source).resolve()) if Path(source).is_dir() else source
         self.checksum = weights_checksum(self._transcriber.folder)[:16]
 

@@ -17,6 +17,8 @@ from eventcap.core.console import warn
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Prediction
+from eventcap.models.decoding.precision import choose_dtype
+from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.hub import (
     DEFAULT_TRANSCRIBER,
     LOCAL_AND_SAFE,
@@ -47,7 +49,8 @@ _NOT_SPEECH = re.compile(r"\[.*?(\]|$)|\(.*?(\)|$)|\*.*?\*|[♪♫]")  # such as
 class Transcriber:
     """A Whisper model from the hub or a folder. Call it on a video file."""
 
-    def __init__(self, source: str = DEFAULT_TRANSCRIBER) -> None:
+    def __init__(self, source: str = DEFAULT_TRANSCRIBER, precision: InferencePrecision = "auto") -> None:
+        device = default_device()
         self.folder = find_pretrained(source, "--transcriber")
         try:
             with quiet():
@@ -56,7 +59,10 @@ class Transcriber:
                     raise ValueError(f"it is a '{config.model_type}'")
                 self._processor = transformers.WhisperProcessor.from_pretrained(self.folder, **LOCAL_AND_SAFE)
                 self._model = load_weights(
-                    transformers.AutoModelForSpeechSeq2Seq, self.folder, default_device()
+                    transformers.AutoModelForSpeechSeq2Seq,
+                    self.folder,
+                    device,
+                    choose_dtype(precision, device),
                 )
                 # The vocabulary ends in the special tokens <|nospeech|>, <|notimestamps|> and the timestamps.
                 no_timestamps = self._model.generation_config.no_timestamps_token_id

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -18,6 +18,7 @@ from eventcap.core.types import Extraction, FeatureSpace, Prediction
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Features, Seconds, Span, to_seconds, to_span
 from eventcap.models.change_points import change_points
+from eventcap.models.decoding.precision import choose_dtype
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.describer.colours import COLOURS, WIDTH, ColourBackbone
 from eventcap.models.files import ModelConfig
@@ -58,6 +59,9 @@ class Describer(TrainedModel):
     source: str = DEFAULT_DESCRIBER  # a name on the Hugging Face hub, or a folder
     detail: float = 1.0  # above 1 for more and shorter events, below 1 for fewer and longer
     device: torch.device | str = "cpu"
+    _loaded: "dict[torch.dtype, VisionLanguageModel]" = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         if not 0 < self.detail < math.inf:
@@ -68,11 +72,12 @@ class Describer(TrainedModel):
         """Where the pretrained model is. The first use downloads it, if need be."""
         return find_pretrained(self.source, "--describer")
 
-    @cached_property
-    def _language_model(self) -> "VisionLanguageModel":
+    def _language_model(self, dtype: torch.dtype) -> "VisionLanguageModel":
         from eventcap.models.describer.vision_language import VisionLanguageModel  # takes seconds
 
-        return VisionLanguageModel(self.folder, self.source, self.device)
+        if dtype not in self._loaded:
+            self._loaded[dtype] = VisionLanguageModel(self.folder, self.source, self.device, dtype)
+        return self._loaded[dtype]
 
     @property
     def feature_spaces(self) -> tuple[FeatureSpace, ...]:
@@ -92,7 +97,7 @@ class Describer(TrainedModel):
     ) -> list[list[Prediction]]:
         spans = [self._spans(video) for video in videos]
         shots = chain.from_iterable(map(self._shots, videos, spans))
-        answers = self._answers(shots, settings.beam_size or 1)
+        answers = self._answers(shots, settings)
         found = []
         for video, times in zip(videos, spans, strict=True):
             by_number = dict(islice(answers, len(times)))
@@ -117,11 +122,14 @@ class Describer(TrainedModel):
             picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
             yield _Shot(number, picture, spoken_during(spans[number], video.speech))
 
-    def _answers(self, shots: Iterator[_Shot], beam_size: int) -> Iterator[tuple[int, tuple[str, float]]]:
+    def _answers(
+        self, shots: Iterator[_Shot], settings: DecodingSettings
+    ) -> Iterator[tuple[int, tuple[str, float]]]:
         """Each shot's number, with its sentence and confidence."""
         while batch := list(islice(shots, _BATCH_SIZE)):
             numbers, pictures, speech = zip(*batch, strict=True)
-            yield from zip(numbers, self._language_model.describe(pictures, speech, beam_size), strict=True)
+            model = self._language_model(choose_dtype(settings.precision, self.device))
+            yield from zip(numbers, model.describe(pictures, speech, settings.beam_size or 1), strict=True)
 
     def describe(self) -> dict[str, Any]:
         return {"describer": self.source, "detail": self.detail}

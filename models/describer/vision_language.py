@@ -21,7 +21,7 @@ MAX_SPOKEN_WORDS = 60
 
 
 class VisionLanguageModel:
-    def __init__(self, folder: Path, name: str, device: torch.device | str) -> None:
+    def __init__(self, folder: Path, name: str, device: torch.device | str, dtype: torch.dtype) -> None:
         self._name = name
         try:
             with quiet():
@@ -29,7 +29,7 @@ class VisionLanguageModel:
                 if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
                     raise ValueError(f"it is a '{config.model_type}', not an image-text-to-text model")
                 self._processor = load_processor(folder, config)
-                self._model = load_weights(transformers.AutoModelForImageTextToText, folder, device)
+                self._model = load_weights(transformers.AutoModelForImageTextToText, folder, device, dtype)
         except Exception as error:  # each architecture raises its own
             raise self._unusable(error) from None
         tokenizer = self._processor.tokenizer

@@ -12,6 +12,7 @@ from eventcap.datasets.frames import Span, resample, to_seconds, to_span
 from eventcap.datasets.text import START, Tokenizer, Vocabulary
 from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.consensus import describe_by_consensus
+from eventcap.models.decoding.precision import captioning_in
 from eventcap.models.decoding.sequences import Decoder, Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.ecsl.captioner import LstmState, log_mask
@@ -43,7 +44,8 @@ def predict_events(
         for row, video in enumerate(inputs)
     ]
     distinct = list(dict.fromkeys(request for each in requests for request in each))
-    described = dict(zip(distinct, _describe(decoder, distinct, settings), strict=True))
+    with captioning_in(settings.precision, network.device, is_large=False):
+        described = dict(zip(distinct, _describe(decoder, distinct, settings), strict=True))
 
     def events(row: int) -> list[Prediction]:
         captions = (described[request] for request in requests[row])

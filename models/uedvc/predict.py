@@ -13,6 +13,7 @@ from eventcap.datasets.sampling.examples import Timeline
 from eventcap.datasets.text import END, MASK, START, Tokenizer
 from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.consensus import describe_by_consensus
+from eventcap.models.decoding.precision import WIDE, captioning_in
 from eventcap.models.decoding.sequences import Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.protocol import VideoInput
@@ -61,16 +62,17 @@ def detect_and_describe(
     if captioner is None:
         return [[event.prediction for event in each] for each in events]
 
-    if encoded is None or captioner is not detector:  # one network encodes a video once for both jobs
-        encoded = _encode(captioner, inputs, space, for_events=False)
-    frame_counts = encoded.present.sum(dim=1).tolist()
-    requests = [
-        Request(row, number, to_span(event.start, event.end, inputs[row].duration, frame_counts[row]))
-        for row, each in enumerate(events)
-        for number, event, _ in each
-    ]
-    clips = [video.clip for video in inputs]
-    descriptions = iter(_describe(captioner, encoded, requests, clips, settings))
+    with captioning_in(settings.precision, captioner.module.device, captioner.module.settings.width >= WIDE):
+        if encoded is None or captioner is not detector:  # one network encodes a video once for both jobs
+            encoded = _encode(captioner, inputs, space, for_events=False)
+        frame_counts = encoded.present.sum(dim=1).tolist()
+        requests = [
+            Request(row, number, to_span(event.start, event.end, inputs[row].duration, frame_counts[row]))
+            for row, each in enumerate(events)
+            for number, event, _ in each
+        ]
+        clips = [video.clip for video in inputs]
+        descriptions = iter(_describe(captioner, encoded, requests, clips, settings))
 
     def captioned(event: _Event) -> Prediction:
         description = next(descriptions)

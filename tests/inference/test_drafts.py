@@ -157,7 +157,7 @@ def test_edited_chapters_are_not_replaced(describer, asked, videos, tmp_path):
 
 def test_speech_reaches_the_prompt_of_its_event(describer, tmp_path, monkeypatch):
     class Heard:
-        def __init__(self, source):
+        def __init__(self, source, precision):
             self.folder = describer
 
         def __call__(self, path):

@@ -57,7 +57,7 @@ def test_extract_transcribes_each_video_once_and_prepare_takes_the_speech(tmp_pa
     class Parrot:
         """Stands in for Whisper, and says each video's name."""
 
-        def __init__(self, source):
+        def __init__(self, source, precision):
             self.folder = t5
 
         def __call__(self, path):

@@ -1,0 +1,59 @@
+"""`--precision` in `predict` and `caption`. Here the hardware is said to have bf16, whether it has or not."""
+
+import numpy as np
+import pytest
+import torch
+from describer_cases import save_describer
+from helpers import tiny
+
+import eventcap
+from eventcap.core.files import read_json
+from eventcap.datasets.shards.read import Shards
+from eventcap.inference.serving import ServedModel, Video
+from eventcap.launch.cli import main
+from eventcap.models.decoding.precision import captioning_in
+from eventcap.models.folder import find_model
+from eventcap.models.uedvc import predict as uedvc
+
+
+@pytest.fixture(autouse=True)
+def fast_bf16(monkeypatch):
+    monkeypatch.setattr("eventcap.models.decoding.precision.has_fast_bf16", lambda _: True)
+
+
+@pytest.fixture(scope="module")
+def model(toy, tmp_path_factory):
+    return eventcap.run_finetuning(
+        tiny(toy / "val", 1, model__max_words=4), tmp_path_factory.mktemp("trained") / "run"
+    )
+
+
+def test_auto_is_bf16_only_for_a_wide_captioner_and_serving_agrees(toy, model, monkeypatch):
+    features = Shards([toy / "val"]).stored_features(0)
+
+    def confidence(**options):
+        return eventcap.Captioner.load(model, **options)(features, duration=9, span=(1, 5))[0].confidence
+
+    exact, rounded = confidence(precision="float32"), confidence(precision="bf16")
+    assert confidence() == exact != rounded
+    monkeypatch.setattr(uedvc, "WIDE", 0)
+    [served] = ServedModel(find_model(model))([Video(features=features, duration=9, spans=[[1, 5]])])
+    assert served.events[0].confidence == confidence() == rounded
+
+
+def test_the_flag_changes_no_detected_span(toy, model, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(uedvc, "captioning_in", lambda *a: asked.append(a[0]) or captioning_in(*a))
+    spans = []
+    for precision in ("float32", "bf16"):
+        out = tmp_path / f"{precision}.json"
+        main(["predict", str(model), str(toy / "val"), "--precision", precision, "--out", str(out)])
+        spans.append([event["timestamp"] for each in read_json(out)["results"].values() for event in each])
+    assert spans[0] and spans[0] == spans[1] and set(asked) == {"float32", "bf16"}
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("auto", torch.bfloat16), ("float32", torch.float32)])
+def test_the_describer_is_loaded_in_the_precision(tmp_path, precision, dtype):
+    captioner = eventcap.Captioner.load(describer=save_describer(tmp_path), precision=precision)
+    captioner(np.zeros((2, 16, 16, 3), np.uint8), duration=1)
+    assert [each._model.dtype for each in captioner._pipeline.predictor.model._loaded.values()] == [dtype]
