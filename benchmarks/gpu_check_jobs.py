@@ -1,6 +1,5 @@
 """The jobs of gpu_check.py. Each runs in a worker process, on the device that the process sees."""
 
-import inspect
 import json
 import os
 import platform
@@ -123,11 +122,7 @@ def train(
 def predict(folder: Path, name: str, precision: Precision) -> Events:
     """Predict with the model that the CPU trained, so that differences in training play no part."""
     model, shards = _run_folder(folder, name, "float32"), toy_shards(folder, "val")
-    if "precision" in inspect.signature(eventcap.predict).parameters:
-        found = eventcap.predict(model, shards, precision=precision)
-    else:
-        with torch.autocast(_device().type, torch.bfloat16, enabled=precision == "bf16"):
-            found = eventcap.predict(model, shards)
+    found = eventcap.predict(model, shards, precision=precision)
     return {video: [asdict(event) for event in events] for video, events in found.items()}
 
 

@@ -51,11 +51,13 @@ def main(
     *,
     out: Path,
     paper_steps: int = 2000,
-    first_steps: int = 400,
+    paper_rate: float | None = None,
+    first_steps: int = 250,
     captions: int = 32,
     learning_rate: float = 4e-3,
 ) -> None:
     """Args:
+    paper_rate: The paper's best learning rate at `paper_steps`, if known. It saves that recipe's search.
     first_steps: Of `small`, whose learning rate is chosen at this length.
     captions: A step, for both. A row of `small` holds all of a video's.
     learning_rate: Where the search starts. It halves or doubles for as long as the loss falls.
@@ -88,10 +90,13 @@ def main(
                 break
         return best
 
-    target = at_best_rate("paper", paper_steps, learning_rate)
-    # A target that it reaches long before its end would flatter us.
-    while (sooner := run("paper", target.steps // 2, target.learning_rate)).loss <= target.loss:
-        target = sooner
+    if paper_rate:
+        target = run("paper", paper_steps, paper_rate)
+    else:
+        target = at_best_rate("paper", paper_steps, learning_rate)
+        # A target that it reaches long before its end would flatter us.
+        while (sooner := run("paper", target.steps // 2, target.learning_rate)).loss <= target.loss:
+            target = sooner
     ours = at_best_rate("small", first_steps, learning_rate)
     while ours.loss > target.loss and ours.seconds < target.seconds:
         ours = run("small", round(1.1 * ours.steps), ours.learning_rate)

@@ -52,12 +52,12 @@ def main(
     rows: tuple[Row, ...] = ("given", "found", "clips"),
     language_model: str = "google/flan-t5-small",
     epochs: float = 2,
-    precision: Precision = "float32",
+    precision: Precision | Literal["auto"] = "auto",
     trial: bool = False,
 ) -> None:
     """Args:
     epochs: The YouCook2 captioner's passes over its captions.
-    precision: bf16 is faster on a CPU that has instructions for it.
+    precision: Of training.
     trial: Run a few steps on a few videos, without Java, only to see that everything works.
     """
     bench = _Benchmark(data, out, language_model, precision, trial)
@@ -78,7 +78,7 @@ class _Benchmark:
     data: Path
     out: Path
     language_model: str
-    precision: Precision
+    precision: str
     trial: bool
 
     def train_captioner(self, epochs: float) -> tuple[Path, dict[str, Any]]:
@@ -97,7 +97,7 @@ class _Benchmark:
         rivals = {f"The speech's first {_FIRST_WORDS} words": copied.scores}
         rivals["Hessel et al. 2019, from other transcripts"] = _PUBLISHED
         log = read_records(captioner / "metrics.jsonl")
-        minutes = sum(record["seconds"] for record in log) / 60
+        minutes = sum(record["seconds"] - record.get("validation_seconds", 0) for record in log) / 60
         title = f"YouCook2, given segments; {len(log):,} steps in {minutes:.0f} minutes"
         return _table(f"{title}; {decoding}", list(_PUBLISHED), report, rivals)
 

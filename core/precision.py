@@ -2,6 +2,8 @@
 
 import torch
 
+LEAST_WIDTH_FOR_BF16 = 512  # on a CPU, a narrower network loses more to the casts than its products gain
+
 
 def has_fast_bf16(device: torch.device) -> bool:
     """Whether the hardware has bf16 instructions. Emulated, bf16 is many times slower than float32."""

@@ -7,9 +7,9 @@ from torch import nn
 
 from eventcap.core.console import say
 from eventcap.core.distributed.world import World
-from eventcap.core.precision import has_fast_bf16
+from eventcap.core.precision import LEAST_WIDTH_FOR_BF16, has_fast_bf16
 from eventcap.launch.config import Config
-from eventcap.training.precision_choice import LEAST_WIDTH_FOR_BF16, choose_precision, is_wide
+from eventcap.training.precision_choice import choose_precision, is_wide
 from eventcap.training.run_folder import stored_identity
 
 

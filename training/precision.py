@@ -76,9 +76,8 @@ def using_tf32(device: torch.device) -> Iterator[None]:
     if device.type != "cuda" or matmul.fp32_precision != "none":
         yield
         return
-    matmul.allow_tf32 = (
-        True  # this older switch sets the newer one too, and torch refuses them if they differ
-    )
+    # This older switch sets the newer one too, and torch refuses them if they differ.
+    matmul.allow_tf32 = True
     try:
         yield
     finally:
@@ -130,7 +129,8 @@ def matrix_rate(device: torch.device, precision: Precision, seconds: float = 0.0
     """Measure peak FLOP/s, on square matrix products that grow until one takes about `seconds`."""
     best, side = 0.0, 128
     while True:
-        matrix = torch.ones(side, side, device=device)
+        # A GPU multiplies equal numbers faster than varied ones. The sines leave the random generator alone.
+        matrix = torch.arange(side * side, device=device).sin().view(side, side)
         with computing_in(precision, device):
             matrix = matrix @ matrix / side  # this product also casts the matrix to the precision
         took = min(_seconds_to_square(matrix) for _ in range(3))

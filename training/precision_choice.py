@@ -3,10 +3,9 @@
 import torch
 from torch import nn
 
+from eventcap.core.precision import LEAST_WIDTH_FOR_BF16
 from eventcap.training.deepspeed_config import disables_bf16, implied_settings
 from eventcap.training.settings import LoopSettings, Precision
-
-LEAST_WIDTH_FOR_BF16 = 512  # on a CPU, a narrower network loses more to the casts than its products gain
 
 
 def choose_precision(

@@ -7,11 +7,9 @@ import torch
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError
-from eventcap.core.precision import has_fast_bf16
+from eventcap.core.precision import LEAST_WIDTH_FOR_BF16, has_fast_bf16
 from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.training.precision import computing_in
-
-WIDE = 512  # a narrower network spends too little of its time in matrix products to gain much from bf16
 
 
 def check_precision(precision: InferencePrecision, device: torch.device) -> None:
@@ -33,8 +31,8 @@ def choose_dtype(
 
 
 def captioning_in(
-    precision: InferencePrecision, device: torch.device, is_large: bool
+    precision: InferencePrecision, device: torch.device, width: int = 0
 ) -> AbstractContextManager[None]:
-    """Run a captioner whose weights are float32. Detection stays outside, in float32."""
-    in_bf16 = choose_dtype(precision, device, is_large) == torch.bfloat16
+    """Run a captioner whose weights are float32. Only a transformer gains from bf16, and gives its `width`."""
+    in_bf16 = choose_dtype(precision, device, width >= LEAST_WIDTH_FOR_BF16) == torch.bfloat16
     return computing_in("bf16" if in_bf16 else "float32", device)

@@ -20,9 +20,7 @@ class DecodingSettings(Settings):
     # Whether a long video is read in overlapping windows. None means yes, except for the preset `paper`.
     windows: bool | None = None
     batch_size: PositiveInt = 32  # videos or windows in one pass
-    precision: InferencePrecision = (
-        "float32"  # of the captioner. The commands and a served model ask for auto.
-    )
+    precision: InferencePrecision = "float32"  # of the captioner; commands and served models ask for auto
 
     @model_validator(mode="after")
     def _check_one_way(self) -> Self:

@@ -44,7 +44,7 @@ def predict_events(
         for row, video in enumerate(inputs)
     ]
     distinct = list(dict.fromkeys(request for each in requests for request in each))
-    with captioning_in(settings.precision, network.device, is_large=False):
+    with captioning_in(settings.precision, network.device):
         described = dict(zip(distinct, _describe(decoder, distinct, settings), strict=True))
 
     def events(row: int) -> list[Prediction]:

@@ -12,7 +12,7 @@ from pydantic import Field
 from eventcap.core.store.contents import CONFIG_FILE
 from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.speech.features import without_speech
-from eventcap.models.decoding.precision import WIDE, captioning_in
+from eventcap.models.decoding.precision import captioning_in
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.files import ModelConfig, TrainingSet, count_parameters
 from eventcap.models.language.captioner import CaptionerConfig, LanguageCaptioner
@@ -82,7 +82,7 @@ class LanguageModel(TrainedModel):
             for event in found
         ]
         words = self.captioner.network.pretrained.get_input_embeddings().weight
-        with captioning_in(settings.precision, words.device, words.shape[1] >= WIDE):
+        with captioning_in(settings.precision, words.device, words.shape[1]):
             captions = iter(self.captioner.describe(rows, projection or 0, settings))
 
         def captioned(event: Prediction) -> Prediction:

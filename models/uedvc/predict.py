@@ -13,7 +13,7 @@ from eventcap.datasets.sampling.examples import Timeline
 from eventcap.datasets.text import END, MASK, START, Tokenizer
 from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.consensus import describe_by_consensus
-from eventcap.models.decoding.precision import WIDE, captioning_in
+from eventcap.models.decoding.precision import captioning_in
 from eventcap.models.decoding.sequences import Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.protocol import VideoInput
@@ -62,7 +62,7 @@ def detect_and_describe(
     if captioner is None:
         return [[event.prediction for event in each] for each in events]
 
-    with captioning_in(settings.precision, captioner.module.device, captioner.module.settings.width >= WIDE):
+    with captioning_in(settings.precision, captioner.module.device, captioner.module.settings.width):
         if encoded is None or captioner is not detector:  # one network encodes a video once for both jobs
             encoded = _encode(captioner, inputs, space, for_events=False)
         frame_counts = encoded.present.sum(dim=1).tolist()

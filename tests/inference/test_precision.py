@@ -36,7 +36,7 @@ def test_auto_is_bf16_only_for_a_wide_captioner_and_serving_agrees(toy, model, m
 
     exact, rounded = confidence(precision="float32"), confidence(precision="bf16")
     assert confidence() == exact != rounded
-    monkeypatch.setattr(uedvc, "WIDE", 0)
+    monkeypatch.setattr("eventcap.models.decoding.precision.LEAST_WIDTH_FOR_BF16", 0)
     [served] = ServedModel(find_model(model))([Video(features=features, duration=9, spans=[[1, 5]])])
     assert served.events[0].confidence == confidence() == rounded
 
