@@ -55,12 +55,14 @@ def main(
     first_steps: int = 250,
     captions: int = 32,
     learning_rate: float = 4e-3,
+    decay: str = "cosine",
 ) -> None:
     """Args:
     paper_rate: The paper's best learning rate at `paper_steps`, if known. It saves that recipe's search.
     first_steps: Of `small`, whose learning rate is chosen at this length.
     captions: A step, for both. A row of `small` holds all of a video's.
     learning_rate: Where the search starts. It halves or doubles for as long as the loss falls.
+    decay: The schedule of `small`.
     """
     out.mkdir(parents=True, exist_ok=True)
     sizes = eventcap.load_config(train=train, preset="small").model.model_dump(include=set(_SIZES))
@@ -71,10 +73,11 @@ def main(
     def run(preset: str, steps: int, rate: float) -> Run:
         batch_size = captions if preset == "paper" else round(captions * counts.videos / counts.captions)
         loop = {"steps": steps, "learning_rate": rate, "batch_size": batch_size}
+        loop["decay"] = "cosine" if preset == "paper" else decay
         config = eventcap.load_config(
             train=train, val=val, preset=preset, settings={"model": sizes, "finetune": loop}
         )
-        file = out / f"{preset}-{steps}-{batch_size}-{rate:g}-{data}.json"
+        file = out / f"{preset}-{steps}-{batch_size}-{rate:g}-{loop['decay']}-{data}.json"
         if not file.exists():
             file.write_text(json.dumps([*_train(config), preset, steps, rate]))
         runs.append(Run(*json.loads(file.read_text())))

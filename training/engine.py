@@ -78,7 +78,12 @@ def learning_rate(step: int, settings: LoopSettings) -> float:
     if step < warmup:
         return settings.learning_rate * (step + 1) / warmup
     done = (step - warmup) / (settings.steps - warmup)
-    factor = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "none": 1.0}
+    factor = {
+        "cosine": (1 + math.cos(math.pi * done)) / 2,
+        "linear": 1 - done,
+        "trapezoid": min(1, (1 - done) / 0.4),  # the full rate, and a linear decay over the last 40%
+        "none": 1.0,
+    }
     return settings.learning_rate * factor[settings.decay]
 
 

@@ -19,7 +19,7 @@ class LoopSettings(Settings):
     learning_rate: PositiveFloat = 3e-4
     warmup: Probability = 0.05  # as a share of the steps
     least_warmup_steps: NonNegativeInt = 0  # a wide network diverges without warm-up, even in a short run
-    decay: Literal["cosine", "linear", "none"] = "cosine"
+    decay: Literal["cosine", "linear", "trapezoid", "none"] = "cosine"
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: NonNegativeFloat = 1.0  # 0 switches clipping off
     validate_every: PositiveInt = 1000

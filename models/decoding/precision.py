@@ -33,6 +33,6 @@ def choose_dtype(
 def captioning_in(
     precision: InferencePrecision, device: torch.device, width: int = 0
 ) -> AbstractContextManager[None]:
-    """Run a captioner whose weights are float32. Only a transformer gains from bf16, and gives its `width`."""
+    """Run a captioner whose weights are float32. A transformer gives its `width`, for `auto`."""
     in_bf16 = choose_dtype(precision, device, width >= LEAST_WIDTH_FOR_BF16) == torch.bfloat16
     return computing_in("bf16" if in_bf16 else "float32", device)

@@ -61,6 +61,7 @@ def test_warm_up_and_decay():
     short = LoopSettings(steps=2, least_warmup_steps=4, learning_rate=4)
     assert [learning_rate(step, short) for step in range(2)] == [1, 2]
     assert rates("none") == [2, 4, 4, 4, 4, 4]
+    assert rates("trapezoid") == [2, 4, 4, 4, 4, 2.5]
     assert rates("cosine") == pytest.approx([2, 4, 4, 2 + 2**0.5, 2, 2 - 2**0.5])
 
 
