@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from eventcap.core.tensors import send
 from eventcap.datasets.text import MASK, PAD, START
 from eventcap.models.uedvc.detection import first_to_last
 from eventcap.models.uedvc.modalities import sinusoids
@@ -55,18 +56,19 @@ class PlainUEDVC(nn.Module):
     def loss(self, rows: Rows, causal: bool) -> Tensor:
         """MLM and MVFR, or with `causal`, captioning. The rows are the `paper` preset's."""
         assert rows.captions is not None
-        words, frames = rows.captions.words, rows.features.shape[1]
-        events = inside(rows.captions.events.span, self.settings.max_frames).float()
-        features = rows.features.masked_fill(rows.hidden[..., None], 0)
-        states = self(features, events, words.token.masked_fill(~words.present, PAD), causal)
+        slots, frames = rows.captions.words, rows.features.shape[1]
+        layout = slots.token.clip(min=PAD), slots.target, rows.captions.events.span, rows.hidden
+        words, targets, spans, hidden = (send(each, rows.features.device) for each in layout)
+        events = inside(spans, self.settings.max_frames).float()
+        states = self(rows.features.masked_fill(hidden[..., None], 0), events, words, causal)
         logits = F.linear(states, self.word_input.weight)[:, frames + 1 :]
         loss = F.cross_entropy(
-            logits.flatten(0, 1), words.target.flatten(), ignore_index=NO_TARGET, label_smoothing=0.1
+            logits.flatten(0, 1), targets.flatten(), ignore_index=NO_TARGET, label_smoothing=0.1
         )
         if causal:
             return loss
         restored = (states @ self.frame_input.weight)[:, :frames]
-        return loss + F.mse_loss(restored[rows.hidden], rows.features[rows.hidden])
+        return loss + F.mse_loss(restored[hidden], rows.features[hidden])
 
     @torch.no_grad()
     def detect_and_describe(self, features: Tensor, event_count: int, word_count: int) -> Tensor:

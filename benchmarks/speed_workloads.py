@@ -15,7 +15,6 @@ from plain_uedvc import PlainUEDVC
 
 import eventcap
 from eventcap.core.distributed.world import join_world
-from eventcap.core.tensors import Tensors
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.text import END, SPECIAL_TOKENS, Vocabulary
 from eventcap.finetune.task import Finetuning
@@ -91,7 +90,7 @@ class Bench:
         optimizer = torch.optim.Adam(network.to(world.device).parameters(), lr=1e-4)
         for [batch] in load_steps(task, range(settings.steps), rows, settings.workers, world.device):
             with computing_in(self.precision, world.device):
-                value = loss(Tensors.to(batch.inputs, world.device))  # the layout too
+                value = loss(batch.inputs.to(world.device))
             value.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -132,6 +131,8 @@ class Bench:
         rows = round(self.captions * manifest.videos / manifest.captions) if shared else self.captions
         ours = {"pretrain.lambda": 1, f"{stage}.batch_size": rows, f"{stage}.precision": self.precision}
         ours["pretrain.generative"] = 0  # the baseline has only the masked tasks
+        if stage == "pretrain":
+            ours["model.next_word"] = False  # its layer would only add to their work
         ours[f"{stage}.micro_batch_size"] = rows  # the authors' code takes a step in one pass, so all do
         config = eventcap.load_config(train=self.shards, preset=preset, settings=ours | self.settings)
         data = open_data(config)

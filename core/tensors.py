@@ -1,15 +1,22 @@
 """Getting a batch from the host to the device, without making the host wait for the device."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
-from typing import Any, Self
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+Array = NDArray[Any]
+Content = TypeVar("Content")
 
-def send(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+_ALIGNMENT = 16  # bytes; a GPU's vectorised kernels want their inputs to start at a multiple of this
+
+
+def send(values: Tensor | Array, device: torch.device) -> Tensor:
     """Copy to the device through pinned memory, since an ordinary copy waits for the GPU's queued work."""
     tensor = torch.as_tensor(values)
     if tensor.is_cpu and device.type == "cuda":
@@ -17,9 +24,9 @@ def send(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def pick(grid: Tensor, chosen: Tensor) -> Tensor:
-    """`grid[chosen]` for a 2-D mask on the host, so that the result's size needs no wait for the GPU."""
-    return grid.flatten(0, 1).index_select(0, send(chosen.flatten().nonzero()[:, 0], grid.device))
+def take(source: Tensor, indices: Tensor | None) -> Tensor:
+    """The given indices of a tensor's first dimension. None takes all of it, without a copy."""
+    return source if indices is None else source.index_select(0, indices)
 
 
 class Tensors:
@@ -41,6 +48,51 @@ class Tensors:
             name: change(value) for name, value in values.items() if isinstance(value, Tensor | Tensors)
         }
         return replace(self, **changed)  # type: ignore[type-var]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """Where a tensor lies in a bundle's buffer."""
+
+    span: slice
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Bundle(Tensors, Generic[Content]):
+    """Many small tensors in one buffer, so that they reach another process or a device in one copy."""
+
+    buffer: Tensor
+    outline: Any  # the content, with a `_Stored` for each tensor
+
+    @staticmethod
+    def of(content: Content) -> "Bundle[Content]":
+        """Bundle the tensors in nested tuples, which may be named. Other values stay as they are."""
+        pieces, size = [np.empty(0, np.uint8)], 0
+
+        def store(tensor: Tensor) -> _Stored:
+            nonlocal size
+            values, start = tensor.numpy().ravel().view(np.uint8), size
+            gap = -len(values) % _ALIGNMENT
+            pieces.extend([values, np.zeros(gap, np.uint8)])
+            size += len(values) + gap
+            return _Stored(slice(start, start + len(values)), tensor.dtype, tuple(tensor.shape))
+
+        outline = _replaced(content, Tensor, store)
+        return Bundle(torch.from_numpy(np.concatenate(pieces)), outline)
+
+    @cached_property
+    def content(self) -> Content:
+        """The content, whose tensors are views of the buffer."""
+        return _replaced(self.outline, _Stored, lambda at: self.buffer[at.span].view(at.dtype).view(at.shape))
+
+
+def _replaced(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Nested tuples, with `change` applied to each value of this kind in them."""
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), [_replaced(part, kind, change) for part in value])
+    return change(value) if isinstance(value, kind) else value
 
 
 class Standardizing(nn.Module):

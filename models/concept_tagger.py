@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from eventcap.core.settings import Dropout, Settings
 from eventcap.core.store.contents import CONFIG_FILE
-from eventcap.core.tensors import Standardizing, send
+from eventcap.core.tensors import Standardizing
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.text import read_words, write_words
 from eventcap.models.files import ModelConfig, TrainingSet, count_parameters, read_weights, write_weights
@@ -61,19 +61,19 @@ class ConceptNetwork(Standardizing):
         """Hidden states, (rows, frames, width), from the BiLSTM that was trained without `fold`."""
         return self.folds[fold](self.standardize(features), present)
 
-    def forward(self, features: Tensor, present: Tensor, folds: Tensor | None = None) -> Tensor:
-        """Compute concept features. `folds`, on the host, gives each training video's fold.
+    def forward(self, features: Tensor, present: Tensor, fold_rows: Sequence[Tensor] | None = None) -> Tensor:
+        """Compute concept features. `fold_rows` gives the rows of the training videos in each fold.
 
-        New videos have no `folds`, and get the first BiLSTM's states or the mean of them all.
+        New videos are in no fold, and get the first BiLSTM's states or the mean of them all.
         """
-        if folds is None and not self.settings.average_folds:
+        if fold_rows is None and not self.settings.average_folds:
             return self.states(features, present, 0)
-        if folds is None:
+        if fold_rows is None:
             return torch.stack([self.states(features, present, k) for k in range(len(self.folds))]).mean(0)
         states = features.new_zeros(*present.shape, self.settings.width)
-        for fold in folds.unique().tolist():
-            rows = send((folds == fold).nonzero()[:, 0], features.device)
-            states[rows] = self.states(features[rows], present[rows], fold)
+        for fold, rows in enumerate(fold_rows):
+            if len(rows):
+                states[rows] = self.states(features[rows], present[rows], fold)
         return states
 
     def tag(self, states: Tensor) -> Tags:
@@ -142,14 +142,19 @@ class ConceptModel(TrainedModel):
         hashes = [zlib.crc32(name.encode(errors="backslashreplace")) for name in video_ids]
         return torch.tensor(hashes) % self.module.settings.folds
 
+    def fold_rows(self, video_ids: Sequence[str]) -> tuple[Tensor, ...]:
+        """For each fold, the indices of the videos that are in it."""
+        folds = self.folds(video_ids)
+        return tuple((folds == fold).nonzero()[:, 0] for fold in range(self.module.settings.folds))
+
     @torch.no_grad()
-    def appended_to(self, features: Tensor, present: Tensor, folds: Tensor | None) -> Tensor:
+    def appended_to(self, features: Tensor, present: Tensor, fold_rows: Sequence[Tensor] | None) -> Tensor:
         """The features, (rows, frames, width), with the concept features after them along the width."""
         module = self.module.eval()
         if module.mean.device != features.device:  # on a GPU, each `to` repacks the LSTMs' weights
             module.to(features.device)
         with torch.autocast(features.device.type, enabled=False):
-            states = module(features.float(), send(present, features.device), folds)
+            states = module(features.float(), present, fold_rows)
         return torch.cat([features, states.to(features.dtype)], dim=-1)
 
     def describe(self) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Labelled(Tensors):
     concepts: Tensor  # (rows, frames, concepts)
     boundaries: Tensor  # (rows, frames, 3)
     timed: Tensor  # (rows,): a clip has no boundaries to learn from
+    folds: Tensor | None  # (rows,): in training, the fold that each video is in
 
 
 class ConceptTagging(Task[Labelled]):
@@ -66,7 +67,7 @@ class ConceptTagging(Task[Labelled]):
     def forward(self, inputs: Labelled) -> ForwardPass:
         rows, network = inputs.rows, self._model.module
         present = send(rows.present, rows.features.device)
-        if rows.folds is None or network.settings.folds == 1:
+        if inputs.folds is None or network.settings.folds == 1:
             states = network(rows.features, present)
             return ForwardPass(
                 self._losses(states, inputs, present), {"frames": states, "frame_mask": present}
@@ -75,7 +76,7 @@ class ConceptTagging(Task[Labelled]):
         by_fold, parts = [], []
         for fold in range(network.settings.folds):
             by_fold.append(network.states(rows.features, present, fold))
-            counted = send(rows.present & (rows.folds != fold)[:, None], present.device)
+            counted = present & (inputs.folds != fold)[:, None]
             parts.append(self._losses(by_fold[-1], inputs, counted))
         losses = {
             name: torch.stack([part[name] for part in parts]).sum() / (len(parts) - 1) for name in parts[0]
@@ -106,7 +107,7 @@ class ConceptTagging(Task[Labelled]):
         }
 
     def _batch(self, examples: Sequence[Example], folds: Tensor | None) -> Batch[Labelled]:
-        rows = replace(Rows.stack([Row(example.features) for example in examples]), folds=folds)
+        rows = Rows.stack([Row(example.features) for example in examples])
         concepts = np.zeros((*rows.present.shape, len(self._model.concepts)), dtype=bool)
         boundaries = np.zeros((*rows.present.shape, len(BOUNDARIES)), dtype=bool)
         for row, example in enumerate(examples):
@@ -122,7 +123,7 @@ class ConceptTagging(Task[Labelled]):
             [example.id for example in examples],
             sum(len(example.captions) for example in examples),
             {"concepts": int(rows.present.sum()), "boundaries": int(rows.present[timed].sum())},
-            Labelled(rows, torch.from_numpy(concepts), torch.from_numpy(boundaries), timed),
+            Labelled(rows, torch.from_numpy(concepts), torch.from_numpy(boundaries), timed, folds),
         )
 
 

@@ -25,6 +25,7 @@ from eventcap.models.uedvc.flops import useful_operations
 from eventcap.models.uedvc.losses import row_losses, row_targets
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.network import Role
+from eventcap.models.uedvc.planner import Planner
 from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.settings import MaskedLoopSettings
 from eventcap.training.task import Batch, ForwardPass, ParameterGroup, Task
@@ -110,11 +111,9 @@ class MaskedTask(Task[Rows]):
             captions_an_event = self._network.module.settings.captions_an_event if layout.has_captions else 0
             may_be_empty = layout.has_events and "events" not in layout.losses.values()
             examples = [train.sampled(draw, captions_an_event, may_be_empty) for draw in draws]
-        batch = self._batch(
-            layout, examples, [draw.rng for draw in draws], self._mixture.sources[source].space
-        )
-        if concepts := self._network.concepts:
-            batch = replace(batch, inputs=replace(batch.inputs, folds=concepts.folds(batch.video_ids)))
+        concepts, space = self._network.concepts, self._mixture.sources[source].space
+        fold_rows = concepts.fold_rows([example.id for example in examples]) if concepts else None
+        batch = self._batch(layout, examples, [draw.rng for draw in draws], space, fold_rows)
         operations = useful_operations(self._network.module, batch.inputs, len(self._network.vocabulary))
         return replace(batch, source=self._mixture.logged_name(source), operations=operations)
 
@@ -154,11 +153,18 @@ class MaskedTask(Task[Rows]):
         return ForwardPass({name: sums[key] for name, key in self._losses.items()}, outputs)
 
     def _batch(
-        self, layout: Layout, examples: list[Example], rngs: list[Generator], space: FeatureSpace
+        self,
+        layout: Layout,
+        examples: list[Example],
+        rngs: list[Generator],
+        space: FeatureSpace,
+        fold_rows: tuple[Tensor, ...] | None = None,
     ) -> Batch[Rows]:
         laid_out = [layout.row(example, rng) for example, rng in zip(examples, rngs, strict=True)]
         rows = Rows.stack(laid_out, self._network.input_for(space))
-        counts = row_targets(rows, self._network.module.settings)
+        module, half = self._network.module, self._settings.precision in ("bf16", "fp16")
+        rows = Planner(module.settings, rows, module.device, half).planned(fold_rows)
+        counts = row_targets(rows, module.settings)
         targets = {name: counts[key] for name, key in layout.losses.items()}
         captions = 0 if rows.captions is None else len(rows.captions.row)
         return Batch(layout.name, [example.id for example in examples], captions, targets, rows)

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from eventcap.datasets.frames import Span
 from eventcap.models.decoding.spans import Detection, choose_events
-from eventcap.models.uedvc.network import UEDVC, EncodedVideo, EventOutputs
+from eventcap.models.uedvc.network import EventOutputs
+from eventcap.models.uedvc.reader import Reader
 from eventcap.models.uedvc.rows import (
     Block,
     Blocks,
     EventToken,
-    Rows,
     Slot,
     caption_event,
     inside,
@@ -28,34 +28,34 @@ class Generated(NamedTuple):
 
 
 @torch.no_grad()
-def detect_by_scoring(network: UEDVC, rows: Rows, max_events: int) -> dict[int, list[Detection]]:
+def detect_by_scoring(reader: Reader, max_events: int) -> dict[int, list[Detection]]:
     """The events of each row that has a timeline, in the order of their starts."""
-    assert network.scorer and rows.timelines
-    found, most_overlap = {}, float(network.scorer.most_overlap)
-    for group in rows.timelines.groups():
-        scored = ScoredSpans(*(part.cpu() for part in network.score_spans(rows, group)))
+    assert reader.network.scorer and reader.rows.timelines
+    found, most_overlap = [], float(reader.network.scorer.most_overlap)
+    for group in reader.spans():
+        scored = ScoredSpans(*(part.cpu() for part in group))
         chances, counts = scored.match_logits.sigmoid(), scored.log_counts.exp()
-        for video, (row, real) in enumerate(zip(group.row.tolist(), scored.real, strict=True)):
+        for video, real in enumerate(scored.real):
             candidates = scored.spans[video, real], chances[video, real], counts[video, real]
-            found[row] = choose_events(*candidates, most_overlap, max_events)
-    return found
+            found.append(choose_events(*candidates, most_overlap, max_events))
+    return dict(zip(reader.rows.timelines.row.tolist(), found, strict=True))
 
 
 @torch.no_grad()
-def generate_events(network: UEDVC, video: EncodedVideo, max_events: int) -> list[list[Generated]]:
+def generate_events(reader: Reader, max_events: int) -> list[list[Generated]]:
     """The events of each row, in the order generated. A row drops out of the batch when it ends."""
-    found: list[list[Generated]] = [[] for _ in video.present]
+    found: list[list[Generated]] = [[] for _ in reader.rows.present]
     newest = dict.fromkeys(range(len(found)), Slot(EventToken.START, 0))  # each unfinished row's last slot
     cache = None
     for number in range(max_events):
         rows = list(newest)
         mask = mask_beside(Slot(EventToken.SPAN, number + 1), EventToken.MASK)
         blocks = Blocks.stack(rows, [Block([left_to_right(slot), mask]) for slot in newest.values()])
-        outputs = network.read_events(video, blocks, cache)
+        outputs, cache = reader.events(blocks, cache)
 
         newest, unfinished = {}, []
         for place, (row, event) in enumerate(
-            zip(rows, _read_events(outputs, video.present[rows]), strict=True)
+            zip(rows, _read_events(outputs, reader.rows.present[rows]), strict=True)
         ):
             # A model that repeats a span has run out of events, and would go on repeating it.
             if event is not None and all(event.span != earlier.span for earlier in found[row]):
@@ -64,7 +64,7 @@ def generate_events(network: UEDVC, video: EncodedVideo, max_events: int) -> lis
                 unfinished.append(place)
         if not unfinished:
             break
-        cache = outputs.cache.carry_on(torch.tensor(unfinished))
+        cache = cache.carry_on(torch.tensor(unfinished))
     return found
 
 

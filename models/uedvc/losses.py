@@ -3,9 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from eventcap.core.tensors import send
+from eventcap.core.tensors import take
 from eventcap.models.uedvc.network import UEDVC
-from eventcap.models.uedvc.rows import Blocks, EventToken, Rows, Slots, inside
+from eventcap.models.uedvc.planner import Planner
+from eventcap.models.uedvc.rows import NO_TARGET, EventToken, Rows, inside
 from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.models.uedvc.span_scorer import span_loss
 from eventcap.training.task import ForwardPass
@@ -16,43 +17,38 @@ _LOSSES = ("words", "frames", "events", "stops", "spans")
 def row_losses(network: UEDVC, rows: Rows, label_smoothing: float, with_frames: bool = True) -> ForwardPass:
     """The sums over the words, frames, events, stop decisions and timelines that the rows ask for.
 
-    Rows with only timelines need no transformer, and skip it unless `with_frames` asks for its states.
+    Rows that come without a plan are planned here. `with_frames` adds the frames' states to the outputs.
+    Without it, rows that have only timelines skip the transformer.
     """
-    device = network.device
-    losses = dict.fromkeys(_LOSSES, rows.features.new_zeros(()))
-    for group in rows.timelines.groups() if rows.timelines else ():
-        scored = network.score_spans(rows, group)
-        losses["spans"] = losses["spans"] + span_loss(scored, send(group.events, device))
-    if rows.captions is None and rows.events is None and not with_frames:
+    if rows.plan is None:
+        rows = Planner(network.settings, rows, network.device).planned().to(network.device)
+    assert rows.plan
+    plan, losses = rows.plan.content, dict.fromkeys(_LOSSES, rows.features.new_zeros(()))
+    for group in plan.timelines:
+        losses["spans"] = losses["spans"] + span_loss(network.score_spans(rows, group), group.events)
+    if not (plan.captions or plan.sequences or with_frames):
         return ForwardPass(losses, {})
 
-    video = network.encode_video(rows, for_events=rows.events is not None)
-    outputs = {"frames": video.states, "frame_mask": rows.present}
-    if (blocks := rows.captions) is not None:
-        captions = network.read_captions(video, blocks)
-        words, queries = blocks.words, blocks.queries
-        losses["words"] = word_loss(
-            captions.word_logits, send(words.target[words.asked], device), label_smoothing
-        )
-        outputs |= {"word_logits": captions.word_logits, "words": words.target[words.asked]}
-        hidden = _row_of_targets(blocks, queries), queries.position[queries.asked]
-        originals = rows.features[send(hidden[0], device), send(hidden[1], device)]
-        losses["frames"] = frame_loss(
-            captions.features, network.video.input(rows.space).standardize(originals)
-        )
+    video, outputs = network.encode_video(rows, plan.video), {"frame_mask": plan.present}
+    if with_frames:
+        outputs["frames"] = F.embedding(plan.frame_places, video.states) * plan.present[..., None]
+    if captions := plan.captions:
+        logits, features, _ = network.read_captions(video, captions)
+        words, count = captions.word_targets, captions.word_count
+        losses["words"] = word_loss(logits, words, label_smoothing)
+        outputs |= {"word_logits": logits[:count], "words": words[:count]}
+        if len(features):
+            originals = take(rows.features.flatten(0, 1), captions.frame_targets)
+            losses["frames"] = frame_loss(features, network.video.input(rows.space).standardize(originals))
 
-    if (blocks := rows.events) is not None:
-        events, slots = network.read_events(video, blocks), blocks.events
-        counted = rows.present[_row_of_targets(blocks, slots)]
-        if events.stop_logits is not None:  # the end is then a decision of its own, not an empty event
-            ends = slots.target[slots.asked] == EventToken.END
-            counted = counted & ~ends[:, None]
+    if sequences := plan.sequences:
+        logits, stops, _ = network.read_events(video, sequences)
+        if stops is not None:
             losses["stops"] = F.binary_cross_entropy_with_logits(
-                events.stop_logits, send(ends.float(), device), reduction="sum"
+                stops, sequences.ends.float(), reduction="sum"
             )
-        spans = send(slots.target_span[slots.asked], device)
-        losses["events"] = event_loss(events.frame_logits, spans, send(counted, device))
-        outputs["event_logits"] = events.frame_logits
+        losses["events"] = event_loss(logits, sequences.target_spans, sequences.counted)
+        outputs["event_logits"] = logits
     return ForwardPass(losses, outputs)
 
 
@@ -75,7 +71,9 @@ def row_targets(rows: Rows, settings: ModelSettings) -> dict[str, int]:
 
 def word_loss(logits: Tensor, words: Tensor, label_smoothing: float) -> Tensor:
     """Eq. 1 (MLM) and Eq. 7 (captioning): the negative log-likelihood of the masked words."""
-    return F.cross_entropy(logits, words, label_smoothing=label_smoothing, reduction="sum")
+    return F.cross_entropy(
+        logits, words, ignore_index=NO_TARGET, label_smoothing=label_smoothing, reduction="sum"
+    )
 
 
 def frame_loss(predicted: Tensor, original: Tensor) -> Tensor:
@@ -90,7 +88,3 @@ def event_loss(logits: Tensor, spans: Tensor, counted: Tensor) -> Tensor:
     """
     labels = inside(spans, logits.shape[1]).to(logits.dtype)
     return F.binary_cross_entropy_with_logits(logits, labels, reduction="none").where(counted, 0).sum()
-
-
-def _row_of_targets(blocks: Blocks, slots: Slots) -> Tensor:
-    return blocks.row[:, None].expand_as(slots.target)[slots.asked]

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eventcap.core.tensors import Standardizing, send
-from eventcap.models.uedvc.rows import EventToken, Rows, Slots, inside
+from eventcap.core.tensors import Standardizing, take
+from eventcap.models.uedvc.plan import EventsPlan, SequencesPlan, VideoPlan, WordsPlan
+from eventcap.models.uedvc.rows import EventToken, Rows, inside
 from eventcap.models.uedvc.settings import ModelSettings
 
 
@@ -49,18 +50,15 @@ class VideoModality(nn.Module):
     def input(self, space: int) -> FeatureInput:
         return cast(FeatureInput, self.inputs[space])
 
-    def forward(self, rows: Rows) -> Tensor:
-        """(rows, frames, feature width) to (rows, frames, width). A hidden frame becomes all zeros."""
+    def forward(self, rows: Rows, plan: VideoPlan) -> Tensor:
+        """Embed and pack the frames. The features of a hidden frame become all zeros."""
         reader = self.input(rows.space)
         features = reader.standardize(rows.features)
         if self.training and self.noise:  # one offset a video: noise on each frame would be averaged away
             features = features + self.noise * torch.randn_like(features[:, :1])
-        if rows.hidden.any():
-            features = features * send(~rows.hidden[..., None], features.device)
-        states = reader.projection(features) + self.modality
-        return (
-            states if self.positions is None else states + self.positions(send(rows.present, states.device))
-        )
+        features = take(features.flatten(0, 1), plan.frames)
+        states = reader.projection(features if plan.shown is None else features * plan.shown) + self.modality
+        return states if self.positions is None else states + self.positions(*plan.positions)
 
 
 class _FramePositions(nn.Module):
@@ -72,9 +70,7 @@ class _FramePositions(nn.Module):
         self.from_start = nn.Parameter(waves.clone())
         self.from_end = nn.Parameter(waves.clone())
 
-    def forward(self, present: Tensor) -> Tensor:
-        before = present.cumsum(dim=1) - 1
-        after = present.sum(dim=1, keepdim=True) - 1 - before
+    def forward(self, before: Tensor, after: Tensor) -> Tensor:
         return torch.cat([F.embedding(before, self.from_start), F.embedding(after, self.from_end)], dim=-1)
 
 
@@ -88,40 +84,29 @@ class EventModality(nn.Module):
         self.modality = _modality_embedding(settings.width)
         self.pointer = _Pointer(settings.width) if settings.event_pointer else None
 
-    def forward(self, slots: Slots, frames: Tensor, rows: Tensor) -> Tensor:
-        """`frames` holds the encoded videos, (rows, frames, width), and `rows` the row of each block."""
-        slots = slots.to(frames.device)
-        vectors = inside(slots.span, self.projection.in_features).to(frames.dtype)
+    def forward(self, plan: EventsPlan, frames: Tensor) -> Tensor:
+        """Embed the packed event slots. `frames` holds the video encoder's packed states."""
+        vectors = inside(plan.span, self.projection.in_features).to(frames.dtype)
         states = self.projection(vectors) + self.modality
-        states = states + sinusoids(slots.position, states.shape[-1])
+        states = states + sinusoids(plan.position, states.shape[-1])
         if self.pointer is None:
             return states
-        weights = vectors[..., : frames.shape[1]] / vectors.sum(dim=-1, keepdim=True).clamp(min=1)
-        return (
-            states + _weighted_frames(weights, frames, rows) + self.pointer.markers(slots.token.clamp(min=0))
-        )
+        content = F.embedding_bag(plan.frames, frames, plan.starts, mode="mean")  # zeros for an empty span
+        return states + content + self.pointer.markers(plan.token)
 
-    def frame_logits(self, states: Tensor, frames: Tensor | None, frame_count: int) -> Tensor:
-        """The logits of x_i in Eq. 5, (blocks, slots, frames): whether each frame is in the slot's event."""
-        logits = self.classifier(states)[..., :frame_count]
-        if self.pointer is None:
+    def frame_logits(self, states: Tensor, frames: Tensor | None, plan: SequencesPlan) -> Tensor:
+        """The logits of x_i in Eq. 5, (targets, frames): whether each frame is in the target's event."""
+        logits = self.classifier(states)[:, : plan.counted.shape[1]]
+        if self.pointer is None or not len(states):
             return logits
         assert frames is not None
-        return logits + self.pointer.query(states) @ frames.transpose(1, 2) / math.sqrt(states.shape[-1])
+        queries = F.embedding(plan.by_block, self.pointer.query(states))
+        matches = queries @ F.embedding(plan.frames, frames).mT
+        return logits + take(matches.flatten(0, 1), plan.from_blocks) / math.sqrt(states.shape[-1])
 
     def stop_logits(self, states: Tensor) -> Tensor | None:
         """The logit that no event follows. The paper has no such head: it ends at an all-zeros vector."""
         return None if self.pointer is None else self.pointer.stop(states).squeeze(-1)
-
-
-def _weighted_frames(weights: Tensor, frames: Tensor, rows: Tensor) -> Tensor:
-    """`weights @ frames[rows]`, computed a row at a time so that no block needs a copy of the frames."""
-    before = (rows[:, None] == rows).tril(-1).sum(dim=1)  # for each block, the earlier blocks of its row
-    most = int(before.max()) + 1
-    places = send(rows * most + before, frames.device)
-    stacked = weights.new_zeros(len(frames) * most, *weights.shape[1:]).index_copy_(0, places, weights)
-    sums = stacked.view(len(frames), -1, frames.shape[1]) @ frames
-    return sums.view(len(stacked), weights.shape[1], -1).index_select(0, places)
 
 
 class _Pointer(nn.Module):
@@ -145,11 +130,10 @@ class TextModality(nn.Module):
         # A word's state resembles its own embedding, so without this layer it would at first predict itself.
         self.to_next = nn.Linear(settings.width, settings.width) if settings.next_word else nn.Identity()
 
-    def forward(self, slots: Slots) -> Tensor:
-        width, device = self.embedding.shape[1], self.embedding.device
-        words = F.embedding(send(slots.token.clamp(min=0), device), self.embedding)
-        waves = sinusoids(torch.arange(int(slots.position.max()) + 1, device=device), width)
-        return words * math.sqrt(width) + F.embedding(send(slots.position, device), waves) + self.modality
+    def forward(self, plan: WordsPlan) -> Tensor:
+        width, words = self.embedding.shape[1], F.embedding(plan.token, self.embedding)
+        waves = sinusoids(torch.arange(plan.positions, device=words.device), width) + self.modality
+        return F.embedding(plan.position, waves).add(words, alpha=math.sqrt(width))
 
     def logits(self, states: Tensor) -> Tensor:
         """The logits of p(t_m | ...) in Eq. 1 and Eq. 7. The head is the word embedding."""

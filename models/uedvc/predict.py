@@ -18,7 +18,8 @@ from eventcap.models.decoding.sequences import Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.protocol import VideoInput
 from eventcap.models.uedvc.detection import detect_by_scoring, generate_events
-from eventcap.models.uedvc.network import UEDVC, DecodingCache, EncodedVideo, Network
+from eventcap.models.uedvc.network import Network
+from eventcap.models.uedvc.reader import DecodingCache, Reader
 from eventcap.models.uedvc.rows import (
     Block,
     Blocks,
@@ -49,30 +50,30 @@ def detect_and_describe(
     """Each video's events. Without a captioner their sentences are empty."""
     given = [_given_events(video) for video in inputs]
     events = [each or [] for each in given]
-    encoded = None
+    reader = None
     if undetected := [row for row, each in enumerate(given) if each is None]:
         assert detector is not None
         if detector.module.scorer:
             found = _scored_events(detector, inputs, space, settings)
         else:
-            encoded = _encode(detector, inputs, space, for_events=True)
-            found = _generated_events(detector, encoded, inputs, settings)
+            reader = _reader(detector, inputs, space, for_events=True)
+            found = _generated_events(reader, inputs, settings)
         for row in undetected:
             events[row] = found[row]
     if captioner is None:
         return [[event.prediction for event in each] for each in events]
 
     with captioning_in(settings.precision, captioner.module.device, captioner.module.settings.width):
-        if encoded is None or captioner is not detector:  # one network encodes a video once for both jobs
-            encoded = _encode(captioner, inputs, space, for_events=False)
-        frame_counts = encoded.present.sum(dim=1).tolist()
+        if reader is None or captioner is not detector:  # one network encodes a video once for both jobs
+            reader = _reader(captioner, inputs, space, for_events=False)
+        frame_counts = reader.rows.present.sum(dim=1).tolist()
         requests = [
             Request(row, number, to_span(event.start, event.end, inputs[row].duration, frame_counts[row]))
             for row, each in enumerate(events)
             for number, event, _ in each
         ]
         clips = [video.clip for video in inputs]
-        descriptions = iter(_describe(captioner, encoded, requests, clips, settings))
+        descriptions = iter(_describe(captioner, reader, requests, clips, settings))
 
     def captioned(event: _Event) -> Prediction:
         description = next(descriptions)
@@ -86,9 +87,7 @@ def detect_and_describe(
 def _scored_events(
     network: Network, inputs: Sequence[VideoInput], space: FeatureSpace, settings: DecodingSettings
 ) -> list[list[_Event]]:
-    found = detect_by_scoring(
-        network.module, _rows(network, inputs, space, timelines=True), settings.max_events
-    )
+    found = detect_by_scoring(_reader(network, inputs, space, for_events=True), settings.max_events)
     return [
         [
             _Event(number, Prediction(start * video.duration, end * video.duration, "", confidence), True)
@@ -99,22 +98,24 @@ def _scored_events(
 
 
 def _generated_events(
-    network: Network, encoded: EncodedVideo, inputs: Sequence[VideoInput], settings: DecodingSettings
+    reader: Reader, inputs: Sequence[VideoInput], settings: DecodingSettings
 ) -> list[list[_Event]]:
-    found = generate_events(network.module, encoded, settings.max_events)
+    found = generate_events(reader, settings.max_events)
     events = [
         [
             _Event(number, Prediction(*to_seconds(span, video.duration, frames), "", confidence))
             for number, (span, confidence) in enumerate(generated)
         ]
-        for video, generated, frames in zip(inputs, found, encoded.present.sum(dim=1).tolist(), strict=True)
+        for video, generated, frames in zip(
+            inputs, found, reader.rows.present.sum(dim=1).tolist(), strict=True
+        )
     ]
     return [sorted(each, key=lambda event: event.prediction.start) for each in events]
 
 
 def _describe(
     network: Network,
-    video: EncodedVideo,
+    reader: Reader,
     requests: list[Request],
     clips: list[bool],
     settings: DecodingSettings,
@@ -123,7 +124,7 @@ def _describe(
     samples = settings.samples or (0 if settings.beam_size else network.module.settings.clip_samples)
     sampled = [request for request in requests if samples and (settings.samples or clips[request.row])]
     found: dict[Request, Description] = {}
-    decoder = UedvcDecoder(network.module, network.vocabulary, video)
+    decoder = UedvcDecoder(reader, network.vocabulary)
     if sampled:
         agreed = describe_by_consensus(decoder, sampled, samples, settings)
         found |= dict(zip(sampled, agreed, strict=True))
@@ -132,14 +133,8 @@ def _describe(
     return [found[request] for request in requests]
 
 
-def _encode(
-    network: Network, inputs: Sequence[VideoInput], space: FeatureSpace, for_events: bool
-) -> EncodedVideo:
-    return network.module.encode_video(_rows(network, inputs, space, timelines=False), for_events)
-
-
-def _rows(network: Network, inputs: Sequence[VideoInput], space: FeatureSpace, timelines: bool) -> Rows:
-    settings = network.module.settings
+def _reader(network: Network, inputs: Sequence[VideoInput], space: FeatureSpace, for_events: bool) -> Reader:
+    settings, timelines = network.module.settings, for_events and network.module.scorer is not None
     rows = [
         Row(
             to_frames(video.features, settings.max_frames),
@@ -147,7 +142,8 @@ def _rows(network: Network, inputs: Sequence[VideoInput], space: FeatureSpace, t
         )
         for video in inputs
     ]
-    return network.with_concepts(Rows.stack(rows, network.input_for(space)).to(network.module.device))
+    stacked = Rows.stack(rows, network.input_for(space)).to(network.module.device)
+    return Reader(network.module, network.with_concepts(stacked), for_events)
 
 
 def _given_events(video: VideoInput) -> list[_Event] | None:
@@ -160,13 +156,12 @@ def _given_events(video: VideoInput) -> list[_Event] | None:
 
 @dataclass(frozen=True)
 class UedvcDecoder:
-    network: UEDVC
+    reader: Reader
     tokenizer: Tokenizer
-    video: EncodedVideo
 
     @property
     def max_words(self) -> int:
-        return self.network.settings.max_words
+        return self.reader.network.settings.max_words
 
     def next_logits(
         self, requests: Sequence[Request], prefixes: Sequence[Words], cache: DecodingCache | None
@@ -174,8 +169,8 @@ class UedvcDecoder:
         blocks = Blocks.stack(
             [request.row for request in requests], list(map(self._next_block, requests, prefixes))
         )
-        outputs = self.network.read_captions(self.video, blocks, cache)
-        return outputs.word_logits, outputs.cache
+        outputs, cache = self.reader.captions(blocks, cache)
+        return outputs.word_logits, cache
 
     def carry_on(self, cache: DecodingCache, parents: Tensor) -> DecodingCache:
         return cache.carry_on(parents)
@@ -183,7 +178,7 @@ class UedvcDecoder:
     def _next_block(self, request: Request, words: Words) -> Block:
         """The slots that are not cached yet: the newest word, any [MASK] after it, and at first the event."""
         newest, position = words[-1] if words else START, len(words)
-        if self.network.settings.next_word:
+        if self.reader.network.settings.next_word:
             slots = [predicting(newest, position, END)]
         else:
             slots = [left_to_right(Slot(newest, position)), mask_beside(Slot(END, position + 1), MASK)]

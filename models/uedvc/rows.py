@@ -16,25 +16,24 @@ A slot attends to the frames, to itself, and to each slot of its block whose `or
     a [MASK] beside position p    UNSEEN   p - 1
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from itertools import chain
-from typing import NamedTuple, Self
+from itertools import chain, repeat
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from eventcap.core.tensors import Tensors, send
+from eventcap.core.tensors import Array, Bundle, Tensors
 from eventcap.datasets.frames import Features, Span
 from eventcap.datasets.sampling.examples import Timeline
+from eventcap.models.uedvc.plan import Plan
 
 UNSEEN = 2**30  # an order beyond every horizon, for a slot that no other attends to
 NO_TARGET = -1
 _ABSENT = -1  # the token of a padding slot
-_VIDEOS_A_GROUP = 8
 
 
 class EventToken(IntEnum):
@@ -77,41 +76,40 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Slots(Tensors):
+class Slots:
     """The slots of one modality in many blocks. Fields are (blocks, slots), and spans (blocks, slots, 2)."""
 
-    token: Tensor
-    position: Tensor
-    order: Tensor
-    horizon: Tensor
-    target: Tensor
-    span: Tensor
-    target_span: Tensor
+    token: Array
+    position: Array
+    order: Array
+    horizon: Array
+    target: Array
+    span: Array
+    target_span: Array
 
     @classmethod
     def stack(cls, runs: Sequence[Sequence[Slot]]) -> Self:
         lengths, fields = np.array([len(run) for run in runs]), len(Slot._fields)
         grid = np.empty((len(runs), lengths.max(), fields), dtype=np.int64)
         grid[:] = Slot(_ABSENT, 0, order=UNSEEN)
-        values = np.fromiter(chain.from_iterable(chain.from_iterable(runs)), np.int64)
+        values = np.fromiter(chain.from_iterable(chain.from_iterable(runs)), np.int64, lengths.sum() * fields)
         grid[np.arange(grid.shape[1]) < lengths[:, None]] = values.reshape(-1, fields)
-        table = torch.from_numpy(grid)
-        token, position, order, horizon, target = table[..., :5].unbind(-1)
-        return cls(token, position, order, horizon, target, table[..., 5:7], table[..., 7:9])
+        token, position, order, horizon, target = grid.transpose(2, 0, 1)[:5]
+        return cls(token, position, order, horizon, target, grid[..., 5:7], grid[..., 7:9])
 
     @property
-    def present(self) -> Tensor:
+    def present(self) -> Array:
         return self.token != _ABSENT
 
     @property
-    def asked(self) -> Tensor:
+    def asked(self) -> Array:
         """Which slots have a target."""
         return self.target != NO_TARGET
 
 
 @dataclass(frozen=True)
-class Blocks(Tensors):
-    row: Tensor  # (blocks,): the row that each block belongs to
+class Blocks:
+    row: Array  # (blocks,): the row that each block belongs to
     events: Slots
     words: Slots
     queries: Slots
@@ -119,7 +117,7 @@ class Blocks(Tensors):
     @classmethod
     def stack(cls, rows: Sequence[int], blocks: Sequence[Block]) -> Self:
         return cls(
-            torch.tensor(rows),
+            np.array(rows),
             Slots.stack([block.events for block in blocks]),
             Slots.stack([block.words for block in blocks]),
             Slots.stack([block.queries for block in blocks]),
@@ -130,39 +128,30 @@ class Blocks(Tensors):
 class Timelines(Tensors):
     """The span scorer's input: the timelines of a batch, longest first."""
 
-    row: Tensor  # (videos,): the row that each belongs to
+    row: Array  # (videos,): the row that each belongs to
     features: Tensor  # (videos, rows of features, width)
-    lengths: Tensor  # (videos,)
-    source_rows: Tensor  # (videos,)
-    events: Tensor  # (videos, events, 2), padded with empty spans
+    lengths: Array  # (videos,)
+    source_rows: Array  # (videos,)
+    events: Array  # (videos, events, 2), padded with empty spans
 
     @classmethod
     def stack(cls, timelines: dict[int, Timeline]) -> Self:
         rows = sorted(timelines, key=lambda row: -len(timelines[row].features))
         ordered = [timelines[row] for row in rows]
-        events = [torch.tensor([*each.events, (0, 0)], dtype=torch.float32) for each in ordered]
+        most = max(1, *(len(each.events) for each in ordered))
+        events = [[*each.events, *repeat((0, 0), most - len(each.events))] for each in ordered]
         return cls(
-            torch.tensor(rows),
-            pad_sequence([torch.from_numpy(each.features) for each in ordered], batch_first=True),
-            torch.tensor([len(each.features) for each in ordered]),
-            torch.tensor([each.source_rows for each in ordered]),
-            pad_sequence(events, batch_first=True),
+            np.array(rows),
+            _padded([each.features for each in ordered]),
+            np.array([len(each.features) for each in ordered]),
+            np.array([each.source_rows for each in ordered]),
+            np.array(events, dtype=np.float32),
         )
-
-    def groups(self) -> Iterator["Timelines"]:
-        """On a CPU, a few videos of similar length at a time, which saves padding. A GPU takes them all."""
-        size = _VIDEOS_A_GROUP if self.features.is_cpu else len(self.row)
-        for first in range(0, len(self.row), size):
-            part = slice(first, first + size)
-            features = self.features[part, : int(self.lengths[first])]
-            yield Timelines(
-                self.row[part], features, self.lengths[part], self.source_rows[part], self.events[part]
-            )
 
 
 @dataclass(frozen=True)
 class Rows(Tensors):
-    """A batch of rows. Only the features go to the GPU: the CPU plans attention from the other fields."""
+    """A batch of rows. Only the features and the plan go to the device. The rest is the layout."""
 
     features: Tensor  # (rows, frames, width)
     present: Tensor  # (rows, frames): False for padding
@@ -170,18 +159,17 @@ class Rows(Tensors):
     captions: Blocks | None
     events: Blocks | None
     space: int = 0  # which of the network's input projections reads the features
-    folds: Tensor | None = None  # (rows,): in training, the concept tagger's fold that each video is in
     timelines: Timelines | None = None
+    plan: Bundle[Plan] | None = None  # from `Planner.planned`
 
     @classmethod
     def stack(cls, rows: Sequence[Row], space: int = 0) -> Self:
-        counts = torch.tensor([len(row.features) for row in rows])
-        present = torch.arange(int(counts.max())) < counts[:, None]
-        features = np.zeros((*present.shape, rows[0].features.shape[1]), dtype=np.float32)
-        hidden = np.zeros(present.shape, dtype=bool)
+        features = _padded([row.features for row in rows])
+        present = np.arange(features.shape[1]) < np.array([[len(row.features)] for row in rows])
+        hidden = np.zeros_like(present)
         for number, row in enumerate(rows):
-            features[number, : len(row.features)] = row.features
-            hidden[number, list(row.hidden_frames)] = True
+            if row.hidden_frames:
+                hidden[number, list(row.hidden_frames)] = True
 
         def stack_blocks(blocks_of_row: list[Sequence[Block]]) -> Blocks | None:
             owners = [number for number, blocks in enumerate(blocks_of_row) for _ in blocks]
@@ -190,12 +178,20 @@ class Rows(Tensors):
         captions = stack_blocks([row.captions for row in rows])
         events = stack_blocks([[row.events] if row.events else [] for row in rows])
         timelines = {number: row.timeline for number, row in enumerate(rows) if row.timeline}
-        frames = torch.from_numpy(features), present, torch.from_numpy(hidden)
-        return cls(*frames, captions, events, space, None, Timelines.stack(timelines) if timelines else None)
+        frames = features, torch.from_numpy(present), torch.from_numpy(hidden)
+        return cls(*frames, captions, events, space, Timelines.stack(timelines) if timelines else None)
 
-    def to(self, device: torch.device) -> Self:
-        timelines = self.timelines and replace(self.timelines, features=send(self.timelines.features, device))
-        return replace(self, features=send(self.features, device), timelines=timelines)
+    def _with_each(self, change: Callable[[Any], Any]) -> Self:
+        timelines, plan = (part and change(part) for part in (self.timelines, self.plan))
+        return replace(self, features=change(self.features), timelines=timelines, plan=plan)
+
+
+def _padded(videos: Sequence[Features]) -> Tensor:
+    """The videos' features as (videos, longest, width) in float32, with zeros after each video's end."""
+    padded = np.empty((len(videos), max(map(len, videos)), videos[0].shape[1]), dtype=np.float32)
+    for video, features in zip(padded, videos, strict=True):
+        video[: len(features)], video[len(features) :] = features, 0
+    return torch.from_numpy(padded)
 
 
 def caption_event(number: int, span: Span) -> Slot:

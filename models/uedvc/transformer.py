@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eventcap.core.errors import EventcapError
-from eventcap.core.tensors import pick, send
-from eventcap.models.uedvc.attention import Attention, AttentionMask, KVCache, appended, with_new_slots
+from eventcap.core.tensors import take
+from eventcap.models.uedvc.attention import Attention
+from eventcap.models.uedvc.plan import EncoderPlan
 from eventcap.models.uedvc.settings import ModelSettings
+
+Tables = list[Tensor]  # for each layer, the keys and values of the slots read so far: (slots, 2 × width)
 
 
 class _Layer(nn.Module):
@@ -22,7 +24,7 @@ class _Layer(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width = settings.width
-        self.heads, self.dropout = settings.heads, settings.dropout
+        self.dropout = settings.dropout
         self.attention_norm = nn.LayerNorm(width)
         self.query_key_value = nn.Linear(width, 3 * width)
         self.attention_out = nn.Linear(width, width)
@@ -36,9 +38,11 @@ class _Layer(nn.Module):
     def project(self, states: Tensor, asking: Tensor | None) -> tuple[Tensor, Tensor]:
         """The queries of the slots at the indices `asking` (None is all), and every slot's key and value."""
         normed, sizes = self.attention_norm(states), [states.shape[1], 2 * states.shape[1]]
+        if asking is None:
+            queries, table = self.query_key_value(normed).split(sizes, dim=1)
+            return queries, table
         weights, biases = self.query_key_value.weight.split(sizes), self.query_key_value.bias.split(sizes)
-        askers = normed if asking is None else normed.index_select(0, asking)
-        return F.linear(askers, weights[0], biases[0]), F.linear(normed, weights[1], biases[1])
+        return F.linear(take(normed, asking), weights[0], biases[0]), F.linear(normed, weights[1], biases[1])
 
     def finish(self, states: Tensor, attended: Tensor) -> Tensor:
         """All that follows attention: its output projection, the feed-forward network and the residuals."""
@@ -51,42 +55,26 @@ class Encoder(nn.Module):
     def __init__(self, settings: ModelSettings, layers: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(_Layer(settings) for _ in range(layers))
-        self.compiles = False
+        self.heads, self.compiles = settings.heads, False
 
-    def forward(
-        self,
-        grid: Tensor,
-        mask: AttentionMask,
-        cache: KVCache | None = None,
-        *,
-        wanted: Tensor | None = None,
-        frame_bias: Tensor | None = None,
-    ) -> tuple[Tensor, KVCache]:
-        """Encode `grid`, (blocks, slots, width), whose slots also attend to those in `cache`.
-
-        The last layer works only on the `wanted` slots, and the others come back as zeros.
-        `frame_bias`, (blocks, heads, frames), is added to the attention logits of the frames.
-        """
-        keys = with_new_slots(cache, mask)
-        after = replace(cache, tables=[], own=keys) if cache else KVCache([], keys)
+    def forward(self, states: Tensor, plan: EncoderPlan, past: Tables | None = None) -> tuple[Tensor, Tables]:
+        """Encode packed slots, which also attend to the `past` ones. Returns the wanted slots' states."""
         finish: Callable[..., Tensor] = (
             compiled(_Layer.finish) if self.compiles and self.training else _Layer.finish
         )
-        states = grid.flatten(0, 1) if mask.present.all() else pick(grid, mask.present)
-        asking, attention = mask.present, None
+        attention, tables = Attention(plan.attention, self.heads), []
         for depth, layer in enumerate(self.layers):
             assert isinstance(layer, _Layer)
-            among = None
-            if depth == len(self.layers) - 1 and wanted is not None and not wanted.equal(asking):
-                among = send(wanted[asking].nonzero()[:, 0], grid.device)
-                asking, attention = wanted, None
-            queries, table = layer.project(states, among)
-            after.tables.append(appended(cache.tables[depth], table) if cache else table)
-            states = states if among is None else states.index_select(0, among)
-            if len(states):
-                attention = attention or Attention(mask, asking, after, frame_bias, grid.device)
-                states = finish(layer, states, attention(queries, after.tables[-1], layer.heads))
-        return _padded(states, asking), after
+            # The last layer drops the unwanted slots: before attention if that has its own plan, else after.
+            wanted, asking = plan.wanted if depth == len(self.layers) - 1 else None, None
+            if wanted is not None and plan.for_wanted:
+                attention, asking = Attention(plan.for_wanted, self.heads), wanted
+            queries, table = layer.project(states, asking)
+            tables.append(_appended(past[depth], table) if past else table)
+            if len(states := take(states, wanted)):
+                attended = attention(queries, tables[-1])
+                states = finish(layer, states, take(attended, wanted) if asking is None else attended)
+        return states, tables
 
 
 def add_with_dropout(states: Tensor, branch: Tensor, rate: float) -> Tensor:
@@ -99,12 +87,17 @@ def add_with_dropout(states: Tensor, branch: Tensor, rate: float) -> Tensor:
     return torch.addcmul(states, branch, kept.view(torch.uint8), value=1 / (1 - rate))
 
 
-def _padded(states: Tensor, chosen: Tensor) -> Tensor:
-    """Unpack states to (blocks, slots, width), with zeros where `chosen` is False."""
-    if len(states) < chosen.numel():
-        places = send(chosen.flatten().nonzero()[:, 0], states.device)
-        states = states.new_zeros(chosen.numel(), states.shape[1]).index_copy_(0, places, states)
-    return states.unflatten(0, chosen.shape)
+def _appended(table: Tensor, new: Tensor) -> Tensor:
+    """`table` followed by `new`. In decoding, its storage doubles when full, to save a copy a word."""
+    if torch.is_grad_enabled():
+        return torch.cat([table, new])
+    old, (indices, width) = len(table), (len(table) + len(new), table.shape[1])
+    # A table that starts at an offset still shares its storage with the queries, so it cannot grow there.
+    if table.storage_offset() or table.untyped_storage().nbytes() < table.nbytes + new.nbytes:
+        table = table.new_empty(2 * indices, width)[:old].copy_(table)
+    table = table.as_strided((indices, width), (width, 1))
+    table[old:] = new
+    return table
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from eventcap.models.decoding.sequences import Request
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.uedvc.detection import best_expected_span, first_to_last, generate_events
 from eventcap.models.uedvc.predict import UedvcDecoder
+from eventcap.models.uedvc.reader import Reader
 from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.causal_rows import CausalRows
 
@@ -42,13 +43,13 @@ def lively(design, **settings):
     return model
 
 
-def encoded(model):
-    return model.encode_video(Rows.stack([Row(video.features) for video in VIDEOS]), for_events=True)
+def reader(model):
+    return Reader(model, Rows.stack([Row(video.features) for video in VIDEOS]), for_events=True)
 
 
 def decoder(model):
     return UedvcDecoder(
-        model, Vocabulary([*SPECIAL_TOKENS, *map(str, range(len(SPECIAL_TOKENS), WORDS))]), encoded(model)
+        reader(model), Vocabulary([*SPECIAL_TOKENS, *map(str, range(len(SPECIAL_TOKENS), WORDS))])
     )
 
 
@@ -62,9 +63,7 @@ def uncached_log_probabilities(model, request, words):
             )
         ]
     )
-    return model.read_captions(model.encode_video(batch, False), batch.captions).word_logits.log_softmax(
-        dim=1
-    )
+    return Reader(model, batch).captions(batch.captions)[0].word_logits.log_softmax(dim=1)
 
 
 def uncached_score(model, request, words):
@@ -137,13 +136,13 @@ def test_cached_detection_equals_uncached(design):
         model.event.pointer.stop.bias.fill_(-5)
         for head in (model.event.classifier, model.event.pointer.query):
             head.weight.mul_(8)  # an unsure network gives the whole video every time, which ends its events
-    found = generate_events(model, encoded(model), max_events=6)
+    found = generate_events(reader(model), max_events=6)
     assert max(map(len, found)) > 1 and len(found[2]) <= 1
 
     for video, detections in zip(VIDEOS, found, strict=True):
         spans = [detection.span for detection in detections]
         batch = Rows.stack([CAUSAL.detection(Example("", video.features, spans, []), None)])
-        outputs = model.read_events(model.encode_video(batch, True), batch.events)
+        outputs, _ = Reader(model, batch, for_events=True).events(batch.events)
         rule = best_expected_span if model.event.pointer else first_to_last
         assert list(map(tuple, rule(outputs.frame_logits)[:-1].tolist())) == spans
         for step, ((first, last), confidence) in enumerate(detections):
@@ -158,7 +157,7 @@ def test_cached_detection_equals_uncached(design):
 def test_detection_can_end_at_once(design):
     model = network(design)
     (model.event.pointer.stop.bias.fill_(20) if design == "base" else model.event.classifier.bias.fill_(-20))
-    assert generate_events(model, encoded(model), max_events=6) == [[], [], []]
+    assert generate_events(reader(model), max_events=6) == [[], [], []]
 
 
 @given(st.lists(st.integers(-9, 9), min_size=1, max_size=15))

@@ -8,6 +8,7 @@ import torch
 from helpers import DESIGNS, WORDS, causal, example, network
 
 from eventcap.models.uedvc.losses import row_losses, row_targets
+from eventcap.models.uedvc.reader import Reader
 from eventcap.models.uedvc.rows import NO_TARGET, EventToken, Rows
 from eventcap.pretrain.causal_rows import CausalRows
 from eventcap.pretrain.masking import three_modality_row, two_modality_row
@@ -42,7 +43,7 @@ def test_eq_1_and_eq_7(layout, smoothing):
         else lay_out(CAUSAL.captioning)
     )
     model, batch = network(), Rows.stack(rows)
-    logits = model.read_captions(model.encode_video(batch, False), batch.captions).word_logits.tolist()
+    logits = Reader(model, batch).captions(batch.captions)[0].word_logits.tolist()
     words = [s.target for row in rows for block in row.captions for s in block.words if s.target != NO_TARGET]
 
     expected = 0
@@ -58,7 +59,7 @@ def test_eq_3():
     model, batch = network(), Rows.stack(rows)
     model.video.input(0).mean.fill_(1)
     model.video.input(0).std.fill_(2)
-    predicted = model.read_captions(model.encode_video(batch, False), batch.captions).features.numpy()
+    predicted = Reader(model, batch).captions(batch.captions)[0].features.numpy()
     originals = [row.features[s.position] for row in rows for block in row.captions for s in block.queries]
 
     expected = sum(np.mean((p - (r - 1) / 2) ** 2) for p, r in zip(predicted, originals, strict=True))
@@ -71,7 +72,7 @@ def test_eq_3():
 def test_eq_5_and_eq_6(layout, design):
     rows = lay_out(two_modality_row, rate=0.5) if layout == "mefm" else lay_out(CAUSAL.detection)
     model, batch = network(design), Rows.stack(rows)
-    outputs = model.read_events(model.encode_video(batch, True), batch.events)
+    outputs, _ = Reader(model, batch, for_events=True).events(batch.events)
     asked = [
         (video, s)
         for video, row in zip(VIDEOS, rows, strict=True)

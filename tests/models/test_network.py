@@ -12,6 +12,8 @@ from torch.testing import assert_close
 from eventcap.datasets.text import END, MASK, START
 from eventcap.launch.config import load_config
 from eventcap.models.uedvc.network import UEDVC
+from eventcap.models.uedvc.planner import Planner
+from eventcap.models.uedvc.reader import Reader
 from eventcap.models.uedvc.rows import (
     NO_TARGET,
     Block,
@@ -38,12 +40,12 @@ def _no_gradients():
 
 def read_captions(model, *rows):
     batch = Rows.stack(rows)
-    return model.read_captions(model.encode_video(batch, batch.events is not None), batch.captions)
+    return Reader(model, batch, batch.events is not None).captions(batch.captions)[0]
 
 
 def read_events(model, *rows):
     batch = Rows.stack(rows)
-    outputs = model.read_events(model.encode_video(batch, True), batch.events)
+    outputs, _ = Reader(model, batch, for_events=True).events(batch.events)
     stops = [] if outputs.stop_logits is None else [outputs.stop_logits[:, None]]
     return torch.cat([*stops, outputs.frame_logits], dim=1)
 
@@ -177,6 +179,7 @@ def test_the_network_equals_stock_transformer_layers_over_one_sequence(design):
     model, row = network(design), pretraining_row(example(spans=[(2, 10)], words=[(5, 6, 7, 8, 9)]))
     batch = Rows.stack([row])
     blocks, frames = batch.captions, len(row.features)
+    plan = Planner(model.settings, batch, model.device).planned().plan.content
 
     def stock(encoder, states, blocked=None):
         for ours in encoder.layers:
@@ -188,9 +191,11 @@ def test_the_network_equals_stock_transformer_layers_over_one_sequence(design):
             states = layer(states, blocked)
         return states
 
-    video = stock(model.video_encoder, model.video(batch))
-    event = stock(model.event_encoder, model.event(blocks.events, video, blocks.row))
-    sequence = torch.cat([video, event, stock(model.text_encoder, model.text(blocks.words))], dim=1)
+    video = stock(model.video_encoder, model.video(batch, plan.video)[None])
+    event = stock(model.event_encoder, model.event(plan.captions.events, video[0])[None])
+    sequence = torch.cat(
+        [video, event, stock(model.text_encoder, model.text(plan.captions.words)[None])], dim=1
+    )
     blocked = torch.zeros(sequence.shape[1], sequence.shape[1], dtype=torch.bool)
     blocked[:frames, frames:] = model.settings.shared_frames
     [states] = model.final_norm(stock(model.cross_encoder, sequence, blocked))
@@ -215,9 +220,7 @@ def test_event_focus_makes_words_depend_more_on_their_events_frames():
         batch = Rows.stack([CAUSAL.captioning(example(spans=[(0, 3)], words=[(5, 6)]), None)])
         with torch.enable_grad():
             batch.features.requires_grad_()
-            model.read_captions(
-                model.encode_video(batch, False), batch.captions
-            ).word_logits.square().sum().backward()
+            Reader(model, batch).captions(batch.captions)[0].word_logits.square().sum().backward()
         pull = batch.features.grad[0].norm(dim=1)
         return pull[:3].mean() / pull[3:].mean()
 

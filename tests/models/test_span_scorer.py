@@ -22,6 +22,7 @@ from eventcap.models.decoding.spans import THRESHOLDS, choose_events, tiou
 from eventcap.models.protocol import VideoInput
 from eventcap.models.uedvc.boundary_cues import SelfSimilarity
 from eventcap.models.uedvc.losses import row_losses
+from eventcap.models.uedvc.reader import Reader
 from eventcap.models.uedvc.rows import Row, Rows
 
 GRID = torch.tensor(list(combinations(range(11), 2))) / 10
@@ -57,9 +58,7 @@ def test_edge_cues_equal_their_definitions():
 @given(st.integers(1, 100))
 def test_candidates_are_distinct_and_do_not_depend_on_padding(length):
     model = network(span_scorer=True)
-    alone, padded = (
-        model.score_spans(rows, rows.timelines) for rows in (rows_of(length), rows_of(length, 130))
-    )
+    alone, padded = (Reader(model, rows).spans()[0] for rows in (rows_of(length), rows_of(length, 130)))
     real = alone.real[0]
     assert real.equal(padded.real[1]) and alone.spans[0, real].equal(padded.spans[1, real])
     assert_close(alone.match_logits[0, real], padded.match_logits[1, real], atol=1e-4, rtol=0)

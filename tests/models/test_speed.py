@@ -13,10 +13,12 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import eventcap
-from eventcap.models.uedvc.attention import Attention, AttentionMask, KVCache, with_new_slots
+from eventcap.models.uedvc.attention import OUTSIDE_EVENT, Attention
 from eventcap.models.uedvc.flops import useful_operations
+from eventcap.models.uedvc.lanes import AttentionMask, CacheIndex, Packing, plan_attention
 from eventcap.models.uedvc.losses import row_losses
-from eventcap.models.uedvc.rows import UNSEEN, Rows
+from eventcap.models.uedvc.planner import Planner
+from eventcap.models.uedvc.rows import UNSEEN, Rows, inside
 from eventcap.models.uedvc.transformer import add_with_dropout
 from eventcap.pretrain.causal_rows import CausalRows
 from eventcap.pretrain.masking import three_modality_row, two_modality_row
@@ -40,31 +42,54 @@ def test_lanes_and_groups_equal_each_slot_attending_on_its_own(blocks, slots, in
     present = torch.rand(blocks, slots) < torch.rand(blocks, 1)
     asking = present & (torch.rand(blocks, slots) < 0.8)
     present[0, 0] = asking[0, 0] = True
-    rank = torch.randint(4, present.shape).masked_fill(torch.rand(present.shape) < 0.2, UNSEEN)
-    mask = AttentionMask(present, rank, torch.randint(4, present.shape), torch.rand(present.shape) < 0.5)
+    order = torch.randint(4, present.shape).masked_fill(torch.rand(present.shape) < 0.2, UNSEEN)
+    horizon, sees_itself = torch.randint(4, present.shape), torch.rand(present.shape) < 0.5
     frames = torch.arange(5) < torch.tensor([[5], [1], [3]])
-    rows, frame_bias = torch.randint(3, (blocks,)), torch.randn(blocks, 2, 5)
+    rows, spans = torch.randint(3, (blocks,)), torch.randint(6, (blocks, 2)).sort().values
     rows = rows.sort().values if in_order else rows
+    queries, own_table = torch.randn(blocks, slots, 4), torch.randn(blocks, slots, 8)
+    frame_table = torch.randn(3, 5, 8)
 
-    queries, frame_table, own_table = (
-        torch.randn(blocks, slots, 4),
-        torch.randn(3, 5, 8),
-        torch.randn(blocks, slots, 8),
-    )
-    before = KVCache([frame_table[frames]], with_new_slots(None, AttentionMask.of_frames(frames))).shared_by(
-        rows
-    )
-    cache = KVCache([], with_new_slots(before, mask), before.frames, before.row)
-    attention = Attention(mask, asking, cache, frame_bias, torch.device("cpu"))
-    found = attention(queries[asking], torch.cat([frame_table[frames], own_table[present]]), heads=2)
+    packing = Packing(on_cpu=True)
+    mask = AttentionMask(*(each.numpy() for each in (present, order, horizon, sees_itself)))
+    index = CacheIndex.empty(3).extended(AttentionMask.of_frames(frames.numpy()), packing)
+    index = index.shared_by(rows.numpy()).extended(mask, packing)
+    focus = np.array([*spans.numpy().T, frames.sum(dim=1)[rows].numpy()])
+    attention = Attention(plan_attention(mask, asking.numpy(), index, packing, focus), heads=2)
+    found = attention(queries[asking], torch.cat([frame_table[frames], own_table[present]]))
 
     keys, values = torch.cat([frame_table[rows], own_table], dim=1).unflatten(2, (2, 2, 2)).unbind(2)
     logits = torch.einsum("bshd,bkhd->bshk", queries.unflatten(2, (2, 2)), keys) / 2**0.5
-    logits[..., :5] += frame_bias[:, None]
-    sees = (rank[:, None] <= mask.horizon[..., None]) | torch.diag_embed(mask.sees_itself)
+    logits[:, :, 0, :5] += OUTSIDE_EVENT * ~inside(spans, 5)[:, None]
+    sees = (order[:, None] <= horizon[..., None]) | torch.diag_embed(sees_itself)
     sees = torch.cat([frames[rows, None].expand(-1, slots, -1), sees & present[:, None]], dim=2)
     weights = logits.masked_fill(~sees[:, :, None], -torch.inf).softmax(dim=3)
     assert_close(found, torch.einsum("bshk,bkhd->bshd", weights, values).flatten(2)[asking])
+
+
+def losses_and_gradients(model, rows):
+    torch.manual_seed(0)
+    losses, outputs = row_losses(model, rows, 0.1)
+    gradients = torch.autograd.grad(sum(losses.values()), list(model.parameters()), materialize_grads=True)
+    return losses, outputs, gradients
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("design", DESIGNS)
+def test_rounded_sizes_change_no_loss_no_output_and_no_dropout(design, layout):
+    model, rows = network(design, dropout=0.1).train(), rows_for(layout)
+    rounded = Planner(model.settings, rows, model.device, half=True).planned()
+    assert len(rounded.plan.content.video.frames) == 32 > rows.present.sum()
+    assert_close(losses_and_gradients(model, rounded), losses_and_gradients(model, rows))
+
+
+def test_a_cpu_trains_in_bf16_on_nearly_the_gradients_of_float32():
+    model, rows = network(), rows_for("joint")
+    with torch.autocast("cpu", torch.bfloat16):
+        *_, half = losses_and_gradients(model, rows)
+    *_, full = losses_and_gradients(model, rows)
+    half, full = (torch.cat([gradient.flatten() for gradient in each]) for each in (half, full))
+    assert (half - full).norm() < 0.03 * full.norm()
 
 
 def test_dropout_drops_its_share_keeps_the_mean_and_follows_the_seed():

@@ -99,16 +99,23 @@ def test_clips_teach_no_boundaries(tmp_path):
     assert batch.targets == {"concepts": 10, "boundaries": 0} and task.loss(batch.inputs)["boundaries"] == 0
 
 
+def in_fold(fold):
+    """The `fold_rows` of a batch of one video."""
+    return [torch.arange(int(number == fold)) for number in range(3)]
+
+
 def test_a_video_trains_every_bilstm_but_the_one_that_gives_its_features(toy):
     task = tagging(toy / "train")
     folds = set()
     for step in range(12):
         inputs = task.batch(step, range(1)).inputs
-        [fold] = inputs.rows.folds.tolist()
+        [fold] = inputs.folds.tolist()
         for part, expected in ((sum(task.loss(inputs).values()), False), (None, True)):
             task.module.zero_grad()
             rows = inputs.rows
-            (task.module(rows.features, rows.present, rows.folds).sum() if part is None else part).backward()
+            (
+                task.module(rows.features, rows.present, in_fold(fold)).sum() if part is None else part
+            ).backward()
             reached = [
                 any(w.grad is not None and w.grad.any() for w in each.parameters())
                 for each in task.module.folds
@@ -129,7 +136,7 @@ def test_out_of_fold_features_are_no_better_than_those_of_new_videos(tmp_path):
         model = load_model(eventcap.run_concepts(config, tmp_path / str(folds)))
         batch = everything(tagging(shards))
         rows = batch.inputs.rows
-        states = model.module(rows.features, rows.present, model.folds(batch.video_ids))
+        states = model.module(rows.features, rows.present, model.fold_rows(batch.video_ids))
         best = model.module.tag(states).concepts.mean(dim=1).argmax(dim=1)
         right[folds] = np.mean(np.array(model.concepts)[best] == words)
     assert right[1] > 0.8 and right[3] < 0.45
@@ -197,5 +204,5 @@ def test_a_new_video_gets_one_folds_states_unless_the_model_averages_them(averag
     for weight in network.folds[1].parameters():
         nn.init.normal_(weight)
     features, present = torch.randn(1, 7, 5), torch.ones(1, 7, dtype=torch.bool)
-    in_training = torch.stack([network(features, present, torch.tensor([fold])) for fold in range(3)])
+    in_training = torch.stack([network(features, present, in_fold(fold)) for fold in range(3)])
     assert_close(network(features, present), in_training.mean(dim=0) if average_folds else in_training[0])

@@ -174,7 +174,7 @@ def test_stitched_clips_feed_every_task_with_their_own_captions(sources, preset)
     for batch in drawn:
         if (blocks := batch.inputs.captions) is not None:
             animals = [name.removeprefix("clip-") for name in batch.video_ids[0].split("+")]
-            said = torch.where(blocks.words.asked, blocks.words.target, blocks.words.token)[:, 2]
+            said = np.where(blocks.words.asked, blocks.words.target, blocks.words.token)[:, 2]
             assert words.decode(said.tolist()).split() == [
                 animals[p - 1] for p in blocks.events.position[:, 0]
             ]
