@@ -13,21 +13,28 @@ Seconds = tuple[float, float]
 LONG = 1.5  # a video of up to this many times a window's length is read whole
 
 
-def resample(features: Features, count: int) -> Features:
-    """Cut the video into `count` equal stretches and average the rows of each, in float32."""
-    # Most of the loader's time goes here. torch converts and sums rows three times as fast as NumPy.
+def in_float32(features: Features) -> Features:
+    """The features as contiguous float32. Those that are so already are not copied."""
+    if features.dtype != np.float16:
+        return np.require(features, np.float32, ["C", "W"])
     import torch  # imported here, so that `evaluate` and `inspect` start without it
 
-    kept = np.float16 if features.dtype == np.float16 else np.float32
-    rows = torch.from_numpy(np.require(features, kept, ["C", "W"])).to(torch.float32, copy=True)
+    return torch.from_numpy(np.require(features, None, ["C", "W"])).float().numpy()  # faster than NumPy
+
+
+def resample(features: Features, count: int) -> Features:
+    """Cut the video into `count` equal stretches and average the rows of each, in float32."""
+    import torch  # it sums rows three times as fast as NumPy
+
+    rows = in_float32(features)
     if len(rows) == count:
-        return rows.numpy()
+        return rows
     if len(rows) < count:
-        return rows.numpy()[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
+        return rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
     edges = (2 * np.arange(count + 1) * len(rows) + count) // (2 * count)  # each at its nearest row
-    starts = torch.from_numpy(edges[:-1])
-    sums = torch.nn.functional.embedding_bag(torch.arange(len(rows)), rows, starts, mode="sum").numpy()
-    sums /= np.diff(edges)[:, None].astype(np.float32)
+    numbers, table, starts = map(torch.from_numpy, (np.arange(len(rows)), rows, edges[:-1]))
+    sums = torch.nn.functional.embedding_bag(numbers, table, starts, mode="sum").numpy()
+    sums /= (edges[1:] - edges[:-1]).astype(np.float32)[:, None]
     return sums
 
 
@@ -43,7 +50,8 @@ def window_rows(length: float, rows: int, duration: float) -> int:
 
 def to_span(start: float, end: float, duration: float, frames: int) -> Span:
     """Round each time to the nearest edge between frames. An event covers at least one frame."""
-    start, end = (min(max(time / duration, 0.0), 1.0) * frames for time in (start, end))
+    start = min(max(start / duration, 0.0), 1.0) * frames
+    end = min(max(end / duration, 0.0), 1.0) * frames
     first, last = round(start), round(end)
     if first == last:
         first = min(math.floor((start + end) / 2), frames - 1)

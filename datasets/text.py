@@ -1,6 +1,7 @@
 """Captions as words: tokenizers, which give words their ids, and the concepts that words stand for."""
 
 import math
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -23,6 +24,8 @@ _WORDS_COUNTED_AT_ONCE = 500_000  # a Counter takes one long list much faster th
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]"
 _LETTERS = rf"(?:(?!{_UNSPACED})\w)+"
 _TOKEN = regex.compile(rf"{_UNSPACED}|{_LETTERS}(?:(?:['-]|(?<=\d)[.,:](?=\d)){_LETTERS})*")
+# The same rule for ASCII text, which Python's own module matches several times as fast.
+_ASCII_TOKEN = re.compile(r"\w+(?:(?:['-]|(?<=\d)[.,:](?=\d))\w+)*", re.ASCII)
 _SPACE_INSIDE_UNSPACED = regex.compile(rf"(?<={_UNSPACED}) (?={_UNSPACED})")
 
 # The dictionary lists these as nouns or verbs too, which in a caption they seldom are.
@@ -35,6 +38,8 @@ _STOP_WORDS = frozenset(
 
 def tokenize(caption: str) -> list[str]:
     """Lower-case words, without the punctuation between them."""
+    if caption.isascii():
+        return _ASCII_TOKEN.findall(caption.lower())
     return _TOKEN.findall(unicodedata.normalize("NFC", caption).lower().replace("’", "'"))
 
 

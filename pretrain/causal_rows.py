@@ -57,11 +57,11 @@ class CausalRows:
     def _words(self, words: list[int], rng: Generator) -> list[Slot]:
         if not self.next_word:
             return self._with_targets(word_sequence(words), MASK, rng)
-        positions, targets = range(len(words) + 1), [*words, END]
+        targets = [*words, END]
         if not self.all_targets:
-            chosen = choose(positions, self.mask_rate, rng)
+            chosen = choose(range(len(targets)), self.mask_rate, rng)
             targets = [word if position in chosen else NO_TARGET for position, word in enumerate(targets)]
-        return list(map(predicting, [START, *words], positions, targets))
+        return predicting([START, *words], targets)
 
     def _with_targets(self, sequence: list[Slot], mask: int, rng: Generator) -> list[Slot]:
         """Any slot after the start marker can be a target, the end marker included."""

@@ -1,8 +1,8 @@
 """The rows of pretraining: which words, frames and events are masked (UEDVC, section 3.2)."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
-import numpy as np
 from numpy.random import Generator
 
 from eventcap.datasets.sampling.examples import Example
@@ -22,7 +22,7 @@ from eventcap.models.uedvc.rows import (
 def choose(candidates: Sequence[int], rate: float, rng: Generator, at_least: int = 1) -> list[int]:
     """Pick a share `rate` of the candidates. The count is rounded at random, so that its mean is right."""
     count = max(at_least, int(rate * len(candidates) + rng.random()))
-    return sorted(candidates[index] for index in rng.permutation(len(candidates))[:count])
+    return sorted(candidates[index] for index in rng.permutation(len(candidates))[:count].tolist())
 
 
 def word_sequence(words: Sequence[int]) -> list[Slot]:
@@ -63,6 +63,6 @@ def _mask_words(words: Sequence[int], rate: float, vocabulary_size: int, rng: Ge
     slots = word_sequence(words)
     for position in choose(range(1, len(slots) - 1), rate, rng):
         random_word = int(rng.integers(len(SPECIAL_TOKENS), vocabulary_size))
-        shown = (MASK, random_word, slots[position].token)[np.searchsorted((0.8, 0.9), rng.random())]
+        shown = (MASK, random_word, slots[position].token)[bisect_left((0.8, 0.9), rng.random())]
         slots[position] = masked(slots[position], shown)
     return slots

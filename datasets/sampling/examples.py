@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from numpy.random import Generator, default_rng
 
 from eventcap.core.types import Event, Video
-from eventcap.datasets.frames import Features, Span, to_frames, to_seconds, to_span, window_rows
+from eventcap.datasets.frames import Features, Span, in_float32, to_frames, to_seconds, to_span, window_rows
 from eventcap.datasets.sampling.order import Draw
 from eventcap.datasets.sampling.stitching import choose_clips, stitch
 from eventcap.datasets.shards.read import Shards
@@ -71,7 +71,7 @@ class Examples:
         captions = [
             (number, event.captions[choice])
             for number, event in enumerate(video.events)
-            for choice in draw.rng.permutation(len(event.captions))[:captions_an_event]
+            for choice in _shuffled(len(event.captions), draw.rng)[:captions_an_event]
         ]
         return self._example(video, features, captions, draw.rng if place is None else None, may_be_empty)
 
@@ -103,7 +103,7 @@ class Examples:
     def _annotations(self, index: int) -> list[Video]:
         """The video as each reference file has it, leaving out those without captions if others have some."""
         videos = [reference.video for reference in self.shards.references(index)]
-        return [video for video in videos if _captions(video)] or videos
+        return [video for video in videos if any(event.captions for event in video.events)] or videos
 
     def _example(
         self,
@@ -120,6 +120,7 @@ class Examples:
             video, features, numbers = _random_window(video, features, size, wanted, rng)
             captions = [(numbers[event], text) for event, text in captions if event in numbers]
 
+        features = in_float32(features)  # once, for both the frames and the timeline
         frames, timeline = to_frames(features, self.max_frames), None
         if self.max_rows and not video.clip:
             timeline = Timeline.of(features, self.max_rows, _shares(video, len(features)))
@@ -158,6 +159,11 @@ def _random_window(
     )
     numbers = {number: place for place, number in enumerate(kept)}
     return Video(video.id, end - start, events), features[first : first + size], numbers
+
+
+def _shuffled(count: int, rng: Generator) -> list[int]:
+    """`rng.permutation(count)`, without its cost for the usual single caption, where it draws nothing."""
+    return [0] if count == 1 else rng.permutation(count).tolist()
 
 
 def _shares(video: Video, rows: int) -> list[tuple[float, float]]:

@@ -1,7 +1,5 @@
 """Attention over packed slots, in the lanes and groups that lanes.py has planned."""
 
-from contextlib import nullcontext
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,6 +25,9 @@ class Attention:
     def __call__(self, queries: Tensor, table: Tensor) -> Tensor:
         """The output of each packed query, (slots, width), from one layer's `table` of keys and values."""
         plan, heads = self._plan, self._heads
+        if queries.is_cpu and queries.requires_grad:
+            # A CPU's fused attention trains two to three times as fast in float32 as in bf16.
+            queries, table = queries.float(), table.float()
         self._biases = self._biases or [_bias(group, heads, queries.dtype) for group in plan.groups]
         asked = _split(take(queries, plan.queries), [group.lanes * group.slots for group in plan.groups])
         read = _split(take(table, plan.keys), [group.lanes * group.keys for group in plan.groups])
@@ -40,11 +41,8 @@ class Attention:
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    if queries.is_cpu and queries.dtype == torch.bfloat16 and queries.requires_grad:
-        # A CPU trains in bf16 several times as fast with plain matrix products as with the fused kernel.
-        logits = (queries * queries.shape[-1] ** -0.5) @ keys.mT
-        return (logits if bias is None else logits + bias).softmax(dim=-1) @ values
-    with sdpa_kernel(_KERNELS) if queries.is_cuda else nullcontext():
+    """Fused attention in the precision of its inputs, whatever autocast would choose."""
+    with sdpa_kernel(_KERNELS) if queries.is_cuda else torch.autocast("cpu", enabled=False):
         return F.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
 
 

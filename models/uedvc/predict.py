@@ -179,7 +179,7 @@ class UedvcDecoder:
         """The slots that are not cached yet: the newest word, any [MASK] after it, and at first the event."""
         newest, position = words[-1] if words else START, len(words)
         if self.reader.network.settings.next_word:
-            slots = [predicting(newest, position, END)]
+            slots = predicting([newest], [END], first=position)
         else:
             slots = [left_to_right(Slot(newest, position)), mask_beside(Slot(END, position + 1), MASK)]
         return Block([] if words else [caption_event(request.number, request.span)], slots)

@@ -220,9 +220,12 @@ def mask_beside(slot: Slot, mask: int) -> Slot:
     return Slot(mask, slot.position, UNSEEN, slot.position - 1, slot.token, 0, 0, slot.first, slot.last)
 
 
-def predicting(word: int, position: int, following: int) -> Slot:
-    """A word under a causal mask, whose own slot predicts the word that follows it."""
-    return Slot(word, position, position, position, following)
+def predicting(words: Sequence[int], following: Sequence[int], first: int = 0) -> list[Slot]:
+    """Words under a causal mask, from the position `first` on. Each slot predicts the following word."""
+    positions, no_spans = range(first, first + len(words)), [repeat(0)] * 4
+    fields = zip(words, positions, positions, positions, following, *no_spans, strict=False)
+    # Most slots are made here, and `tuple.__new__` takes a third of the time that calling `Slot` would.
+    return list(map(tuple.__new__, repeat(Slot), fields))
 
 
 def inside(spans: Tensor, frames: int) -> Tensor:

@@ -61,7 +61,7 @@ class SpanScorer(nn.Module):
         those that it had before any averaging.
         """
         edge = torch.arange(features.shape[1] + 1, device=features.device)
-        is_row, is_edge = (edge < lengths)[..., None], (edge <= lengths)[..., None]
+        is_row, is_edge = (edge < lengths)[..., None].float(), (edge <= lengths)[..., None].float()
         similarity = SelfSimilarity(features * is_row[:, :-1], lengths)
         inputs = F.pad(content, (0, 0, 0, 1)) * is_row, similarity.edge_cues()
         states = self.input(torch.cat([*inputs, _edge_priors(edge, lengths, source_rows)], dim=2))
@@ -80,30 +80,28 @@ class SpanScorer(nn.Module):
         totals = F.pad(inside.cumsum(dim=1), (0, 0, 1, 0))
         video = (whole * is_edge).sum(dim=1, keepdim=True) / (lengths[..., None] + 1)
 
-        def at_starts(values: Tensor) -> Tensor:
-            return _at(values, starts).index_select(1, opens)
-
-        def at_ends(values: Tensor) -> Tensor:
-            return _at(values, ends).index_select(1, closes)
-
         start_chances = chances[..., 0].gather(1, starts)
         inner = _inner_boundaries(chances, start_chances, first, last, opens, closes)
         cues = [similarity.span_cues(first, last), _span_priors(first, last, lengths, source_rows), inner]
-        hidden = self.span_input(torch.cat(cues, dim=2)) + at_starts(as_start + video) + at_ends(as_end)
-        hidden = hidden + (at_ends(totals) - at_starts(totals)) / (last - first)[..., None]
+        hidden = (
+            self.span_input(torch.cat(cues, dim=1).mT.contiguous())
+            + _at(as_start + video, first)
+            + _at(as_end, last)
+        )
+        hidden = hidden.addcmul(_at(totals, last) - _at(totals, first), 1 / (last - first)[..., None])
         logits = self.span_head(self.span_hidden(hidden.relu()).relu())
-        spans = torch.stack([first, last], dim=2).double() / lengths[..., None]
+        spans = (torch.stack([first, last], dim=1).double() / lengths[..., None]).mT
         log_counts = (logits[..., -1] - real.sum(dim=1, keepdim=True).log()).clamp(max=5)
         return ScoredSpans(spans, real, logits[..., :-1], log_counts, edge_logits, lengths)
 
     def _convolve(self, states: Tensor, is_edge: Tensor) -> Tensor:
         """Padding is kept at zero, so that a video's result does not depend on the others in its batch."""
-        states = states * is_edge
+        states, ones = states * is_edge, torch.ones_like(states[:, :1])
         for dilation, convolution in zip(_DILATIONS, self.convolutions, strict=True):
             # As one matrix product, this is much faster on a CPU than a dilated nn.Conv1d.
             padded = F.pad(states, (0, 0, dilation, dilation))
             taps = torch.cat([padded[:, : -2 * dilation], states, padded[:, 2 * dilation :]], dim=2)
-            channels = F.dropout(torch.ones_like(states[:, :1]), self._dropout, self.training)
+            channels = F.dropout(ones, self._dropout, self.training)
             states = states + convolution(taps).relu() * (channels * is_edge)
         return self.norm(states) * is_edge
 
@@ -126,25 +124,25 @@ def span_loss(scored: ScoredSpans, events: Tensor) -> Tensor:
     Each part is a proper scoring rule, so the scorer's chances stay honest where it cannot know.
     """
     real, lengths = scored.real, scored.lengths
-    is_event = (events[..., 0] < events[..., 1])[:, None]
-    overlaps = tiou(scored.spans.float(), events)
-    best = overlaps.amax(dim=2)
+    is_event = events[..., :1] < events[..., 1:]
+    overlaps = tiou(scored.spans.float()[:, None], events[:, :, None])[..., 0]  # (videos, events, candidates)
+    best = overlaps.amax(dim=1)
     matched = torch.stack([best > threshold for threshold in THRESHOLDS], dim=2).float()
     matches = F.binary_cross_entropy_with_logits(scored.match_logits, matched, reduction="none").sum(dim=2)
     matches = (matches * real).sum(dim=1) / real.sum(dim=1)
 
-    shares = (_SHARPNESS * overlaps).masked_fill(~real[..., None], -torch.inf).softmax(dim=1)
-    poisson = scored.log_counts.exp() - (shares * is_event).sum(dim=2) * scored.log_counts
+    shares = (_SHARPNESS * overlaps).where(real[:, None], -torch.inf).softmax(dim=2)
+    poisson = scored.log_counts.exp() - (shares * is_event).sum(dim=1) * scored.log_counts
     counts = (poisson * real).sum(dim=1)
 
-    # A boundary between two edges is shared between them. These targets are (videos, edges, events, 2).
+    # A boundary between two edges is shared between them. The offsets are (videos, events, 2, edges).
     edge = torch.arange(scored.edge_logits.shape[1], device=events.device)
-    offsets = edge[:, None, None] - (events * lengths[..., None])[:, None]
-    boundaries = ((1 - offsets.abs()).clamp(min=0) * is_event[..., None]).amax(dim=2)
-    covered = ((offsets[..., :1] > -0.5) & (offsets[..., 1:] < -0.5)).any(dim=2)
-    targets = torch.cat([boundaries, covered], dim=2)
-    edges = F.binary_cross_entropy_with_logits(scored.edge_logits, targets, reduction="none")
-    edges = _BOUNDARY_WEIGHT * edges[..., :2].sum(dim=2) + _INSIDE_WEIGHT * edges[..., 2]
+    offsets = edge - (events * lengths[..., None])[..., None]
+    boundaries = ((1 - offsets.abs()).clamp(min=0) * is_event[..., None]).amax(dim=1)
+    covered = ((offsets[:, :, :1] > -0.5) & (offsets[:, :, 1:] < -0.5)).any(dim=1)
+    targets = torch.cat([boundaries, covered], dim=1)
+    edges = F.binary_cross_entropy_with_logits(scored.edge_logits.mT.contiguous(), targets, reduction="none")
+    edges = _BOUNDARY_WEIGHT * edges[:, :2].sum(dim=1) + _INSIDE_WEIGHT * edges[:, 2]
     edges = (edges * (edge <= lengths) / (lengths + 1)).sum(dim=1)
     return (matches + _COUNT_WEIGHT * counts + edges).sum()
 
@@ -172,7 +170,7 @@ def _inner_boundaries(
     expected = _at(totals, last - 1) - _at(totals, first)
     # likeliest[v, i, j] is the largest chance of a start in the bins strictly between i and j.
     likeliest = F.pad((start_chances[:, None] * (bins > bins[:, None])).cummax(dim=2).values, (1, 0))
-    return torch.cat([expected.log1p(), 3 * likeliest[:, opens, closes, None]], dim=2)
+    return torch.cat([expected.mT.log1p(), 3 * likeliest[:, None, opens, closes]], dim=1)
 
 
 def _edge_priors(edge: Tensor, lengths: Tensor, source_rows: Tensor) -> Tensor:
@@ -186,9 +184,11 @@ def _span_priors(first: Tensor, last: Tensor, lengths: Tensor, source_rows: Tens
     start, end = first / lengths, last / lengths
     share = end - start
     sizes = share.log() + 1.5, (share * source_rows / _TYPICAL_EVENT).log()
-    return torch.stack([4 * start - 2, 4 * end - 2, 4 * share - 2, *sizes], dim=2)
+    return torch.stack([4 * start - 2, 4 * end - 2, 4 * share - 2, *sizes], dim=1)
 
 
 def _at(values: Tensor, edges: Tensor) -> Tensor:
     """The values, (videos, edges, width), at each video's own choice of edges."""
-    return values.gather(1, edges[..., None].expand(-1, -1, values.shape[2]))
+    videos, count, width = values.shape
+    places = edges + torch.arange(0, videos * count, count, device=edges.device)[:, None]
+    return values.reshape(-1, width).index_select(0, places.flatten()).view(videos, -1, width)

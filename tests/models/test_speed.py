@@ -1,5 +1,7 @@
 """What makes it fast changes no result, and holds on a device. Nothing here is timed."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import eventcap
+from eventcap.core.tensors import Bundle
+from eventcap.launch.starting_model import starting_model
+from eventcap.launch.training import open_data
 from eventcap.models.uedvc.attention import OUTSIDE_EVENT, Attention
 from eventcap.models.uedvc.flops import useful_operations
 from eventcap.models.uedvc.lanes import AttentionMask, CacheIndex, Packing, plan_attention
@@ -22,6 +27,7 @@ from eventcap.models.uedvc.rows import UNSEEN, Rows, inside
 from eventcap.models.uedvc.transformer import add_with_dropout
 from eventcap.pretrain.causal_rows import CausalRows
 from eventcap.pretrain.masking import three_modality_row, two_modality_row
+from eventcap.pretrain.task import Pretraining
 from eventcap.training.engine import Engine
 
 VIDEOS = [example(), example(frames=7, spans=[(1, 7)], words=[(14, 15, 16)], seed=1)]
@@ -123,6 +129,33 @@ def test_a_pass_reads_nothing_back_from_the_device(design, layout):
     with OnlyCopiesCross():
         sum(row_losses(model, rows_for(layout).to(model.device), 0.1).losses.values()).backward()
     assert model.video.input(0).projection.weight.grad.is_meta
+
+
+@pytest.mark.parametrize("preset", ["tiny", "paper"])
+def test_a_batch_comes_planned_and_reaches_the_device_in_at_most_three_copies(toy, preset, monkeypatch):
+    config, copies = tiny(toy / "train", preset=preset), []
+    data = open_data(config)
+    task = Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, 0)
+    task.module.to("meta").train()
+    batches = [pickle.loads(pickle.dumps(task.batch(step, range(8)))) for step in range(4)]  # as from workers
+
+    class Counting(OnlyCopiesCross):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = super().__torch_dispatch__(function, types, arguments, options)
+            copies[-1] += function is torch.ops.aten._to_copy.default and result.device != arguments[0].device
+            return result
+
+    monkeypatch.delattr(Planner, "__init__")  # so that any planning fails
+    for batch in batches:
+        copies.append(0)
+        with Counting():
+            task.total(task.loss(batch.inputs.to(task.module.device))).backward()
+    assert set(copies) <= {2, 3}
+
+
+def test_a_bundle_gives_back_its_tensors_of_any_type_and_shape():
+    content = torch.tensor([True, False, True]), (torch.arange(6).view(2, 3).T, None, 7), torch.ones(0, 2)
+    assert_close(Bundle.of(content).content, content)
 
 
 def test_the_engine_reads_nothing_back_until_the_step_is_queued(toy, tmp_path, monkeypatch):
