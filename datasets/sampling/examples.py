@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from numpy.random import Generator, default_rng
 
 from eventcap.core.types import Event, Video
-from eventcap.datasets.frames import Features, Span, in_float32, to_frames, to_seconds, to_span, window_rows
+from eventcap.datasets.frames import Features, Span, to_frames, to_seconds, to_span, window_rows
 from eventcap.datasets.sampling.order import Draw
 from eventcap.datasets.sampling.stitching import choose_clips, stitch
 from eventcap.datasets.shards.read import Shards
@@ -31,7 +31,9 @@ class Timeline:
 
     @classmethod
     def of(cls, features: Features, max_rows: int, events: Sequence[tuple[float, float]] = ()) -> Self:
-        return cls(to_frames(features, max_rows), len(features), events)
+        """Rows that need no averaging keep their type. The shards' float16 halves the bytes to move."""
+        rows = features if len(features) <= max_rows else to_frames(features, max_rows)
+        return cls(rows, len(features), events)
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,6 @@ class Examples:
             video, features, numbers = _random_window(video, features, size, wanted, rng)
             captions = [(numbers[event], text) for event, text in captions if event in numbers]
 
-        features = in_float32(features)  # once, for both the frames and the timeline
         frames, timeline = to_frames(features, self.max_frames), None
         if self.max_rows and not video.clip:
             timeline = Timeline.of(features, self.max_rows, _shares(video, len(features)))

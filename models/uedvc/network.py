@@ -95,10 +95,8 @@ class UEDVC(nn.Module):
         """Run the span scorer on some of the rows' timelines. It is small, so it always runs in float32."""
         reader = self.video.input(rows.space)
         assert self.scorer and reader.for_scorer and rows.timelines
-        features, width = (
-            rows.timelines.features[plan.videos, : plan.longest],
-            rows.timelines.features.shape[2],
-        )
+        features = rows.timelines.features[plan.videos, : plan.longest].float()
+        width = features.shape[2]
         if rows.features.shape[2] > width:  # each row of features takes the concept features of its frame
             frame = torch.arange(plan.longest, device=self.device) * plan.frame_counts // plan.lengths
             frame = plan.first_frames + frame.minimum(plan.frame_counts - 1)

@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 
 from eventcap.core.tensors import Array, Bundle, Tensors
-from eventcap.datasets.frames import Features, Span
+from eventcap.datasets.frames import Features, Span, in_float32
 from eventcap.datasets.sampling.examples import Timeline
 from eventcap.models.uedvc.plan import Plan
 
@@ -129,7 +129,7 @@ class Timelines(Tensors):
     """The span scorer's input: the timelines of a batch, longest first."""
 
     row: Array  # (videos,): the row that each belongs to
-    features: Tensor  # (videos, rows of features, width)
+    features: Tensor  # (videos, rows of features, width), in float16 if all came so
     lengths: Array  # (videos,)
     source_rows: Array  # (videos,)
     events: Array  # (videos, events, 2), padded with empty spans
@@ -138,11 +138,12 @@ class Timelines(Tensors):
     def stack(cls, timelines: dict[int, Timeline]) -> Self:
         rows = sorted(timelines, key=lambda row: -len(timelines[row].features))
         ordered = [timelines[row] for row in rows]
+        half = all(each.features.dtype == np.float16 for each in ordered)
         most = max(1, *(len(each.events) for each in ordered))
         events = [[*each.events, *repeat((0, 0), most - len(each.events))] for each in ordered]
         return cls(
             np.array(rows),
-            _padded([each.features for each in ordered]),
+            _padded([each.features for each in ordered], np.float16 if half else np.float32),
             np.array([len(each.features) for each in ordered]),
             np.array([each.source_rows for each in ordered]),
             np.array(events, dtype=np.float32),
@@ -164,7 +165,7 @@ class Rows(Tensors):
 
     @classmethod
     def stack(cls, rows: Sequence[Row], space: int = 0) -> Self:
-        features = _padded([row.features for row in rows])
+        features = _padded([row.features for row in rows], np.float32)
         present = np.arange(features.shape[1]) < np.array([[len(row.features)] for row in rows])
         hidden = np.zeros_like(present)
         for number, row in enumerate(rows):
@@ -186,11 +187,12 @@ class Rows(Tensors):
         return replace(self, features=change(self.features), timelines=timelines, plan=plan)
 
 
-def _padded(videos: Sequence[Features]) -> Tensor:
-    """The videos' features as (videos, longest, width) in float32, with zeros after each video's end."""
-    padded = np.empty((len(videos), max(map(len, videos)), videos[0].shape[1]), dtype=np.float32)
+def _padded(videos: Sequence[Features], dtype: type[np.floating]) -> Tensor:
+    """The videos' features as (videos, longest, width), with zeros after each video's end."""
+    padded = np.empty((len(videos), max(map(len, videos)), videos[0].shape[1]), dtype)
     for video, features in zip(padded, videos, strict=True):
-        video[: len(features)], video[len(features) :] = features, 0
+        video[: len(features)] = features if features.dtype == dtype else in_float32(features)
+        video[len(features) :] = 0
     return torch.from_numpy(padded)
 
 

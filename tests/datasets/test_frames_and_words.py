@@ -56,6 +56,11 @@ def test_tokenize(caption, words):
     assert tokenize(caption) == words
 
 
+@given(st.text("aZ_09 '-.,:\n\x1c!"))
+def test_ascii_captions_are_tokenized_as_any_other(caption):
+    assert [*tokenize(caption), "é"] == tokenize(f"{caption} é")
+
+
 @pytest.mark.parametrize("caption", ["un café très chaud", "一只猫在睡觉"])
 def test_captions_come_back_as_they_were(caption):
     vocabulary = Vocabulary().extended([caption], 100)
