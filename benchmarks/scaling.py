@@ -11,31 +11,19 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
+from host_work import META, count, make_task
 from torch.utils.flop_counter import FlopCounterMode
 
 import eventcap
-from eventcap.launch.starting_model import starting_model
-from eventcap.launch.training import open_data
-from eventcap.pretrain.task import Pretraining
 
 VIDEOS, FRAMES, FEATURE_WIDTH, EVENTS, WORDS, VOCABULARY = 200, 100, 500, 4, 14, 10_000
-COUNTED_ROWS = 2
+COUNTED_ROWS = 32
 
 FLOPS = 100e12  # sustained in bf16
 SECONDS_A_CALL = 15e-6  # of the CPU, to hand the GPU one operation
 GPUS_A_NODE = 8
 BYTES_A_SECOND_WITHIN_NODE, BYTES_A_SECOND_BETWEEN_NODES = 150e9, 25e9
 SECONDS_A_HOP = 10e-6
-
-
-class CallCounter(TorchDispatchMode):
-    calls = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        self.calls += not function.is_view
-        return function(*arguments, **(options or {}))
 
 
 def made_up_shards(folder: Path) -> Path:
@@ -55,22 +43,16 @@ def made_up_shards(folder: Path) -> Path:
     return eventcap.prepare(folder / "videos.json", features=folder / "features.h5", out=folder / "shards")
 
 
-def count() -> tuple[int, float, int]:
-    """The weights, the FLOPs a row and the calls a micro-batch of a three-modality step, the dearer kind."""
+def count_step() -> tuple[int, float, int]:
+    """The weights, the FLOPs a row and the calls a micro-batch of `base`'s default pretraining in bf16."""
     with tempfile.TemporaryDirectory() as folder:
-        masked = {"pretrain.lambda": 1, "pretrain.generative": 0}
-        config = eventcap.load_config(train=made_up_shards(Path(folder)), settings=masked)
-        data = open_data(config)
-        task = Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, 0)
-        inputs = task.batch(0, range(COUNTED_ROWS)).inputs
-    # The fused attention of a CPU would go uncounted.
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as flops:
-        task.total(task.loss(inputs)).backward()
-    task.module.zero_grad()
-    with CallCounter() as counter:
+        task = make_task(made_up_shards(Path(folder)), "pretrain", {})
+        calls = sum(count(task, COUNTED_ROWS))
+        inputs = task.batch(0, range(COUNTED_ROWS)).inputs.to(META)
+    with FlopCounterMode(display=False) as flops:
         task.total(task.loss(inputs)).backward()
     weights = sum(weight.numel() for weight in task.module.parameters())
-    return weights, flops.get_total_flops() / COUNTED_ROWS, counter.calls
+    return weights, flops.get_total_flops() / COUNTED_ROWS, calls
 
 
 def all_reduce_seconds(size: float, gpus: int) -> float:
@@ -80,7 +62,7 @@ def all_reduce_seconds(size: float, gpus: int) -> float:
 
 
 def main() -> None:
-    weights, flops, calls = count()
+    weights, flops, calls = count_step()
     print(f"{weights / 1e6:.1f} M weights, {flops / 1e9:.1f} GFLOP a row, {calls:,} calls a micro-batch")
     for rows in (32, 256):
         computing = max(rows * flops / FLOPS, calls * SECONDS_A_CALL)
