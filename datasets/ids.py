@@ -23,7 +23,7 @@ def match_ids(wanted: Iterable[str], available: Iterable[str]) -> dict[str, str]
     """
     wanted, available = list(wanted), available.keys() if isinstance(available, dict) else set(available)
     matches = {name: name for name in wanted if name in available}
-    if len(matches) == len(wanted):  # the usual case, which for a million ids saves much memory
+    if len(matches) in (len(wanted), len(available)):  # nothing is left to pair
         return matches
     by_stem, in_folders = defaultdict(list), defaultdict(list)
     for name in sorted(available - matches.keys()):
@@ -31,14 +31,17 @@ def match_ids(wanted: Iterable[str], available: Iterable[str]) -> dict[str, str]
         if "/" in name:
             in_folders[loose_id(name)].append(name)
 
+    def spelled(*stems: str) -> list[str]:
+        return [name for stem in stems for name in by_stem.get(stem, ())]
+
     for name in wanted:
         if name in matches:
             continue
         stem = _stem(name)
-        candidates = by_stem[stem] or by_stem[f"v_{stem}"] + by_stem[stem.removeprefix("v_")]
+        candidates = spelled(stem) or spelled(f"v_{stem}", stem.removeprefix("v_"))
         if not candidates:
             bare = loose_id(name)
-            candidates = by_stem[bare] + by_stem[f"v_{bare}"] if "/" in name else in_folders[bare]
+            candidates = spelled(bare, f"v_{bare}") if "/" in name else in_folders.get(bare, [])
         if len(candidates) > 1:
             raise EventcapError(f"The id {name} is ambiguous: it could mean {name_some(candidates)}.")
         if candidates:

@@ -196,7 +196,7 @@ def _hdf5_source(path: Path, files: ExitStack) -> FeatureStream:
 
 
 def _fit_names_in_cache(file: h5py.File) -> None:
-    """Raise the limit of HDF5's cache as far as the file's names need, and no further.
+    """Limit HDF5's cache to little more than the file's names need.
 
     By default a group keeps all its names in one block, which passes the usual limit of 32 MB at about a
     million videos, and would then be read again for each of them. Any spare room fills with the data sets'
@@ -204,7 +204,7 @@ def _fit_names_in_cache(file: h5py.File) -> None:
     """
     config = file.id.get_mdc_config()
     needed = h5py.h5o.get_info(file.id).meta_size.obj.heap_size + 4 * 2**20
-    config.max_size = min(max(config.max_size, needed), 128 * 2**20)  # HDF5 allows no more
+    config.max_size = min(needed, 128 * 2**20)  # HDF5 allows no more
     file.id.set_mdc_config(config)
 
 
