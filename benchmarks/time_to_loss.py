@@ -23,6 +23,7 @@ from eventcap.core.distributed.world import join_world
 from eventcap.datasets.sampling.examples import Examples
 from eventcap.datasets.shards.read import Shards
 from eventcap.finetune.task import Finetuning
+from eventcap.launch.auto_precision import with_precision
 from eventcap.launch.config import Config
 from eventcap.launch.starting_model import starting_model
 from eventcap.launch.training import open_data
@@ -117,7 +118,8 @@ def main(
 
 
 def _train(config: Config) -> tuple[float, float]:
-    world, data, settings = join_world(), open_data(config), config.finetune
+    world, data = join_world(), open_data(config)
+    settings = with_precision(config, ["finetune"], world, None).finetune
     model = starting_model(config, data.train, "captioner")
     task = Finetuning(model, "captioning", replace(data, val=None), settings, config.seed)
     plan = BatchPlan.make(settings, world)

@@ -7,10 +7,13 @@ from torch import nn
 
 from eventcap.core.console import say
 from eventcap.core.distributed.world import World
-from eventcap.core.precision import LEAST_WIDTH_FOR_BF16, has_fast_bf16
+from eventcap.core.precision import has_fast_bf16
 from eventcap.launch.config import Config
 from eventcap.training.precision_choice import choose_precision, is_wide
 from eventcap.training.run_folder import stored_identity
+
+# UEDVC trains on a few rounded sizes, so on a CPU it gains from bf16 at a lower width than other networks do.
+_LEAST_UEDVC_WIDTH = 128
 
 
 def with_precision(
@@ -51,4 +54,4 @@ def with_precision(
 def _trains_wide_network(config: Config, stage: str) -> bool:
     """Whether the stage trains a language model or a wide UEDVC. EC-SL and the tagger gain nothing."""
     trains_uedvc = stage in ("pretrain", "finetune")
-    return trains_uedvc and (bool(config.language_model) or config.model.width >= LEAST_WIDTH_FOR_BF16)
+    return trains_uedvc and (bool(config.language_model) or config.model.width >= _LEAST_UEDVC_WIDTH)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.settings import Settings
+from eventcap.core.tensor_files import write_tensors
 from eventcap.datasets.sampling.mixture import Mixture
 
 FORMAT_VERSION = 2
@@ -67,7 +68,7 @@ def count_parameters(module: nn.Module) -> int:
 def write_weights(module: nn.Module, stem: Path) -> None:
     # Tensors are copied, since a GPU keeps an LSTM's weights in one buffer, which safetensors refuses.
     weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
-    Path(f"{stem}.safetensors").write_bytes(safetensors.torch.save(weights))
+    write_tensors(Path(f"{stem}.safetensors"), weights)
 
 
 def read_weights(build: Callable[[], Module], stem: Path) -> Module:

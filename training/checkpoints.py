@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import zlib
 from contextlib import suppress
@@ -17,6 +16,7 @@ from eventcap.core.errors import EventcapError, check_format_version
 from eventcap.core.files import json_bytes, read_json
 from eventcap.core.outputs import delete, new_folder, writing
 from eventcap.core.settings import Settings
+from eventcap.core.tensor_files import write_tensors
 from eventcap.training.engine import OptimizerState
 from eventcap.training.precision import LossScale
 from eventcap.training.run_folder import CHECKPOINT, set_aside
@@ -92,10 +92,9 @@ class Checkpoints:
     def save(self, state: RunState, weights: dict[str, Tensor], optimizer: OptimizerState) -> None:
         """Write a checkpoint, and delete older ones only when the new one is safely on the disk."""
         with new_folder(self._path(state.step)) as staging:
-            crc32 = {
-                name: _write_tensors(staging / name, tensors)
-                for name, tensors in ((_WEIGHTS_FILE, weights), (_MOMENTS_FILE, optimizer.moments))
-            }
+            write_tensors(staging / _WEIGHTS_FILE, weights)
+            write_tensors(staging / _MOMENTS_FILE, optimizer.moments)
+            crc32 = {name: _crc32(staging / name) for name in (_WEIGHTS_FILE, _MOMENTS_FILE)}
             stored = _Stored(
                 state=state, updates=optimizer.updates, loss_scale=optimizer.loss_scale, crc32=crc32
             )
@@ -139,20 +138,6 @@ def _verified(path: Path) -> _Stored | None:
         return None
     except OSError as error:
         raise EventcapError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None
-
-
-def _write_tensors(file: Path, tensors: dict[str, Tensor]) -> int:
-    """Write straight from the tensors. Making bytes of them first would hold the GIL, stalling training."""
-    file.touch()
-    mode = file.stat().st_mode  # safetensors makes its files private, whatever the umask
-    try:
-        safetensors.torch.save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file)
-    except safetensors.SafetensorError as error:
-        code = re.search(r"os error (\d+)", str(error))
-        raise OSError(os.strerror(int(code[1])) if code else str(error)) from None
-    with suppress(OSError):  # some file systems have no permissions to set
-        file.chmod(mode)
-    return _crc32(file)
 
 
 def _read_tensors(file: Path) -> dict[str, Tensor]:

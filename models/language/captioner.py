@@ -11,6 +11,7 @@ from torch import Tensor
 
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.settings import Settings
+from eventcap.core.tensor_files import write_tensors
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.spaces import find_space
 from eventcap.datasets.frames import Features, Seconds
@@ -105,7 +106,7 @@ class LanguageCaptioner:
         weights = {
             name: w.cpu().contiguous() for name, w in self.network.state_dict().items() if name not in tied
         }
-        Path(f"{stem}.safetensors").write_bytes(safetensors.torch.save(weights))
+        write_tensors(Path(f"{stem}.safetensors"), weights)
         self.tokenizer.save(stem)
         return CaptionerConfig(
             name=self.name,

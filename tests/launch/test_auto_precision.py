@@ -27,9 +27,9 @@ def chosen(preset, device="cpu", settings=None, **options):
 
 def test_bf16_is_chosen_where_it_is_faster(monkeypatch):
     has_bf16(monkeypatch, True)
-    assert chosen("base") == chosen("paper") == UEDVC_ALONE
-    assert chosen("small", settings={"language_model": "google/flan-t5-small"}) == UEDVC_ALONE
-    assert chosen("small") == chosen("tiny") == chosen("base", network=torch.nn.Linear(900, 8)) == FLOAT32
+    assert chosen("base") == chosen("paper") == chosen("small") == UEDVC_ALONE
+    assert chosen("tiny", settings={"language_model": "google/flan-t5-small"}) == UEDVC_ALONE
+    assert chosen("tiny") == chosen("base", network=torch.nn.Linear(900, 8)) == FLOAT32
     assert chosen("tiny", "cuda") == chosen("tiny", network=torch.nn.Linear(512, 512)) == BF16
     assert chosen("base", "cuda", remote=True) == FLOAT32
     own = {"pretrain.deepspeed": {"bf16": {"enabled": False}}, "finetune.precision": "fp16"}
