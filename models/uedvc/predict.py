@@ -63,8 +63,10 @@ def detect_and_describe(
     if captioner is None:
         return [[event.prediction for event in each] for each in events]
 
-    with captioning_in(settings.precision, captioner.module.device, captioner.module.settings.width):
-        if reader is None or captioner is not detector:  # one network encodes a video once for both jobs
+    device = captioner.module.device
+    with captioning_in(settings.precision, device, captioner.module.settings.width):
+        # One network encodes a video once for both jobs, unless it detects in float32 and captions in bf16.
+        if reader is None or captioner is not detector or torch.is_autocast_enabled(device.type):
             reader = _reader(captioner, inputs, space, for_events=False)
         frame_counts = reader.rows.present.sum(dim=1).tolist()
         requests = [

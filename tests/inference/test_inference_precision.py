@@ -4,16 +4,21 @@ import numpy as np
 import pytest
 import torch
 from describer_cases import save_describer
-from helpers import tiny
+from helpers import WIDTH, WORDS, example, network, tiny
 
 import eventcap
 from eventcap.core.files import read_json
+from eventcap.core.types import FeatureSpace
 from eventcap.datasets.shards.read import Shards
+from eventcap.datasets.text import Vocabulary
 from eventcap.inference.serving import ServedModel, Video
 from eventcap.launch.cli import main
 from eventcap.models.decoding.precision import captioning_in
+from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import find_model
+from eventcap.models.protocol import VideoInput
 from eventcap.models.uedvc import predict as uedvc
+from eventcap.models.uedvc.network import Network
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +55,18 @@ def test_the_flag_changes_no_detected_span(toy, model, tmp_path, monkeypatch):
         main(["predict", str(model), str(toy / "val"), "--precision", precision, "--out", str(out)])
         spans.append([event["timestamp"] for each in read_json(out)["results"].values() for event in each])
     assert spans[0] and spans[0] == spans[1] and set(asked) == {"float32", "bf16"}
+
+
+def test_one_network_generates_events_in_float32_and_captions_them_in_bf16():
+    module, space = network(), FeatureSpace("toy", WIDTH)
+    module.event.pointer.stop.bias.data.fill_(-9)  # so that it finds events
+    joint = Network(module, Vocabulary([f"word{n}" for n in range(WORDS)]), (space,))
+    videos = [VideoInput(example().features, 9)]
+    exact, rounded = (
+        uedvc.detect_and_describe(joint, joint, videos, DecodingSettings(precision=precision), space)[0]
+        for precision in ("float32", "bf16")
+    )
+    assert exact and [(e.start, e.end) for e in exact] == [(e.start, e.end) for e in rounded]
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("auto", torch.bfloat16), ("float32", torch.float32)])
