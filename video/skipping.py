@@ -26,11 +26,12 @@ class _Syntax(NamedTuple):
     unit_type: Callable[[int], int]  # from a unit's first byte
     slices: range
     idr_slices: set[int]  # after any other keyframe, as in an open GOP, frames may still use earlier ones
+    parameter_sets: set[int]  # the SPS and the PPS, which hold for all later packets
 
 
 _SYNTAXES = {
-    "h264": _Syntax(4, lambda byte: byte & 31, range(1, 6), {5}),
-    "hevc": _Syntax(21, lambda byte: byte >> 1, range(22), {19, 20}),
+    "h264": _Syntax(4, lambda byte: byte & 31, range(1, 6), {5}, {7, 8}),
+    "hevc": _Syntax(21, lambda byte: byte >> 1, range(22), {19, 20}, {33, 34}),
 }
 
 
@@ -88,15 +89,21 @@ def plan_skipping(
     if not (syntax or codec.canonical_name == "vp9" or codec.intra_only) or not stream.time_base:
         return None
     stamps, is_shown, is_fresh_start = array("q"), bytearray(), bytearray()
+    parameter_sets, header_holds = syntax.parameter_sets if syntax else set(), True
     for packet in container.demux(stream):
         if packet.size:
             # While it skips frames, FFmpeg reports no error for a packet without slices.
-            slices = _slice_types(packet, syntax, header) if syntax else set()
+            units = _unit_types(packet, syntax, header) if syntax else set()
+            slices = units.intersection(syntax.slices if syntax else ())
             if packet.pts is None or packet.is_corrupt or (syntax and not slices):
                 return None
             stamps.append(packet.pts)
             is_shown.append(not packet.is_discard)  # a trimmed MP4 hides the frames before its cut
-            is_fresh_start.append(packet.is_keyframe and (not syntax or slices <= syntax.idr_slices))
+            # Once a packet has replaced the header's parameters, a keyframe without its own depends on it.
+            header_holds &= units.isdisjoint(parameter_sets) and not packet.has_sidedata("new_extradata")
+            has_parameters = header_holds or bool(syntax and parameter_sets <= units)
+            is_idr = packet.is_keyframe and (not syntax or slices <= syntax.idr_slices)
+            is_fresh_start.append(is_idr and has_parameters)
     if not any(is_shown):
         return None
 
@@ -130,8 +137,8 @@ def _actions(is_wanted: NDArray[np.bool_], is_fresh_start: bytearray, if_unwante
     return actions[::-1]
 
 
-def _slice_types(packet: av.Packet, syntax: _Syntax, header: bytes) -> set[int]:
-    """The types of the packet's NAL units that hold a picture. There are none if the packet is damaged."""
+def _unit_types(packet: av.Packet, syntax: _Syntax, header: bytes) -> set[int]:
+    """The types of the packet's NAL units. There are none if the packet is damaged."""
     content = bytes(packet)
     if len(header) <= syntax.length_size_at or header[0] != 1:  # as in MPEG-TS, a unit follows a start code
         first_bytes = [unit[0] for unit in content.split(b"\0\0\1")[1:] if unit]
@@ -144,4 +151,4 @@ def _slice_types(packet: av.Packet, syntax: _Syntax, header: bytes) -> set[int]:
             at += size + length
         if at != len(content):
             return set()
-    return set(map(syntax.unit_type, first_bytes)).intersection(syntax.slices)
+    return set(map(syntax.unit_type, first_bytes))

@@ -131,6 +131,26 @@ def test_files_that_were_joined_give_the_same_pictures(tmp_path, decoded_frames)
     assert decoded_frames(path) == 2 * FRAMES
 
 
+def test_parameters_that_change_once_reach_the_later_keyframes(tmp_path, decoded_frames):
+    """As in clips that were joined without encoding. Only the second's first packet has its parameters."""
+    clips = [
+        panning(tmp_path / f"{crf}.mp4", *h264(f":keyint=5:bframes=0:cabac=0:crf={crf}:repeat-headers=1"))
+        for crf in (20, 30)
+    ]
+    with av.open(clips[0]) as first, av.open(clips[1]) as second, av.open(tmp_path / "a.mp4", "w") as joined:
+        stream = joined.add_stream_from_template(first.streams.video[0])
+        halves = list(first.demux())[:60] + list(second.demux())[60:FRAMES]
+        for number, packet in enumerate(halves):
+            content = bytes(packet)
+            while number != 60 and content[4] & 31 in (7, 8):
+                content = content[4 + int.from_bytes(content[:4]) :]
+            copy = av.Packet(content)
+            copy.stream, copy.time_base, copy.is_keyframe = stream, packet.time_base, packet.is_keyframe
+            copy.pts, copy.dts, copy.duration = packet.pts, packet.dts, packet.duration
+            joined.mux(copy)
+    decoded_frames(tmp_path / "a.mp4")
+
+
 @pytest.mark.parametrize("dropped", [37, FRAMES - 1])
 def test_a_wanted_frame_that_never_comes_is_noticed(tmp_path, decoded_frames, monkeypatch, dropped):
     actions = skipping._actions
