@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -20,17 +21,18 @@ def with_precision(
     config: Config,
     stages: Sequence[str],
     world: World,
-    resumed: Path | None,
+    out: Path | None,
     network: nn.Module | None = None,
     remote: bool = False,
 ) -> Config:
     """The config with a definite precision for each of `stages`. All ranks call this, and agree.
 
-    A run in the folder `resumed` keeps the one that it began with. `network` is a user's own, which the
-    config does not describe. `remote` says that other machines will train, whose hardware is unknown here.
+    A run in the folder `out` keeps the one that it began with. That holds under `--overwrite` too, or a job
+    that is requeued on other hardware would delete its own run. `network` is a user's own, which the config
+    does not describe. `remote` says that other machines will train, whose hardware is unknown here.
     """
     fast = all(world.gather(has_fast_bf16(world.device)))
-    earlier = (resumed and stored_identity(resumed)) or {}
+    earlier = _earlier_run(config, out) if out else {}
     choices: dict[str, list[str]] = {}
     for stage in stages:
         settings = getattr(config, stage)
@@ -49,6 +51,13 @@ def with_precision(
         clauses = (f"of {' and '.join(names)} is {choice}" for choice, names in choices.items())
         say(f"The precision {'; that '.join(clauses)}.")
     return config
+
+
+def _earlier_run(config: Config, out: Path) -> dict[str, Any]:
+    """The identity of the run in `out`. It is empty for a run of another network, which cannot resume."""
+    earlier = stored_identity(out) or {}
+    network = earlier.get("model", {}).get("width"), earlier.get("language_model")
+    return earlier if network == (config.model.width, config.language_model) else {}
 
 
 def _trains_wide_network(config: Config, stage: str) -> bool:

@@ -59,7 +59,7 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
         jobs = ["detection", "captioning"]
 
     stages = ["concepts"] * config.train_concepts + ["pretrain", "finetune"]
-    config = with_precision(config, stages, world, None if overwrite else out)
+    config = with_precision(config, stages, world, out)
 
     # Check now for whatever would stop fine-tuning, and not after hours of pretraining.
     for settings in (config.pretrain, config.finetune):

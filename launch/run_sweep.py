@@ -66,9 +66,7 @@ def run_sweep(
         config = _for_sweeping(config, sweep, data)
         # The precision is chosen once for all trials, so that their scores compare.
         like_a_trial = World(0, 1, torch.device("cpu") if gpus == 0 else default_device())
-        config = with_precision(
-            config, stages, like_a_trial, None if overwrite else out, remote=bool(address)
-        )
+        config = with_precision(config, stages, like_a_trial, out, remote=bool(address))
         trials = _trials(config, sweep, out, ranks, shares_gpu=0 < (resources.gpus or 0) < 1)
         run = run_folder(config, data, out, f"tune {sweep.command}", list(stages), overwrite)
         settings = run.config | {"sweep": sweep.model_dump(mode="json")}

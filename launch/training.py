@@ -122,7 +122,7 @@ def run_task(
     rates = dict(learning_rates or {})
     with training(config, Path(out), None, overwrite) as config:
         world, data = join_world(), open_data(config)
-        config = with_precision(config, ["pretrain"], world, None if overwrite else Path(out), network)
+        config = with_precision(config, ["pretrain"], world, Path(out), network)
         config = _fitted("pretrain", config, data)
         task = OwnTask(network, losses, rates, data, config.pretrain, config.model.max_frames, config.seed)
         run = run_folder(config, data, Path(out), type(network).__name__, ["pretrain"], overwrite)
@@ -142,7 +142,7 @@ def run_stage(
     """Train the stage of that name in `STAGES`."""
     with training(config, Path(out), register, overwrite) as config:
         world, data = join_world(), open_data(config)
-        config = with_precision(config, [name], world, None if overwrite else Path(out))
+        config = with_precision(config, [name], world, Path(out))
         config, task = STAGES[name].make_task(_fitted(name, config, data), data, Path(out))
         with closing(task):
             run = run_folder(config, data, Path(out), name, [name], overwrite)

@@ -44,10 +44,23 @@ def test_one_rank_without_bf16_decides_for_all(monkeypatch):
 
 @pytest.mark.parametrize("asked", [{}, {"pretrain__precision": "auto"}])
 def test_a_run_records_its_choice_and_keeps_it_on_another_machine(toy, tmp_path, monkeypatch, capsys, asked):
-    monkeypatch.setattr("eventcap.launch.auto_precision.LEAST_WIDTH_FOR_BF16", 1)
+    monkeypatch.setattr("eventcap.launch.auto_precision._LEAST_UEDVC_WIDTH", 1)
     for steps in (1, 2):
         has_bf16(monkeypatch, steps == 1)
         eventcap.run_pretraining(tiny(toy / "train", steps, **asked), tmp_path)
         assert yaml.safe_load((tmp_path / "config.yaml").read_text())["pretrain"]["precision"] == "bf16"
     said = capsys.readouterr().err
     assert said.count("The precision is bf16, since it is faster") == said.count("very slow without") == 1
+
+
+def test_overwrite_resumes_on_other_hardware_and_chooses_afresh_for_another_network(
+    toy, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("eventcap.launch.auto_precision._LEAST_UEDVC_WIDTH", 1)
+    for steps in (1, 2):
+        has_bf16(monkeypatch, steps == 2)
+        eventcap.run_pretraining(tiny(toy / "train", steps), tmp_path, overwrite=True)
+    assert "Resuming" in capsys.readouterr().err
+    other = tiny(toy / "train", model__width=32)
+    world = World(0, 1, torch.device("cpu"))
+    assert with_precision(other, ["pretrain"], world, tmp_path).pretrain.precision == "bf16"
