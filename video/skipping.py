@@ -7,7 +7,7 @@ that are not wanted and that no wanted frame is built from. It checks what the d
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -48,7 +48,7 @@ class SkippingDecoder:
     _found: int = 0  # of the wanted frames
     _newest: float = -np.inf  # the last frame's timestamp
 
-    def decode(self, stream: av.VideoStream, packet: av.Packet) -> Iterator[av.VideoFrame]:
+    def decode(self, stream: av.VideoStream, packet: "av.Packet[Any]") -> Iterator[av.VideoFrame]:
         # An empty packet ends the stream, and flushes the decoder.
         if (action := next(self._actions, None) if packet.size else "DEFAULT") is None:
             return
@@ -137,7 +137,7 @@ def _actions(is_wanted: NDArray[np.bool_], is_fresh_start: bytearray, if_unwante
     return actions[::-1]
 
 
-def _unit_types(packet: av.Packet, syntax: _Syntax, header: bytes) -> set[int]:
+def _unit_types(packet: "av.Packet[Any]", syntax: _Syntax, header: bytes) -> set[int]:
     """The types of the packet's NAL units. There are none if the packet is damaged."""
     content = bytes(packet)
     if len(header) <= syntax.length_size_at or header[0] != 1:  # as in MPEG-TS, a unit follows a start code

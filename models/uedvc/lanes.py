@@ -228,7 +228,7 @@ def _lane_keys(keys: Array, spans: Array, index: CacheIndex, first_blocks: Array
 
 def _group(query_facts: Array, key_facts: Array) -> LaneGroup:
     (block, horizon, _, *focus), (_, order, _) = query_facts, key_facts
-    sizes = *block.shape, order.shape[1]
+    sizes = block.shape[0], block.shape[1], order.shape[1]
     if not focus and order.max() <= horizon.min() and (block == block[:, :1]).all():
         return LaneGroup(*sizes, None, None)
     return LaneGroup(*sizes, torch.from_numpy(query_facts), torch.from_numpy(key_facts))

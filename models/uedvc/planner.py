@@ -63,7 +63,7 @@ class _Part(NamedTuple):
 
 class _Crossing(NamedTuple):
     plan: CrossPlan
-    index: CacheIndex
+    cached: CacheIndex
     outputs: list[Array]  # for each part, (blocks, slots): where its wanted slots are among the outputs
     size: int  # of the outputs
 
@@ -139,7 +139,7 @@ class Planner:
             exactly(cross.outputs[-1][queries.asked], cross.size),
             from_numpy(originals[queries.asked]),
         )
-        return plan, History(own, cross.index, focus=focus)
+        return plan, History(own, cross.cached, focus=focus)
 
     def sequences(self, blocks: Blocks, history: History | None = None) -> tuple[SequencesPlan, History]:
         """Plan predicting the masked events of event sequences, which may continue those of a history."""
@@ -161,7 +161,7 @@ class Planner:
             *map(from_numpy, (np.maximum(frames, 0), np.maximum(places(asked), 0), np.flatnonzero(asked))),
             *map(from_numpy, (slots.target_span[asked], ends, counted)),
         )
-        return plan, History(own, cross.index, frames=frames)
+        return plan, History(own, cross.cached, frames=frames)
 
     def timelines(self) -> tuple[TimelinesPlan, ...]:
         if (timelines := self._rows.timelines) is None:
@@ -187,8 +187,9 @@ class Planner:
         lengths, first = span[:, 1] - span[:, 0], self._frames.place[blocks.row[packed[0]], 0] + span[:, 0]
         starts = lengths.cumsum() - lengths
         frames = np.arange(lengths.sum()) + np.repeat(first - starts, lengths)
-        fields = slots.token[packed], slots.position[packed], span, frames, starts
-        return EventsPlan(*map(from_numpy, fields), encoder), index
+        token, position = from_numpy(slots.token[packed]), from_numpy(slots.position[packed])
+        spans = from_numpy(span), from_numpy(frames), from_numpy(starts)
+        return EventsPlan(token, position, *spans, encoder), index
 
     def _encode(
         self, slots: Slots, past: CacheIndex | None

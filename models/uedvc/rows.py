@@ -183,7 +183,7 @@ class Rows(Tensors):
         return cls(*frames, captions, events, space, Timelines.stack(timelines) if timelines else None)
 
     def _with_each(self, change: Callable[[Any], Any]) -> Self:
-        timelines, plan = (part and change(part) for part in (self.timelines, self.plan))
+        timelines, plan = self.timelines and change(self.timelines), self.plan and change(self.plan)
         return replace(self, features=change(self.features), timelines=timelines, plan=plan)
 
 
