@@ -15,7 +15,7 @@ from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import Features, Seconds
 from eventcap.datasets.speech.features import NO_FEATURES, blank_rows
-from eventcap.datasets.speech.read import read_phrases
+from eventcap.datasets.speech.phrases import as_speech, spoken_words
 from eventcap.inference.predictor import Predictor
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_model
@@ -131,7 +131,7 @@ def _checked(predictor: Predictor, video: Video, space: FeatureSpace) -> VideoIn
     if backwards := [phrase for phrase in phrases if phrase[1] < phrase[0]]:
         raise EventcapError(f"a phrase should not end before it starts, as {backwards[0]!r:.60} does.")
     features = _features(video.features, space) if space.width else blank_rows(video.duration)
-    speech = read_phrases([phrase.model_dump() for phrase in video.speech or ()], "")
+    speech = as_speech((start, end, spoken_words(text)) for start, end, text in phrases)
     return VideoInput(features, video.duration, spans, bool(video.clip), speech=speech)
 
 

@@ -1,6 +1,6 @@
 """`--precision auto`: turning it into the precision that a run records, and resumes with on any machine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,14 @@ def with_precision(
     out: Path | None,
     network: nn.Module | None = None,
     remote: bool = False,
+    tell: Callable[[str], None] = say,
 ) -> Config:
     """The config with a definite precision for each of `stages`. All ranks call this, and agree.
 
     A run in the folder `out` keeps the one that it began with. That holds under `--overwrite` too, or a job
     that is requeued on other hardware would delete its own run. `network` is a user's own, which the config
     does not describe. `remote` says that other machines will train, whose hardware is unknown here.
+    `tell` gets the sentence that says what was chosen, and why.
     """
     fast = all(world.gather(has_fast_bf16(world.device)))
     earlier = _earlier_run(config, out) if out else {}
@@ -46,10 +48,10 @@ def with_precision(
         config = config.model_copy(update={stage: settings.model_copy(update={"precision": precision})})
         choices.setdefault(f"{precision}, since {reason}", []).append(stage)
     if len(choices) == 1:
-        say(f"The precision is {next(iter(choices))}.")
+        tell(f"The precision is {next(iter(choices))}.")
     elif choices:
         clauses = (f"of {' and '.join(names)} is {choice}" for choice, names in choices.items())
-        say(f"The precision {'; that '.join(clauses)}.")
+        tell(f"The precision {'; that '.join(clauses)}.")
     return config
 
 

@@ -59,7 +59,8 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
         jobs = ["detection", "captioning"]
 
     stages = ["concepts"] * config.train_concepts + ["pretrain", "finetune"]
-    config = with_precision(config, stages, world, out)
+    news: list[str] = []
+    config = with_precision(config, stages, world, out, tell=news.append)
 
     # Check now for whatever would stop fine-tuning, and not after hours of pretraining.
     for settings in (config.pretrain, config.finetune):
@@ -67,6 +68,8 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
         require_validation(settings, data.val is not None)
     for each in jobs:
         make_validator(data.val, each, config.finetune)
+    for line in news:
+        say(line)
 
     # The result counts as the user's choice, so that no stage fits its schedule a second time.
     config = with_settings(config, fitted_settings(config, sources, val=data.val), "The schedule")

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from eventcap.core.console import warn
+from eventcap.core.console import say, warn
 from eventcap.core.distributed.world import join_world
 from eventcap.core.errors import EventcapError
 from eventcap.core.outputs import check_folder
@@ -142,7 +142,8 @@ def run_stage(
     """Train the stage of that name in `STAGES`."""
     with training(config, Path(out), register, overwrite) as config:
         world, data = join_world(), open_data(config)
-        config = with_precision(config, [name], world, Path(out))
+        news: list[str] = []
+        config = with_precision(config, [name], world, Path(out), tell=news.append)
         config, task = STAGES[name].make_task(_fitted(name, config, data), data, Path(out))
         with closing(task):
             run = run_folder(config, data, Path(out), name, [name], overwrite)
@@ -151,6 +152,8 @@ def run_stage(
             if losses:
                 run.identity["losses"] = {loss.name: loss.weight for loss in losses}
             BatchPlan.make(getattr(config, name), world)  # a mistake in the batch sizes comes before any news
+            for line in news:
+                say(line)
             world.on_leader(lambda: announce(name, config, data, task.vocabulary))
             fit(WithLosses(task, losses) if losses else task, getattr(config, name), run, world, config.seed)
     return run.model

@@ -4,6 +4,7 @@ import atexit
 import os
 import re
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -187,6 +188,10 @@ def start_process_group(world: World) -> None:
         timeout=_TIMEOUT,
     )
     atexit.register(dist.destroy_process_group)
+    if world.size > 1:
+        # Gloo's threads need the GIL to free the last collective's tensors, and they abort the process if
+        # Python has begun to shut down by then. This pause at the exit lets them finish first.
+        atexit.register(time.sleep, 0.25)
 
 
 def _rendezvous_store(world: World) -> Any:

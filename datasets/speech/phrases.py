@@ -1,5 +1,7 @@
 """A video's speech, as timed phrases, and the words that are spoken between two times."""
 
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -7,6 +9,12 @@ from eventcap.core.types import Prediction
 
 Speech = Sequence[Prediction]  # phrases, sorted by start
 StoredPhrase = tuple[float, float, str]  # the start, the end and the text
+
+_NOT_SPOKEN = re.compile(r"\[[^\[\]]*\]|>>+")  # a sound such as [Music], or the mark of a new speaker
+
+
+def spoken_words(text: str) -> str:
+    return _NOT_SPOKEN.sub(" ", unicodedata.normalize("NFC", text))
 
 
 def as_speech(phrases: Iterable[StoredPhrase]) -> list[Prediction]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -16,7 +15,7 @@ from eventcap.datasets.annotations.cues import has_cues, read_cues
 from eventcap.datasets.annotations.times import read_seconds
 from eventcap.datasets.features.files import scan_hdf5
 from eventcap.datasets.features.write import Transcript, is_extracted
-from eventcap.datasets.speech.phrases import Speech, StoredPhrase, as_speech, as_stored
+from eventcap.datasets.speech.phrases import Speech, StoredPhrase, as_speech, as_stored, spoken_words
 
 # Whisper writes each transcript in several formats. Of the files with one name, the first kind here is read.
 _SUFFIXES = (".json", ".vtt", ".srt")
@@ -24,7 +23,6 @@ _SUFFIXES = (".json", ".vtt", ".srt")
 _PHRASE_LISTS = ("segments", "chunks", "transcription")
 _AFTER_ID = re.compile(r"(\.(wav|mp3|m4a|flac|ogg|opus))?(\.[a-z]{2}(-\w+)*)?$")  # sound, language
 _LAYOUTS = 'Give {"VIDEO": [{"start": 1.5, "end": 4, "text": "..."}]}, Whisper\'s JSON, SRT or WebVTT'
-_NOT_SPOKEN = re.compile(r"\[[^\[\]]*\]|>>+")  # a sound such as [Music], or the mark of a new speaker
 _SECONDS_A_WORD = 0.4  # of a phrase whose end Whisper did not predict
 
 
@@ -149,4 +147,4 @@ def _cleaned(phrase: StoredPhrase, where: str) -> StoredPhrase:
         raise EventcapError(
             f"{where} ends at {end:g} seconds, before its start at {start:g}. Correct its times"
         )
-    return start, end, _NOT_SPOKEN.sub(" ", unicodedata.normalize("NFC", text))
+    return start, end, spoken_words(text)
