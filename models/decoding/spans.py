@@ -34,8 +34,12 @@ def choose_events(
     precision. `counts`, (spans,), are the expected numbers of true events at each span, and give the recall.
     No two chosen events have a tIoU above `most_overlap`. A confidence is the chance of a tIoU above 0.5.
     """
-    expected = float(counts.sum())
-    if expected < 0.5:
+    expected, confidences = float(counts.sum()), chances[:, THRESHOLDS.index(0.5)]
+    # F1 alone would reward hedging with many guesses, so there is at most one event more than is expected.
+    allowed, most = torch.ones(len(spans), dtype=torch.bool), min(round(expected) + 1, max_events)
+    if expected < 0.5:  # The counts can collapse on unfamiliar input, so spans that are likely still stand.
+        allowed, most = confidences > 0.5, max_events
+    if not (expected and allowed.any()):
         return []
     quantiles = (torch.arange(_SAMPLES) + 0.5) / _SAMPLES
     drawn, repeats = torch.searchsorted(counts.cumsum(0), quantiles * expected).unique(return_counts=True)
@@ -44,9 +48,8 @@ def choose_events(
     weights, precisions = repeats / _SAMPLES, chances.mean(dim=1)
 
     chosen: list[int] = []
-    covered, allowed, best = torch.zeros(len(drawn)), torch.ones(len(spans), dtype=torch.bool), 0.0
-    # F1 alone would reward hedging with many guesses, so there is at most one event more than is expected.
-    while len(chosen) < min(round(expected) + 1, max_events):
+    covered, best = torch.zeros(len(drawn)), 0.0
+    while len(chosen) < most:
         recall = passed.maximum(covered) @ weights
         precision = (precisions[chosen].sum() + precisions) / (len(chosen) + 1)
         f1 = allowed * 2 * recall * precision / (recall + precision).clamp(min=1e-9)
@@ -57,8 +60,7 @@ def choose_events(
         covered = covered.maximum(passed[span])
         allowed &= tiou(spans, spans[span, None])[:, 0] <= most_overlap
         allowed[span] = False
-    confidences = chances[chosen, THRESHOLDS.index(0.5)].tolist()
     return sorted(
         Detection(start, end, confidence)
-        for (start, end), confidence in zip(spans[chosen].tolist(), confidences, strict=True)
+        for (start, end), confidence in zip(spans[chosen].tolist(), confidences[chosen].tolist(), strict=True)
     )

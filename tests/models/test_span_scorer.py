@@ -151,3 +151,11 @@ def test_min_confidence_drops_the_unsure_events(long):
     least = sorted(event.confidence for event in events)[2]
     [kept] = Predictor.load(long[0], min_confidence=least).predict([video])
     assert kept == [event for event in events if event.confidence >= least] and len(kept) == len(events) - 2
+
+
+def test_likely_spans_stand_where_hardly_any_event_is_expected():
+    spans, counts = torch.tensor([[0, 0.3], [0.3, 0.6], [0.6, 1]]), torch.full((3,), 0.04)
+    chances = torch.tensor([0.9, 0.2, 0.9])[:, None].expand(3, 4)
+    found = choose_events(spans, chances, counts, most_overlap=0, max_events=10)
+    assert [event.start for event in found] == pytest.approx([0, 0.6])
+    assert choose_events(spans, chances / 2, counts, most_overlap=0, max_events=10) == []
