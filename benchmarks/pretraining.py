@@ -168,7 +168,8 @@ class Benchmark:
 
     def _report_stability(self) -> None:
         train, folder = self._shards(self._folder("simulated"), "train"), self.out / "base"
-        config = eventcap.load_config(train=train, preset="base", settings={"pretrain.steps": 1000})
+        settings = {"pretrain": {"steps": 1000, "batch_size": 8}}  # a CPU would take hours over batches of 64
+        config = eventcap.load_config(train=train, preset="base", settings=settings)
         eventcap.run_pretraining(config, folder)  # which stops with an error at a loss that is not finite
         losses = [record["loss"] for record in read_records(folder / "metrics.jsonl")]
         print("\n| Steps | Mean loss | Highest loss |\n|---|---|---|")

@@ -129,7 +129,7 @@ def test_a_moved_model_gives_the_same_captions_without_the_training_libraries(ei
 
 def test_a_model_that_finds_no_event_gives_a_scorable_file_and_says_so(eight, tmp_path, capsys):
     model = load_model(eight / "model")
-    model.detector.module.scorer.span_head.bias.data[-1] = -100  # the log of the expected number of events
+    model.detector.module.scorer.span_head.bias.data[:] = -100  # no span is likely, and no event expected
     save_model(model, tmp_path / "model")
     eventcap.predict(tmp_path / "model", eight / "shards", out=tmp_path / "p.json")
     assert "found no event in 8 of 8 videos" in capsys.readouterr().err

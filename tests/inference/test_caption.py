@@ -99,7 +99,7 @@ def test_a_trained_model_skips_videos_until_it_changes(shapes, tmp_path, capsys)
         assert caption(model, shapes / source, out=out) == first
         assert "4 of 4 videos had these captions already" in capsys.readouterr().err
     changed = load_model(model)
-    changed.detector.module.scorer.span_head.bias.data[-1] = -100  # it now finds no event
+    changed.detector.module.scorer.span_head.bias.data[:] = -100  # it now finds no event
     save_model(changed, model)
     assert caption(model, shapes / "features.h5", out=out) != first
     assert "already" not in capsys.readouterr().err
@@ -176,7 +176,7 @@ def test_predict_serving_and_caption_treat_a_long_video_alike(shapes, tmp_path):
 
 def test_finding_no_event_is_said_and_can_be_scored(shapes, tmp_path, capsys):
     model, silent = tmp_path / "model", load_model(shapes / "run")
-    silent.detector.module.scorer.span_head.bias.data[-1] = -100  # the log of the expected number of events
+    silent.detector.module.scorer.span_head.bias.data[:] = -100  # no span is likely, and no event expected
     save_model(silent, model)
 
     out = tmp_path / "out"
