@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 THRESHOLDS = (0.3, 0.5, 0.7, 0.9)  # the tIoUs that recall and precision are averaged over
+_APART = 0.1  # the largest tIoU between two spans that cannot be guesses at one event
 _SAMPLES = 200  # spans drawn to stand for where the true events may be
 
 
@@ -35,11 +36,7 @@ def choose_events(
     No two chosen events have a tIoU above `most_overlap`. A confidence is the chance of a tIoU above 0.5.
     """
     expected, confidences = float(counts.sum()), chances[:, THRESHOLDS.index(0.5)]
-    # F1 alone would reward hedging with many guesses, so there is at most one event more than is expected.
-    allowed, most = torch.ones(len(spans), dtype=torch.bool), min(round(expected) + 1, max_events)
-    if expected < 0.5:  # The counts can collapse on unfamiliar input, so spans that are likely still stand.
-        allowed, most = confidences > 0.5, max_events
-    if not (expected and allowed.any()):
+    if not expected:
         return []
     quantiles = (torch.arange(_SAMPLES) + 0.5) / _SAMPLES
     drawn, repeats = torch.searchsorted(counts.cumsum(0), quantiles * expected).unique(return_counts=True)
@@ -48,8 +45,13 @@ def choose_events(
     weights, precisions = repeats / _SAMPLES, chances.mean(dim=1)
 
     chosen: list[int] = []
-    covered, best = torch.zeros(len(drawn)), 0.0
-    while len(chosen) < most:
+    covered, overlaps, best = torch.zeros(len(drawn)), torch.zeros(len(spans)), 0.0
+    allowed, guesses = torch.ones(len(spans), dtype=torch.bool), round(expected) + 1 if expected >= 0.5 else 0
+    while len(chosen) < max_events:
+        # F1 alone would reward hedging with many guesses. But the expected count is too low on unfamiliar
+        # videos, so a likely span that stands apart from the chosen ones is no guess.
+        if len(chosen) >= guesses:
+            allowed &= (confidences > 0.5) & (overlaps <= _APART)
         recall = passed.maximum(covered) @ weights
         precision = (precisions[chosen].sum() + precisions) / (len(chosen) + 1)
         f1 = allowed * 2 * recall * precision / (recall + precision).clamp(min=1e-9)
@@ -58,7 +60,8 @@ def choose_events(
         span, best = int(f1.argmax()), float(f1.max())
         chosen.append(span)
         covered = covered.maximum(passed[span])
-        allowed &= tiou(spans, spans[span, None])[:, 0] <= most_overlap
+        overlaps = overlaps.maximum(tiou(spans, spans[span, None])[:, 0])
+        allowed &= overlaps <= most_overlap
         allowed[span] = False
     return sorted(
         Detection(start, end, confidence)

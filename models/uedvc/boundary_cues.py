@@ -17,8 +17,12 @@ class SelfSimilarity:
     """The similarity of every row to every other, with a summed-area table for the mean of any block."""
 
     def __init__(self, features: Tensor, lengths: Tensor) -> None:
-        """`features` is (videos, rows, width), with zeros after each video's length, (videos, 1)."""
-        unit = F.normalize(features, dim=2)
+        """`features` is (videos, rows, width), and `lengths` is (videos, 1)."""
+        is_row = (torch.arange(features.shape[1], device=lengths.device) < lengths)[..., None].float()
+        # Rows are measured from their own video's mean. From the training set's, all the rows of an
+        # unfamiliar video would lie in one direction, and so look alike.
+        centre = is_row.mT @ features / lengths[..., None]
+        unit = F.normalize((features - centre) * is_row, dim=2)
         self._lengths, self._edges = lengths, features.shape[1] + 1
         self._matrix = unit @ unit.mT
         # In float32, a small block's sum would drown in the rounding of the large sums around it.

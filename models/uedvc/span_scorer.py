@@ -62,7 +62,7 @@ class SpanScorer(nn.Module):
         """
         edge = torch.arange(features.shape[1] + 1, device=features.device)
         is_row, is_edge = (edge < lengths)[..., None].float(), (edge <= lengths)[..., None].float()
-        similarity = SelfSimilarity(features * is_row[:, :-1], lengths)
+        similarity = SelfSimilarity(features, lengths)
         inputs = F.pad(content, (0, 0, 0, 1)) * is_row, similarity.edge_cues()
         states = self.input(torch.cat([*inputs, _edge_priors(edge, lengths, source_rows)], dim=2))
         states = self._convolve(states, is_edge)

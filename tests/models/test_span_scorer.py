@@ -45,13 +45,21 @@ def chosen(beliefs, most_overlap=0.1, max_events=100):
 def test_edge_cues_equal_their_definitions():
     features = torch.randn(1, 20, WIDTH, generator=torch.Generator().manual_seed(0))
     cues = SelfSimilarity(features, torch.tensor([[20]])).edge_cues()[0]
-    unit = F.normalize(features[0], dim=1)
+    unit = F.normalize(features[0] - features[0].mean(dim=0), dim=1)
     before, after = unit[3:7], unit[7:11]  # scale 4, at edge 7
     distance = (before.mean(0) - after.mean(0)).norm() / unit.var(0, correction=0).sum().sqrt()
     matches = (before @ after.T).amax(dim=1)
     cosine = F.cosine_similarity(before.mean(0), after.mean(0), dim=0)
     assert_close(cues[7, 6:10], torch.stack([distance, cosine, matches.max(), matches.mean()]))
     assert not cues[[0, 20]].any()
+
+
+def test_edge_cues_ignore_an_offset_that_all_of_a_videos_rows_share():
+    torch.manual_seed(0)
+    features, lengths = torch.randn(2, 20, WIDTH), torch.tensor([[20], [13]])
+    shifted = features + 5 * torch.randn(2, 1, WIDTH)
+    cues = [SelfSimilarity(each, lengths).edge_cues() for each in (features, shifted)]
+    assert_close(*cues, atol=1e-4, rtol=0)
 
 
 @settings(max_examples=15)
@@ -159,3 +167,9 @@ def test_likely_spans_stand_where_hardly_any_event_is_expected():
     found = choose_events(spans, chances, counts, most_overlap=0, max_events=10)
     assert [event.start for event in found] == pytest.approx([0, 0.6])
     assert choose_events(spans, chances / 2, counts, most_overlap=0, max_events=10) == []
+
+
+def test_likely_spans_stand_beyond_the_expected_number_but_guesses_do_not():
+    spans, counts = torch.tensor([[n, n + 1] for n in range(5)]) / 5, torch.full((5,), 0.2)
+    for chance, found in ((0.9, 5), (0.4, 2)):  # one event is expected
+        assert len(choose_events(spans, torch.full((5, 4), chance), counts, 0, max_events=10)) == found
