@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import eventcap
+from eventcap.core.memory import keep_freed_memory
 from eventcap.finetune.task import Finetuning
 from eventcap.launch.starting_model import starting_model
 from eventcap.launch.training import open_data
@@ -126,7 +127,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("annotations", type=Path)
     annotations = parser.parse_args().annotations
-    torch.set_num_threads(1)  # as in a loader's worker
+    torch.set_num_threads(1)  # this and the next line are as in a loader's worker
+    keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         shards = make_bench(annotations, Path(folder), 0, "bf16", {}).shards
         print(

@@ -1,5 +1,6 @@
 """Feeding a rank its micro-batches, from worker processes if it has any."""
 
+import gc
 import sys
 from collections.abc import Generator
 from typing import Any
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from eventcap.core.distributed.environment import cores_of_rank
 from eventcap.core.distributed.stopping import shielding_children
 from eventcap.core.errors import EventcapError
+from eventcap.core.memory import keep_freed_memory
 from eventcap.training.task import Batch, Task
 
 _MOST_CHOSEN_WORKERS = 8
@@ -38,6 +40,7 @@ def load_steps(
     task: Task[Any], steps: range, rows: list[range], workers: int | None, device: torch.device
 ) -> Generator[list[Batch[Any]], None, None]:
     """Yield each step's micro-batches, one for each range of rows. Each worker prefetches two steps."""
+    keep_freed_memory()
     workers = choose_workers(device) if workers is None else workers
     loader = DataLoader(
         _Steps(task, rows),
@@ -47,6 +50,9 @@ def load_steps(
         multiprocessing_context=_START_METHOD if workers else None,
         pin_memory=device.type == "cuda",
     )
+    # A batch makes many small objects. Each full collection that they set off would walk all the
+    # libraries' objects too, for a fifth of a second, and in a worker would copy their pages.
+    gc.freeze()
     with shielding_children():
         loaded = iter(loader)
     try:
@@ -55,6 +61,7 @@ def load_steps(
                 raise batches
             yield batches
     finally:
+        gc.unfreeze()
         if workers:
             _end_workers(loaded)
 

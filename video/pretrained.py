@@ -16,6 +16,7 @@ from torch import Tensor
 from eventcap.core.distributed.world import default_device, share_cores
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import read_json
+from eventcap.core.memory import keep_freed_memory
 from eventcap.datasets.frames import Features
 from eventcap.models.decoding.precision import choose_dtype
 from eventcap.models.decoding.settings import InferencePrecision
@@ -37,6 +38,7 @@ class PretrainedBackbone:
         self, source: str, batch_size: int, revision: str | None, precision: InferencePrecision
     ) -> None:
         share_cores()
+        keep_freed_memory()
         self._device = default_device()
         self._batch_size = min(batch_size, _CPU_BATCH_SIZE) if self._device.type == "cpu" else batch_size
         local = Path(source).is_dir()

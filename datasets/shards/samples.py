@@ -56,23 +56,20 @@ def _encode_events(video: Video) -> list[dict[str, Any]]:
 
 def decode_references(content: bytes) -> list[Reference]:
     sample = json.loads(content)
-
-    def video(reference: dict[str, Any], events: Iterable[dict[str, Any]]) -> Video:
-        parsed = tuple(Event(event["start"], event["end"], tuple(event["captions"])) for event in events)
-        return Video(sample["id"], reference["duration"], parsed, reference["clip"])
-
     speech = as_speech(sample["speech"]) if "speech" in sample else ()
-    return [
-        Reference(
-            each["file"],
-            video(each, each["events"]),
-            video(each, each["original_events"]),
-            each["untimed"],
-            speech,
-            sample.get("narrated", False),
+
+    def video(stored: dict[str, Any], events: Iterable[dict[str, Any]]) -> Video:
+        parsed = [Event(event["start"], event["end"], tuple(event["captions"])) for event in events]
+        return Video(sample["id"], stored["duration"], tuple(parsed), stored["clip"])
+
+    def reference(stored: dict[str, Any]) -> Reference:
+        repaired, events = video(stored, stored["events"]), stored["original_events"]
+        original = repaired if events == stored["events"] else video(stored, events)
+        return Reference(
+            stored["file"], repaired, original, stored["untimed"], speech, sample.get("narrated", False)
         )
-        for each in sample["references"]
-    ]
+
+    return [reference(each) for each in sample["references"]]
 
 
 def encode_features(features: Features) -> bytes:

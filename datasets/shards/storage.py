@@ -122,7 +122,8 @@ class LocalFolder(Folder):
     @contextmanager
     def _open(self, name: str) -> Iterator[BinaryIO]:
         try:
-            with (self._path / name).open("rb") as file:
+            # Joining Paths would take longer than the read.
+            with open(f"{self._path}/{name}", "rb") as file:  # noqa: PTH123
                 yield file
         except OSError as error:
             raise self._unreadable(name, error) from None

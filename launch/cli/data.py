@@ -1,6 +1,7 @@
 """The commands that make and examine features and shards."""
 
 import json as json_module
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -123,6 +124,8 @@ def extract(
         transcriber: Another Whisper model than openai/whisper-base, by name or folder. It implies --speech.
         overwrite: Replace a file at --out that is another tool's, or holds another backbone's features.
     """
+    # torch's idle threads would spin on the cores that the decoder needs. torch reads this as it is imported.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     eventcap.extract(
         videos,
         out=out,

@@ -1,5 +1,8 @@
 """UEDVC's losses, each summed over its targets. Fine-tuning uses the same ones on other rows."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -71,9 +74,30 @@ def row_targets(rows: Rows, settings: ModelSettings) -> dict[str, int]:
 
 def word_loss(logits: Tensor, words: Tensor, label_smoothing: float) -> Tensor:
     """Eq. 1 (MLM) and Eq. 7 (captioning): the negative log-likelihood of the masked words."""
-    return F.cross_entropy(
-        logits, words, ignore_index=NO_TARGET, label_smoothing=label_smoothing, reduction="sum"
-    )
+    return _CrossEntropy.apply(logits, words, label_smoothing)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The summed cross-entropy with label smoothing, in float32.
+
+    Autograd would build the gradient from several tensors as large as the logits, which takes a tenth of a
+    narrow network's step. Here it is one: the predicted distribution less the smoothed target.
+    """
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, words: Tensor, smoothing: float) -> Tensor:
+        counted, words = words[:, None] != NO_TARGET, words[:, None].clamp(min=0)
+        logs = logits.log_softmax(dim=1, dtype=torch.float32)
+        context.save_for_backward(logits, words, counted)
+        context.smoothing = smoothing
+        return -logs.gather(1, words).lerp(logs.mean(dim=1, keepdim=True), smoothing).where(counted, 0).sum()
+
+    @staticmethod
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor, None, None]:
+        (logits, words, counted), smoothing = context.saved_tensors, context.smoothing
+        errors = logits.softmax(dim=1, dtype=torch.float32).sub_(smoothing / logits.shape[1])
+        errors.scatter_add_(1, words, errors.new_full(words.shape, smoothing - 1))
+        return errors.mul_(scale * counted), None, None
 
 
 def frame_loss(predicted: Tensor, original: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ import math
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import DESIGNS, WORDS, causal, example, network
 
-from eventcap.models.uedvc.losses import row_losses, row_targets
+from eventcap.models.uedvc.losses import row_losses, row_targets, word_loss
 from eventcap.models.uedvc.reader import Reader
 from eventcap.models.uedvc.rows import NO_TARGET, EventToken, Rows
 from eventcap.pretrain.causal_rows import CausalRows
@@ -52,6 +53,19 @@ def test_eq_1_and_eq_7(layout, smoothing):
         expected += (1 - smoothing) * surprise[word] + smoothing * sum(surprise) / WORDS
     assert row_losses(model, batch, smoothing).losses["words"].item() == pytest.approx(expected, rel=1e-5)
     assert row_targets(batch, model.settings)["words"] == len(words)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_word_loss_has_the_value_and_gradient_of_torchs_cross_entropy(dtype, smoothing):
+    logits = torch.randn(4, WORDS, generator=torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
+    words = torch.tensor([3, NO_TARGET, 0, WORDS - 1])
+    options = {"ignore_index": NO_TARGET, "label_smoothing": smoothing, "reduction": "sum"}
+    with torch.enable_grad():
+        losses = word_loss(logits, words, smoothing), F.cross_entropy(logits.float(), words, **options)
+        gradients = [torch.autograd.grad(3 * loss, logits) for loss in losses]
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*gradients)
 
 
 def test_eq_3():
