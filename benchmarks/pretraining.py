@@ -52,12 +52,12 @@ class Run:
 
 
 _ALONE = Run(clips=0, pretrains=False)
-_FULL = {"finetune.epochs": 40, "finetune.learning_rate": 2e-3}  # as fine-tuning alone has them
+_FULL = {"finetune.steps": 50, "finetune.learning_rate": 2e-3}  # as fine-tuning alone has them
 _STUDIES: dict[Study, dict[str, Run]] = {
     "recipe": {"`train`, with the extra clips": Run(), "Fine-tuning alone": _ALONE},
     "alone": {
         f"Fine-tuning alone, {steps} steps": replace(_ALONE, settings={"finetune.steps": steps})
-        for steps in (60, 250, 500, 1000)
+        for steps in (30, 70, 100, 200, 500)
     },
     "labels": {
         f"{videos} videos, {'with' if run.pretrains else 'without'} pretraining": replace(run, videos=videos)
@@ -81,14 +81,13 @@ _STUDIES: dict[Study, dict[str, Run]] = {
         ),
     },
     "keeping": {
-        "10 passes at a tenth of the rate": Run(ending="fine-tuned"),
-        "One step": Run(settings={"finetune.steps": 1, "finetune.learning_rate": 1e-6}, ending="fine-tuned"),
-        "10 passes at the full rate": Run(settings=_FULL | {"finetune.epochs": 10}, ending="fine-tuned"),
-        "40 passes at the full rate": Run(settings=_FULL, ending="fine-tuned"),
-        "The same, averaged with the pretrained weights": Run(settings=_FULL, ending="averaged"),
-        "As many steps, with the clips replayed": Run(
-            settings={"finetune.steps": 125, "finetune.learning_rate": 2e-3}, ending="replayed"
+        "Gently: 32 steps at a tenth of the rate": Run(ending="fine-tuned"),
+        "Not at all": Run(
+            settings={"finetune.steps": 1, "finetune.learning_rate": 1e-6}, ending="fine-tuned"
         ),
+        "In full: 50 steps at the full rate": Run(settings=_FULL, ending="fine-tuned"),
+        "In full, then averaged with the pretrained weights": Run(settings=_FULL, ending="averaged"),
+        "In full, with the clips replayed": Run(settings=_FULL, ending="replayed"),
     },
     "same-data": {"`train`": Run(None, 0), "Fine-tuning alone": Run(None, 0, pretrains=False)},
 }

@@ -115,6 +115,12 @@ class Vocabulary(Tokenizer):
         earlier = [*self.by_frequency, *range(len(self), len(tokens))]
         return Vocabulary(tokens, sorted(earlier, key=lambda word: -counts[tokens[word]]))
 
+    def occurrences(self, counts: CaptionCounts) -> list[int]:
+        """How often each token is a target in the counted captions."""
+        targets = [counts.words[token] for token in self.tokens]
+        targets[UNKNOWN], targets[END] = counts.words.total() - sum(targets), counts.captions
+        return targets
+
     def rarity(self, token: int) -> float:
         """The log of a word's place by frequency, which by Zipf's law is its log inverse frequency."""
         return math.log(self._places[token] + 2)

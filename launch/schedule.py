@@ -32,6 +32,9 @@ class Fitting(Settings):
     """A preset's `fit_to_data` section. It changes only settings that the user has not chosen."""
 
     limits: dict[str, Limit] = Field(default_factory=dict)  # by stage
+    # For fine-tuning a word-level captioner, which overfits long before a detector does. An epoch here shows
+    # every caption once, and so may take several passes over videos whose events have many.
+    captioner: Limit | None = None
     after_extra_data: Limit | None = None  # for fine-tuning a network that more data have taught its jobs
     skip_idle_pretraining: bool = False  # whether `train` pretrains only if that brings more data
 
@@ -46,11 +49,9 @@ def fitted_settings(
     """
     free = config.unchosen()
     fitting = Fitting.parse(read_fitting(config.preset) if free else {}, f"The preset {config.preset}")
-    limits = dict(fitting.limits)
     # Trials that differ in their pretraining all get the same, full fine-tuning after it.
     sweeps_pretraining = any(name.partition(".")[0] in ("pretrain", "train") for name in swept)
-    if fitting.after_extra_data and not sweeps_pretraining and _follows_extra_data(config, sources):
-        limits["finetune"] = fitting.after_extra_data
+    gentle = fitting.after_extra_data and not sweeps_pretraining and _follows_extra_data(config, sources)
     fitted: dict[str, object] = {}
     for stage, train in sources.items():
         settings = getattr(config, stage)
@@ -59,7 +60,13 @@ def fitted_settings(
             changeable |= {"steps", "epochs"}
         elif "steps" not in changeable:
             changeable.discard("validate_every")
-        changes = _fitted(settings, epoch_rows(stage, config, train), limits.get(stage))
+        rows, limit = epoch_rows(stage, config, train), fitting.limits.get(stage)
+        if stage == "finetune" and gentle:
+            limit = fitting.after_extra_data
+        elif stage == "finetune" and fitting.captioner and _trains_word_captioner(config):
+            passes = fitting.captioner.max_epochs * _rows_for_all_captions(config, train) / rows
+            limit = fitting.captioner.model_copy(update={"max_epochs": passes})
+        changes = _fitted(settings, rows, limit)
         fitted |= {f"{stage}.{name}": value for name, value in changes.items() if name in changeable}
         if val and f"{stage}.validate_every" in free and not settings.patience:  # which counts validations
             so_far = settings.model_copy(update={name: changes[name] for name in changeable & changes.keys()})
@@ -87,6 +94,21 @@ def _rows(stage: str, config: Config, shards: Iterable[Shards]) -> int:
     by_caption = STAGES[stage].one_caption_a_row(config)
     columns = (each.entries for each in shards)
     return max(1, sum(int(np.maximum(each.captions * by_caption, each.events > 0).sum()) for each in columns))
+
+
+def _trains_word_captioner(config: Config) -> bool:
+    return config.finetune.task != "detection" and config.language_model is None
+
+
+def _rows_for_all_captions(config: Config, train: Mixture) -> float:
+    """The rows of fine-tuning that show every caption once. A row has only a few of each event's."""
+    if STAGES["finetune"].one_caption_a_row(config):
+        return epoch_rows("finetune", config, train)
+    rows = 0.0
+    for entries in (source.shards.entries for source in train.sources):
+        in_a_row = np.maximum(entries.events, 1) * config.model.captions_an_event
+        rows += np.maximum(entries.captions / in_a_row, entries.events > 0).sum()
+    return rows
 
 
 def announce(stage: str, config: Config, data: Data, vocabulary: Vocabulary | None) -> None:

@@ -75,6 +75,8 @@ def _new_network(config: Config, train: Mixture) -> Network:
     concepts = _concept_model(config, train)
     vocabulary = Vocabulary().extended(train.counts, config.model.max_vocabulary)
     network = _untrained(config, train, vocabulary, concepts)
+    if config.model.unigram_start:
+        network.module.text.start_as_unigram(vocabulary.occurrences(train.counts))
     for space in train.feature_spaces:
         _measure_features(network, space, train)
     return network

@@ -1,6 +1,7 @@
 # The paper's sizes, with every improvement. These are the settings' own defaults, but for the following.
 model:
   next_word: true
+  unigram_start: true
   span_scorer: true
   span_noise: 2
   train_on_windows: true

@@ -11,6 +11,7 @@ model:
   max_vocabulary: 2000
   captions_an_event: 4
   next_word: true
+  unigram_start: true
   span_scorer: true
   span_noise: 2
   train_on_windows: true
@@ -63,5 +64,6 @@ fit_to_data:
     concepts: {max_epochs: 40, min_steps: 100}
     pretrain: {max_epochs: 40, min_steps: 100}
     finetune: {max_epochs: 40, min_steps: 100}
+  captioner: {max_epochs: 10, min_steps: 50}
   after_extra_data: {max_epochs: 10, min_steps: 20, least_rate: 0.1}
   skip_idle_pretraining: true

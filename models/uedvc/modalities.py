@@ -140,6 +140,12 @@ class TextModality(nn.Module):
         return F.linear(self.to_next(states), self.embedding, self.output_bias)
 
     @torch.no_grad()
+    def start_as_unigram(self, occurrences: Sequence[int]) -> None:
+        """Set the biases to the tokens' log frequencies, which a short run would never reach."""
+        logs = torch.tensor(occurrences, dtype=torch.float32).log1p()
+        self.output_bias.copy_(logs - logs.mean())
+
+    @torch.no_grad()
     def grow(self, vocabulary_size: int) -> None:
         """Make room for new words. They start near the average word, so they don't upset the known ones."""
         known, width = self.embedding.shape

@@ -19,6 +19,7 @@ ADJUSTABLE = {
     "span_noise",
     "max_rows",
     "train_on_windows",
+    "unigram_start",
 }
 
 
@@ -49,6 +50,7 @@ class ModelSettings(Settings):
     shared_frames: bool = True
     all_targets: bool = True
     next_word: bool = False  # whether a word's own slot predicts the next word, with no [MASK] after it
+    unigram_start: bool = False  # whether a new network starts out predicting each word by its frequency
     standardize_features: bool = True
     clip_samples: NonNegativeInt = 64  # captions drawn for a consensus on a clip; 0 decodes it greedily
     span_scorer: bool = False  # whether events are found by scoring spans, in place of generating them

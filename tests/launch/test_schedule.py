@@ -119,20 +119,39 @@ def fitted(train, preset="small", swept=(), **settings):
 
 def test_the_recipe_follows_from_the_data(toy, clips):
     alone, both = toy / "train", [toy / "train", clips]
-    assert fitted(alone) == (1, 100, 2e-3)
-    assert fitted(alone, finetune__batch_size=4, pretrain__batch_size=4) == (1, 400, 2e-3)  # 40 passes
-    assert fitted(alone, finetune__batch_size=1) == (1, 1000, 2e-3)  # never more than the preset's
+    assert fitted(alone) == (1, 50, 2e-3)
+    assert fitted(alone, finetune__batch_size=4, pretrain__batch_size=4) == (1, 100, 2e-3)  # 10 passes
+    assert fitted(alone, finetune__batch_size=4, finetune__task="detection") == (1, 400, 2e-3)  # 40 passes
+    # That would be 1,600 steps, which is more than the preset's.
+    assert fitted(alone, finetune__batch_size=1, finetune__task="detection") == (1, 1000, 2e-3)
     assert fitted(both) == (300, 20, 2e-4)
-    assert fitted(both, pretrain__generative=0) == (300, 100, 2e-3)
+    assert fitted(both, pretrain__generative=0) == (300, 50, 2e-3)
     assert fitted(both, "paper") == fitted(alone, "paper") == (100_000, 30_000, 1e-5)
+
+
+def test_a_captioners_limit_counts_passes_over_the_captions(clips, tmp_path):
+    captions = {f"clip{number}": [f"a circle rises {n}" for n in range(12)] for number in range(200)}
+    many = make_shards(tmp_path, msrvtt(captions), random_features(captions))
+    assert fitted(clips, finetune__batch_size=20)[1] == 100
+    assert fitted(many, finetune__batch_size=20)[1] == 300  # a row has 4 of a clip's 12 captions
+
+
+def test_a_new_network_starts_with_the_frequencies_of_the_words(tmp_path):
+    captions = {f"clip{number}": ["a circle" if number else "a square"] for number in range(100)}
+    shards = make_shards(tmp_path, msrvtt(captions), random_features(captions))
+    config = eventcap.load_config(train=shards, preset="small")
+    network = starting_model(config, open_data(config).train, "pretrained").networks["pretrained"]
+    chances = dict(zip(network.vocabulary.tokens, network.module.text.output_bias.softmax(0), strict=True))
+    # Each count is one more than the true one, so that no token is impossible.
+    assert (chances["circle"] / chances["square"]).item() == pytest.approx(100 / 2)
 
 
 def test_what_the_user_chooses_or_sweeps_is_not_fitted(toy, clips):
     alone, both = toy / "train", [toy / "train", clips]
     assert fitted(alone, pretrain__steps=800, finetune__steps=1000) == (800, 1000, 2e-3)
-    assert fitted(alone, pretrain__epochs=4) == (5, 100, 2e-3)
-    assert fitted(alone, pretrain__lambda=0.5) == fitted(alone, swept=["pretrain.lambda"]) == (100, 100, 2e-3)
-    assert fitted(both, swept=["pretrain.lambda"]) == (300, 100, 2e-3)
+    assert fitted(alone, pretrain__epochs=4) == (5, 50, 2e-3)
+    assert fitted(alone, pretrain__lambda=0.5) == fitted(alone, swept=["pretrain.lambda"]) == (100, 50, 2e-3)
+    assert fitted(both, swept=["pretrain.lambda"]) == (300, 50, 2e-3)
     assert fitted(both, finetune__learning_rate=2e-3) == (300, 20, 2e-3)
 
 
@@ -198,7 +217,8 @@ def test_a_setting_of_the_masked_tasks_is_not_silently_ignored(toy, capsys):
 
 def test_a_large_validation_set_is_validated_on_less_often_unless_the_user_chooses(toy):
     def every(val, **settings):
-        named = {f"finetune.{name}": value for name, value in ({"batch_size": 1} | settings).items()}
+        settings = {"batch_size": 1, "task": "detection"} | settings
+        named = {f"finetune.{name}": value for name, value in settings.items()}
         config = eventcap.load_config(train=toy / "train", val=toy / val, preset="small", settings=named)
         data = open_data(config)
         changes = fitted_settings(config, {"finetune": data.train}, val=data.val)
