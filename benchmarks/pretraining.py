@@ -10,19 +10,19 @@ which lists the clips of --msrvtt that none of its videos contains. No run sees 
 
 import json
 import math
-import shutil
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mean
 from typing import Literal
 
-import safetensors.torch
 import tyro
 from matplotlib.figure import Figure
 
 import eventcap
 from eventcap.core.files import read_records
+from eventcap.models.folder import load_as, save_model
+from eventcap.models.uedvc.model import UedvcModel
 
 Study = Literal["recipe", "alone", "labels", "extra", "tasks", "keeping", "same-data", "stability"]
 Scores = dict[str, float]
@@ -156,14 +156,13 @@ class Benchmark:
     def _averaged(self, run: Run, seed: int) -> Path:
         """The mean of the weights before and after fine-tuning."""
         self._scores(tuned := replace(run, ending="fine-tuned"), seed)
-        model = self._run_folder(run, seed) / "model"
-        shutil.copytree(self._run_folder(tuned, seed) / "model", model, dirs_exist_ok=True)
-        [file], [start] = (
-            each.glob("*.safetensors") for each in (model, self._run_folder(Run(), seed) / "pretrain/model")
-        )
-        after, before = map(safetensors.torch.load_file, (file, start))
-        safetensors.torch.save_file({name: (after[name] + before[name]) / 2 for name in after}, file)
-        return model
+        model = load_as(UedvcModel, self._run_folder(tuned, seed))
+        start = load_as(UedvcModel, self._run_folder(Run(), seed) / "pretrain")
+        [after], [before] = model.networks.values(), start.networks.values()
+        for weight, earlier in zip(after.module.parameters(), before.module.parameters(), strict=True):
+            weight.data.lerp_(earlier.data, 0.5)
+        save_model(model, folder := self._run_folder(run, seed) / "model")
+        return folder
 
     def _report_stability(self) -> None:
         train, folder = self._shards(self._folder("simulated"), "train"), self.out / "base"

@@ -52,6 +52,7 @@ def load_steps(
     )
     # A batch makes many small objects. Each full collection that they set off would walk all the
     # libraries' objects too, for a fifth of a second, and in a worker would copy their pages.
+    gc.collect()  # or an earlier stage's engine, which is garbage by now, would be frozen too
     gc.freeze()
     with shielding_children():
         loaded = iter(loader)

@@ -1,9 +1,11 @@
 """The training loop, on a real DeepSpeed engine and a real MLflow store."""
 
+import gc
 import json
 import math
 import multiprocessing
 import shutil
+import weakref
 
 import mlflow
 import pytest
@@ -20,6 +22,7 @@ from eventcap.launch.starting_model import starting_model
 from eventcap.launch.training import open_data
 from eventcap.pretrain.task import Pretraining
 from eventcap.training.engine import Engine, learning_rate
+from eventcap.training.loader import load_steps
 from eventcap.training.settings import LoopSettings
 
 
@@ -215,6 +218,21 @@ def test_a_loss_that_is_not_finite_stops_the_run(toy, tmp_path):
     with pytest.raises(EventcapError, match=r"not finite at step \d+, on the videos train_"):
         eventcap.run_pretraining(tiny(toy / "train", 20, pretrain__learning_rate=1e30), tmp_path)
     assert all(math.isfinite(record["loss"]) for record in records(tmp_path))
+
+
+def test_loading_does_not_keep_an_earlier_stages_garbage_alive(toy):
+    config = tiny(toy / "train")
+    data = open_data(config)
+    task = Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, 0)
+    earlier = torch.nn.Module()
+    earlier.cycle, alive = [earlier], weakref.ref(earlier)
+    gc.collect()  # which makes it old, so that only another full collection frees it
+    del earlier
+    steps = load_steps(task, range(1), [range(2)], 0, torch.device("cpu"))
+    next(steps)
+    gc.collect()
+    assert alive() is None
+    steps.close()
 
 
 def test_a_worker_reports_a_damaged_shard_in_one_line(toy, tmp_path):
