@@ -160,7 +160,7 @@ class Benchmark:
         start = load_as(UedvcModel, self._run_folder(Run(), seed) / "pretrain")
         [after], [before] = model.networks.values(), start.networks.values()
         for weight, earlier in zip(after.module.parameters(), before.module.parameters(), strict=True):
-            weight.data.lerp_(earlier.data, 0.5)
+            weight.data[: len(earlier)].lerp_(earlier.data, 0.5)  # fine-tuning may have added words
         save_model(model, folder := self._run_folder(run, seed) / "model")
         return folder
 
