@@ -1,7 +1,7 @@
 """What pretraining is worth, as tables and a plot. The same command, run again, resumes.
 
-    python benchmarks/pretraining.py recipe alone extra tasks keeping --transfer DIR --msrvtt DIR --out FOLDER
-    python benchmarks/pretraining.py labels --transfer DIR --more-labels DIR --msrvtt DIR --out FOLDER
+    python benchmarks/pretraining.py recipe extra tasks keeping --transfer DIR --msrvtt DIR --out FOLDER
+    python benchmarks/pretraining.py alone labels --transfer DIR --more-labels DIR --msrvtt DIR --out FOLDER
     python benchmarks/pretraining.py same-data stability --stitched DIR --simulated DIR --out FOLDER
 
 Each DIR of videos holds train.json, val_1.json and features.h5. That of --transfer also holds extra.txt,
@@ -56,8 +56,9 @@ _FULL = {"finetune.steps": 50, "finetune.learning_rate": 2e-3}  # as fine-tuning
 _STUDIES: dict[Study, dict[str, Run]] = {
     "recipe": {"`train`, with the extra clips": Run(), "Fine-tuning alone": _ALONE},
     "alone": {
-        f"Fine-tuning alone, {steps} steps": replace(_ALONE, settings={"finetune.steps": steps})
-        for steps in (30, 70, 100, 200, 500)
+        f"{videos} videos, {steps} steps": replace(_ALONE, videos=videos, settings={"finetune.steps": steps})
+        for videos, lengths in {25: [30], 100: [15, 30, 40, 70, 100, 200, 500], 400: [60]}.items()
+        for steps in lengths
     },
     "labels": {
         f"{videos} videos, {'with' if run.pretrains else 'without'} pretraining": replace(run, videos=videos)
@@ -101,7 +102,7 @@ class Benchmark:
     transfer: Path | None = None
     """100 labelled videos, and the videos that are scored."""
     more_labels: Path | None = None
-    """400 labelled videos of the same kind, for `labels`."""
+    """400 labelled videos of the same kind, for `alone` and `labels`."""
     msrvtt: Path | None = None
     """The extra clips' videodatainfo.json and features.h5."""
     stitched: Path | None = None
@@ -223,7 +224,7 @@ def _plot(pretrained: list[list[Scores]], alone: list[list[Scores]], file: Path)
         fewest, most = min(enough, default=math.inf), _LABELLED_VIDEOS[-1]
         needed = f"{fewest} videos" if fewest <= most else "more videos than were tried"
         print(f"To reach the {_COLUMNS[score]} of {most} videos alone, a pretrained model needs {needed}.")
-    panel.legend(frameon=False, fontsize="small")
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(file, dpi=110)
     print(f"The plot is {file}.")
 
