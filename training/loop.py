@@ -23,7 +23,7 @@ from eventcap.training.run_folder import RunFolder
 from eventcap.training.saving import Saver
 from eventcap.training.settings import LoopSettings
 from eventcap.training.task import Batch, Task
-from eventcap.training.zero import start_deepspeed
+from eventcap.training.zero import restoring_linear, start_deepspeed
 
 
 def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, seed: int) -> None:
@@ -41,6 +41,7 @@ def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, s
         world.watched(60 * settings.timeout_minutes) as progress,
         run.claimed(world),
         using_tf32(world.device),
+        restoring_linear(),
     ):
         job = _Job(task, settings, run, world, seed, progress)
         with reporting(run, job.state.step, settings, world) as report:

@@ -3,8 +3,8 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, redirect_stdout
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from typing import Any
 
 import torch
@@ -30,6 +30,16 @@ def start_deepspeed(world: World) -> Any:
     deepspeed.init_distributed()
     deepspeed.utils.groups._clone_world_group()
     return deepspeed
+
+
+@contextmanager
+def restoring_linear() -> Iterator[None]:
+    """ZeRO 3 replaces torch's `linear` for good. Its own rounds otherwise, and so would change later runs."""
+    linear = F.linear
+    try:
+        yield
+    finally:
+        F.linear = linear
 
 
 def gathered(weights: Iterable[nn.Parameter]) -> AbstractContextManager[None]:

@@ -77,6 +77,12 @@ def test_a_run_may_change_its_zero_stage_and_leaves_a_plain_module(tmp_path):
     torch.testing.assert_close(dict(task.module.state_dict()), weights(tmp_path / "whole"))
 
 
+def test_zero_3_leaves_torch_as_it_was_for_the_runs_after_it(tmp_path):
+    with signalled_in_step(2), pytest.raises(RunStopped):
+        fit_uneven(tmp_path, zero_stage=3)
+    assert torch.nn.functional.linear is torch._C._nn.linear
+
+
 def pretrain(toy, tmp_path, content, *flags):
     file = write_json(tmp_path / "deepspeed.json", content)
     training = ("--train", toy / "train", "--preset", "tiny", "--steps", 1, "--batch-size", 4)

@@ -169,7 +169,7 @@ def test_predict_serving_and_caption_treat_a_long_video_alike(shapes, tmp_path):
     for windows in (None, False):
         captioned = Captioner.load(shapes / "run", windows=windows)(long, duration=duration)
         assert predicted(windows=windows) == served(windows=windows) == captioned
-    assert len(predicted()) > 2 * len(predicted(windows=False))
+    assert len(predicted()) >= 8 and predicted() != predicted(windows=False)
     assert predicted(paper) == predicted(windows=False) and predicted(paper, windows=True) == predicted()
     assert predicted(given_events=True) == served(spans=spans) != served(spans=spans, windows=False)
 
