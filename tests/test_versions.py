@@ -16,7 +16,11 @@ from eventcap.launch.demo.videos import render_videos
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 REQUIRED = [Requirement(line) for line in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["s3"]]
-TESTS_IN_EACH = ["test_video_io.py", "test_backbone.py", "test_versions.py::test_from_videos_to_captions"]
+TESTS_IN_EACH = [
+    "video/test_video_io.py",
+    "video/test_backbone.py",
+    "test_versions.py::test_from_videos_to_captions",
+]
 
 
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
