@@ -34,7 +34,10 @@ def start_deepspeed(world: World) -> Any:
 
 @contextmanager
 def restoring_linear() -> Iterator[None]:
-    """ZeRO 3 replaces torch's `linear` for good. Its own rounds otherwise, and so would change later runs."""
+    """Put `F.linear` back after the block, since ZeRO 3 replaces it for the whole process.
+
+    The replacement rounds differently, so a later run would not equal the same run in a new process.
+    """
     linear = F.linear
     try:
         yield

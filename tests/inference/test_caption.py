@@ -150,7 +150,8 @@ def test_a_long_video_reaches_the_model_in_windows(shapes, captioner, monkeypatc
 
 
 def test_predict_serving_and_caption_treat_a_long_video_alike(shapes, tmp_path):
-    long = np.tile(first_video(shapes)[1], (8, 1))
+    _, features, true = first_video(shapes)
+    long = np.tile(features, (8, 1))
     duration, spans = len(long) / 2, [(1.0, 4.0), (40.0, 43.0)]
     annotation = entry(duration, [(*span, "a shape") for span in spans])
     shards = make_shards(tmp_path, {"long": annotation}, {"long": long})
@@ -169,7 +170,10 @@ def test_predict_serving_and_caption_treat_a_long_video_alike(shapes, tmp_path):
     for windows in (None, False):
         captioned = Captioner.load(shapes / "run", windows=windows)(long, duration=duration)
         assert predicted(windows=windows) == served(windows=windows) == captioned
-    assert len(predicted()) >= 8 and predicted() != predicted(windows=False)
+    assert predicted() != predicted(windows=False)
+    found = np.array([(event.start, event.end) for event in predicted()])
+    for repeated in (np.add(span, copy * duration / 8) for copy in range(8) for span in true["timestamps"]):
+        assert np.abs(found - repeated).max(axis=1).min() < 1.5, repeated
     assert predicted(paper) == predicted(windows=False) and predicted(paper, windows=True) == predicted()
     assert predicted(given_events=True) == served(spans=spans) != served(spans=spans, windows=False)
 
