@@ -41,14 +41,18 @@ trials: $(INSTALLED)
 versions: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/test_versions.py -m slow -k environment -raP
 
+# These two install nothing, since a GPU machine often has its own build of torch and no network.
+GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+
 # Compares a GPU's results with the CPU's, and times it. FLAGS=--help lists the options.
-# It installs nothing, since a GPU machine often has its own build of torch and no network.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(FLAGS)
+	$(GPU_PYTHON) benchmarks/gpu_check.py $(FLAGS)
 
 # The one test of the suite that needs a GPU: no training step makes the host wait for it.
-gpu-test: $(INSTALLED)
-	EVENTCAP_TEST_GPU=1 $(BIN)/pytest tests/models/test_speed.py -k on_a_gpu
+gpu-test:
+	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/eventcap" && \
+	PYTHONPATH="$$links$${PYTHONPATH:+:$$PYTHONPATH}" EVENTCAP_TEST_GPU=1 \
+	$(GPU_PYTHON) -m pytest tests/models/test_speed.py -k on_a_gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
