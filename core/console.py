@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from eventcap.core.errors import hide_secrets
 from eventcap.core.files import json_bytes, read_records
 
 Item = TypeVar("Item")
@@ -26,7 +27,7 @@ def record_messages_in(file: Path) -> None:
 def record(level: Literal["warning", "error"], message: str) -> None:
     if _messages_file:
         with suppress(OSError), _messages_file.open("ab") as file:  # the message is in the log in any case
-            file.write(json_bytes({"level": level, "message": message}))
+            file.write(json_bytes({"level": level, "message": hide_secrets(message)}))
 
 
 def recorded(file: Path, level: Literal["warning", "error"]) -> list[str]:
@@ -34,11 +35,11 @@ def recorded(file: Path, level: Literal["warning", "error"]) -> list[str]:
 
 
 def say(message: str) -> None:
-    console.print(message)
+    console.print(hide_secrets(message))
 
 
 def warn(message: str) -> None:
-    console.print(f"warning: {message}", style="yellow")
+    console.print(f"warning: {hide_secrets(message)}", style="yellow")
     record("warning", message)
 
 

@@ -8,8 +8,9 @@ import tyro
 
 import eventcap
 from eventcap.launch.cli.caption import caption
-from eventcap.launch.cli.data import extract, inspect, prepare
+from eventcap.launch.cli.data import inspect, prepare
 from eventcap.launch.cli.evaluate import evaluate_command
+from eventcap.launch.cli.extract import extract
 from eventcap.launch.cli.models import align, predict, register
 from eventcap.launch.cli.slurm import slurm
 from eventcap.launch.cli.training import TRAINERS

@@ -16,7 +16,8 @@ import tyro
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError
 from eventcap.launch.cli.caption import caption
-from eventcap.launch.cli.data import extract, prepare
+from eventcap.launch.cli.data import prepare
+from eventcap.launch.cli.extract import extract
 from eventcap.launch.cli.models import align, predict
 from eventcap.launch.cli.training import TRAINERS
 from eventcap.launch.stages import STAGES
