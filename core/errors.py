@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 # A Path turns "https://" into "https:/", so one slash is enough after the schemes that users give.
-_URL = re.compile(
+URL_PARTS = re.compile(
     r"""(?P<scheme>\b\w[\w+]{0,30}://|\b(?:https?|s3|ftp):/)
-    (?:[^\s/:]*:\S*@|[^\s/]*@)?  # the user and the password, which may hold unescaped slashes
+    (?:[^\s/?]*@  # the user and the password
+      |[^\s/?:\[]*:(?!\d+[/?])\S*@)?  # the same with an unescaped / or ?, unless the colon starts a port
     (?P<place>[^\s?]*)
     (?:\?\S*?(?=[.,:;)'"]*(?:\s|$)))?  # the query, which may be a signature, up to the sentence's punctuation
     """,
@@ -28,7 +29,7 @@ class RunStopped(Exception):
 
 def hide_secrets(message: str) -> str:
     """Remove the user, the password and the query from each URL. Every error and message passes here."""
-    return _URL.sub(r"\g<scheme>\g<place>", message)
+    return URL_PARTS.sub(r"\g<scheme>\g<place>", message)
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:

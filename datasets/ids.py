@@ -15,36 +15,46 @@ VIDEO_EXTENSIONS = (
 _EXTENSION = re.compile(rf"({'|'.join(map(re.escape, VIDEO_EXTENSIONS))}|\.eaf)$", re.IGNORECASE)
 
 
+class Spellings:
+    """Finds the ids that may name the same video as another id does.
+
+    Two ids may differ by a video extension, by ActivityNet's `v_`, and by outer folders that only one of
+    them names. So `clip` may be `day1/clip`, but `day2/clip` never is.
+    """
+
+    def __init__(self, ids: Iterable[str]) -> None:
+        self._by_stem, self._by_tail = defaultdict(list), defaultdict(list)
+        for name in ids:
+            self._by_stem[stem := _stem(name)].append(name)
+            for tail in _tails(stem):
+                self._by_tail[_without_prefix(tail)].append(name)
+
+    def closest(self, name: str) -> list[str]:
+        stem = _stem(name)
+        for tail in (stem, *_tails(stem)):
+            folder, slash, bare = (plain := _without_prefix(tail)).rpartition("/")
+            for spelling in (tail, plain, f"{folder}{slash}v_{bare}"):
+                if spelling in self._by_stem:
+                    return self._by_stem[spelling]
+            if tail == stem and plain in self._by_tail:
+                return self._by_tail[plain]
+        return []
+
+
 def match_ids(wanted: Iterable[str], available: Iterable[str]) -> dict[str, str]:
     """Map each wanted id to the available id of the same video, leaving out those that have none.
 
-    Equal ids match first. The rest may differ by a video extension, by ActivityNet's `v_`, and by a
-    folder that only one side names, as long as that pairs them one to one.
+    Equal ids match first. The rest match by their `Spellings`, as long as that pairs them one to one.
     """
     wanted, available = list(wanted), available.keys() if isinstance(available, dict) else set(available)
     matches = {name: name for name in wanted if name in available}
     if len(matches) in (len(wanted), len(available)):  # nothing is left to pair
         return matches
-    by_stem, in_folders = defaultdict(list), defaultdict(list)
-    for name in sorted(available - matches.keys()):
-        by_stem[_stem(name)].append(name)
-        if "/" in name:
-            in_folders[loose_id(name)].append(name)
-
-    def spelled(*stems: str) -> list[str]:
-        return [name for stem in stems for name in by_stem.get(stem, ())]
-
+    spellings = Spellings(sorted(available - matches.keys()))
     for name in wanted:
-        if name in matches:
-            continue
-        stem = _stem(name)
-        candidates = spelled(stem) or spelled(f"v_{stem}", stem.removeprefix("v_"))
-        if not candidates:
-            bare = loose_id(name)
-            candidates = spelled(bare, f"v_{bare}") if "/" in name else in_folders.get(bare, [])
-        if len(candidates) > 1:
-            raise EventcapError(f"The id {name} is ambiguous: it could mean {name_some(candidates)}.")
-        if candidates:
+        if name not in matches and (candidates := spellings.closest(name)):
+            if len(candidates) > 1:
+                raise EventcapError(f"The id {name} is ambiguous: it could mean {name_some(candidates)}.")
             matches[name] = candidates[0]
 
     for match, claims in Counter(matches.values()).items():
@@ -62,3 +72,14 @@ def loose_id(name: str) -> str:
 def _stem(name: str) -> str:
     """Drop the extension, and compose the accents, which macOS may store as characters of their own."""
     return _EXTENSION.sub("", unicodedata.normalize("NFC", name))
+
+
+def _tails(stem: str) -> list[str]:
+    """a/b/c without one and then more of its outer folders: b/c and c."""
+    parts = stem.split("/")
+    return ["/".join(parts[first:]) for first in range(1, len(parts))]
+
+
+def _without_prefix(stem: str) -> str:
+    folder, slash, name = stem.rpartition("/")
+    return folder + slash + name.removeprefix("v_")

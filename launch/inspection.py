@@ -7,9 +7,10 @@ from typing import Any
 from eventcap.core.console import say, track
 from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.locations import Location
 from eventcap.core.store.addresses import is_address
 from eventcap.core.types import AnyPath
-from eventcap.datasets.shards.locations import is_url, open_folder
+from eventcap.datasets.shards.locations import open_folder
 from eventcap.datasets.shards.manifest import MANIFEST_FILE, read_manifest
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.shards.storage import DamagedFile, Folder
@@ -20,7 +21,7 @@ def inspect(path: AnyPath, *, verify: bool = False) -> dict[str, Any]:
 
     With `verify`, every byte of the shards is checked first.
     """
-    if not is_address(path) and (is_url(path) or (Path(path) / MANIFEST_FILE).exists()):
+    if not is_address(path) and (Location(path).is_url or (Path(path) / MANIFEST_FILE).exists()):
         if verify:
             _verify_files(open_folder(path))
         shards = Shards([path])  # opening them finds a missing or truncated shard
@@ -58,7 +59,7 @@ def _describe_shards(shards: Shards) -> dict[str, Any]:
         "format_version": manifest.format_version,
         "videos": manifest.videos,
         "clips": int(shards.entries.clip.sum()),
-        "model_labelled": manifest.repairs.get("videos_model_labelled", 0),
+        "model_labelled": shards.drafts,
         "with_speech": manifest.repairs.get("videos_with_speech", 0),
         "events": manifest.events,
         "captions": manifest.captions,

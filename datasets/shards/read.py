@@ -20,6 +20,7 @@ from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Annotations, AnyPath, FeatureSpace
 from eventcap.datasets.frames import Features
+from eventcap.datasets.ids import Spellings
 from eventcap.datasets.shards.index import Entries, Entry, Extent, describe
 from eventcap.datasets.shards.locations import open_folder
 from eventcap.datasets.shards.manifest import MANIFEST_FILE, Manifest, read_manifest
@@ -120,6 +121,19 @@ class Shards:
     def unknown_durations(self) -> int:
         """How many videos count their time from 0 to 1, for lack of a duration."""
         return sum(manifest.repairs.get("durations_unknown", 0) for manifest in self.manifests)
+
+    @property
+    def drafts(self) -> int:
+        """How many videos have captions that a model wrote, and that no person has corrected."""
+        return sum(manifest.repairs.get("videos_model_labelled", 0) for manifest in self.manifests)
+
+    def ids(self) -> Iterator[str]:
+        return map(self.entries.id, range(len(self)))
+
+    def shared_with(self, other: "Shards") -> list[str]:
+        """The ids of our videos that `other` has too, in any spelling. Memory follows our size, not its."""
+        spellings = Spellings(self.ids())
+        return sorted({ours for theirs in other.ids() for ours in spellings.closest(theirs)})
 
     @cached_property
     def summary(self) -> Summary | None:
@@ -276,7 +290,7 @@ def _parse_index(folder: Folder, file: StoredFile) -> Entries:
                     entries = []
         return Entries.joined([*packed, Entries.of(entries)])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
-        raise DamagedFile(folder.where(file.name), f"malformed at or before byte {offset:,}") from None
+        raise folder.damaged(file.name, f"malformed at or before byte {offset:,}") from None
 
 
 def _check_against_table(folder: Folder, manifest: Manifest, entries: Entries) -> None:
@@ -299,7 +313,7 @@ def _check_against_table(folder: Folder, manifest: Manifest, entries: Entries) -
 
 def _check(entry: Entry, content: bytes, extent: Extent, folder: Folder, file: StoredFile) -> None:
     if zlib.crc32(content) != extent.crc32:
-        raise DamagedFile(folder.where(file.name), f"damaged: video {entry.id} fails its checksum")
+        raise folder.damaged(file.name, f"damaged: video {entry.id} fails its checksum")
 
 
 def _require_counts(folder: Folder, counts: dict[str, tuple[int, int]]) -> None:

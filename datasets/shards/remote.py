@@ -4,7 +4,7 @@ import asyncio
 import io
 import os
 import random
-import re
+import string
 import time
 from abc import abstractmethod
 from collections.abc import Callable
@@ -14,17 +14,19 @@ from functools import cache, partial
 from http import HTTPStatus
 from importlib.util import find_spec
 from typing import Any, BinaryIO, TypeVar
-from urllib.parse import SplitResult
+from urllib.parse import quote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import fsspec
+from yarl import URL
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import cache_folder
+from eventcap.core.locations import Location
 from eventcap.datasets.shards.cache import cache_limit, open_cached
-from eventcap.datasets.shards.storage import CHUNK_BYTES, DamagedFile, Folder, Receiver, StoredFile
+from eventcap.datasets.shards.storage import CHUNK_BYTES, Folder, Receiver, StoredFile
 
 Result = TypeVar("Result")
 
@@ -68,8 +70,8 @@ class _Transfer(io.RawIOBase):
 
 
 class _RemoteFolder(Folder):
-    def __init__(self, url: SplitResult, label: str) -> None:
-        self.label, self._url = label, url
+    def __init__(self, location: Location) -> None:
+        self.label, self._location = str(location), location
         self._has_answered = False
 
     def size(self, name: str) -> int | None:
@@ -110,7 +112,8 @@ class _RemoteFolder(Folder):
         """One attempt at the rest of a transfer."""
 
     def _address(self, name: str) -> str:
-        return self._url._replace(path=f"{self._url.path.rstrip('/')}/{name}", fragment="").geturl()
+        url = self._location.url
+        return url._replace(path=f"{url.path.rstrip('/')}/{name}", fragment="").geturl()
 
     def _transfer(self, name: str, transfer: _Transfer, whole: bool) -> None:
         def advance() -> bool:
@@ -130,7 +133,7 @@ class _RemoteFolder(Folder):
             while self._patiently(name, advance):
                 pass
         except FileNotFoundError:
-            raise DamagedFile(self.where(name), "missing") from None
+            raise self.damaged(name, "missing") from None
         except _ReceiverFailed as failure:
             raise failure.__cause__ or failure from None
 
@@ -157,9 +160,9 @@ class _RemoteFolder(Folder):
 
 
 class HttpFolder(_RemoteFolder):
-    def __init__(self, url: SplitResult, label: str) -> None:
-        super().__init__(url, label)
-        self._serves_ranges = True
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        url, self._serves_ranges = location.url, True
         # aiohttp can read http_proxy itself, but would go through the environment again for every request.
         proxy = None if proxy_bypass(url.netloc.rpartition("@")[2]) else getproxies().get(url.scheme)
         self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
@@ -179,13 +182,20 @@ class HttpFolder(_RemoteFolder):
             )
         return Folder.read(self, file, offset, size)
 
+    def _address(self, name: str) -> str:
+        """Escape only what a request cannot hold, such as a space. A signature covers the exact spelling."""
+        address = urlsplit(super()._address(name))
+        host = URL(f"//{address.netloc}").raw_authority  # in ASCII, whatever its script
+        return quote(address._replace(netloc=host).geturl(), safe=string.punctuation)
+
     def _client(self) -> Any:
         return _filesystem("http", os.getpid(), self._proxy)
 
     async def _ask_range(self, filesystem: Any, name: str, offset: int, size: int) -> bytes:
         headers = _UNCOMPRESSED | {"Range": f"bytes={offset}-{offset + size - 1}"}
         session = await filesystem.set_session()
-        async with session.get(self._address(name), **filesystem.kwargs | {"headers": headers}) as response:
+        url = filesystem.encode_url(self._address(name))
+        async with session.get(url, **filesystem.kwargs | {"headers": headers}) as response:
             if response.status != HTTPStatus.PARTIAL_CONTENT:
                 raise _RangeIgnored
             return await response.content.readexactly(size)
@@ -222,13 +232,13 @@ class HttpFolder(_RemoteFolder):
 class S3Folder(_RemoteFolder):
     """Credentials, region and endpoint come from the AWS variables and files, as for AWS's own tools."""
 
-    def __init__(self, url: SplitResult, label: str) -> None:
-        super().__init__(url, label)
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
         if not find_spec("s3fs"):
-            raise EventcapError(f"Reading {label} needs s3fs. Install it: pip install s3fs")
-        if "@" in url.netloc or url.query:
+            raise EventcapError(f"Reading {location} needs s3fs. Install it: pip install s3fs")
+        if "@" in location.url.netloc or location.url.query:
             raise EventcapError(
-                f"The URL of {label} holds credentials or a query, which S3 does not take. "
+                f"The URL of {location} holds credentials or a query, which S3 does not take. "
                 "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead."
             )
 
@@ -263,8 +273,9 @@ def _filesystem(protocol: str, process: int, proxy: str | None = None) -> Any:
         return fsspec.filesystem("s3", skip_instance_cache=True, config_kwargs=pool)
     timeout = aiohttp.ClientTimeout(connect=_LONGEST_SILENCE, sock_read=_LONGEST_SILENCE)
     configured = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
+    client = {"timeout": timeout, "requote_redirect_url": False} | configured
     return fsspec.filesystem(
-        "http", skip_instance_cache=True, client_kwargs={"timeout": timeout} | configured, proxy=proxy
+        "http", skip_instance_cache=True, encoded=True, client_kwargs=client, proxy=proxy
     )
 
 
@@ -280,11 +291,11 @@ def _is_temporary(error: Exception) -> bool:
 
 
 def _describe(error: Exception) -> str:
-    """The cause in a few words. A library's own message may quote the URL with its password or token."""
+    """The cause in a few words."""
     if isinstance(error, aiohttp.ClientResponseError):
         return f"the server answers {error.status} {error.message}".strip()
     if isinstance(error, TimeoutError):
         return "the server does not answer"
     if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
         return "the server drops the connection"
-    return re.sub(r"\S+://\S+", "the URL", str(error)).rstrip(".") or type(error).__name__
+    return str(error).rstrip(".") or type(error).__name__

@@ -28,14 +28,6 @@ class StoredFile(Settings):
 class DamagedFile(EventcapError):
     """A file of the shards is not what the manifest says."""
 
-    def __init__(self, where: str, fault: str) -> None:
-        super().__init__(where, fault)
-
-    def __str__(self) -> str:
-        where, fault = self.args
-        kind = "shard" if where.endswith(".tar") else "file"
-        return f"The {kind} {where} is {fault}. Copy or prepare it again."
-
 
 class Folder(ABC):
     """A folder of shards. It keeps no file open, so worker processes can inherit or unpickle it."""
@@ -66,6 +58,10 @@ class Folder(ABC):
     def where(self, name: str) -> str:
         return f"{self.label.rstrip('/')}/{name}"
 
+    def damaged(self, name: str, fault: str) -> DamagedFile:
+        kind = "shard" if name.endswith(".tar") else "file"
+        return DamagedFile(f"The {kind} {self.where(name)} is {fault}. Copy or prepare it again.")
+
     def has(self, name: str) -> bool:
         try:
             self.size(name)
@@ -77,10 +73,10 @@ class Folder(ABC):
         try:
             size = self.size(file.name)
         except FileNotFoundError:
-            raise DamagedFile(self.where(file.name), "missing") from None
+            raise self.damaged(file.name, "missing") from None
         if size not in (None, file.size):
             fault = f"truncated or altered: it has {size:,} bytes, not {file.size:,}"
-            raise DamagedFile(self.where(file.name), fault)
+            raise self.damaged(file.name, fault)
 
     def check_content(self, file: StoredFile, copy: BinaryIO | None = None) -> None:
         """Check the file's SHA-256, and meanwhile write its bytes to `copy` if there is one."""
@@ -96,7 +92,7 @@ class Folder(ABC):
 
     def check_digest(self, file: StoredFile, sha256: str) -> None:
         if sha256 != file.sha256:
-            raise DamagedFile(self.where(file.name), "altered: its SHA-256 is not the manifest's")
+            raise self.damaged(file.name, "altered: its SHA-256 is not the manifest's")
 
 
 class LocalFolder(Folder):

@@ -231,6 +231,16 @@ def test_a_lasting_fault_names_the_shard_and_no_secret(root, impatient, monkeypa
         assert headers["Authorization"] == f"Basic {base64.b64encode(b'me:hunter2').decode()}"
 
 
+def test_a_signed_url_is_sent_as_given(root, tmp_path):
+    shutil.copytree(root / "shards", tmp_path / "a%20b%7E")
+    query = "?sig=a%2Fb%3d+c%7E&to=me@x"
+    with serve(tmp_path) as server:
+        assert list(rows_of(f"{server.url}/a b%7E{query}", range(2))) == list(
+            rows_of(root / "shards", range(2))
+        )
+    assert all(path.endswith(query) for _, path, _ in server.requests)
+
+
 def test_wrong_urls(root, impatient):
     with serve(root) as server:
         for url, cause in {
