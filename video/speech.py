@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from eventcap.core.console import warn
 from eventcap.core.distributed.world import default_device
@@ -26,6 +27,7 @@ from eventcap.models.hub import (
     first_line,
     load_weights,
     quiet,
+    weights_checksum,
 )
 from eventcap.video.io import opened
 
@@ -44,13 +46,34 @@ _MAX_NO_SPEECH = 0.6
 _MIN_LOG_PROBABILITY = -1.5  # the paper's -1 is for a whole window, and would drop unclear phrases
 _MAX_COMPRESSION = 2.4
 _NOT_SPEECH = re.compile(r"\[.*?(\]|$)|\(.*?(\)|$)|\*.*?\*|[♪♫]")  # such as [Music] or (applause)
+_OTHER_CODES = {"nb": "no", "jv": "jw", "fil": "tl", "iw": "he"}  # of BCP 47, where Whisper's differ
+
+
+def language_code(language: str) -> str:
+    """Whisper's code for a language that is given as "de", "de-DE" or "German"."""
+    name = re.split("[-_]", language.strip().lower())[0]
+    if (code := (TO_LANGUAGE_CODE | _OTHER_CODES).get(name, name)) not in LANGUAGES:
+        raise EventcapError(
+            f"--spoken-language {language} is no language that Whisper knows. "
+            f"Give its English name, or one of these codes: {' '.join(sorted(LANGUAGES))}."
+        )
+    return code
 
 
 class Transcriber:
-    """A Whisper model from the hub or a folder. Call it on a video file."""
+    """A Whisper model from the hub or a folder. Call it on a video file.
 
-    def __init__(self, source: str = DEFAULT_TRANSCRIBER, precision: InferencePrecision = "auto") -> None:
+    `language` is the one that is spoken. Without it, the language is detected.
+    """
+
+    def __init__(
+        self,
+        source: str = DEFAULT_TRANSCRIBER,
+        precision: InferencePrecision = "auto",
+        language: str | None = None,
+    ) -> None:
         device = default_device()
+        self.language = None if language is None else language_code(language)
         self.folder = find_pretrained(source, "--transcriber")
         try:
             with quiet():
@@ -71,6 +94,7 @@ class Transcriber:
             raise EventcapError(
                 f"Cannot transcribe with {source}: {first_line(error)}. Give --transcriber a Whisper model."
             ) from None
+        self.name, self.checksum = source, weights_checksum(self.folder)[:16]
 
     def __call__(self, path: Path) -> list[Prediction]:
         """The phrases that are spoken, in order. A video without sound has none.
@@ -124,7 +148,7 @@ class Transcriber:
                 max_new_tokens=_MAX_TOKENS,
                 return_dict_in_generate=True,
                 output_scores=True,
-                **{"task": "transcribe"} if multilingual else {},
+                **{"task": "transcribe", "language": self.language} if multilingual else {},
             )
         tokens = output.sequences[0, -len(output.scores) :].tolist()
         return [
