@@ -1,34 +1,39 @@
 """Writing results atomically. A result replaces only what eventcap itself wrote earlier.
 
 A command calls `check_file` or `check_folder` before it starts work, and then writes with `write_file` or
-`new_folder`.
+`new_folder`. A file that a person may edit is written with `publish`, which first records its checksum in a
+hidden file beside it. It is replaced later only if it still matches.
 """
 
 import glob
+import hashlib
 import os
 import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock
 
+from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, name_some
 
 _WRITER_LOCK = ".writing"
 # NFS and FUSE show a deleted file under a hidden name for as long as a process has it open.
-_NOT_THE_USERS = ("lost+found", ".DS_Store", ".nfs*", ".fuse_hidden*", ".*.partial")
+_NOT_THE_USERS = ("lost+found", ".DS_Store", ".nfs*", ".fuse_hidden*", ".*.partial", ".*.checksum")
 _NAME_IN_STAGING = 50  # characters kept of a name: each takes up to 4 of the 255 bytes that a name may have
 
 OwnFiles = Callable[[Path], Iterable[Path]]  # lists what eventcap itself wrote in a folder
+LooksOurs = Callable[[Path], bool]  # whether a file with no recorded checksum is of the kind that we write
 
 
 def check_file(
-    path: Path, is_ours: Callable[[Path], bool], *, inputs: Iterable[Path] = (), overwrite: bool = False
+    path: Path, is_ours: LooksOurs, *, inputs: Iterable[Path] = (), overwrite: bool = False
 ) -> None:
-    """Refuse a path that cannot be written, or that holds an input or a file that eventcap did not write."""
+    """Refuse a path that cannot be written, or that holds an input, an edit, or someone else's file."""
     with writing(path):
         if path.is_dir():
             raise EventcapError(f"Cannot write the file {path}: it is a folder. Choose another --out.")
@@ -36,8 +41,8 @@ def check_file(
             if not path.is_file():
                 raise EventcapError(f"Cannot write {path}: it is a pipe or a device. Give --out a file.")
             refuse_inputs([path], inputs)
-            if not overwrite and path.stat().st_size and not _recognised(path, is_ours):
-                raise not_ours([path])
+            if not overwrite:
+                _refuse_to_lose(path, is_ours)
         _try_writing_in(_target(path).parent)
 
 
@@ -76,11 +81,47 @@ def not_ours(paths: Iterable[Path]) -> EventcapError:
 
 def write_file(path: Path, content: bytes | Iterable[bytes]) -> None:
     """Replace the file in one step. If `path` is a link, the link stays and its target is replaced."""
-    with writing(path), _staging_for(target := _target(path)) as staging:
-        with staging.open("wb") as file:
-            file.writelines([content] if isinstance(content, bytes) else content)
-        _flush(staging)
+    with writing(path), _staged(content, target := _target(path)) as staging:
         staging.replace(target)
+
+
+def publish(
+    path: Path, content: bytes | Iterable[bytes], is_ours: LooksOurs, *, overwrite: bool = False
+) -> None:
+    """Write a file that a person may edit, and refuse to replace their edits.
+
+    A file that looks like ours but has no checksum, being older or copied, may hold edits. It is backed up.
+    """
+    with writing(path), _staged(content, target := _target(path)) as staging:
+        new, old = _checksum(staging), _checksum(target)
+        unedited = old in _recorded(target)
+        if old and old != new and not unedited and not overwrite:
+            _refuse_to_lose(path, is_ours)
+            _back_up(target)
+        # The earlier checksum stays on record, or a kill before the next line would look like an edit.
+        write_file(_record_of(target), f"{new}\n{old if unedited else ''}".encode())
+        staging.replace(target)
+
+
+def publish_or_keep(path: Path, content: bytes, *, earlier: bytes = b"", overwrite: bool = False) -> None:
+    """Publish a file, unless a person's version is there. `earlier` is another content known to be ours."""
+    with writing(path):
+        if overwrite or may_replace(path) or path.read_bytes() in (content, earlier):
+            publish(path, content, lambda _: True, overwrite=True)
+        else:
+            say(f"Kept your version of {path}. Delete it to have it written again.")
+
+
+def may_replace(path: Path, is_ours: LooksOurs = lambda _: False) -> bool:
+    """Whether the file is absent, empty, or as it was published. Without a checksum, `is_ours` decides."""
+    if not (path.exists() and path.stat().st_size):
+        return True
+    if recorded := _recorded(path):
+        return _checksum(path) in recorded
+    try:
+        return is_ours(path)
+    except (EventcapError, LookupError, TypeError, AttributeError):  # it is not even laid out like ours
+        return False
 
 
 @contextmanager
@@ -111,12 +152,43 @@ def delete(path: Path) -> None:
         path.unlink()
 
 
-def _recognised(path: Path, is_ours: Callable[[Path], bool]) -> bool:
-    """Whether eventcap wrote the file. A file that makes `is_ours` raise an error is taken for a user's."""
-    try:
-        return is_ours(path)
-    except (EventcapError, LookupError, TypeError, AttributeError):
-        return False
+def _refuse_to_lose(path: Path, is_ours: LooksOurs) -> None:
+    if may_replace(path, is_ours):
+        return
+    if not _recorded(path):
+        raise not_ours([path])
+    raise EventcapError(
+        f"This command would replace {path}, which it did not write as it is now: it has been edited. "
+        "Move it away or choose another --out, or pass --overwrite to discard the edits."
+    )
+
+
+def _recorded(path: Path) -> list[str]:
+    record = _record_of(path)
+    return record.read_text("ascii", errors="replace").split() if record.exists() else []
+
+
+def _record_of(path: Path) -> Path:
+    """The hidden file with the checksums of `path`. A long name is cut, and a digest keeps it unique."""
+    name = (target := _target(path)).name
+    if len(name) > _NAME_IN_STAGING:
+        name = name[:_NAME_IN_STAGING] + hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+    return target.with_name(f".{name}.checksum")
+
+
+def _checksum(file: Path) -> str:
+    """The file's SHA-256, or "" if it holds nothing."""
+    if not (file.exists() and file.stat().st_size):
+        return ""
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _back_up(file: Path) -> None:
+    names = (file.with_name(f"{file.name}.bak{number or ''}") for number in count())
+    backup = shutil.copy2(file, next(name for name in names if not os.path.lexists(name)))
+    _flush(Path(backup))
+    say(f"Nothing tells whether the earlier {file.name} was edited, so it is kept as {backup}.")
 
 
 def _try_writing_in(folder: Path) -> None:
@@ -175,6 +247,16 @@ def _clear_abandoned(path: Path, own_files: OwnFiles) -> None:
                 shutil.rmtree(lock.parent)
     for earlier in list(path.parent.glob(f"{pattern}.replaced")):
         _retire(earlier, path, own_files)
+
+
+@contextmanager
+def _staged(content: bytes | Iterable[bytes], path: Path) -> Iterator[Path]:
+    """Yield a file beside `path` that holds the content, ready to be renamed."""
+    with _staging_for(path) as staging:
+        with staging.open("wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
+        _flush(staging)
+        yield staging
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from eventcap.core.console import say, warn
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import json_bytes
-from eventcap.core.outputs import write_file
+from eventcap.core.outputs import publish
 from eventcap.core.types import AnyPath, Prediction, Predictions
 from eventcap.datasets.shards.read import Shards
 from eventcap.inference.job import Job, Results, over_all_videos
@@ -57,7 +57,7 @@ def align(
         if out is None:
             deque(chunks(), maxlen=0)
         else:
-            write_file(Path(out), chunks())
+            publish(Path(out), chunks(), _is_own_alignment, overwrite=overwrite)
         if known[False]:
             warn(f"The model knows no word of {known[False]:,} captions, so their times are guesses.")
         if videos.unknown_durations:

@@ -72,7 +72,8 @@ def predict(
         if out is None:
             deque(tally.counting(results), maxlen=0)
         else:
-            write_predictions(tally.counting(results), out, external_data(predictor.model.trained_on))
+            trained_on = external_data(predictor.model.trained_on)
+            write_predictions(tally.counting(results), out, trained_on, overwrite=overwrite)
         if tally.empty:
             more = f" and {tally.empty - len(tally.examples):,} more" * (tally.empty > len(tally.examples))
             warn(

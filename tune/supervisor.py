@@ -13,7 +13,7 @@ from eventcap.core.distributed.lifeline import start_on_lifeline
 from eventcap.core.distributed.stopping import stop_requests
 from eventcap.core.errors import EventcapError, RunStopped, name_some
 from eventcap.core.files import json_bytes
-from eventcap.core.outputs import new_folder, write_file
+from eventcap.core.outputs import check_file, new_folder, publish
 from eventcap.core.store.contents import copy_model, replaceable_files
 from eventcap.training.run_folder import RunFolder
 from eventcap.tune import ray_driver
@@ -26,6 +26,7 @@ from eventcap.tune.trial import Plan, Resources, Trial
 RESULTS_FILE = "results.csv"
 PLOT_FILE = "results.png"
 SWEEP_OUTPUTS = ("trials", RESULTS_FILE, PLOT_FILE, "scores.json", "ray.log")
+_SUMMARIES = (RESULTS_FILE, PLOT_FILE, "scores.json", "config.yaml")
 
 _POLL_SECONDS = 0.5
 _SECONDS_BETWEEN_LINES = 60
@@ -38,6 +39,8 @@ def conduct(
 
     `program` is the module that each rank of a trial runs, and `minutes` is the sweep's time budget.
     """
+    for name in _SUMMARIES:
+        check_file(run.path / name, Path.exists, overwrite=run.overwrite)
     _queue(run, trials, asha)
     with SweepTracker(run, trials) as tracker:
         plan = Plan(
@@ -153,19 +156,22 @@ def _announce(result: Result) -> None:
 
 
 def _sum_up(run: RunFolder, trials: Sequence[Trial]) -> Result:
+    def write(name: str, content: bytes) -> None:
+        publish(run.path / name, content, Path.exists, overwrite=run.overwrite)
+
     standings = best_first(trials)
     best = standings[0].results[0]
-    write_file(run.path / RESULTS_FILE, as_csv(standings))
+    write(RESULTS_FILE, as_csv(standings))
     failed = [r for standing in standings for r in standing.results if r.outcome.state == "failed"]
     if not best.finished:
         fault = f" {failed[0].trial.name}: {failed[0].outcome.error}" if failed else ""
         raise EventcapError(f"No trial finished.{fault} The trials' logs are in {run.path}/trials.")
 
-    write_file(run.path / PLOT_FILE, as_png(standings))
+    write(PLOT_FILE, as_png(standings))
     with new_folder(run.model, replaceable_files) as staging:
         copy_model(best.trial.folder / "model", staging)
-    write_file(run.path / "config.yaml", (best.trial.folder / "config.yaml").read_bytes())
-    write_file(run.path / "scores.json", json_bytes(best.scores, indent=2))
+    write("config.yaml", (best.trial.folder / "config.yaml").read_bytes())
+    write("scores.json", json_bytes(best.scores, indent=2))
 
     show_table(standings)
     earlier = [trial.name for trial in trials if trial.scored_by_first_release]

@@ -8,7 +8,7 @@ from typing import Any
 
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import json_bytes
-from eventcap.core.outputs import write_file
+from eventcap.core.outputs import publish
 from eventcap.core.types import AnyPath, Prediction, Predictions
 from eventcap.datasets.annotations.read import Request, read_whole
 from eventcap.datasets.annotations.record import RawVideo
@@ -19,7 +19,7 @@ _BYTES_CHECKED = 2**20  # at each end of a file, to tell whether eventcap wrote 
 
 
 def is_own_predictions(path: Path) -> bool:
-    """Whether eventcap wrote the file. Other tools share its layout, but not its fields and spacing."""
+    """Whether it looks like eventcap's. Other tools share its layout, but not its fields and spacing."""
     try:
         with path.open("rb") as file:
             head = file.read(_BYTES_CHECKED)
@@ -42,6 +42,8 @@ def write_predictions(
     path: AnyPath,
     external_data: dict[str, Any] | None = None,
     durations: Mapping[str, float] | None = None,
+    *,
+    overwrite: bool = False,
 ) -> None:
     """Write a file that the challenge's own evaluator accepts. (id, events) pairs are streamed.
 
@@ -69,7 +71,7 @@ def write_predictions(
             separator = b","
         yield (b"\n }," if separator else b"},") + json_bytes(closing, indent=1).removeprefix(b"{")
 
-    write_file(Path(path), chunks())
+    publish(Path(path), chunks(), is_own_predictions, overwrite=overwrite)
 
 
 def read_predictions(

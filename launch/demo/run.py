@@ -39,7 +39,7 @@ def run_demo(out: AnyPath = "eventcap-demo", *, overwrite: bool = False) -> None
         _run(*words, *["--overwrite"] * overwrite)
 
     say(f"Rendering {sum(_VIDEOS.values())} videos to {data / 'videos'}.")
-    render_videos(data, _VIDEOS)
+    render_videos(data, _VIDEOS, overwrite=overwrite)
 
     run("extract", data / "videos", "--backbone", "builtin", "--out", features)
     for split in _VIDEOS:

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from eventcap.core.console import track
 from eventcap.core.files import json_bytes
-from eventcap.core.outputs import write_file
+from eventcap.core.outputs import publish_or_keep
 from eventcap.video.io import encode_mp4
 
 _FRAME_RATE = 6
@@ -50,7 +50,9 @@ class Scene:
         return f"a {self.colour} {self.shape} {self.action}"
 
 
-def render_videos(folder: Path, videos: dict[str, int], seed: int = 0, events: range = range(1, 5)) -> None:
+def render_videos(
+    folder: Path, videos: dict[str, int], seed: int = 0, events: range = range(1, 5), overwrite: bool = False
+) -> None:
     """Write each split's number of videos to videos/, and its annotations in ActivityNet's layout."""
     rng = np.random.default_rng(seed)
     for split, count in videos.items():
@@ -60,13 +62,14 @@ def render_videos(folder: Path, videos: dict[str, int], seed: int = 0, events: r
             scenes = list(_scenes(rng, int(rng.choice(events))))
             frames = scenes[-1].last + _frames(rng, 0, 3)
             pictures = (_draw(scenes, frame) for frame in range(frames))
-            write_file(folder / "videos" / f"{video_id}.mp4", encode_mp4(pictures, _FRAME_RATE))
+            film = encode_mp4(pictures, _FRAME_RATE)
+            publish_or_keep(folder / "videos" / f"{video_id}.mp4", film, overwrite=overwrite)
             annotations[video_id] = {
                 "duration": frames / _FRAME_RATE,
                 "timestamps": [[scene.first / _FRAME_RATE, scene.last / _FRAME_RATE] for scene in scenes],
                 "sentences": [scene.sentence for scene in scenes],
             }
-        write_file(folder / f"{split}.json", json_bytes(annotations))
+        publish_or_keep(folder / f"{split}.json", json_bytes(annotations), overwrite=overwrite)
 
 
 def _scenes(rng: np.random.Generator, count: int) -> Iterator[Scene]:
