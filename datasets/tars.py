@@ -1,60 +1,91 @@
 """Other people's WebDataset tars: finding them, reading their samples, and the text beside each video.
 
-WebDataset's own way to open a URL runs a shell, and its decoders unpickle. Neither is used here: a remote
-tar is downloaded as remote shards are, and the library only splits it into members, which stay bytes.
+WebDataset's own reader runs a shell to open a URL, unpickles, and needs a sample's files to be neighbours.
+So a remote tar is downloaded as remote shards are, and its members are grouped by name and stay bytes.
 """
 
 import gzip
+import html
 import os
+import re
 import shutil
 import tarfile
 import tempfile
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import groupby
+from dataclasses import dataclass
+from math import inf
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from braceexpand import braceexpand
 
-from eventcap.core.errors import EventcapError
+from eventcap.core.console import say
+from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.files import parse_json
+from eventcap.core.locations import Location
 from eventcap.core.settings import Settings
 from eventcap.core.types import AnyPath, Event
 from eventcap.datasets.annotations.read import read_videos
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.times import read_seconds
-from eventcap.datasets.shards.locations import is_url, open_folder, without_secrets
+from eventcap.datasets.shards.locations import open_folder
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _TEXT_SUFFIXES = (".json", ".txt", ".vtt", ".srt")
+_SUBTITLES = re.compile(r"(\.[A-Za-z][\w-]*)?\.(vtt|srt)")  # what follows a video's id: .vtt or .en-US.vtt
+_CAPTION_KEYS = ("caption", "captions", "sentence", "sentences", "events")
 _END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
+_SCROLL, _LONGEST_LINE = 0.02, 5.0  # seconds
 
 
-class TarSample(NamedTuple):
+class Member(NamedTuple):
+    """Where a file lies in a tar."""
+
+    offset: int
+    size: int
+
+    def read(self, tar: Path) -> bytes:
+        with tar.open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.size)
+
+
+@dataclass(frozen=True)
+class TarSample:
     id: str  # the member's path in the tar, without its extension
     suffix: str
-    content: bytes
     texts: dict[str, bytes]  # the text files beside it, by what follows the id in their names
+    tar: Path
+    member: Member
+
+    @property
+    def content(self) -> bytes:
+        return self.member.read(self.tar)
 
 
 class Text(Settings):
     """What a tar says about a video. Times are seconds from the start of the video that the tar holds."""
 
+    events: tuple[tuple[float, float | None, tuple[str, ...]], ...] = ()  # an end may be left open
     captions: tuple[str, ...] = ()
     subtitles: tuple[tuple[float, float, str], ...] = ()
     duration: float | None = None
 
     def as_annotations(self, video_id: str, measured: float | None = None) -> RawVideo:
-        """Subtitles become timed events. A video that has only captions is a clip."""
+        """Timed events win over a clip's captions, and both over subtitles."""
         duration = measured or self.duration
+        if self.events:
+            events = (Event(start, inf if end is None else end, texts) for start, end, texts in self.events)
+            return RawVideo(video_id, duration, tuple(events))
+        if self.captions:
+            return RawVideo(video_id, duration, captions=self.captions)
         # Subtitles often run past the end, and a clip may carry those of the whole video that it is cut from.
         spans = [(max(start, 0), min(end, duration or end), text) for start, end, text in self.subtitles]
-        events = tuple(Event(start, end, (text,)) for start, end, text in spans if start < end)
-        captions = None if events else self.captions or None
-        return RawVideo(video_id, duration, events, captions, unannotated=captions is None)
+        events = (Event(start, end, (text,)) for start, end, text in spans if start < end)
+        return RawVideo(video_id, duration, tuple(events), unannotated=True)
 
 
 def find_tars(location: AnyPath, unless: Collection[str] = ()) -> list[str]:
@@ -62,55 +93,61 @@ def find_tars(location: AnyPath, unless: Collection[str] = ()) -> list[str]:
 
     A folder stands for the tars in it, unless it holds files with one of the suffixes `unless`.
     """
-    text = str(location)
+    text, is_url = os.fspath(location), Location(location).is_url
     if os.path.isdir(text):  # noqa: PTH112 - Path.is_dir raises on a bad name
         tars = [str(file) for file in sorted(Path(text).glob("[!.]*")) if file.name.endswith(_TAR_SUFFIXES)]
         return [] if tars and any(file.suffix.lower() in unless for file in Path(text).rglob("*")) else tars
-    if not (text.partition("?")[0] if is_url(text) else text).endswith(_TAR_SUFFIXES):
+    pattern, mark, query = text.partition("?") if is_url else (text, "", "")
+    if not pattern.endswith(_TAR_SUFFIXES):
         return []
     try:
-        tars = [text] if os.path.lexists(text) else list(braceexpand(text, escape=False))
+        names = [text] if os.path.lexists(text) else braceexpand(pattern, escape=False)
+        tars = [name + mark + query for name in names]
     except ValueError:
-        raise EventcapError(
-            f"The braces in {without_secrets(text)} do not match. Write {{000..099}}."
-        ) from None
-    if absent := next((tar for tar in tars if not is_url(tar) and not Path(tar).is_file()), None):
+        raise EventcapError(f"The braces in {text} do not match. Write {{000..099}}.") from None
+    if absent := next((tar for tar in tars if not is_url and not Path(tar).is_file()), None):
         raise EventcapError(f"The tar {absent} does not exist.")
     return tars
 
 
 @contextmanager
-def local_tar(location: str, scratch: Path | None = None) -> Iterator[Path]:
+def local_tar(place: AnyPath, scratch: Path | None = None) -> Iterator[Path]:
     """The tar as a plain file on this machine. One that is remote or compressed is copied first.
 
     The copy goes into `scratch`, or else into a temporary folder that ends with the block.
     """
-    label = without_secrets(location)
+    location = Location(place)
     with tempfile.TemporaryDirectory(prefix="eventcap-") as temporary:
         path, folder = Path(location), scratch or Path(temporary)
         try:
-            if is_url(location):
-                url = urlsplit(location)
-                parent, _, name = url.path.rpartition("/")
+            if location.is_url:
+                parent, _, name = location.url.path.rpartition("/")
                 with (path := folder / name).open("wb") as copy:
-                    open_folder(url._replace(path=parent).geturl()).stream(name, copy.write)
+                    open_folder(location.url._replace(path=parent).geturl()).stream(name, copy.write)
             if not path.name.endswith(".tar"):
                 with gzip.open(path) as packed, (path := folder / f"{path.name}.tar").open("wb") as copy:
                     shutil.copyfileobj(packed, copy)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise _damaged(label, error) from None
+            raise _damaged(location, error) from None
         except OSError as error:
             raise EventcapError(
-                f"Cannot read or copy {label}: {error.strerror}. Copies go to TMPDIR."
+                f"Cannot read or copy {location}: {error.strerror}. Copies go to TMPDIR."
             ) from None
         yield path
 
 
-def list_members(path: Path, label: str) -> list[tarfile.TarInfo]:
-    """The files in a local tar, which must be whole. Only their headers are read."""
+def list_members(path: Path, label: str) -> dict[tuple[str, str], Member]:
+    """The files in a local tar, which must be whole, by id and suffix. Only their headers are read."""
+    members = {}
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
-            members = [member for member in tar if member.isreg()]
+            for each in tar:
+                if each.issparse():
+                    raise EventcapError(f"{label} holds a sparse file. Pack it again without --sparse.")
+                if each.isreg():
+                    members[_split_name(each.name)] = Member(each.offset_data, each.size)
+                elif each.islnk() and (target := members.get(_split_name(each.linkname))):
+                    members[_split_name(each.name)] = target
             # tarfile takes a cut or a damaged header for the end of the tar, without a word.
             file.seek(tar.offset)
             if file.read(len(_END_OF_TAR)) != _END_OF_TAR:
@@ -124,52 +161,63 @@ def list_members(path: Path, label: str) -> list[tarfile.TarInfo]:
 
 def read_samples(path: Path, label: str, suffixes: Collection[str]) -> Iterator[TarSample]:
     """Each member of a local tar that has one of the suffixes, with the text files that share its name."""
-    from webdataset.tariterators import tar_file_iterator  # imported late, since it imports torch
-
-    names = [member.name for member in list_members(path, label)]
-    wanted = {name for name in names if split_name(name)[1] in (*suffixes, *_TEXT_SUFFIXES)}
-    with path.open("rb") as file:
-        members = tar_file_iterator(file, skip_meta=None, select_files=wanted.__contains__)
-        # WebDataset's key ends at a name's first dot, so a.1.mp4 and a.2.mp4 share one. They stay apart here.
-        for _, group in groupby(members, lambda each: _key(each["fname"])):
-            files = {split_name(each["fname"]): each["data"] for each in group}
-            ids = [name for name, suffix in files if suffix in suffixes]
-            for (name, suffix), content in files.items():
-                if suffix in suffixes:
-                    yield TarSample(name, suffix, content, _texts_of(name, ids, files))
+    members = list_members(path, label)
+    texts, unused = group_texts(members, suffixes)
+    if unused:
+        files = counted(len(unused), "text file")
+        say(f"Skipped {files} in {label}, of no video or of no known kind: {name_some(unused)}.")
+    for (name, suffix), member in members.items():
+        if suffix in suffixes:
+            beside = {ending: text.read(path) for ending, text in texts.get(name, {}).items()}
+            yield TarSample(name, suffix, beside, path, member)
 
 
-def split_name(member: str) -> tuple[str, str]:
-    """A member's id and its suffix. A hidden file, such as one of macOS's "._" stubs, gets no suffix."""
-    path = PurePosixPath(os.fsencode(member).decode(errors="backslashreplace").lstrip("/"))
-    if not path.name or path.name.startswith("."):
-        return member, ""
-    return str(path).removesuffix(path.suffix), path.suffix.lower()
+def group_texts(
+    members: Mapping[tuple[str, str], Member], suffixes: Collection[str]
+) -> tuple[dict[str, dict[str, Member]], list[str]]:
+    """Each video's text files, by what follows its id in their names, and the names of all other text files.
+
+    a.en.vtt belongs to the video a, and a.1.txt to a.1. So does a.txt, if no other video shares the key a.
+    """
+    ids = [name for name, suffix in members if suffix in suffixes]
+    keys = Counter(map(_key, ids))
+    owners = {_key(name): name for name in ids if keys[_key(name)] == 1} | {name: name for name in ids}
+    texts, unused = defaultdict[str, dict[str, Member]](dict), []
+    for (name, suffix), member in members.items():
+        if suffix in _TEXT_SUFFIXES:
+            stem = name if name in owners else name.rpartition(".")[0]
+            ending = name.removeprefix(stem) + suffix
+            if stem in owners and (ending == suffix or _SUBTITLES.fullmatch(ending)):
+                texts[owners[stem]][ending] = member
+            else:
+                unused.append(name + suffix)
+    return texts, unused
 
 
 def read_text_files(texts: Mapping[str, bytes], where: str) -> Text:
-    """Read a sample's .txt, its .json as video2dataset writes it, and any .vtt or .srt."""
+    """Read a sample's .txt, its .json as video2dataset and Panda-70M write it, and any .vtt or .srt."""
     try:
-        plain = texts.get(".txt", b"").decode("utf-8-sig").strip()
         facts = parse_json(texts.get(".json", b"{}").decode("utf-8-sig"), f"The JSON of {where}")
-        caption = plain or facts.get("caption") or []
+        facts = {"captions": facts} if isinstance(facts, list) else facts
         youtube = facts.get("yt_meta_dict") or {}
-        # A clip's subtitles keep the times of the video that it was cut from.
-        [cut] = facts["clips"] if len(facts.get("clips") or ()) == 1 else [None]
-        start, end = (read_seconds(time, f"A time of {where}") for time in cut) if cut else (0, None)
-        cues = facts.get("clip_subtitles") or facts.get("subtitles") or youtube.get("subtitles") or []
-        if isinstance(cues, dict):  # by language
-            cues = cues.get("en") or next(iter(cues.values()))
-        subtitles = [_subtitle(cue, start, where) for cue in cues if isinstance(cue, dict)]
+        # Panda-70M writes the clip's span as the text of a Python list.
+        cut = re.findall(r"\d[\d:.e-]*", str(facts.get("clips")))
+        start, end = (read_seconds(time, f"A time of {where}") for time in cut) if len(cut) == 2 else (0, 0)
         lengths = (
+            end - start,  # the other lengths are those of the video that a clip was cut from
             ((facts.get("video_metadata") or {}).get("format") or {}).get("duration"),
-            end and end - start,
             facts.get("duration") if isinstance(facts.get("duration"), int | float) else None,
             (youtube.get("info") or {}).get("duration"),
         )
+        subtitles = _json_subtitles(facts, start, where) or _subtitle_file(texts, where)
+        labels = _labels(texts.get(".txt", b""), facts, where)
+        timed = next((each.events for each in labels if each.events), ())
+        captions = next((each.captions for each in labels if each.captions), ())
+        is_whole_upload = subtitles and youtube.get("subtitles") and not cut  # its caption is only a title
         return Text(
-            captions=(caption,) if isinstance(caption, str) else tuple(caption),
-            subtitles=tuple(subtitles or _subtitle_file(texts, where)),
+            events=tuple((e.start, None if e.end == inf else e.end, e.captions) for e in timed),
+            captions=() if is_whole_upload else captions,
+            subtitles=tuple(subtitles),
             duration=next(filter(None, lengths), None),
         )
     except (ValueError, LookupError, TypeError, AttributeError):
@@ -178,20 +226,48 @@ def read_text_files(texts: Mapping[str, bytes], where: str) -> Text:
         ) from None
 
 
-def _subtitle(cue: dict[str, Any], origin: float, where: str) -> tuple[float, float, str]:
-    start, end = (
-        read_seconds(cue[edge], f"A subtitle's time in {where}") - origin for edge in ("start", "end")
+def _labels(txt: bytes, facts: dict[str, Any], where: str) -> list[RawVideo]:
+    """What the .txt says, and then what each key of the JSON does."""
+    plain = txt.decode("utf-8-sig").strip()
+    # video2dataset fills the .txt with Python's text of the caption, or of the clip's first subtitle.
+    copies = (facts.get("caption"), (facts.get("clip_subtitles") or [{}])[0].get("lines"))
+    lines = [line.strip() for line in plain.splitlines() if line.strip()]
+    labels = [] if plain in map(str, filter(None, copies)) else [RawVideo("", captions=tuple(lines))]
+    for key in sorted(filter(facts.get, _CAPTION_KEYS), key=lambda key: isinstance(facts[key], str)):
+        record = {"video": where, key: facts[key]}
+        if "timestamps" in facts and not isinstance(facts[key], str):
+            record["timestamps"] = facts["timestamps"]
+        labels += read_videos([record])
+    return labels
+
+
+def _json_subtitles(facts: dict[str, Any], origin: float, where: str) -> list[tuple[float, float, str]]:
+    """The cues keep the times of the video that a clip was cut from, in which it starts at `origin`."""
+    youtube = facts.get("yt_meta_dict") or {}
+    cues = facts.get("clip_subtitles") or facts.get("subtitles") or youtube.get("subtitles") or []
+    if isinstance(cues, dict):
+        cues = cues[_english_first(name for name in cues if cues[name])[0]] if any(cues.values()) else []
+    cues = [cue for cue in cues if isinstance(cue, dict)]
+    languages = _english_first(
+        name for cue in cues if isinstance(cue.get("lines"), dict) for name in cue["lines"]
     )
-    lines = cue["lines"] if "lines" in cue else cue["text"]
-    return start, end, lines if isinstance(lines, str) else " ".join(lines)
+    subtitles, latest = [], 0.0
+    for cue in cues:
+        start, end = (read_seconds(cue[edge], f"A subtitle's time in {where}") for edge in ("start", "end"))
+        # Of YouTube's automatic subtitles, video2dataset keeps only the instant at which a line scrolls up.
+        start, latest = max(latest, end - _LONGEST_LINE) if end - start < _SCROLL else start, end
+        lines = cue["lines"] if "lines" in cue else cue["text"]
+        if lines := lines.get(languages[0]) if isinstance(lines, dict) else lines:
+            text = lines if isinstance(lines, str) else " ".join(lines)
+            subtitles.append((start - origin, end - origin, html.unescape(text)))
+    return subtitles
 
 
 def _subtitle_file(texts: Mapping[str, bytes], where: str) -> list[tuple[float, float, str]]:
-    """The cues of a sample's .vtt or .srt file. Of several languages, the English one is taken."""
-    names = sorted(name for name in texts if name.endswith((".vtt", ".srt")))
+    names = _english_first(sorted(filter(_SUBTITLES.fullmatch, texts)))
     if not names:
         return []
-    name = next((each for each in names if each.startswith(".en")), names[0])
+    name = names[0]
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, f"subtitles{name[-4:]}")).write_bytes(texts[name])
         try:
@@ -201,21 +277,23 @@ def _subtitle_file(texts: Mapping[str, bytes], where: str) -> list[tuple[float, 
     return [(event.start, event.end, " ".join(event.captions)) for event in events]
 
 
-def _damaged(label: str, cause: object) -> EventcapError:
+def _english_first(languages: Iterable[str]) -> list[str]:
+    return sorted(languages, key=lambda name: not re.match(r"\.?en(g|glish)?(\W|_|$)", name, re.IGNORECASE))
+
+
+def _split_name(member: str) -> tuple[str, str]:
+    """A member's id and its suffix. A hidden file, such as one of macOS's "._" stubs, gets no suffix."""
+    path = PurePosixPath(os.fsencode(member).decode(errors="backslashreplace").lstrip("/"))
+    if not path.name or path.name.startswith("."):
+        return member, ""
+    return str(path).removesuffix(path.suffix), path.suffix.lower()
+
+
+def _key(video_id: str) -> str:
+    """WebDataset's key, which ends at the first dot of the file's name."""
+    folder, slash, name = video_id.rpartition("/")
+    return folder + slash + name.partition(".")[0]
+
+
+def _damaged(label: object, cause: object) -> EventcapError:
     return EventcapError(f"The tar {label} is damaged: {cause}. Copy it again.")
-
-
-def _key(member: str) -> tuple[str, str]:
-    folder, _, name = member.rpartition("/")
-    return folder, name.partition(".")[0]
-
-
-def _texts_of(video_id: str, ids: list[str], files: Mapping[tuple[str, str], bytes]) -> dict[str, bytes]:
-    """a.en.vtt belongs to the video a, and a.1.txt to a.1 if there is such a video."""
-    return {
-        name.removeprefix(video_id) + suffix: content
-        for (name, suffix), content in files.items()
-        if suffix in _TEXT_SUFFIXES
-        and video_id
-        == max((each for each in ids if f"{name}.".startswith(f"{each}.")), key=len, default=None)
-    }

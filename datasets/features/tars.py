@@ -5,8 +5,8 @@ from array import array
 from collections.abc import Sequence
 from pathlib import Path
 
-from eventcap.core.errors import EventcapError
-from eventcap.datasets.tars import list_members, read_text_files, split_name
+from eventcap.core.errors import EventcapError, counted
+from eventcap.datasets.tars import Member, group_texts, list_members, read_text_files
 
 
 class NpyTars:
@@ -14,7 +14,7 @@ class NpyTars:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
-        self.label = str(paths[0]) + (f" and {len(paths) - 1:,} more tars" if len(paths) > 1 else "")
+        self.label = str(paths[0]) + (f" and {counted(len(paths) - 1, 'more tar')}" if len(paths) > 1 else "")
         self.places: dict[str, int] = {}  # each video's number
         self._members = array("q")  # for each video: its tar's number, then its .npy's and its JSON's extent
         for number, path in enumerate(paths):
@@ -26,26 +26,21 @@ class NpyTars:
 
     def open(self, place: int) -> io.BytesIO:
         tar, offset, size = self._members[5 * place : 5 * place + 3]
-        return io.BytesIO(self._read(tar, offset, size))
+        return io.BytesIO(Member(offset, size).read(self._paths[tar]))
 
     def duration(self, place: int) -> float | None:
         tar, _, _, offset, size = self._members[5 * place : 5 * place + 5]
         where = f"the sample at byte {offset:,} of {self._paths[tar]}"
-        return read_text_files({".json": self._read(tar, offset, size)}, where).duration if size else None
+        texts = {".json": Member(offset, size).read(self._paths[tar])}
+        return read_text_files(texts, where).duration if size else None
 
     def _add(self, number: int, path: Path) -> None:
-        extents = {
-            split_name(each.name): (each.offset_data, each.size) for each in list_members(path, str(path))
-        }
-        for (name, suffix), extent in extents.items():
+        members = list_members(path, str(path))
+        texts, _ = group_texts(members, [".npy"])
+        for (name, suffix), member in members.items():
             if suffix == ".npy":
                 if name in self.places:
                     first = self._paths[self._members[5 * self.places[name]]]
                     raise EventcapError(f"{first} and {path} both hold {name}.npy. Give each video one key.")
                 self.places[name] = len(self.places)
-                self._members.extend((number, *extent, *extents.get((name, ".json"), (0, 0))))
-
-    def _read(self, tar: int, offset: int, size: int) -> bytes:
-        with self._paths[tar].open("rb") as file:
-            file.seek(offset)
-            return file.read(size)
+                self._members.extend((number, *member, *texts.get(name, {}).get(".json", (0, 0))))

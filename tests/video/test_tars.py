@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import tarfile
+import time
 
 import h5py
 import numpy as np
@@ -17,7 +18,7 @@ import eventcap
 from eventcap import EventcapError
 from eventcap.core.types import Event
 from eventcap.datasets.shards.read import Shards
-from eventcap.datasets.tars import read_text_files
+from eventcap.datasets.tars import read_samples, read_text_files
 
 
 def write_tar(path, members):
@@ -131,18 +132,83 @@ def test_a_pipe_url_runs_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_clips_subtitles_are_moved_to_its_own_time():
-    facts = {
-        "clips": [["00:00:10.000", "00:00:14.000"]],
-        "clip_subtitles": [cue(9, 11, "a"), cue(20, 21, "b")],
+CUT = ["00:00:10.000", "00:00:14.000"]
+SRT = "1\n00:00:01,000 --> 00:00:02,000\n{}\n"
+BY_LANGUAGE = cue(11, 12) | {"lines": {"de": ["nein"], "en-US": ["salt &amp;", "pepper"]}}
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        ({".txt": "a cat\r\n\r\na pet\n"}, [(0, 4, "a cat", "a pet")]),
+        ({".txt": "3:10 to Yuma"}, [(0, 4, "3:10 to Yuma")]),
+        ({".txt": "a cat\nsits", ".json": {"caption": "a cat\nsits"}}, [(0, 4, "a cat\nsits")]),
+        ({".txt": "['a', 'b']", ".json": {"caption": ["a", "b"]}}, [(0, 4, "a", "b")]),
+        ({".json": {"caption": "a", "captions": ["a", "b"]}}, [(0, 4, "a", "b")]),
+        ({".json": {"sentences": ["a", "b"], "width": 9}}, [(0, 4, "a", "b")]),
+        (
+            {".json": {"caption": "title", "sentences": ["a", "b"], "timestamps": [[0, 1], [2, 3]]}},
+            [(0, 1, "a"), (2, 3, "b")],
+        ),
+        ({".json": [{"start": 1, "caption": "a"}]}, [(1, 4, "a")]),
+        ({".de.srt": SRT.format("nein"), ".en-US.srt": SRT.format("yes")}, [(1, 2, "yes")]),
+        ({".json": {"subtitles": {"de": [cue(1, 2, "nein")], "en-US": [cue(1, 2, "yes")]}}}, [(1, 2, "yes")]),
+        ({".txt": "a cat", ".srt": SRT.format("hello")}, [(0, 4, "a cat")]),
+        ({".json": {"clips": [CUT], "clip_subtitles": [cue(9, 11, "a"), cue(20, 21, "b")]}}, [(0, 1, "a")]),
+        (
+            {".txt": str(BY_LANGUAGE["lines"]), ".json": {"clips": [CUT], "clip_subtitles": [BY_LANGUAGE]}},
+            [(1, 2, "salt & pepper")],
+        ),
+        ({".json": {"clips": str([tuple(CUT)]), "clip_subtitles": [cue(11, 12, "a")]}}, [(1, 2, "a")]),
+        (
+            {
+                ".json": {
+                    "caption": "own",
+                    "clips": str([CUT]),
+                    "yt_meta_dict": {"subtitles": [cue(11, 12, "a")]},
+                }
+            },
+            [(0, 4, "own")],
+        ),
+        ({".json": {"subtitles": [cue(1.99, 2, "a"), cue(2.99, 3, "b")]}}, [(0, 2, "a"), (2, 3, "b")]),
+    ],
+)
+def test_the_text_beside_a_video_of_four_seconds(texts, expected):
+    files = {name: (t if isinstance(t, str) else json.dumps(t)).encode() for name, t in texts.items()}
+    text = read_text_files(files, "a video")
+    video = text.model_validate_json(text.model_dump_json()).as_annotations("a", 4).video()
+    assert [(event.start, event.end, *event.captions) for event in video.events] == expected
+
+
+def test_a_clip_does_not_last_as_long_as_the_video_that_it_was_cut_from():
+    facts = {"clips": [[10, 14.5]], "video_metadata": {"format": {"duration": "300.0"}}}
+    assert read_text_files({".json": json.dumps(facts).encode()}, "a clip").duration == 4.5
+
+
+def test_members_are_grouped_by_name_in_any_order(tmp_path, capsys):
+    names = "a.npy b.npy a.1.npy c.rgb.npy a.txt b.txt a.1.txt a.2.txt a.1.en.vtt c.txt"
+    tar = write_tar(tmp_path / "0.tar", {name: name.encode() for name in names.split()})
+    with tarfile.open(tar, "a") as file:
+        link = tarfile.TarInfo("b.srt")
+        link.type, link.linkname = tarfile.LNKTYPE, "a.1.en.vtt"
+        file.addfile(link)
+    assert {each.content: each.texts for each in read_samples(tar, "0.tar", [".npy"])} == {
+        b"a.npy": {".txt": b"a.txt"},
+        b"b.npy": {".txt": b"b.txt", ".srt": b"a.1.en.vtt"},
+        b"a.1.npy": {".txt": b"a.1.txt", ".en.vtt": b"a.1.en.vtt"},
+        b"c.rgb.npy": {".txt": b"c.txt"},
     }
-    video = read_text_files({".json": json.dumps(facts).encode()}, "a clip").as_annotations("clip")
-    assert (video.duration, video.events) == (4, (Event(0, 1, ("a",)),))
+    assert "Skipped 1 text file in 0.tar, of no video or of no known kind: a.2.txt" in capsys.readouterr().err
 
 
-def test_subtitle_files_in_a_tar_are_read():
-    texts = {".en.srt": b"1\n00:00:01,000 --> 00:00:02,500\nhello\n", ".de.vtt": b"WEBVTT\n"}
-    assert read_text_files(texts, "a video").subtitles == ((1, 2.5, "hello"),)
+def test_samples_that_share_a_key_are_read_in_linear_time(tmp_path):
+    def seconds(samples):
+        members = {f"clip.{n:04d}.{kind}": b"x" for n in range(samples) for kind in ("npy", "txt")}
+        tar, start = write_tar(tmp_path / "0.tar", members), time.thread_time()
+        assert sum(len(each.texts) for each in read_samples(tar, "0.tar", [".npy"])) == samples
+        return time.thread_time() - start
+
+    assert seconds(1000) < 40 * seconds(100)
 
 
 def test_prepare_reads_tars_of_features_with_their_own_text_or_with_annotations(tmp_path):
@@ -191,7 +257,8 @@ def test_subtitles_are_narration_where_a_video_has_speech(tmp_path):
     members |= {"bare.npy": npy(rows), "titled.npy": npy(rows), "titled.txt": b"soup"}
     phrases = [{"start": 1, "end": 3, "text": "Add the salt."}]
     speech = write_json(tmp_path / "s.json", dict.fromkeys(["heard", "bare", "titled"], phrases))
-    out = eventcap.prepare(features=write_tar(tmp_path / "0.tar", members), speech=speech, out=tmp_path / "s")
+    tar = write_tar(tmp_path / "0.tar", members)
+    out = eventcap.prepare(features=tar, speech=speech, out=tmp_path / "s", accept=["missing-durations"])
     shards = Shards([out]).hearing(True)
     [heard], [silent], [bare], [titled] = shards.all_references()
     assert heard.narrated and not shards.features(0)[:, shards.stored_space.width :].any()
