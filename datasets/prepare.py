@@ -2,9 +2,8 @@
 
 import hashlib
 import os
-import re
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,23 +12,28 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from eventcap.core.console import say, track, warn
 from eventcap.core.distributed.parts import PARTS, find_part, require_all_parts, working_on
-from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.outputs import check_folder, refuse_inputs, user_files
+from eventcap.core.errors import EventcapError, counted, name_some
+from eventcap.core.locations import Location
+from eventcap.core.outputs import check_folder, refuse_inputs, user_files, writing
+from eventcap.core.refusals import Case, accepting, refuse
 from eventcap.core.store.contents import file_checksum
-from eventcap.core.types import AnyPath, Video, as_paths
+from eventcap.core.types import AnyPath, Video
 from eventcap.datasets.annotations.read import Format, Language, read_videos
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.repair import REPAIRS, repair
 from eventcap.datasets.collect import Collected
 from eventcap.datasets.features.read import FeatureReader
 from eventcap.datasets.features.write import is_extracted, stored_text
+from eventcap.datasets.ids import match_ids
 from eventcap.datasets.shards.join import join_shards
-from eventcap.datasets.shards.locations import is_url, without_secrets
 from eventcap.datasets.shards.manifest import INDEX_FILE, MANIFEST_FILE, Manifest, shard_files
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.shards.samples import Reference
+from eventcap.datasets.shards.summary import sampled_videos
 from eventcap.datasets.shards.write import Sample, ShardWriter
 from eventcap.datasets.speech.features import NO_FEATURES, blank_rows
 from eventcap.datasets.speech.matching import VideoSpeech, within
@@ -41,6 +45,7 @@ from eventcap.datasets.tars import find_tars, local_tar, read_samples, read_text
 Records = Iterable[Mapping[str, Any]]  # such as {"video": ..., "start": ..., "end": ..., "caption": ...}
 
 _FEATURE_SUFFIXES = (".npy", ".npz", ".pt", ".pth")
+_MOST_SPOKEN_SHARE = 0.25  # of the videos with speech; a few how-to videos do say their captions aloud
 
 
 def prepare(
@@ -59,6 +64,7 @@ def prepare(
     part: str | None = None,
     append: bool = False,
     overwrite: bool = False,
+    accept: Sequence[Case] = (),
 ) -> Path:
     """Write shards to the folder `out`, and return it. Earlier shards there are replaced at the end.
 
@@ -70,10 +76,11 @@ def prepare(
     speech that `extract` stored with the features. Without annotations, its sentences become the events.
 
     With `append`, the videos are added to the shards in `out`. `part` is "I/N", as for the command, and under
-    a launcher the ranks share it out. After a kill, the same call resumes.
+    a launcher the ranks share it out. After a kill, the same call resumes. `accept` names refusals to waive.
     """
-    mine, out, sources, locations = find_part(part), Path(out), _listed(annotations), _listed(features)
-    for path in (spoken := as_paths(speech)):
+    mine, sources, locations = find_part(part), _listed(annotations), _listed(features)
+    out, spoken = Location(out).local("--out"), [Location(each).local("--speech") for each in _listed(speech)]
+    for path in spoken:
         require_all_parts(path)
     if not (locations or spoken):
         raise EventcapError("Give at least one path with --features, or with --speech.")
@@ -84,7 +91,7 @@ def prepare(
     earlier = _check_out(out, [*sources, *locations, *spoken, split, layout], append, overwrite)
     read = partial(read_videos, split=split, format=format, language=language, layout=_optional_path(layout))
 
-    with ExitStack() as files:
+    with accepting(accept), writing(out), ExitStack() as files:
         inputs = _Inputs(files)
         paths = [path for location in locations for path in inputs.local(location)]
         # The annotations wait on the output's disk, since /tmp may be small, or may be memory.
@@ -96,17 +103,18 @@ def prepare(
         else:
             for name, pieces in inputs.annotations(sources or locations, read, from_features=not sources):
                 collected.add_source(name, pieces)
-        if not (ids := _new_videos(collected, earlier)):
-            say(f"{out} has all of these videos already.")
-            return out
+        if not (ids := list(collected.last_piece)):
+            raise EventcapError(f"{name_some(collected.sources)} lists no videos.")
 
+        # Videos that the shards have already take part in the matching, so no other gets their features.
         reader = files.enter_context(FeatureReader(paths, ids)) if paths else None
-        videos = _Videos(
-            collected, reader, VideoSpeech(transcripts, ids, required=bool(spoken)), feature_space
-        )
+        heard = VideoSpeech(transcripts, ids, required=bool(spoken))
+        videos = _Videos(collected, reader, heard, feature_space)
+        if earlier:
+            ids = videos.new_to(earlier)
         missing = videos.check_features(ids, skip_missing)
         if len(missing) == len(ids):
-            say(f"{out} has all of the other videos already.")
+            say(f"{out} has all of {'the other' if missing else 'these'} videos already.")
             return out
         ids = [name for name in ids if collected.is_mine(name) and name not in missing]
         settings = {
@@ -118,14 +126,12 @@ def prepare(
             "--videos-per-shard": videos_per_shard,
             "--append": earlier and earlier.checksum,
         }
-        # Every annotation is checked before the first feature is read, which may be hours before the last.
-        for name in ids:
-            videos.references(name, Counter())
+        videos.check_labels(ids)
 
         with working_on(out, mine, settings, is_folder=True, overwrite=overwrite) as work:
             writer = ShardWriter(work.folder, videos_per_shard)
             if writer.videos_done:
-                say(f"Resuming after {writer.videos_done:,} of {len(ids):,} videos.")
+                say(f"Resuming after {writer.videos_done:,} of {counted(len(ids), 'video')}.")
             remaining = track(ids[writer.videos_done :], "prepare", len(ids) - writer.videos_done)
             samples = (videos.sample(name, earlier) for name in remaining)
             writer.write(samples, (len(earlier) if earlier else 0) + mine.number - 1, mine.count)
@@ -154,7 +160,7 @@ class _Inputs:
         tars = find_tars(location, unless=_FEATURE_SUFFIXES)
         for tar in tars:
             if tar not in self._tars:
-                if (origin := without_secrets(tar).rpartition("/")[0]) not in self._scratch:
+                if (origin := str(Location(tar)).rpartition("/")[0]) not in self._scratch:
                     self._scratch[origin] = Path(self._files.enter_context(tempfile.TemporaryDirectory()))
                 with local_tar(tar, self._scratch[origin]) as path:
                     self._tars[tar] = path
@@ -232,11 +238,8 @@ def _optional_path(path: AnyPath | None) -> Path | None:
 def _check_out(out: Path, sources: list[Any], append: bool, overwrite: bool) -> Shards | None:
     """Refuse an unfit `out`. Returns the shards that are there, if the new videos are to be added to them."""
     given = [each for each in sources if isinstance(each, str | os.PathLike)]
-    paths = [Path(each) for each in given if not (is_url(each) and find_tars(each))]
-    if any(re.match(r"(https?|s3):/", path.as_posix()) for path in (*paths, out)):
-        raise EventcapError(
-            "Apart from tars, `prepare` reads and writes local files, not URLs. Upload the shards afterwards."
-        )
+    files = [each for each in map(Location, given) if not (each.is_url and find_tars(each))]
+    paths = [each.local("Apart from tars, `prepare`") for each in files]
     check_folder(out)
     tars = [Path(tar) for path in paths for tar in find_tars(path, unless=_FEATURE_SUFFIXES)]
     refuse_inputs([out / MANIFEST_FILE, out / INDEX_FILE, *out.glob("shard-*.tar")], paths + tars)
@@ -251,21 +254,6 @@ def _check_out(out: Path, sources: list[Any], append: bool, overwrite: bool) -> 
     return None
 
 
-def _new_videos(collected: Collected, earlier: Shards | None) -> list[str]:
-    if not collected.last_piece:
-        raise EventcapError(f"{name_some(collected.sources)} lists no videos.")
-    if earlier is None:
-        return list(collected.last_piece)
-    known = [name for name in map(earlier.entries.id, range(len(earlier))) if name in collected.last_piece]
-    if known:
-        warn(
-            f"{earlier.label} already has {len(known):,} of the videos, which stay as they are: "
-            f"{name_some(known)}."
-        )
-    left_out = set(known)
-    return [name for name in collected.last_piece if name not in left_out]
-
-
 class _Videos:
     """Puts each video's annotations, speech and features together."""
 
@@ -273,27 +261,111 @@ class _Videos:
         self, collected: Collected, reader: FeatureReader | None, speech: VideoSpeech, space_name: str | None
     ) -> None:
         self._collected, self._reader, self._speech, self._space_name = collected, reader, speech, space_name
-        self._speech_only: set[str] = set()  # the videos that lack the features that the others have
+        self._missing = reader.missing() if reader else {}  # each with the source that lacks its features
+
+    def new_to(self, earlier: Shards) -> list[str]:
+        """The videos that the shards lack, under any spelling. The others must be what the shards hold."""
+        numbers = {name: number for number, name in enumerate(earlier.ids())}
+        known = match_ids(self._collected.last_piece, numbers)
+        mine = {name: numbers[known[name]] for name in known if self._collected.is_mine(name)}
+        # Reading all the features again would cost as much as preparing everything anew.
+        sampled = set(sampled_videos(len(mine)))
+        changed = [
+            name
+            for place, (name, number) in enumerate(mine.items())
+            if self._has_other_text(name, earlier.references(number))
+            or (place in sampled and self._has_other_features(name, earlier, number))
+        ]
+        if changed:
+            refuse(
+                "changed-videos",
+                f"{earlier.label} already has {counted(len(changed), 'video')} with other labels, speech or "
+                f"features, which --append leaves as they are: {name_some(changed)}.",
+                "To store the new versions, prepare all the videos again without --append. "
+                "If they are other videos, give them ids of their own.",
+            )
+        elif known:
+            say(f"{earlier.label} already has {len(known):,} of the videos: {name_some(known)}.")
+        return [name for name in self._collected.last_piece if name not in known]
+
+    def _has_other_text(self, name: str, stored: list[Reference]) -> bool:
+        first = stored[0]
+        speech = within(self._speech.of(name), name, first.video.duration, Counter())
+        labels = [Counter(each.original.events) for each in stored]
+        for raw in self._collected.video(name).values():
+            video = raw.video(first.video.duration)
+            if all(video.duration != each.video.duration for each in stored):
+                return True
+            # A record with a duration and no events may be a correction that deleted them all.
+            has_labels = video.events or (raw.duration and not raw.unannotated)
+            is_outranked = raw.model_labelled or (raw.unannotated and first.narrated)
+            if has_labels and not is_outranked and Counter(video.events) not in labels:
+                return True
+        return bool(speech) and list(speech) != list(first.speech)
+
+    def _has_other_features(self, name: str, earlier: Shards, number: int) -> bool:
+        reader = self._reader_of(name)
+        features = reader.read(name, Counter()) if reader else None
+        return features is not None and not np.array_equal(features, earlier.stored_features(number))
 
     def check_features(self, ids: list[str], skip_missing: bool) -> dict[str, str]:
         """Report on the videos without features. Returns those that are left out, each with its source."""
         if self._reader is None:
             return {}
-        missing = self._reader.missing()
-        if not skip_missing and len(missing) < len(ids):
-            self._speech_only = {name for name in missing if self._speech.of(name)}
-        if self._speech_only:
-            warn(
-                f"{len(self._speech_only):,} videos have speech and no features, so their frames are blank: "
-                f"{name_some(sorted(self._speech_only))}. --skip-missing leaves them out."
+        missing = {name: self._missing[name] for name in ids if name in self._missing}
+        if respelled := self._reader.respelled():
+            ours, theirs = next(iter(respelled.items()))
+            how_many = counted(len(respelled), "id")
+            say(f"Matched {how_many} that the features spell differently, such as {ours} to {theirs}.")
+        if not missing:
+            return {}
+        everyone = self._collected.last_piece
+        fault = (
+            f"The features of {len(missing):,} of {counted(len(everyone), 'video')} are missing from "
+            f"{name_some(sorted(set(missing.values())))}: {name_some(missing, 10)}."
+        )
+        remedy = "Add their features, or leave them out with --skip-missing."
+        if len(missing) == len(everyone):
+            raise EventcapError(f"{fault} Are these the features of these annotations?")
+        if skip_missing:
+            warn(f"{fault} They are left out, and listed in the manifest.")
+            return missing
+        present = next((name for name in everyone if name not in self._missing), None)
+        if present is None or not all(map(self._speech.of, missing)):
+            raise EventcapError(f"{fault} {remedy}")
+        refuse("missing-features", f"{fault} With only speech, their frames are blank.", remedy)
+        self._reader.read(present, Counter())  # for the width
+        return {}
+
+    def check_labels(self, ids: list[str]) -> None:
+        """Check every annotation before the first feature is read, which may be hours before the last."""
+        found = defaultdict(list)
+        for name in ids:
+            self.references(name, repairs := Counter[str]())
+            if repairs["videos_with_speech"]:
+                found["copied" if repairs["videos_captions_spoken"] else "described"].append(name)
+            # Blank frames are made to fit the duration, so only real features can be out of step with it.
+            if self._reader_of(name) and (
+                repairs["durations_from_events"] or repairs["durations_from_speech"]
+            ):
+                found["guessed"].append(name)
+        if guessed := found["guessed"]:
+            refuse(
+                "missing-durations",
+                f"There is no duration for {counted(len(guessed), 'video')}: {name_some(guessed)}. If a "
+                "video runs on after its last event or phrase, its labels lie on the wrong frames.",
+                "Give each video's `duration` in the annotations, or use features from `eventcap extract`.",
             )
-            self._reader.read(next(name for name in ids if name not in missing), Counter())  # for the width
-        missing = {name: source for name, source in missing.items() if name not in self._speech_only}
-        _report_matching(missing, self._reader.respelled(), len(self._collected.last_piece), skip_missing)
-        return missing
+        if len(copied := found["copied"]) > _MOST_SPOKEN_SHARE * (len(copied) + len(found["described"])):
+            refuse(
+                "speech-as-captions",
+                f"The captions of {counted(len(copied), 'video')} repeat the speech, so a model would learn "
+                f"to copy what it hears: {name_some(copied)}.",
+                "If the annotations are subtitles, give them with --speech alone.",
+            )
 
     def sample(self, name: str, earlier: Shards | None) -> Sample:
-        repairs: Counter[str] = Counter({"videos_without_features": name in self._speech_only})
+        repairs: Counter[str] = Counter({"videos_without_features": name in self._missing})
         references, reader = self.references(name, repairs), self._reader_of(name)
         features = reader.read(name, repairs) if reader else None
         space = self._reader.feature_space(self._space_name) if self._reader else NO_FEATURES
@@ -348,48 +420,18 @@ class _Videos:
         return duration
 
     def _reader_of(self, name: str) -> FeatureReader | None:
-        return None if name in self._speech_only else self._reader
-
-
-def _report_matching(missing: dict[str, str], respelled: dict[str, str], total: int, skip: bool) -> None:
-    if missing:
-        sources = name_some(sorted(set(missing.values())))
-        fault = f"{len(missing):,} of {total:,} videos are missing from {sources}: {name_some(missing, 10)}."
-        if len(missing) == total:
-            raise EventcapError(f"{fault} Are these the features of these annotations?")
-        if not skip:
-            raise EventcapError(f"{fault} Add their features, or leave them out with --skip-missing.")
-        warn(f"{fault} They are left out, and listed in the manifest.")
-    if respelled:
-        ours, theirs = next(iter(respelled.items()))
-        say(
-            f"Matched {len(respelled):,} ids that the features spell differently, such as {ours} to {theirs}."
-        )
+        return None if name in self._missing else self._reader
 
 
 def _report(manifest: Manifest, out: Path, earlier: Shards | None) -> None:
-    totals = f"{manifest.videos:,} videos, {manifest.events:,} events and {manifest.captions:,} captions"
+    videos, events = counted(manifest.videos, "video"), counted(manifest.events, "event")
+    totals = f"{videos}, {events} and {counted(manifest.captions, 'caption')}"
     if earlier:
-        say(f"Added {manifest.videos - len(earlier):,} videos. {out} now holds {totals}.")
+        say(f"Added {counted(manifest.videos - len(earlier), 'video')}. {out} now holds {totals}.")
     else:
         space = manifest.feature_space
         features = f"with features from {space}" if space.width else "without features"
         say(f"Wrote {totals} to {out}, {features}.")
     for kind, meaning in REPAIRS.items():
         if kind in manifest.repairs:
-            say(f"  {manifest.repairs[kind]:,} {meaning}")
-    if 2 * manifest.repairs.get("videos_captions_spoken", 0) > manifest.repairs.get("videos_with_speech", 0):
-        warn(
-            "Most captions repeat the speech, so a model would learn to copy what it hears. "
-            "If the annotations are subtitles, give them with --speech instead."
-        )
-    if "durations_from_speech" in manifest.repairs and manifest.feature_space.width:
-        warn(
-            "Where a video runs on after its last phrase, its speech now lies on the wrong frames. "
-            "Give each video's duration in the annotations."
-        )
-    if "durations_from_events" in manifest.repairs:
-        warn(
-            "Where a video runs on after its last event, its events now lie on the wrong frames. "
-            "Give each video's duration in the annotations."
-        )
+            say(f"  {meaning[0].upper()}{meaning[1:]}: {manifest.repairs[kind]:,}")

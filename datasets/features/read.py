@@ -12,8 +12,8 @@ from typing import Self
 
 import numpy as np
 
-from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.refusals import refuse
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.files import FeatureStream, open_sources
 from eventcap.datasets.frames import Features, resample
@@ -112,7 +112,11 @@ def _as_sets(sources: list[FeatureStream], video_ids: list[str]) -> list[_Set]:
         else:
             sets.append(_Set(source, keys))
     if sets and unused:
-        warn(f"{name_some(each.label for each in unused)} holds none of the videos, and is not used.")
+        refuse(
+            "unused-features",
+            f"None of the videos is in {name_some(each.label for each in unused)}.",
+            "Check that the ids there are those of the annotations, or leave it out of --features.",
+        )
     return sets or [_Set(source, {}) for source in unused]
 
 

@@ -3,7 +3,6 @@
 No shard or index is rewritten. Only the table, the summary and the manifest are made anew.
 """
 
-import filecmp
 import hashlib
 import os
 import shutil
@@ -24,6 +23,7 @@ from eventcap.datasets.shards.manifest import (
     TABLE_FILE,
     Manifest,
     Shard,
+    leftovers,
     shard_files,
 )
 from eventcap.datasets.shards.read import Shards
@@ -44,11 +44,16 @@ def join_shards(
     if earlier is None:
         with new_folder(out, shard_files) as folder:
             return _join(parts, folder, None, references, skipped)
-    replaced = set(shard_files(out))
-    manifest = _join(parts, out, earlier, references, skipped)
-    for file in replaced - set(shard_files(out)):
+    _clear_leftovers(out)
+    try:
+        return _join(parts, out, earlier, references, skipped)
+    finally:
+        _clear_leftovers(out)
+
+
+def _clear_leftovers(folder: Path) -> None:
+    for file in leftovers(folder):
         file.unlink()
-    return manifest
 
 
 def _join(
@@ -113,11 +118,9 @@ def _numbered(name: str, first_shard: int) -> str:
 def _link(file: Path, target: Path) -> None:
     """Give a part's file its final name too. It keeps the old one, so that a killed join can run again."""
     if target.exists():
-        if not (target.samefile(file) or filecmp.cmp(file, target, shallow=False)):
-            raise EventcapError(
-                f"A new shard needs the name {target}, which the manifest does not list. Move that file away."
-            )
-        return
+        raise EventcapError(
+            f"A new shard needs the name {target}, which eventcap did not write. Move that file away."
+        )
     try:
         os.link(file, target)
     except OSError:  # some file systems have no hard links

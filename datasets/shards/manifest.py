@@ -1,6 +1,8 @@
 """The manifest: what a folder of shards holds, and the size and checksum of each of its files."""
 
 import io
+import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -19,6 +21,14 @@ SUMMARY_FILE = "summary.json"
 FORMAT_VERSION = 2
 
 _MOST_BYTES = 10**8
+# The name of each kind of file that `prepare` writes, then a line break and the file's first bytes.
+_OWN_FILE = re.compile(
+    rb"""shard-\d{6,}\.tar \n \d{6,}-000000\.npy\0
+    | index(-\d{6,})?\.jsonl \n \{"id":
+    | summary(-\d{6,})?\.json \n \{"captions":
+    | table(-\d{6,})?\.bin \n""",
+    re.VERBOSE,
+)
 
 
 class Shard(StoredFile):
@@ -68,8 +78,26 @@ def read_manifest(folder: Folder) -> Manifest:
 
 def shard_files(folder: Path) -> list[Path]:
     """The files that `prepare` wrote in a folder: none, unless it has a readable manifest."""
+    listed = _listed_files(folder)
+    return [*listed, *leftovers(folder)] if listed else []
+
+
+def leftovers(folder: Path) -> list[Path]:
+    """The files of `prepare` that the manifest does not list: an append replaced them, or was killed."""
+    listed = _listed_files(folder)
+    return list(filter(_is_own, set(folder.iterdir()) - listed)) if listed else []
+
+
+def _listed_files(folder: Path) -> set[Path]:
     try:
         manifest = read_manifest(LocalFolder(folder))
     except EventcapError:
-        return []
-    return [folder / name for name in (MANIFEST_FILE, *(file.name for file in manifest.files))]
+        return set()
+    return {folder / name for name in (MANIFEST_FILE, *(file.name for file in manifest.files))}
+
+
+def _is_own(path: Path) -> bool:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return bool(_OWN_FILE.match(os.fsencode(path.name) + b"\n" + file.read(100)))

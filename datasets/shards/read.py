@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from eventcap.core.distributed.parts import require_all_parts
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
 from eventcap.core.types import Annotations, AnyPath, FeatureSpace
 from eventcap.datasets.frames import Features
 from eventcap.datasets.ids import Spellings
@@ -320,7 +320,8 @@ def _require_counts(folder: Folder, counts: dict[str, tuple[int, int]]) -> None:
     """`counts` holds what the manifest states and what was found, by name."""
     for name, (stated, found) in counts.items():
         if stated != found:
-            raise _altered(folder, f"it counts {stated:,} {name}, and the index has {found:,}")
+            count = counted(stated, name.removesuffix("s"), name)
+            raise _altered(folder, f"it counts {count}, and the index has {found:,}")
 
 
 def _altered(folder: Folder, fault: str) -> EventcapError:

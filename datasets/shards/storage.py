@@ -10,7 +10,7 @@ from typing import Annotated, BinaryIO
 
 from pydantic import Field, PositiveInt
 
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
 from eventcap.core.settings import Settings
 
 CHUNK_BYTES = 8 * 2**20
@@ -74,8 +74,8 @@ class Folder(ABC):
             size = self.size(file.name)
         except FileNotFoundError:
             raise self.damaged(file.name, "missing") from None
-        if size not in (None, file.size):
-            fault = f"truncated or altered: it has {size:,} bytes, not {file.size:,}"
+        if size is not None and size != file.size:
+            fault = f"truncated or altered: it has {counted(size, 'byte')}, not {file.size:,}"
             raise self.damaged(file.name, fault)
 
     def check_content(self, file: StoredFile, copy: BinaryIO | None = None) -> None:

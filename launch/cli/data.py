@@ -44,12 +44,13 @@ def prepare(
     part: PartFlag = "1/1",
     append: bool = False,
     overwrite: bool = False,
+    accept: AcceptFlag = (),
 ) -> None:
     """Turn annotations, features and speech into WebDataset shards.
 
     Args:
-        annotations: JSON, JSON Lines, CSV, .xlsx, subtitles, or a folder of them. Those about the same videos
-            become several references. Without any, the text that came with the features is used.
+        annotations: JSON, JSON Lines, CSV, .xlsx, Parquet, subtitles, or a folder of them. Those about the
+            same videos become several references. Without any, the text that came with the features is used.
         features: HDF5 or .npz files, folders of .npy, .npz, .pt or .pth files, or WebDataset tars of .npy by
             path, URL or brace pattern. Several kinds of features are joined along the width.
         speech: Timed transcripts in JSON, SRT or WebVTT, or folders of them. They make --features optional.
@@ -81,6 +82,7 @@ def prepare(
         part=part,
         append=append,
         overwrite=overwrite,
+        accept=accept,
     )
 
 

@@ -18,6 +18,7 @@ from eventcap.core.types import Event, Extraction, Video
 from eventcap.datasets.annotations.read import read_annotations
 from eventcap.datasets.ids import match_ids
 from eventcap.datasets.shards.read import Shards
+from eventcap.launch.cli import main
 
 AWKWARD_IDS = ["my_clip-1.v2", "a.b", "a.c", "-x", "dir/y", "../z", "猫"]
 
@@ -72,7 +73,7 @@ def test_repairs_are_counted(tmp_path, capsys):
         "captions_blank": 1,
         "captions_non_ascii": 1,
     }
-    assert "1 events ended past the duration" in capsys.readouterr().err
+    assert "Events ended past the duration, and were cut to it: 1" in capsys.readouterr().err
     assert list(Shards([out]).captions()) == ["un café 猫", "two lines"]
 
 
@@ -197,7 +198,18 @@ def test_extracted_features_bring_their_space_and_their_durations(tmp_path):
 def test_unknown_durations_and_untimed_captions_are_recorded(tmp_path, capsys):
     (tmp_path / "a.csv").write_text("video,caption,start,end\na,x,1,8\nb,first,,\nb,second,,\nc,,,\n")
     features = write_hdf5(tmp_path / "f.h5", random_features("abc"))
-    shards = Shards([out := eventcap.prepare(tmp_path / "a.csv", features=features, out=tmp_path / "shards")])
+    with pytest.raises(EventcapError, match=r"no duration for 1 video: a\..*--accept missing-durations"):
+        eventcap.prepare(tmp_path / "a.csv", features=features, out=(out := tmp_path / "shards"))
+    assert not out.exists()
+    main(
+        [
+            "prepare",
+            *map(str, [tmp_path / "a.csv", "--features", features, "--out", out]),
+            "--accept",
+            "missing-durations",
+        ]
+    )
+    shards = Shards([out])
     assert [shards.references(video)[0].video for video in range(3)] == [
         Video("a", 8, (Event(1, 8, ("x",)),)),
         Video("b", 1, (Event(0, 1, ("first", "second")),), clip=True),
@@ -241,6 +253,23 @@ def test_ids_match_only_when_unambiguous():
     for wanted, available in ((["a"], ["a.mp4", "a.avi"]), (["a.mp4", "a.avi"], ["a"])):
         with pytest.raises(EventcapError, match="ambiguous"):
             match_ids(wanted, available)
+
+
+folders = st.lists(st.sampled_from(["day1/", "day2/"]), max_size=3).map("".join)
+
+
+@given(folders, folders, st.sampled_from(["clip", "v_clip", "clip.mp4"]))
+def test_ids_may_differ_only_in_outer_folders(ours, theirs, name):
+    is_same = ours.endswith(theirs) or theirs.endswith(ours)
+    assert bool(match_ids([f"{ours}clip"], [theirs + name, "other"])) == is_same
+
+
+def test_shards_know_which_videos_they_share(tmp_path):
+    train, val = (
+        Shards([make_shards(tmp_path / name, dict.fromkeys(ids, entry()))])
+        for name, ids in {"train": ["v_abc", "day1/clip", "x"], "val": ["abc", "day2/clip", "x", "y"]}.items()
+    )
+    assert (val.shared_with(train), train.shared_with(val)) == (["abc", "x"], ["v_abc", "x"])
 
 
 def test_missing_features_are_an_error_or_are_left_out_and_recorded(tmp_path):

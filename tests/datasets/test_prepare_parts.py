@@ -89,7 +89,7 @@ def test_a_kill_while_the_work_is_deleted_leaves_none_to_resume(whole, prepare, 
 def test_a_run_is_not_resumed_with_another_choice_of_videos(prepare, tmp_path, monkeypatch):
     annotations = write_json(tmp_path / "more.json", {"heard": entry()} | VIDEOS)
     speech = write_json(tmp_path / "speech.json", {"heard": [{"start": 1, "end": 2, "text": "hello"}]})
-    interrupted(partial(prepare, annotations, speech=speech), monkeypatch)
+    interrupted(partial(prepare, annotations, speech=speech, accept=["missing-features"]), monkeypatch)
     out = prepare(annotations, speech=speech, skip_missing=True)
     assert [each.id for each in Shards([out]).entries] == list(VIDEOS)
 
