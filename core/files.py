@@ -9,41 +9,41 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import URL_PARTS, EventcapError
 
 MOST_BYTES = 10**9  # the size limit for a file that is read whole
 MOST_NESTING = 32
 
-_NOT_TEXT = {
-    b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
-    b"\xd0\xcf\x11\xe0": "a workbook. Save the sheet as CSV",
-    b"\x1f\x8b": "compressed. Unpack it first",
-    b"\x89HDF": "an HDF5 file, not JSON or other text",
-}
 
-
-def read_text(path: Path) -> str:
-    """Decode UTF-8, -16 or -32, with or without a byte-order mark. Every line ends in a plain \\n."""
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
             content = b"" if size > MOST_BYTES else file.read(size or MOST_BYTES + 1)
     except OSError as error:
-        raise EventcapError(f"Cannot read {path}: {error.strerror}.") from None
+        is_url = URL_PARTS.match(path.as_posix())
+        cause = "it is a URL, and only a local file is read here. Download it" if is_url else error.strerror
+        raise EventcapError(f"Cannot read {path}: {cause}.") from None
     if max(size, len(content)) > MOST_BYTES:
         raise EventcapError(f"{path} is larger than the limit of {MOST_BYTES / 1e9:g} GB. Split it up.")
-    for signature, kind in _NOT_TEXT.items():
-        if content.startswith(signature):
-            raise EventcapError(f"{path} is {kind}.")
+    return content
+
+
+def decode(content: bytes, source: object, first_line: int = 1) -> str:
+    """Decode UTF-8, -16 or -32, with or without a byte-order mark. Every line ends in a plain \\n."""
     try:
-        text = content.decode(json.detect_encoding(content))
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
-        # Legacy code pages cannot be told apart, and a wrong guess would garble captions unseen.
-        line = content.count(b"\n", 0, error.start) + 1
+        line = first_line + content.count(b"\n", 0, error.start)
         raise EventcapError(
-            f"{path} is not text in UTF-8 or UTF-16, from line {line} on. Save it with the encoding UTF-8."
+            f"{source} is not text but binary data, as a compressed file or a workbook is. Give plain text."
+            if b"\0" in content
+            else f"{source} is not text in UTF-8 or UTF-16, from line {line} on. Save it as UTF-8."
         ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    return decode(read_bytes(path), path)
 
 
 def read_json(path: Path) -> Any:

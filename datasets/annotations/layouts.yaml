@@ -31,6 +31,7 @@ layouts:
     when: "*|[?timestamps || sentences && type(sentences[0]) != 'object']"
     id: _key || _value
     times: timestamps
+    model_labelled: model_labelled || confidences != null  # a model gave the times, as in `align`'s files
     unique: true
   chapters_by_time:  # {id: {"chapters": {"00:01:10": title}}}
     when: "[@, *][] | [?type(chapters) == 'object' && type(values(chapters)[0]) == 'string']"

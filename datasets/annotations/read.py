@@ -1,5 +1,6 @@
 """Reading annotations and predictions as they are, in any layout. `repair` makes them fit to train on."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any, Literal, get_args
 from eventcap.core.console import say, warn
 from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.refusals import refuse
 from eventcap.core.types import Annotations
 from eventcap.datasets.annotations.doubts import Ambiguous, advice, unused_fields
 from eventcap.datasets.annotations.fields import Located, find_records
@@ -17,6 +19,7 @@ from eventcap.datasets.annotations.layout import Layout, built_in_layouts, names
 from eventcap.datasets.annotations.record import RawVideo, merge_pieces
 from eventcap.datasets.annotations.sources import (
     Batch,
+    content_batches,
     file_batches,
     id_from_name,
     label_files,
@@ -48,14 +51,31 @@ class Request:
 def read_annotations(
     path: Path, split: str | None = None, split_flag: str = "--split", layout: Path | None = None
 ) -> Annotations:
+    return {video.id: video.video() for video in read_references(path, split, split_flag, layout)}
+
+
+def read_references(
+    path: Path, split: str | None = None, split_flag: str = "--split", layout: Path | None = None
+) -> list[RawVideo]:
     """Read a file to score against. Times, order and text stay exactly as annotated."""
     whole = read_whole(path, Request(layout=layout, layout_is_optional=True))
     videos = list(take_split(whole, path, split, split_flag, read_whole))
     if untimed := [video.id for video in videos if video.untimed]:
         warn_untimed(path, untimed)
-    if unmeasured := [video.id for video in videos if video.events and video.duration is None]:
-        warn(f"{path} has no duration for {name_some(unmeasured)}. Each is taken to end with its last event.")
-    return {video.id: video.video() for video in videos}
+    unmeasured = [video for video in videos if video.events and video.duration is None]
+    if endless := [video.id for video in unmeasured if any(each.end == math.inf for each in video.events)]:
+        refuse(
+            "missing-durations",
+            f"{path} has neither ends nor a duration for {name_some(endless)}, "
+            "so each one's last event is given the mean length of the others.",
+            "Add the ends or the durations, or give shards prepared with features from `extract`.",
+        )
+    elif unmeasured:
+        warn(
+            f"{path} has no duration for {name_some(video.id for video in unmeasured)}. The simple rivals "
+            "take each to end with its last event, which flatters them. The predictions' scores need none."
+        )
+    return videos
 
 
 def warn_untimed(source: object, video_ids: list[str]) -> None:
@@ -85,11 +105,20 @@ def read_videos(
 
 
 def read_whole(path: Path, request: Request = Request()) -> list[RawVideo]:
-    pieces = defaultdict(list)
-    for piece in _Reader(request).read(path):
-        pieces[piece.id].append(piece)
-    with naming(path):
-        return [merge_pieces(each, limited=not request.predictions) for each in pieces.values()]
+    return _merged(_Reader(request).read(path), path, request)
+
+
+def read_content(content: bytes, name: str, video_id: str, request: Request = Request()) -> list[RawVideo]:
+    """Read a file that is in memory, and may be empty. `video_id` is for records that name no video."""
+    return _merged(_Reader(request).read_content(content, Path(name), video_id), name, request)
+
+
+def _merged(pieces: Iterable[RawVideo], source: object, request: Request) -> list[RawVideo]:
+    by_id = defaultdict(list)
+    for piece in pieces:
+        by_id[piece.id].append(piece)
+    with naming(source):
+        return [merge_pieces(each, limited=not request.predictions) for each in by_id.values()]
 
 
 class _Reader:
@@ -120,6 +149,9 @@ class _Reader:
         if (first := next(videos, None)) is None:
             raise EventcapError(f"{source}: it lists no videos.")
         yield from chain([first], videos)
+
+    def read_content(self, content: bytes, name: Path, video_id: str) -> Iterator[RawVideo]:
+        return self._videos(name, content_batches(content, name, self._layouts), video_id)
 
     def _folder(self, folder: Path) -> Iterator[RawVideo]:
         found_in: dict[str, Path] = {}

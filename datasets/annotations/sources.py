@@ -1,6 +1,6 @@
 """From files, folders and iterables to batches of parsed content, which a layout then reads."""
 
-import json
+import io
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from eventcap.core.console import say
-from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.files import parse_json, read_text
+from eventcap.core.errors import EventcapError, counted, name_some
+from eventcap.core.files import decode, parse_json, read_bytes
 from eventcap.datasets.annotations import tables
 from eventcap.datasets.annotations.cues import has_cues, read_cues
 from eventcap.datasets.annotations.layout import Layout
+from eventcap.datasets.annotations.names import SUBTITLE_SUFFIXES, refused_by_kind, split_language
 from eventcap.datasets.ids import VIDEO_EXTENSIONS
 
 _BATCH = 2_000  # records of a stream that are held at once
 _STREAMED_FROM = 2**20  # bytes of JSON Lines
-_LABEL_FILES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".srt", ".vtt", ".xlsx")
+_LABEL_FILES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".xlsx", ".parquet", *SUBTITLE_SUFFIXES)
 # A line may stand above the JSON, so that JSON under a comment is refused as JSON and not as a table.
 _JSON = re.compile(r'\s*+(.*\n\s*+)?(\{\s*(["\'}]|$)|\[\s*([\[\]{"]|$))')
 _JSON_LINES = re.compile(r"\s*\{.*\}[^\S\n]*\n\s*\{")
@@ -44,14 +45,16 @@ def label_files(folder: Path) -> list[Path]:
         if not any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)
     ]
     if others := [file.name for file in files if file.suffix.lower() not in _LABEL_FILES + VIDEO_EXTENSIONS]:
-        say(f"Skipped {len(others):,} files in {folder} that are no label files: {name_some(others)}.")
+        say(f"Skipped {counted(len(others), 'file')} of other kinds in {folder}: {name_some(others)}.")
     return [file for file in files if file.suffix.lower() in _LABEL_FILES]
 
 
 def id_from_name(name: Path) -> str:
     """A label file is named after its video, perhaps with yt-dlp's `.info` or the subtitles' language."""
-    ending = r"\.[a-z]{2}(-[A-Za-z]+)?$" if name.suffix.lower() in (".srt", ".vtt") else r"\.info$"
-    return re.sub(ending, "", name.with_suffix("").as_posix())
+    stem = name.with_suffix("").as_posix()
+    return (
+        split_language(stem).video if name.suffix.lower() in SUBTITLE_SUFFIXES else stem.removesuffix(".info")
+    )
 
 
 def record_batches(records: Iterable[Any]) -> Iterator[Batch]:
@@ -64,14 +67,24 @@ def record_batches(records: Iterable[Any]) -> Iterator[Batch]:
 
 def file_batches(path: Path, layouts: list[Layout]) -> Iterable[Batch]:
     """Parse a file by what it holds, whatever its name. `layouts` are those that it may have."""
-    if encoding := _encoding_of_long_json_lines(path):
-        return record_batches(_stream_json_lines(path, encoding))
+    if path.suffix.lower() == ".parquet" and path.is_file():
+        return record_batches(_parquet_rows(path, path))
+    if _is_long_json_lines(path):
+        return record_batches(_stream_json_lines(path))
+    with refused_by_kind(path):
+        return content_batches(read_bytes(path), path, layouts)
+
+
+def content_batches(content: bytes, path: Path, layouts: list[Layout]) -> Iterable[Batch]:
+    """As `file_batches`, for a file that is already in memory."""
     columns = {name for layout in layouts if layout.when is None for name in layout.names()} | {"file_list"}
-    if path.is_file() and zipfile.is_zipfile(path):
+    if path.suffix.lower() == ".parquet":
+        return record_batches(_parquet_rows(io.BytesIO(content), path))
+    if zipfile.is_zipfile(file := io.BytesIO(content)):
         with naming(path):
-            text = tables.workbook_as_text(path, columns)
+            text = tables.workbook_as_text(file, columns)
     else:
-        text = read_text(path)
+        text = decode(content, path)
     if not text.strip():
         return []
     if _JSON.match(text) and not all(layout.pattern for layout in layouts):
@@ -87,7 +100,7 @@ def naming(source: object) -> Iterator[None]:
     try:
         yield
     except EventcapError as error:
-        raise EventcapError(f"{source}: {error}.") from None
+        raise EventcapError(f"{source}: {str(error).removesuffix('.')}.") from None
 
 
 def _parse_text(text: str, layouts: list[Layout], columns: set[str]) -> Batch:
@@ -122,24 +135,30 @@ def _matching_lines(layout: Layout, lines: list[str]) -> int:
     return matching if 2 * matching >= len(needed) else 0
 
 
-def _encoding_of_long_json_lines(path: Path) -> str | None:
-    with suppress(OSError):  # `read_text` reports the fault
-        if path.stat().st_size > _STREAMED_FROM:
-            with path.open("rb") as file:
-                head = file.read(_STREAMED_FROM)
-            encoding = json.detect_encoding(head)
-            return encoding if _JSON_LINES.match(head.decode(encoding, "replace")) else None
-    return None
+def _parquet_rows(file: Path | io.BytesIO, path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet  # slow to import, and seldom needed
 
-
-def _stream_json_lines(path: Path, encoding: str) -> Iterator[Any]:
     try:
-        with path.open(encoding=encoding) as lines:
-            yield from _json_lines(lines, path)
-    except UnicodeError:
-        raise EventcapError(
-            f"{path} is not text in UTF-8 or UTF-16. Save it with the encoding UTF-8."
-        ) from None
+        with pyarrow.parquet.ParquetFile(file) as table:
+            # pandas stores the numbers of its rows as a column.
+            names = [name for name in table.schema_arrow.names if not name.startswith("__index_level_")]
+            for rows in table.iter_batches(_BATCH, columns=names):
+                yield from rows.to_pylist()
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise EventcapError(f"Cannot read {path} as Parquet. Copy or save it again: {error}") from None
+
+
+def _is_long_json_lines(path: Path) -> bool:
+    with suppress(OSError):  # `read_bytes` reports the fault
+        if path.stat().st_size > _STREAMED_FROM:
+            with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+                return bool(_JSON_LINES.match(file.read(_STREAMED_FROM)))
+    return False
+
+
+def _stream_json_lines(path: Path) -> Iterator[Any]:
+    with path.open("rb") as file:
+        yield from _json_lines((decode(line, path, number) for number, line in enumerate(file, 1)), path)
 
 
 def _json_lines(lines: Iterable[str], path: Path) -> Iterator[Any]:

@@ -2,10 +2,12 @@
 
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from eventcap.core.console import say, warn
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import EventcapError, counted, name_some
+from eventcap.core.refusals import refuse
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.ids import loose_id, match_ids
 
@@ -23,12 +25,13 @@ def take_split(
     listing = split and (Path(split) if Path(split).is_file() else _list_beside(path, split))
     listed = [video.id for video in read(listing)] if listing else []
     stems = set(map(loose_id, listed))
-    own: set[str] = set()
-    unassigned: list[str] = []
-    candidates, has_captions = [], False
+    beside = [name for name in ("train", "val", "test") if _list_beside(path, name)]
+    own, clips = set[str](), set[str]()
+    unassigned, candidates = list[str](), list[RawVideo]()
     for video in videos:
         own.add(name := _plain(video.split or ""))
-        has_captions = has_captions or bool(video.captions)
+        if beside and video.captions:
+            clips.add(loose_id(video.id))
         if split is None or name == _plain(split):
             yield video
             continue
@@ -37,10 +40,12 @@ def take_split(
         if listing and loose_id(video.id) in stems:
             candidates.append(video)
 
-    known = sorted(own - {""}) or (_lists_beside(path) if split or has_captions else [])
+    known = sorted(own - {""})
     if split is None:
-        if len(known) > 1:
-            warn(f"Taking the splits {name_some(known)} of {path} together. Choose one with {flag}.")
+        merged = known or [name for name in beside if clips and clips & _ids_beside(path, name, read)]
+        if len(merged) > 1:
+            fault = f"{path} holds the splits {name_some(merged)}, which would be mixed."
+            refuse("merged-splits", fault, f"Choose one with {flag}.")
     elif _plain(split) in own:
         if unassigned:
             warn(
@@ -49,6 +54,7 @@ def take_split(
     elif listing:
         yield from _take_listed(candidates, path, listing, listed)
     else:
+        known = known or beside
         remedy = f"Give {flag} one of {name_some(known)}" if known else f"Leave out {flag} {split}"
         fault = f"no split '{split}'" if known else "no splits"
         raise EventcapError(f"{path} has {fault}. {remedy}, or give it a file that lists the videos.")
@@ -59,8 +65,12 @@ def _plain(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().strip(". \t")
 
 
-def _lists_beside(path: Path) -> list[str]:
-    return [name for name in ("train", "val", "test") if _list_beside(path, name)]
+def _ids_beside(path: Path, name: str, read: Callable[[Path], list[RawVideo]]) -> set[str]:
+    """A train.txt beside the annotations may also be something else, and then it lists no videos."""
+    with suppress(EventcapError):
+        if (listing := _list_beside(path, name)) and listing != path:
+            return {loose_id(video.id) for video in read(listing)}
+    return set()
 
 
 def _list_beside(path: Path, name: str) -> Path | None:
@@ -74,7 +84,7 @@ def _take_listed(videos: list[RawVideo], path: Path, listing: Path, listed: list
     if not matches:
         raise EventcapError(f"None of the videos that {listing} lists ({name_some(listed, 3)}) is in {path}.")
     if absent := [video_id for video_id in listed if video_id not in matches]:
-        warn(f"{path} lacks {len(absent):,} of the {len(listed):,} videos in {listing}: {name_some(absent)}.")
-    say(f"Taking the {len(matches):,} videos of {path} that {listing} lists.")
+        warn(f"{path} lacks {counted(len(absent), 'video')} that {listing} lists: {name_some(absent)}.")
+    say(f"Taking the {counted(len(matches), 'video')} of {path} that {listing} lists.")
     chosen = set(matches.values())
     return [video for video in videos if video.id in chosen]

@@ -7,7 +7,6 @@ import re
 import warnings
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from eventcap.core.console import say
@@ -104,13 +103,13 @@ def read_lines(text: str, layout: Layout) -> list[Record]:
     return records
 
 
-def workbook_as_text(path: Path, expected: set[str]) -> str:
+def workbook_as_text(file: io.BytesIO, expected: set[str]) -> str:
     """The sheet that has a header, as tab-separated text."""
     import openpyxl  # slow to import, and seldom needed
 
     sheets = {}
     try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"):
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
                 sheet.reset_dimensions()  # some programs state too few rows
                 rows = (map(_cell_text, row) for row in sheet.iter_rows())

@@ -44,7 +44,10 @@ def repeats(video: Video, speech: Speech) -> bool:
     spoken = _runs([word for phrase in speech for word in tokenize(phrase.sentence)], _COPIED_RUN)
     captions = (tokenize(text) for event in video.events for text in event.captions)
     written = {run for words in captions for run in _runs(words, _COPIED_RUN)}
-    return 2 * len(written & spoken) > len(written)
+    # Cues that are too short for a run give themselves away by starting with their phrase.
+    phrases = {(phrase.start, *tokenize(phrase.sentence)) for phrase in speech}
+    copies = sum((each.start, *tokenize(text)) in phrases for each in video.events for text in each.captions)
+    return 2 * len(written & spoken) > len(written) or 2 * copies > len(video.events)
 
 
 def _goes_on(sentence: Event, next_start: float) -> bool:

@@ -1,6 +1,7 @@
 """Every annotation format, as its makers publish it and as people save it."""
 
 import csv
+import gzip
 import io
 import json
 import os
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from eventcap import EventcapError
 from eventcap.core.files import MOST_BYTES, MOST_NESTING
+from eventcap.core.refusals import accepting
 from eventcap.core.types import Event, Video
 from eventcap.datasets.annotations.read import read_annotations, read_videos
 from eventcap.datasets.annotations.record import MOST_EVENTS, RawVideo
@@ -139,7 +141,7 @@ def test_what_is_no_time(text):
         ('{"video": "a", "caption": "x"}\n{"video": "b",\n', "Line 2 of .* is not valid JSON"),
         ('{"video": "a", "caption": [1]}', "row 1.*should be text"),
         (TABLE.replace("猫", "x").encode("cp1252"), "not text in UTF-8 or UTF-16, from line 3"),
-        (b"PK\x03\x04", "workbook"),
+        (gzip.compress(TABLE.encode()), "not text but binary data"),
         (TGIF + "tumblr_d\ta bird\n", "line 5 does not have the form"),
         ([*VATEX, *VATEX], "more than once"),
         ([*VATEX, {"videoID": "b"}], "video b has no 'enCap'"),
@@ -206,10 +208,10 @@ def test_tgif_and_its_split_lists(save, capsys):
     path = save(TGIF)
     save(f"{GIFS[2]}\r\n{GIFS[0]}\r\nhttps://example.org/gone.gif\r\n", name="splits/train.txt")
     test = save(GIFS[1], name="splits/test.txt")
-    assert captions(path) == expected
-    assert "Taking the splits train, test" in capsys.readouterr().err
+    with pytest.raises(EventcapError, match="holds the splits train, test"):
+        captions(path)
     assert list(captions(path, split="train")) == ["tumblr_a_400", "tumblr_c_400"]
-    assert "lacks 1 of the 3 videos" in capsys.readouterr().err
+    assert "lacks 1 video that" in capsys.readouterr().err
     assert list(captions(path, split=str(test))) == ["tumblr_b_400"]
     assert captions(test) == {"tumblr_b_400": ()}
     with pytest.raises(EventcapError, match=r"no split 'val'.*one of train, test"):
@@ -225,9 +227,26 @@ def test_a_split_by_column_or_by_any_list_of_ids(save):
         read_annotations(path, str(save(["c"], name="ids.json")))
 
 
-def test_the_warning_about_splits_names_the_flag_in_use(save, capsys):
-    read_annotations(save(msrvtt({"a": ["x"], "b": ["y"]}, {"b": "test"})), split_flag="--train-split")
-    assert "Choose one with --train-split" in capsys.readouterr().err
+def test_splits_are_mixed_only_for_a_user_who_accepts_it(save):
+    table = save("video,caption,split\na,x,train\nb,y,val\nc,z,test")
+    with pytest.raises(EventcapError, match=r"splits test, train, val.*with --split.*--accept merged-splits"):
+        captions(table)
+    with accepting("merged-splits"):
+        assert list(captions(table)) == ["a", "b", "c"]
+    with pytest.raises(EventcapError, match="Choose one with --train-split"):
+        read_annotations(save(msrvtt({"a": ["x"], "b": ["y"]}, {"b": "test"})), split_flag="--train-split")
+
+
+def test_lists_beside_a_file_of_one_split_are_no_reason_to_refuse_it(save):
+    save("a\ta cat\n", name="train.txt"), save("b\n", name="val.txt"), save("My notes.", name="test.txt")
+    assert captions(save("video,caption\na,x\n")) == {"a": ("x",)}
+
+
+def test_references_need_a_duration_only_if_their_last_event_has_no_end(save):
+    assert read_annotations(save("video,start,end,caption\na,1,2,x\n"))["a"].events[0].end == 2
+    assert read_annotations(save("video,start,video_duration,caption\na,1,9,x\n"))["a"].events[0].end == 9
+    with pytest.raises(EventcapError, match=r"neither ends nor a duration for a.*missing-durations"):
+        read_annotations(save("video,start,caption\na,1,x\n"))
 
 
 def test_a_forced_format_wins_or_says_what_is_missing(save):

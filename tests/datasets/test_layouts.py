@@ -287,8 +287,8 @@ def test_a_models_captions_are_annotations_and_are_marked(save, tmp_path):
     assert (video.duration, video.model_labelled, events(path)) == (61, True, TEA)
     assert is_own_predictions(path)
     entry = SAMPLES["seconds beside a frame rate"]["tea"]
-    drafts = save({"a": entry | {"model_labelled": True}, "b": entry})
-    assert [video.model_labelled for video in read_whole(drafts)] == [True, False]
+    drafts = save({"a": entry | {"model_labelled": True}, "b": entry, "c": entry | {"confidences": [1, 1]}})
+    assert [video.model_labelled for video in read_whole(drafts)] == [True, False, True]
 
 
 def test_json_lines_are_streamed_and_far_rows_come_as_pieces(save):
