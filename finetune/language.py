@@ -13,6 +13,7 @@ from torch import nn
 from eventcap.core.distributed.world import World
 from eventcap.core.types import Event
 from eventcap.datasets.frames import Features
+from eventcap.datasets.sampling.caption_lengths import report_cut_captions
 from eventcap.datasets.sampling.feed import BatchKind, Feed
 from eventcap.datasets.sampling.mixture import Data, Source
 from eventcap.datasets.sampling.order import Draw
@@ -22,7 +23,7 @@ from eventcap.datasets.speech.narration import without_target
 from eventcap.models.folder import save_model
 from eventcap.models.language.model import LanguageModel
 from eventcap.models.language.rows import IGNORED, Row, Rows
-from eventcap.training.settings import LoopSettings
+from eventcap.pretrain.settings import MaskedLoopSettings
 from eventcap.training.task import Batch, ForwardPass, ParameterGroup, Task
 
 _LOSS = "language"
@@ -34,12 +35,17 @@ _SENTENCES_AN_EPOCH = 16
 class LanguageCaptioning(Task[Rows]):
     """Each row is one caption of one event."""
 
-    def __init__(self, model: LanguageModel, data: Data, settings: LoopSettings, seed: int) -> None:
+    def __init__(self, model: LanguageModel, data: Data, settings: MaskedLoopSettings, seed: int) -> None:
         self._model, self._captioner, self._data = model, model.captioner, data
         self.module, self.loss_weights = model.captioner.network, {_LOSS: 1.0}
         self.best_by = "loss" if data.val else None
         kinds = [BatchKind(_LOSS, 1, self._rows_a_video)]
         self._feed = Feed(data.train, kinds, seed=seed, steps=settings.steps, batch_size=settings.batch_size)
+        language = self._captioner.settings
+        self._pretrained_rate = language.learning_rate * settings.language_rate_factor
+        report_cut_captions(
+            data.train, self._captioner.tokenizer.encode, language.max_tokens, "language.max_tokens"
+        )
 
     def batch(self, step: int, rows: range) -> Batch[Rows]:
         _, number, draws = self._feed.draw(step, rows)
@@ -61,7 +67,12 @@ class LanguageCaptioning(Task[Rows]):
             reduction="sum",
             label_smoothing=self._captioner.settings.label_smoothing,
         )
-        return ForwardPass({_LOSS: loss}, {"encoder_states": encoded.states, "token_logits": logits})
+        outputs = {
+            "encoder_states": encoded.states,
+            "encoder_mask": encoded.attention_mask,
+            "token_logits": logits,
+        }
+        return ForwardPass({_LOSS: loss}, outputs)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         network, settings = self._captioner.network, self._captioner.settings
@@ -69,7 +80,7 @@ class LanguageCaptioning(Task[Rows]):
         pretrained = [w for w in network.pretrained.parameters() if all(w is not each for each in frozen)]
         return [
             ParameterGroup(network.new_weights()),
-            ParameterGroup(pretrained, settings.learning_rate),
+            ParameterGroup(pretrained, self._pretrained_rate),
             ParameterGroup(frozen, 0),
         ]
 

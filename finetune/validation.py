@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from eventcap.core.console import warn
 from eventcap.core.distributed.world import World, join_world
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.refusals import refuse
 from eventcap.core.types import Annotations, Event, Prediction, Predictions
 from eventcap.datasets.shards.read import Shards
 from eventcap.evaluation.metrics.detection import DESCRIPTIVE_NAMES, DETECTION_NAMES
@@ -114,9 +115,11 @@ def make_validator(val: Shards | None, job: Job, settings: FinetuneSettings) -> 
     validator = Validator(val, job, settings.meteor, settings.best_by)
     validator.check_java()
     if validator.picks_by_constant:
-        warn(
+        refuse(
+            "constant-score",
             f"--best-by {validator.best_by} is the same at every step when the spans are given, so the last "
-            "model is kept. For a new run, choose a caption score such as cider."
+            "model is kept.",
+            "Choose a caption score such as cider.",
         )
     if job == "both" and not validator.scores_captions:
         warn(f"--val {val.label} has no captions, so only detection is scored on it.")

@@ -14,12 +14,14 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveFloat, PrivateAttr, model_validator
 
 from eventcap.core.console import say
-from eventcap.core.errors import EventcapError, check_format_version, name_some
+from eventcap.core.errors import EventcapError, check_format_version, counted, name_some
+from eventcap.core.locations import Location
+from eventcap.core.refusals import Case
 from eventcap.core.settings import Settings, flatten, nest
 from eventcap.core.settings_file import parse_yaml, read_settings_file
 from eventcap.core.store.addresses import VersionAddress, is_address, parse_address
 from eventcap.core.store.client import default_store_of
-from eventcap.core.types import AnyPath, as_location
+from eventcap.core.types import AnyPath
 from eventcap.finetune.settings import FinetuneSettings
 from eventcap.models.folder import find_model, load_start
 from eventcap.models.language.settings import LanguageSettings
@@ -72,6 +74,7 @@ class Config(Settings):
     use_speech: bool = True  # whether the networks hear the speech, if the training shards have any
     ignore_feature_space: bool = False
     new_feature_space: bool = False
+    accept: list[Case] = Field(default_factory=list)  # the refusals to go on despite, as with --accept
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     model: ModelSettings = ModelSettings()
     language: LanguageSettings = LanguageSettings()
@@ -124,7 +127,8 @@ class Config(Settings):
     def _check_combination(self) -> Self:
         if self.weights is not None and len(self.weights) != len(self.train):
             raise ValueError(
-                f"--weights has {len(self.weights)} numbers, for the {len(self.train)} sources in --train"
+                f"--weights has {counted(len(self.weights), 'number')}, "
+                f"for the {counted(len(self.train), 'source')} in --train"
             )
         if self.concept_model and self.train_concepts:
             raise ValueError("--concepts trains a concept model and --concept-model names one, so give one")
@@ -145,24 +149,25 @@ def load_config(
     file: AnyPath | None = None,
     settings: Mapping[str, object] | None = None,
     out: AnyPath | None = None,
+    accept: Sequence[Case] = (),
 ) -> Config:
     """Put a config together. `settings` holds single values by dotted name, such as "pretrain.lambda".
 
     With `init`, the preset and the network's settings default to that model's. `out` is the run folder
     that the config is for. If it holds a run, that run's settings take the preset's place, and an alias
-    resolves to the same version as when the run began.
+    resolves to the same version as when the run began. `accept` names the refusals to go on despite.
     """
     given = _read_file(Path(file)) if file is not None else {}
-    sources = [str(each) for each in ([train] if isinstance(train, str | PathLike) else train)]
-    chosen = {"train": sources or None, "val": val and str(val), "init": init, "preset": preset}
+    sources = [os.fspath(each) for each in ([train] if isinstance(train, str | PathLike) else train)]
+    chosen = {"train": sources or None, "val": val and os.fspath(val), "init": init, "preset": preset}
+    chosen["accept"] = accept or None
     given |= {key: value for key, value in chosen.items() if value is not None}
     given = _overridden(given, steps_over_epochs(settings or {}))
     run = None if out is None else Path(out)
     stored = _stored_run(run, given.get("preset")) if run else {}
     if not given.get("train", stored.get("train")):
         raise EventcapError("There is nothing to train on. Pass --train SHARDS.")
-    if isinstance(given.get("train"), str):
-        given["train"] = [given["train"]]
+    given |= {key: [given[key]] for key in ("train", "accept") if isinstance(given.get(key), str)}
 
     asked = {key: str(given[key]) for key in _MODELS if given.get(key)}
     with default_store_of(run):
@@ -247,8 +252,8 @@ def _with_absolute_paths(config: Config, versions: dict[str, str]) -> Config:
     """Make the config's paths absolute, so that the run's config.yaml works from any folder."""
     config = config.model_copy(
         update={
-            "train": [as_location(place) for place in config.train],
-            "val": config.val and as_location(config.val),
+            "train": [Location(place).absolute().given for place in config.train],
+            "val": config.val and Location(config.val).absolute().given,
             "init": config.init and _located(config.init),
             "concept_model": config.concept_model and _located(config.concept_model),
             "language_model": config.language_model and _folder_or_name(config.language_model),

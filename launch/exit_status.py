@@ -10,7 +10,7 @@ from typing import NoReturn
 from eventcap.core.console import record
 from eventcap.core.distributed.environment import Place, find_place
 from eventcap.core.distributed.stopping import RESUME_ME, stop_requests
-from eventcap.core.errors import EventcapError, RunStopped
+from eventcap.core.errors import EventcapError, RunStopped, hide_secrets
 from eventcap.launch.stages import TRAINING_COMMANDS
 
 FAILED = 1
@@ -42,9 +42,14 @@ def exit_status(arguments: Sequence[str]) -> Iterator[None]:
         except Exception as error:
             record("error", f"{type(error).__name__}: {error}")
             if place.size == 1:
+                sys.excepthook = lambda _, uncaught, __: _print_traceback(uncaught)
                 raise
-            traceback.print_exc()
+            _print_traceback(error)
             _exit(FAILED, place)
+
+
+def _print_traceback(error: BaseException) -> None:
+    sys.stderr.write(hide_secrets("".join(traceback.format_exception(error))))
 
 
 def _exit(status: int, place: Place) -> NoReturn:

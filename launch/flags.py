@@ -9,6 +9,7 @@ import tyro
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import read_json
+from eventcap.core.refusals import Case
 
 if TYPE_CHECKING:
     from eventcap.launch.config import Config
@@ -46,6 +47,8 @@ class TrainingFlags:
     """The run folder. The same command, run again, resumes there."""
     overwrite: bool = False
     """Delete a run with other settings in --out, or any other file that is in this run's way."""
+    accept: Annotated[tuple[Case, ...], tyro.conf.arg(metavar="CASE...")] = ()
+    """Go on despite these faults. Each refusal names its case."""
     preset: Literal["tiny", "small", "base", "paper"] | None = None
     """The settings to start from: base, unless --init or --config names another."""
     config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
@@ -103,6 +106,7 @@ class TrainingFlags:
             file=self.config,
             settings=self.settings(*stages),
             out=None if self.overwrite else self.out,
+            accept=self.accept,
         )
 
     def settings(self, *stages: str) -> dict[str, object]:

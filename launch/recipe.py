@@ -9,7 +9,7 @@ from eventcap.core.console import say
 from eventcap.core.distributed.world import World, join_world
 from eventcap.core.errors import RunStopped
 from eventcap.core.files import json_bytes, read_json
-from eventcap.core.outputs import check_file, write_file
+from eventcap.core.outputs import check_file, publish
 from eventcap.core.types import AnyPath
 from eventcap.datasets.annotations.predictions import is_own_predictions
 from eventcap.datasets.features.spaces import find_space
@@ -52,7 +52,8 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
     world, data = join_world(), open_data(config)
     sources = sources_by_stage(config, data)
     if sources["finetune"].checksum != data.train.checksum:
-        say(f"All the sources are pretrained on. Fine-tuning is on {sources['finetune'].label}.")
+        others = "All the sources are pretrained on" if config.pretrain.steps else "Pretraining is skipped"
+        say(f"{others}. Fine-tuning is on {sources['finetune'].label}.")
     job = choose_job(config.finetune.task, sources["finetune"])
     jobs: list[Job] = [job]
     if job == "both" and config.pretrain.detector_lambda is not None and not config.language_model:
@@ -85,8 +86,7 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
                 config = config.model_copy(update={"concept_model": concepts, "train_concepts": False})
             models = [_train_for(each, jobs, config, target, out, overwrite) for each in jobs]
             world.on_leader(lambda: _merge_models(models, run.model))
-            world.on_leader(lambda: _check_result_files(config, out, overwrite))  # one may have come since
-            scores = _score(target, job, run.model, out)
+            scores = _score(target, job, run.model, out, overwrite)
             if tracker and scores:
                 tracker.sum_up({f"val_{name}": scores[name] for name in scores}, {}, [out / SCORES_FILE])
     return run.model
@@ -110,7 +110,11 @@ def _check_result_files(config: Config, out: Path, overwrite: bool) -> None:
     """Refuse to replace a user's own predictions.json or scores.json in the run folder."""
     if config.val:
         check_file(out / PREDICTIONS_FILE, is_own_predictions, overwrite=overwrite)
-        check_file(out / SCORES_FILE, lambda file: "baseline_fits" in read_json(file), overwrite=overwrite)
+        check_file(out / SCORES_FILE, _holds_scores, overwrite=overwrite)
+
+
+def _holds_scores(file: Path) -> bool:
+    return "baseline_fits" in read_json(file)
 
 
 def sources_by_stage(config: Config, data: Data) -> dict[str, Mixture]:
@@ -154,11 +158,13 @@ def _train_for(job: Job, jobs: list[Job], config: Config, target: Config, out: P
     if job == "detection" and (share := config.pretrain.detector_lambda) is not None:
         say(f"The detector is pretrained at pretrain.detector_lambda, {share:.3g}, not at --lambda.")
         config = config.model_copy(update={"pretrain": config.pretrain.model_copy(update={"lambda_": share})})
-    pretrained = _run_stage(
-        "pretrain", config, out / f"pretrain{suffix}", finetune_rows + later_rows, overwrite
-    )
+    start = {"init": config.init, "concept_model": config.concept_model, "train_concepts": False}
+    if config.pretrain.steps:
+        model = _run_stage(
+            "pretrain", config, out / f"pretrain{suffix}", finetune_rows + later_rows, overwrite
+        )
+        start |= {"init": model.absolute(), "concept_model": None}
     finetune = target.finetune.model_copy(update={"task": job})
-    start = {"init": pretrained.absolute(), "concept_model": None, "train_concepts": False}
     config = target.model_copy(update={"finetune": finetune, **start})
     return _run_stage("finetune", config, out / f"finetune{suffix}", later_rows, overwrite)
 
@@ -189,7 +195,7 @@ def _merge_models(folders: list[Path], out: Path) -> None:
     save_model(replace(models[0], networks=networks), out)
 
 
-def _score(config: Config, job: Job, model: Path, out: Path) -> dict[str, float]:
+def _score(config: Config, job: Job, model: Path, out: Path, overwrite: bool) -> dict[str, float]:
     if (val := config.val) is None:
         say(f"The model is {model}. With --val, it would also be scored.")
         return {}
@@ -199,12 +205,12 @@ def _score(config: Config, job: Job, model: Path, out: Path) -> dict[str, float]
         out=out / PREDICTIONS_FILE,
         given_events=job == "captioning",
         ignore_feature_space=config.ignore_feature_space,
-        overwrite=True,  # `_check_result_files` has just checked this path
+        overwrite=overwrite,
     )
-    return join_world().on_leader(lambda: _evaluate(config, val, out, given_events=job == "captioning"))
+    return join_world().on_leader(lambda: _evaluate(config, val, out, job == "captioning", overwrite))
 
 
-def _evaluate(config: Config, val: str, out: Path, given_events: bool) -> dict[str, float]:
+def _evaluate(config: Config, val: str, out: Path, given_events: bool, overwrite: bool) -> dict[str, float]:
     report = evaluate(
         out / PREDICTIONS_FILE,
         references=val,
@@ -212,6 +218,6 @@ def _evaluate(config: Config, val: str, out: Path, given_events: bool) -> dict[s
         meteor=config.finetune.meteor,
         given_events=given_events,
     )
-    write_file(out / SCORES_FILE, json_bytes(report.to_json(), indent=2))
+    publish(out / SCORES_FILE, json_bytes(report.to_json(), indent=2), _holds_scores, overwrite=overwrite)
     report.show()
     return dict(report.scores)

@@ -1,4 +1,4 @@
-"""Fitting a run's schedule to its data: `epochs`, a preset's limits for small data sets, and validation."""
+"""Fitting a run to its data: `epochs`, limits for small data sets, validation, and caption length."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -7,13 +7,16 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from eventcap.core.console import say
-from eventcap.core.settings import Probability, Settings
+from eventcap.core.errors import counted
+from eventcap.core.settings import Probability, Settings, flatten
+from eventcap.datasets.sampling.caption_lengths import Encode, fitting_limit
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.datasets.shards.read import Shards
-from eventcap.datasets.text import Vocabulary
+from eventcap.datasets.text import Vocabulary, tokenize
 from eventcap.launch.config import Config, read_fitting
 from eventcap.launch.stages import STAGES
-from eventcap.models.folder import load_model
+from eventcap.models.folder import load_model, load_start
+from eventcap.models.language.captioner import LanguageCaptioner
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.training.settings import LoopSettings
 
@@ -52,9 +55,11 @@ def fitted_settings(
     # Trials that differ in their pretraining all get the same, full fine-tuning after it.
     sweeps_pretraining = any(name.partition(".")[0] in ("pretrain", "train") for name in swept)
     gentle = fitting.after_extra_data and not sweeps_pretraining and _follows_extra_data(config, sources)
-    fitted: dict[str, object] = {}
+    fitted = _caption_limits(config, sources)
     for stage, train in sources.items():
         settings = getattr(config, stage)
+        if not (settings.steps or settings.epochs):
+            continue
         changeable = {name.removeprefix(f"{stage}.") for name in free if name.startswith(f"{stage}.")}
         if settings.epochs:
             changeable |= {"steps", "epochs"}
@@ -67,6 +72,8 @@ def fitted_settings(
             passes = fitting.captioner.max_epochs * _rows_for_all_captions(config, train) / rows
             limit = fitting.captioner.model_copy(update={"max_epochs": passes})
         changes = _fitted(settings, rows, limit)
+        if not config.language_model or "language.learning_rate" not in free - {*swept}:
+            changes.pop("language_rate_factor", None)
         fitted |= {f"{stage}.{name}": value for name, value in changes.items() if name in changeable}
         if val and f"{stage}.validate_every" in free and not settings.patience:  # which counts validations
             so_far = settings.model_copy(update={name: changes[name] for name in changeable & changes.keys()})
@@ -76,13 +83,31 @@ def fitted_settings(
                 fitted[f"{stage}.validate_every"] = every
     if rate := fitted.get("finetune.learning_rate"):
         say(f"To keep what pretraining learns from more data, fine-tuning's learning rate is only {rate}.")
+    if factor := fitted.get("finetune.language_rate_factor"):
+        say(f"The language model is fine-tuned at {factor} times language.learning_rate.")
     if fitting.skip_idle_pretraining and not sweeps_pretraining and _pretraining_is_idle(config, sources):
         say(
-            "Pretraining would see no more data than fine-tuning, so it takes a single step. "
+            "Pretraining would see no more data than fine-tuning, so it is skipped. "
             "To pretrain all the same, pass --set pretrain.steps=N."
         )
-        fitted["pretrain.steps"] = 1  # which still leaves the stage's folder and model
+        fitted["pretrain.steps"] = 0
     return fitted
+
+
+def _caption_limits(config: Config, sources: Mapping[str, Mixture]) -> dict[str, object]:
+    """Raise each limit on a caption's length that the user has not chosen, so that the captions fit."""
+    free, now = config.unchosen(), flatten(config.model_dump())
+    train = sources.get("pretrain") or sources.get("finetune") or sources.get("weakly")
+    if not train:
+        return {}
+    words = "weakly.network.max_words" if "weakly" in sources else "model.max_words"
+    encoders: dict[str, Encode] = {words: tokenize} if words in free else {}
+    if config.language_model and "weakly" not in sources and "language.max_tokens" in free:
+        captioner = load_start(config.init).captioner if config.init else None
+        captioner = captioner or LanguageCaptioner.pretrained(config.language_model, config.language)
+        encoders["language.max_tokens"] = captioner.tokenizer.encode
+    limits = {name: fitting_limit(train, encode) for name, encode in encoders.items()}
+    return {name: limit for name, limit in limits.items() if limit > now[name]}
 
 
 def epoch_rows(stage: str, config: Config, train: Mixture) -> int:
@@ -115,11 +140,13 @@ def announce(stage: str, config: Config, data: Data, vocabulary: Vocabulary | No
     """Say how many passes over its data a stage makes, and what share of the words its vocabulary lacks."""
     settings, rows = getattr(config, stage), epoch_rows(stage, config, data.train)
     passes = settings.steps * settings.batch_size / rows
-    unit = "captions" if STAGES[stage].one_caption_a_row(config) else "videos"
+    unit = "caption" if STAGES[stage].one_caption_a_row(config) else "video"
+    every = min(settings.validate_every, settings.steps)
     say(
-        f"{settings.steps:,} steps of {settings.batch_size:,} rows make "
-        f"{passes:,.{0 if passes >= 10 else 1 if passes >= 1 else 3}f} passes over the {rows:,} {unit}."
-        + (f" It validates every {min(settings.validate_every, settings.steps):,} steps." if data.val else "")
+        f"{counted(settings.steps, 'step')} of {counted(settings.batch_size, 'row')} "
+        f"{'makes' if settings.steps == 1 else 'make'} "
+        f"{passes:,.{0 if passes >= 10 else 1 if passes >= 1 else 3}f} passes over the {counted(rows, unit)}."
+        + (f" It validates at the start, and every {counted(every, 'step')}." if data.val else "")
     )
     if vocabulary is None:
         return
@@ -137,14 +164,15 @@ def _fitted(settings: LoopSettings, rows: int, limit: Limit | None) -> dict[str,
         return math.ceil(round(epochs * rows / settings.batch_size, 9)) or 1
 
     steps, changes = settings.steps, dict[str, object]()
-    if limit:
+    if limit and steps:
         steps = min(steps, max(limit.min_steps, steps_of(limit.max_epochs)))
         if (share := max(limit.least_rate, steps / settings.steps)) < 1:
             changes["learning_rate"] = float(f"{share * settings.learning_rate:.2g}")
+            changes["language_rate_factor"] = float(f"{share:.2g}")
     if settings.epochs:
         steps, changes["epochs"] = steps_of(settings.epochs), None
     if steps != settings.steps:  # a shorter run validates as many times as the preset's would
-        every = math.ceil(settings.validate_every * min(1, steps / settings.steps))
+        every = math.ceil(settings.validate_every * min(1, steps / max(settings.steps, 1)))
         changes |= {"steps": steps, "validate_every": every}
     return changes
 
@@ -167,7 +195,7 @@ def _follows_extra_data(config: Config, sources: Mapping[str, Mixture]) -> bool:
     seen = set()
     if config.init and isinstance(start := load_model(config.init), UedvcModel) and start.generative:
         seen = {each.checksum for each in start.trained_on}
-    if "pretrain" in sources:
+    if "pretrain" in sources and (config.pretrain.steps or config.pretrain.epochs):
         if not config.pretrain.teaches_both_jobs(config.model):
             return False
         # Spoken sentences are unlike annotated events, so narration needs the full fine-tuning after it.

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from eventcap.core.console import say
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.settings import differences
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.spaces import find_space, match_space
@@ -109,7 +109,7 @@ def _continued(source: Network, config: Config, train: Mixture) -> Network:
     vocabulary = source.vocabulary.extended(train.counts, config.model.max_vocabulary)
     if new_words := len(vocabulary) - len(source.vocabulary):
         network.module.text.grow(len(vocabulary))
-        say(f"The vocabulary grows by {new_words:,} words, to {len(vocabulary):,}.")
+        say(f"The vocabulary grows by {counted(new_words, 'word')}, to {len(vocabulary):,}.")
     return replace(network, vocabulary=vocabulary)
 
 

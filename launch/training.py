@@ -8,16 +8,18 @@ from typing import Any
 
 from torch import nn
 
-from eventcap.core.console import say, warn
+from eventcap.core.console import say
 from eventcap.core.distributed.world import join_world
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted, name_some
+from eventcap.core.files import read_json
+from eventcap.core.locations import Location
 from eventcap.core.outputs import check_folder
+from eventcap.core.refusals import Case, accepting, refuse
 from eventcap.core.store.client import default_store_of
-from eventcap.core.store.contents import content_checksum, model_files
+from eventcap.core.store.contents import CONFIG_FILE, content_checksum, model_files
 from eventcap.core.types import AnyPath
 from eventcap.datasets.features.spaces import match_space
 from eventcap.datasets.sampling.mixture import Data, Mixture
-from eventcap.datasets.shards.locations import without_secrets
 from eventcap.datasets.shards.read import Shards
 from eventcap.launch.auto_precision import with_precision
 from eventcap.launch.config import Config, class_defaults, with_settings
@@ -35,6 +37,15 @@ from eventcap.training.settings import FREE_ON_RESUME
 
 # A resumed run may change these settings, since they do not affect what a step learns from.
 _FREE_ON_RESUME = FREE_ON_RESUME | {"meteor", "compile"}
+# These refusals stop a run from beginning. One that has begun, perhaps in an earlier release, can finish.
+_AT_THE_START = (
+    "val-overlap",
+    "draft-references",
+    "missing-speech",
+    "constant-score",
+    "unused-settings",
+    "no-negatives",
+)
 
 
 def run_concepts(
@@ -160,19 +171,25 @@ def run_stage(
 
 
 def _fitted(stage: str, config: Config, data: Data) -> Config:
+    if not (getattr(config, stage).steps or getattr(config, stage).epochs):
+        raise EventcapError(f"{stage}.steps is 0, with which `train` skips the stage. Pass --steps N.")
     changes = fitted_settings(config, {stage: data.train}, val=data.val)
     return with_settings(config, changes, "The schedule") if changes else config
 
 
 @contextmanager
 def training(config: Config, out: Path, register: str | None, overwrite: bool = False) -> Iterator[Config]:
-    """Wrap a training command: check `out` and `register`, yield the config, and then upload the model."""
+    """Wrap a training command: check its arguments, yield the config, and then upload the model."""
     world = join_world()
     world.on_leader(lambda: check_folder(out))
     with default_store_of(out):
         if register is not None:
             world.on_leader(lambda: check_registration(register, out))
-        yield config.resumed_in(out, overwrite)
+        config = config.resumed_in(out, overwrite)
+        begun = bool(stored_identity(out)) and not overwrite
+        with accepting(config.accept), accepting(_AT_THE_START if begun else ()):
+            cases = dict.fromkeys([*config.accept, *_check_validation(config)])  # for a sweep's new trials
+            yield config.model_copy(update={"accept": list(cases)})
         world.on_leader(lambda: keep_model(out))
         if register is not None:
             try:
@@ -190,8 +207,6 @@ def open_data(config: Config) -> Data:
     if not config.language_model:
         train.require_input()
     val = Shards([config.val]).hearing(train.hears) if config.val else None
-    if val and train.hears and not val.has_speech:
-        warn(f"--val {val.label} has no speech, and the training data have. Prepare it with --speech too.")
     if val:
         match_space(
             val.feature_space, train.feature_spaces, val.label, train.label, config.ignore_feature_space
@@ -199,6 +214,51 @@ def open_data(config: Config) -> Data:
         if not val.entries.events.any():
             raise EventcapError(f"--val {val.label} has no annotated events to score against.")
     return Data(train, val)
+
+
+def _check_validation(config: Config) -> Iterator[Case]:
+    """Refuse validation data whose scores would mislead. Yields each case that was found and accepted."""
+    if not (config.val and (val := (data := open_data(config)).val)):
+        return
+    sources = [source.shards for source in data.train.sources]
+    if shared := sorted({name for shards in sources for name in val.shared_with(shards)}):
+        refuse(
+            "val-overlap",
+            f"--val {val.label} shares {counted(len(shared), 'video')} with --train "
+            f"({name_some(shared, 3)}), so its scores reward learning by heart.",
+            "Prepare the two from different videos, or leave out --val.",
+        )
+        yield "val-overlap"
+    for model in filter(None, (config.init, config.concept_model)):
+        history = read_json(find_model(model) / CONFIG_FILE).get("trained_on", ())
+        if not shared and any(each["checksum"] == val.checksum for each in history):
+            refuse(
+                "val-overlap",
+                f"The model {model} was trained on --val {val.label}, so its scores there are too high.",
+                "Validate on other videos.",
+            )
+            yield "val-overlap"
+    if val.drafts:
+        refuse(
+            "draft-references",
+            f"--val {val.label} has {counted(val.drafts, 'video')} with a model's uncorrected drafts, "
+            "so its scores measure only the likeness to that model.",
+            "Correct the drafts in the report and prepare them again, or leave out --val.",
+        )
+        yield "draft-references"
+    # Narration is a target and not an input, so its speech counts only if there is nothing else to train on.
+    spoken = any(each.has_speech for each in [s for s in sources if not s.is_narrated] or sources)
+    unread = config.language_model and (config.language.reads, config.finetune.task) == (
+        "frames",
+        "captioning",
+    )
+    if config.use_speech and spoken and not unread and not val.has_speech:
+        refuse(
+            "missing-speech",
+            f"The model learns to use speech, and --val {val.label} has none, so its videos are silent.",
+            "Prepare it with --speech too, or pass --set use_speech=false.",
+        )
+        yield "missing-speech"
 
 
 def run_folder(
@@ -235,8 +295,8 @@ def run_folder(
 def stored_settings(config: Config) -> dict[str, Any]:
     """The settings to write to disk and to MLflow, without the passwords in their URLs."""
     return config.model_dump(mode="json") | {
-        "train": list(map(without_secrets, config.train)),
-        "val": config.val and without_secrets(config.val),
+        "train": [str(Location(place)) for place in config.train],
+        "val": config.val and str(Location(config.val)),
     }
 
 

@@ -14,12 +14,14 @@ from torch import Tensor
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import FeatureSpace
+from eventcap.datasets.sampling.caption_lengths import report_cut_captions
 from eventcap.datasets.sampling.event_statistics import usual_overlap
 from eventcap.datasets.sampling.examples import Example, Examples
 from eventcap.datasets.sampling.feed import BatchKind, Feed
 from eventcap.datasets.sampling.mixture import Data, Source
 from eventcap.datasets.shards.index import Entries
 from eventcap.datasets.shards.read import Shards
+from eventcap.datasets.text import tokenize
 from eventcap.models.folder import save_model
 from eventcap.models.uedvc.flops import useful_operations
 from eventcap.models.uedvc.losses import row_losses, row_targets
@@ -100,6 +102,10 @@ class MaskedTask(Task[Rows]):
         ):
             raise EventcapError(
                 f"--val {data.val.label} has no annotations that this training could be scored on."
+            )
+        if any(layout.has_captions for layout in self._layouts.values()):
+            report_cut_captions(
+                data.train, tokenize, self._network.module.settings.max_words, "model.max_words"
             )
 
     def batch(self, step: int, rows: range) -> Batch[Rows]:

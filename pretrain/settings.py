@@ -1,6 +1,6 @@
 """The settings of pretraining."""
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from eventcap.core.settings import Probability
 from eventcap.models.concept_tagger import ConceptNetworkSettings
@@ -13,6 +13,7 @@ class MaskedLoopSettings(LoopSettings):
 
     mask_rate: Probability = 0.15
     label_smoothing: Probability = 0.1
+    language_rate_factor: PositiveFloat = 1.0  # multiplies language.learning_rate in this stage
     compile: bool = False  # whether training runs the layers through torch.compile
     # Eq. 6 sums over the frames, so unweighted it would drown Eq. 7 in a network that learns both.
     detection_weight: PositiveFloat = 0.2
@@ -29,6 +30,7 @@ class MaskedLoopSettings(LoopSettings):
 
 
 class PretrainSettings(MaskedLoopSettings):
+    steps: NonNegativeInt = 20_000  # with 0, `train` skips the stage
     lambda_: Probability = Field(default=0.5, alias="lambda")  # the share of three-modality batches
     # If set, `train` pretrains a second time, at this λ, and fine-tunes a separate detector from that.
     detector_lambda: Probability | None = None

@@ -6,8 +6,9 @@ A batch trains either the paper's masked tasks, or generative ones, which are fi
 from dataclasses import replace
 from functools import partial
 
-from eventcap.core.console import say, warn
+from eventcap.core.console import say
 from eventcap.core.errors import EventcapError
+from eventcap.core.refusals import refuse
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.network import Network
@@ -20,7 +21,7 @@ from eventcap.pretrain.settings import PretrainSettings
 class Pretraining(MaskedTask):
     def __init__(self, model: UedvcModel, data: Data, settings: PretrainSettings, seed: int) -> None:
         network, share = model.networks["pretrained"], _three_modality_share(settings, data.train)
-        _warn_of_unused_settings(settings)
+        _refuse_unused_settings(settings)
         design = network.module.settings
         causal = causal_layouts(design, settings.mask_rate)
         # Where captions share their frames, the events come at little cost beside them.
@@ -65,14 +66,15 @@ def _masked_layouts(network: Network, settings: PretrainSettings) -> tuple[Layou
     )
 
 
-def _warn_of_unused_settings(settings: PretrainSettings) -> None:
+def _refuse_unused_settings(settings: PretrainSettings) -> None:
     of_masked_tasks = {"mask_rate", "mvfr", "mlm_weight", "mvfr_weight", "mefm_weight"}
     if settings.generative == 1 and (
         changed := settings.model_dump(include=of_masked_tasks, exclude_defaults=True)
     ):
-        warn(
-            f"pretrain.{next(iter(changed))} is a setting of the masked tasks, which no batch trains. "
-            "For the paper's tasks, pass --set pretrain.generative=0 pretrain.lambda=0.5."
+        refuse(
+            "unused-settings",
+            f"pretrain.{next(iter(changed))} is a setting of the masked tasks, which no batch trains.",
+            "For the paper's tasks, pass --set pretrain.generative=0 pretrain.lambda=0.5.",
         )
 
 

@@ -119,7 +119,10 @@ def tiny(train, steps=4, preset="tiny", val=None, init=None, **settings):
         | {"finetune.meteor": False}
         | {name.replace("__", "."): value for name, value in settings.items()}
     )
-    return eventcap.load_config(train=train, val=val, init=init, preset=preset, settings=settings)
+    accept = ["val-overlap"] if val == train else []  # a test that validates on its training data means it
+    return eventcap.load_config(
+        train=train, val=val, init=init, preset=preset, settings=settings, accept=accept
+    )
 
 
 def records(run):

@@ -32,8 +32,8 @@ class RunState(Settings):
 
     step: int = 0
     micro_batch_size: int | None = None
-    best_step: int | None = None
-    best_value: float | None = None
+    best_step: int | None = None  # None until a step after 0 has been validated
+    best_value: float | None = None  # until then, that of step 0
 
 
 class _Stored(Settings):
@@ -74,10 +74,13 @@ class Checkpoints:
     def has_outdated_score(self, step: int) -> bool:
         return read_json(self._path(step) / _STATE_FILE)["format_version"] < 2
 
+    def weights(self, step: int) -> dict[str, Tensor]:
+        return _read_tensors(self._path(step) / _WEIGHTS_FILE)
+
     def load_weights(self, step: int, module: nn.Module) -> None:
         file = self._path(step) / _WEIGHTS_FILE
         try:
-            module.load_state_dict(_read_tensors(file))
+            module.load_state_dict(self.weights(step))
         except RuntimeError as error:
             raise EventcapError(
                 f"{file} does not fit the network: {' '.join(str(error).split()):.200}"
@@ -103,7 +106,7 @@ class Checkpoints:
         _sync_folder(self.folder)
         self._link(state)
         for path in self._existing()[: -self.keep]:
-            if state.best_step is None or path != self._path(state.best_step):
+            if path != self._path(state.best_step or 0):
                 shutil.rmtree(path, ignore_errors=True)  # a failed deletion is retried after the next save
 
     def _path(self, step: int) -> Path:
@@ -116,7 +119,8 @@ class Checkpoints:
         for link, step in ((self.folder / "last", state.step), (self.folder / "best", state.best_step)):
             with writing(link):
                 delete(link)  # which is a folder if the run has been copied
-                if step is not None:
+            if step is not None:
+                with suppress(OSError):  # only people use the links, which Windows and some disks forbid
                     link.symlink_to(self._path(step).name)
 
 

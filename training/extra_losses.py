@@ -1,6 +1,7 @@
 """A user's own losses, added to those of a task."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,15 +42,18 @@ class WithLosses(Task[Inputs]):
         losses, outputs = self._task.forward(inputs)
         device = next(self.module.parameters()).device
         outputs = {name: send(tensor, device) for name, tensor in outputs.items()}
-        return ForwardPass(
-            losses | {loss.name: loss.function(outputs).sum() for loss in self._losses}, outputs
-        )
+        for loss in self._losses:
+            # Networks that train side by side validate one at a time, so a loss may lack its outputs there.
+            with nullcontext() if self.module.training else suppress(KeyError):
+                losses = losses | {loss.name: loss.function(outputs).sum()}
+        return ForwardPass(losses, outputs)
 
     def batch(self, step: int, rows: range) -> Batch[Inputs]:
-        return self._with_targets(self._task.batch(step, rows))
+        return self._with_targets(self._task.batch(step, rows), len(rows))
 
     def validation_batches(self, world: World, size: int) -> Iterator[Batch[Inputs]]:
-        return map(self._with_targets, self._task.validation_batches(world, size))
+        batches = self._task.validation_batches(world, size)
+        return (self._with_targets(batch, len(batch.video_ids)) for batch in batches)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [*self._task.parameter_groups(), ParameterGroup(list(self._heads.parameters()))]
@@ -72,7 +76,5 @@ class WithLosses(Task[Inputs]):
     def save_model(self, folder: Path) -> None:
         self._task.save_model(folder)
 
-    def _with_targets(self, batch: Batch[Inputs]) -> Batch[Inputs]:
-        return replace(
-            batch, targets=batch.targets | {loss.name: len(batch.video_ids) for loss in self._losses}
-        )
+    def _with_targets(self, batch: Batch[Inputs], rows: int) -> Batch[Inputs]:
+        return replace(batch, targets=batch.targets | {loss.name: rows for loss in self._losses})

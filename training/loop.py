@@ -1,5 +1,6 @@
 """The one training loop. Every kind of training is a task that it runs."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -11,7 +12,7 @@ import torch
 from eventcap.core.console import say, warn
 from eventcap.core.distributed.stopping import stop_requests
 from eventcap.core.distributed.world import World
-from eventcap.core.errors import EventcapError, RunStopped
+from eventcap.core.errors import EventcapError, RunStopped, counted
 from eventcap.core.precision import has_fast_bf16
 from eventcap.training.checkpoints import Checkpoints, RunState
 from eventcap.training.engine import BatchPlan, Engine, OptimizerState, learning_rate
@@ -19,7 +20,7 @@ from eventcap.training.loader import load_steps
 from eventcap.training.micro_batches import explaining_full_memory, most_rows
 from eventcap.training.precision import matrix_rate, steady_memory, using_tf32
 from eventcap.training.reporter import Record, Report, reporting
-from eventcap.training.run_folder import RunFolder
+from eventcap.training.run_folder import START, RunFolder
 from eventcap.training.saving import Saver
 from eventcap.training.settings import LoopSettings
 from eventcap.training.task import Batch, Task
@@ -29,7 +30,8 @@ from eventcap.training.zero import restoring_linear, start_deepspeed
 def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, seed: int) -> None:
     """Train to `settings.steps`, from the run's newest checkpoint if it has one.
 
-    The run's model is the best one by validation, or the latest where there is no validation data.
+    The run's model is the best one by validation, which may be the one that it starts from, at step 0.
+    Without validation data it is the latest.
     With `settings.patience`, the run ends early once validation has stopped improving.
     A signal or the time budget raises `RunStopped` on all ranks, once the step is finished and saved.
     """
@@ -54,7 +56,13 @@ def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, s
             f"has not improved. To train on, raise --patience from {settings.patience}."
         )
     best = job.state.best_step
-    choice = f", from step {best}, the best by validation {task.best_by}" if best else ""
+    if best == 0:
+        start = "the model that it started from" if run.identity.get("init") else "an untrained network"
+        warn(
+            f"Training only made validation {task.best_by} worse, so the result is step 0: {start}. "
+            "Try a lower --learning-rate, more --steps or more data."
+        )
+    choice = f", from step {best}, the best by validation {task.best_by}" if best is not None else ""
     say(f"The model is {run.model}{choice}.")
 
 
@@ -96,7 +104,7 @@ class _Job:
     def out_of_patience(self) -> bool:
         """Whether to stop early. This follows from the saved state, so all ranks and later jobs agree."""
         step, best, settings = self.state.step, self.state.best_step, self._settings
-        if not (settings.patience and best):
+        if not settings.patience or best is None:
             return False
         return step // settings.validate_every - best // settings.validate_every >= settings.patience
 
@@ -116,11 +124,12 @@ class _Job:
 
     def _run_steps(self, steps: Iterable[tuple[int, list[Batch[Any]]]], report: Report) -> None:
         settings = self._settings
+        at_start = {} if self.state.step else self._validate_start()
         recorded = asked = saved = time.perf_counter()
         for step, batches in steps:
             waited = time.perf_counter() - asked
             losses = self.engine.step(step, batches)
-            figures = self._task.finish_step(self._world)
+            figures, at_start = self._task.finish_step(self._world) | at_start, {}
             self.state = self.state.model_copy(update={"step": step + 1})
             self._progress()
 
@@ -133,7 +142,7 @@ class _Job:
             if totals["failed"]:
                 self._wait_for_save()  # which raises the save's error on every rank
 
-            last, captions = self.state.step == settings.steps, []
+            last, captions, best = self.state.step == settings.steps, [], self.state.best_step
             if self._task.best_by and (last or self.state.step % settings.validate_every == 0):
                 figures = figures | self._validation(self._task.best_by)
                 last, captions = last or self.out_of_patience, self._task.validation_captions()
@@ -142,7 +151,7 @@ class _Job:
             report(self._record(batches[0], losses, totals, recorded - before, waited) | figures, captions)
 
             due = self.state.step % settings.checkpoint_every == 0 or totals["overdue"]
-            if due or last or totals["stop"] or self.state.best_step == self.state.step:
+            if due or last or totals["stop"] or self.state.best_step != best:
                 self._save()
                 saved = time.perf_counter()
             if last or totals["stop"]:
@@ -152,13 +161,23 @@ class _Job:
                 raise self._stopped(cause)
             asked = time.perf_counter()
 
+    def _validate_start(self) -> Record:
+        """Score step 0, which later steps have to match. Returns its figures, to log with step 1's."""
+        if not self._task.best_by:
+            return {}
+        figures = self._validation(self._task.best_by)
+        with self.engine.whole_weights():
+            if self._world.leads:
+                self._saver.hold_start(self.state)
+        return {START + name: value for name, value in figures.items()}
+
     def _resume(self) -> OptimizerState:
         step, before, now = self.state.step, self.state.micro_batch_size, self._plan.micro_batch_size
         say(f"Resuming {self._run.path} at step {step} of {self._settings.steps}.")
         if before != now and step < self._settings.steps:
             warn(
-                f"Micro-batches had {before} rows and now have {now}, so dropout and noise draw other "
-                "numbers than they would have. The data and their order stay the same."
+                f"Micro-batches had {counted(before or 0, 'row')} and now have {now}, so dropout and noise "
+                "draw other numbers than they would have. The data and their order stay the same."
             )
         if self._settings.precision == "bf16" and not has_fast_bf16(self._world.device):
             warn("The run keeps its precision, bf16, which is very slow without the instructions for it.")
@@ -179,8 +198,9 @@ class _Job:
 
     def _restore_model(self) -> None:
         """Rewrite the model from its checkpoint: a kill can leave it missing, or ahead of the checkpoint."""
-        model, step = self._run.model, self.state.best_step or self.state.step
-        if self._run.has_model and (self.state.best_step is None or self.state.step == self._settings.steps):
+        model, best = self._run.model, self.state.best_step
+        step = self.state.step if best is None else best
+        if self._run.has_model and (best is None or self.state.step == self._settings.steps):
             return
         if self._checkpoints.is_whole(step):
             self._checkpoints.load_weights(step, self._task.module)
@@ -260,8 +280,9 @@ def _validate(task: Task[Any], world: World, batch_size: int) -> dict[str, float
     videos: set[str] = set()
     for batch in task.validation_batches(world, batch_size):
         found = task.loss(batch.inputs.to(world.device))
-        sums.update({name: found[name].item() for name in batch.targets})
-        targets.update(batch.targets)
+        scored = {name: count for name, count in batch.targets.items() if name in found}
+        sums.update({name: found[name].item() for name in scored})
+        targets.update(scored)
         videos.update(batch.video_ids)
     total_targets = world.sum_any(targets)
     losses = {
@@ -278,8 +299,10 @@ def _loss_figures(task: Task[Any], losses: dict[str, float]) -> dict[str, float]
 
 def _with_best(state: RunState, best_by: str, figures: dict[str, float]) -> RunState:
     value = figures[best_by]
+    if not state.step:
+        return state.model_copy(update={"best_value": value if math.isfinite(value) else None})
     sign = -1 if best_by == "loss" else 1
     # A tie goes to the later step.
     if state.best_value is not None and not sign * value >= sign * state.best_value:
-        return state
+        return state.model_copy(update={"best_step": state.best_step or 0})
     return state.model_copy(update={"best_step": state.step, "best_value": value})

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from eventcap.core.distributed.world import World
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
 from eventcap.training.deepspeed_config import sets_micro_batches
 from eventcap.training.settings import LoopSettings
 
@@ -37,6 +37,6 @@ def explaining_full_memory(micro_batch_size: int) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise EventcapError(
-            f"The GPU ran out of memory, with micro-batches of {micro_batch_size} rows. "
+            f"The GPU ran out of memory, with micro-batches of {counted(micro_batch_size, 'row')}. "
             "Pass a smaller --micro-batch-size or a higher --zero-stage, and the run resumes."
         ) from None

@@ -13,13 +13,13 @@ from eventcap.core.console import progress_bar, say
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import RunStopped
 from eventcap.training.pace import Pace
-from eventcap.training.run_folder import RunFolder
+from eventcap.training.run_folder import START, RunFolder
 from eventcap.training.settings import LoopSettings
 from eventcap.training.task import CaptionPair
 from eventcap.training.tracking import Tracker
 
 _SECONDS_BETWEEN_LINES = 30  # in a log file, where no bar can be drawn
-_HEADLINE = ("val_loss", "val_f1", "val_cider", "val_meteor", "val_soda_c")
+_HEADLINE = ("loss", "f1", "cider", "meteor", "soda_c")
 _VIDEOS_SHOWN = 4  # the terminal shows the first event of each, and MLflow gets all the captions
 
 Record = dict[str, Any]
@@ -73,8 +73,11 @@ def _reporting(run: RunFolder, done: int, settings: LoopSettings) -> Iterator[Re
         if bar.disable and (step == steps or time.monotonic() - said_at > _SECONDS_BETWEEN_LINES):
             say(f"{name} {step}/{steps}  {status}")
             said_at = time.monotonic()
-        if figures := [f"{key.removeprefix('val_')} {record[key]:.2f}" for key in _HEADLINE if key in record]:
-            say(f"{name} {step}/{steps}  validation: {', '.join(figures)}")
+        for validated, prefix in ((0, f"{START}val_"), (step, "val_")):
+            if figures := [
+                f"{key} {record[prefix + key]:.2f}" for key in _HEADLINE if prefix + key in record
+            ]:
+                say(f"{name} {validated}/{steps}  validation: {', '.join(figures)}")
         for pair in [next(pairs) for _, pairs in groupby(captions, lambda pair: pair.video)][:_VIDEOS_SHOWN]:
             say(f"  {pair.video}  true       {pair.true_span:>13}  {pair.true_caption}")
             say(f"  {'':{len(pair.video)}}  predicted  {pair.predicted_span:>13}  {pair.predicted_caption}")

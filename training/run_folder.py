@@ -11,12 +11,21 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from eventcap.core.console import warn
+from eventcap.core.console import say, warn
 from eventcap.core.distributed.stopping import stop_requests
 from eventcap.core.distributed.world import World
-from eventcap.core.errors import EventcapError, check_format_version, name_some
+from eventcap.core.errors import EventcapError, check_format_version, counted, name_some
 from eventcap.core.files import json_bytes, read_json, read_records
-from eventcap.core.outputs import check_folder, delete, not_ours, refuse_inputs, write_file, writing
+from eventcap.core.outputs import (
+    check_folder,
+    delete,
+    may_replace,
+    not_ours,
+    publish,
+    refuse_inputs,
+    write_file,
+    writing,
+)
 from eventcap.core.settings import differences
 from eventcap.core.store.client import NOTE_FILE, read_note
 from eventcap.core.store.contents import CONFIG_FILE, replaceable_files
@@ -25,6 +34,7 @@ FORMAT_VERSION = 2
 _RUN_FILE = "run.json"
 _OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "config.yaml", NOTE_FILE, _RUN_FILE)
 CHECKPOINT = "step-" + "[0-9]" * 8  # the pattern of a checkpoint's name
+START = "start_"  # step 0 has no record in the log, so its figures are in step 1's, under this prefix
 
 
 @dataclass(frozen=True)
@@ -66,8 +76,12 @@ class RunFolder:
             yield
 
     def write_config(self) -> None:
-        text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
-        write_file(self.path / "config.yaml", text.encode())
+        """Write the settings in force. A resumed run reads them, so an edited file is set aside."""
+        file = self.path / "config.yaml"
+        with writing(file):
+            if not may_replace(file, Path.exists):
+                say(f"Your edited {file} is kept as {set_aside(file, 'edited').name}.")
+        publish(file, yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True).encode(), Path.exists)
 
     def log(self, record: dict[str, Any]) -> None:
         with writing(self.metrics), self.metrics.open("ab") as file:
@@ -82,7 +96,7 @@ class RunFolder:
         """Drop the records after `step`, since those steps will run again, and return the rest."""
         records = [record for record in read_records(self.metrics) if record["step"] <= step]
         if len(records) < step:
-            warn(f"{self.metrics} lacks {step - len(records):,} of the {step:,} steps done so far.")
+            warn(f"{self.metrics} lacks {step - len(records):,} of the {counted(step, 'step')} done so far.")
         write_file(self.metrics, b"".join(map(json_bytes, records)))
         return records
 
@@ -197,6 +211,14 @@ def _read_run_file(folder: Path) -> dict[str, Any] | None:
     return content if isinstance(content["identity"], dict) and "stage" in content["identity"] else None
 
 
+def validations(metrics: Path) -> list[dict[str, Any]]:
+    """The records of a log's validations, beginning with that of step 0."""
+    records = read_records(metrics)
+    first = records[0] if records else {}
+    start = {name.removeprefix(START): value for name, value in first.items() if name.startswith(START)}
+    return [record for record in ({"step": 0} | start, *records) if "val_loss" in record]
+
+
 def validation_scores(record: dict[str, Any]) -> dict[str, float]:
     """The validation scores in a step's record of the log, by their plain names."""
     names = [name for name in record if name.startswith("val_") and name != "val_videos"]
@@ -204,7 +226,7 @@ def validation_scores(record: dict[str, Any]) -> dict[str, float]:
 
 
 def set_aside(folder: Path, label: str = "earlier") -> Path:
-    """Rename a run or a checkpoint that can no longer be used, so that nothing in it is lost."""
+    """Rename a run, a checkpoint or a file that can no longer be used, so that nothing in it is lost."""
     names = (folder.with_name(f"{folder.name}.{label}-{number}") for number in count(1))
     return folder.rename(next(name for name in names if not name.exists()))
 

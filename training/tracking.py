@@ -12,7 +12,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from eventcap.core.console import say, warn
-from eventcap.core.errors import EventcapError, RunStopped
+from eventcap.core.errors import EventcapError, RunStopped, hide_secrets
 from eventcap.core.files import json_bytes
 from eventcap.core.outputs import write_file
 from eventcap.core.settings import flatten
@@ -105,7 +105,8 @@ class Tracker:
         write_file(note, json_bytes({"run_id": run_id} | noted, indent=2))
 
         # A parameter can't be logged twice, so a value that a resume changed becomes a tag.
-        logged, settings = found.data.params, {key: str(value) for key, value in flatten(run.config).items()}
+        logged = found.data.params
+        settings = {key: hide_secrets(str(value)) for key, value in flatten(run.config).items()}
         self._client.log_batch(
             run_id,
             params=[Param(key, value) for key, value in settings.items() if key not in logged],

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eventcap.core.console import warn
-from eventcap.core.errors import EventcapError
+from eventcap.core.console import say, warn
+from eventcap.core.errors import EventcapError, counted
 from eventcap.datasets.frames import Features
 from eventcap.datasets.sampling.mixture import Mixture
 from eventcap.datasets.sampling.statistics import feature_statistics, long_duration, sample_frames
@@ -87,5 +87,6 @@ def _concepts(train: Mixture, settings: WeaklySettings) -> dict[str, float]:
         )
     concepts, design = dict(islice(shares.items(), settings.max_concepts)), settings.network
     if design.induced_set and design.inducing_points == "top" and len(concepts) < design.induced_set_size:
-        warn(f"The induced set has {len(concepts)} points, not {design.induced_set_size}: one a concept.")
+        points = counted(len(concepts), "point")
+        say(f"The induced set has {points}, not {design.induced_set_size}: one a concept.")
     return concepts

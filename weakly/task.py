@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from eventcap.core.console import warn
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
+from eventcap.core.refusals import refuse
 from eventcap.datasets.frames import Span
+from eventcap.datasets.sampling.caption_lengths import report_cut_captions
 from eventcap.datasets.sampling.feed import BatchKind, Feed
 from eventcap.datasets.sampling.mixture import Data, Source
+from eventcap.datasets.text import tokenize
 from eventcap.models.ecsl.grouping import windows
 from eventcap.models.ecsl.localiser import Match
 from eventcap.models.ecsl.network import Videos
@@ -57,10 +59,13 @@ class WeakSupervision(Task[UntimedRows]):
         self.best_by = settings.best_by if data.val else None
         for source in data.train.sources:
             if settings.contrastive_weight and np.count_nonzero(source.shards.entries.captions) == 1:
-                warn(
+                refuse(
+                    "no-negatives",
                     f"{source.shards.label} has one captioned video, so its sentences have no negatives, "
-                    "and the localiser cannot learn from them. Add more videos."
+                    "and the localiser cannot learn from them.",
+                    "Add more videos.",
                 )
+        report_cut_captions(data.train, tokenize, settings.network.max_words, "weakly.network.max_words")
 
         self._train: list[UntimedReader] = []
         sentences = 0

@@ -12,7 +12,8 @@ from eventcap.core.distributed.environment import launcher_processes
 
 RESUME_ME = 75  # the exit status of a job that has stopped and saved: EX_TEMPFAIL in sysexits.h
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# Windows has no SIGUSR1, which is the warning that Slurm sends.
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
 
 
 class StopRequests:
@@ -67,8 +68,8 @@ def shielding_children() -> Iterator[None]:
 
     A terminal, a launcher and Slurm signal every process of a job, but a rank needs its children to finish.
     """
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    try:
+    with ExitStack() as undo:
+        if hasattr(signal, "pthread_sigmask"):  # Windows cannot block signals
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -21,7 +21,7 @@ from eventcap.core.console import console
 from eventcap.core.distributed.environment import MEETING_FILE, Place, find_place, meeting_point
 from eventcap.core.distributed.stopping import shielding_children
 from eventcap.core.distributed.watchdog import Watchdog
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.settings import differences
 from eventcap.core.tensors import send
 
@@ -152,7 +152,9 @@ def default_device() -> torch.device:
         return torch.device("cpu")
     place, gpus = find_place(), torch.cuda.device_count()
     if 1 < gpus <= place.local_rank:
-        raise EventcapError(f"This node has {gpus} GPUs for {place.local_size} ranks. Start one rank a GPU.")
+        raise EventcapError(
+            f"This node has {counted(gpus, 'GPU')} for {place.local_size} ranks. Start one rank a GPU."
+        )
     return torch.device("cuda", place.local_rank % gpus)  # Slurm may show each rank only its own GPU
 
 

@@ -14,6 +14,7 @@ from eventcap.datasets.shards.summary import sampled_videos
 _VIDEOS, _VIDEOS_READ = 256, 16  # of each source: those whose annotations are read, and whose features are
 _LONG_EVENTS_A_WINDOW = 5
 _LEAST_OVERLAP = 0.1  # neighbouring events may always share a few rows
+_NEIGHBOURS = 256  # an event is compared with at most this many that start next, and as many before it
 
 
 def window_duration(train: Mixture, max_frames: int) -> float:
@@ -37,11 +38,18 @@ def usual_overlap(train: Mixture) -> float:
 
 
 def _largest_overlaps(events: tuple[Event, ...]) -> list[float]:
-    starts, ends = np.array([(event.start, event.end) for event in events]).T
-    shared = np.minimum.outer(ends, ends) - np.maximum.outer(starts, starts)
-    hulls = np.maximum.outer(ends, ends) - np.minimum.outer(starts, starts)
-    np.fill_diagonal(shared, 0)
-    return list((shared / hulls.clip(min=1e-9)).max(axis=1))
+    """Each event's largest tIoU with another, in the order of their starts."""
+    starts, ends = np.array(sorted((event.start, event.end) for event in events)).T
+    largest = np.zeros(len(events))
+    for distance in range(1, _NEIGHBOURS + 1):
+        earlier, later = slice(-distance), slice(distance, None)
+        if not (starts[later] < ends[earlier]).any():
+            break
+        shared = np.minimum(ends[earlier], ends[later]) - starts[later]
+        hulls = np.maximum(ends[earlier], ends[later]) - starts[earlier]
+        for side in (earlier, later):
+            largest[side] = np.maximum(largest[side], shared / hulls.clip(min=1e-9))
+    return largest.tolist()
 
 
 def _timed_videos(train: Mixture, most: int = _VIDEOS) -> Iterator[tuple[Video, Shards, int]]:

@@ -13,8 +13,9 @@ from typing import Annotated
 
 import tyro
 
-from eventcap.core.console import warn
-from eventcap.core.errors import EventcapError
+from eventcap.core.console import say, warn
+from eventcap.core.errors import URL_PARTS, EventcapError, hide_secrets
+from eventcap.core.locations import Location
 from eventcap.launch.cli.caption import caption
 from eventcap.launch.cli.data import prepare
 from eventcap.launch.cli.extract import extract
@@ -84,9 +85,12 @@ def slurm(
     }
     options |= _further_options(sbatch, taken=options.keys() - {"job-name", "output", "array"})
     _check_time(time, warning_seconds)
-    _check_command(command)
-    script = _filled(template, options, command, parts)
-    sys.stdout.write(_submitted(script) if submit else script)
+    _check_command(list(map(hide_secrets, command)))
+    program, urls = _program(command)
+    script = _filled(template, options, program, parts)
+    for variable, url in () if submit else urls.items():
+        say(f"The script leaves out the password or query of {url}. Export the whole URL as {variable}.")
+    sys.stdout.write(_submitted(script, urls) if submit else script)
 
 
 def _resources(nodes: int, gpus: int, ranks: int | None, cpus: int) -> dict[str, str | None]:
@@ -157,10 +161,24 @@ def _check_command(command: list[str]) -> None:
     tyro.cli(parse_only, args=flags, prog=f"eventcap {name}")
 
 
-def _filled(template: str, options: dict[str, str | None], command: list[str], parts: int | None) -> str:
+def _program(command: list[str]) -> tuple[list[str], dict[str, Location]]:
+    """What the job runs, and the URLs with secrets that it takes from its environment, by variable."""
+    program, urls, words = [sys.executable, "-P", "-m", "eventcap", *command], dict[str, Location](), []
+    for word in program:
+        found = URL_PARTS.search(word)
+        if found and str(url := Location(word[found.start() :])) != url.given:
+            urls[variable := f"EVENTCAP_URL_{len(urls) + 1}"] = url
+            before = word[: found.start()]  # such as --val=
+            words.append(f'{before and shlex.quote(before)}"${{{variable}:?export it before sbatch}}"')
+        else:
+            words.append(shlex.quote(word))
+    # Each task's own shell expands the variables, since Slurm's accounting stores srun's command line.
+    return ["bash", "-c", f'exec {" ".join(words)} "$@"', "eventcap"] if urls else program, urls
+
+
+def _filled(template: str, options: dict[str, str | None], program: list[str], parts: int | None) -> str:
     """The job's script. It runs in this folder and with this Python, wherever it is submitted from."""
     directives = [_directive(name, value) for name, value in options.items() if value is not None]
-    program = [sys.executable, "-P", "-m", "eventcap", *command]
     setting = (
         f"cd {shlex.quote(str(Path.cwd()))}\n"
         f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"\n'
@@ -183,10 +201,13 @@ def _directive(name: str, value: str) -> str:
     return f"#SBATCH --{name}={value}\n" if value else f"#SBATCH --{name}\n"
 
 
-def _submitted(script: str) -> str:
-    """Submit the script, and return the job's id."""
+def _submitted(script: str, urls: dict[str, Location]) -> str:
+    """Submit the script, and return the job's id. Slurm passes sbatch's environment on to the job."""
+    env = os.environ | {variable: url.given for variable, url in urls.items()}
     try:
-        done = subprocess.run(["sbatch", "--parsable"], input=os.fsencode(script), capture_output=True)
+        done = subprocess.run(
+            ["sbatch", "--parsable"], input=os.fsencode(script), capture_output=True, env=env
+        )
     except OSError as error:
         raise EventcapError(
             f"Cannot run sbatch: {error.strerror}. Submit from a login node, or leave out --submit."
