@@ -45,7 +45,7 @@ from eventcap.datasets.tars import find_tars, local_tar, read_samples, read_text
 Records = Iterable[Mapping[str, Any]]  # such as {"video": ..., "start": ..., "end": ..., "caption": ...}
 
 _FEATURE_SUFFIXES = (".npy", ".npz", ".pt", ".pth")
-_MOST_SPOKEN_SHARE = 0.25  # of the videos with speech; a few how-to videos do say their captions aloud
+_MOST_SPOKEN_SHARE = 0.1  # of the videos with speech; a few how-to videos do say their captions aloud
 
 
 def prepare(

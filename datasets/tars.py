@@ -13,7 +13,7 @@ import tarfile
 import tempfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import inf
@@ -24,21 +24,25 @@ from braceexpand import braceexpand
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, counted, name_some
-from eventcap.core.files import parse_json
+from eventcap.core.files import decode, parse_json
 from eventcap.core.locations import Location
 from eventcap.core.settings import Settings
 from eventcap.core.types import AnyPath, Event
-from eventcap.datasets.annotations.read import read_videos
+from eventcap.datasets.annotations.cues import has_cues
+from eventcap.datasets.annotations.names import SUBTITLE_SUFFIXES, choose_language, split_language
+from eventcap.datasets.annotations.read import read_content, read_videos
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.times import read_seconds
 from eventcap.datasets.shards.locations import open_folder
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
-_TEXT_SUFFIXES = (".json", ".txt", ".vtt", ".srt")
-_SUBTITLES = re.compile(r"(\.[A-Za-z][\w-]*)?\.(vtt|srt)")  # what follows a video's id: .vtt or .en-US.vtt
+_TEXT_SUFFIXES = (".json", ".txt", *SUBTITLE_SUFFIXES)
+_STARTS_WITH_TIME = re.compile(r"\d+:\d\d|[\d.]+\t[\d.]+\t")  # as chapters and Audacity's labels do
 _CAPTION_KEYS = ("caption", "captions", "sentence", "sentences", "events")
 _END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
 _SCROLL, _LONGEST_LINE = 0.02, 5.0  # seconds
+
+Cue = tuple[float, float, str]
 
 
 class Member(NamedTuple):
@@ -71,7 +75,7 @@ class Text(Settings):
 
     events: tuple[tuple[float, float | None, tuple[str, ...]], ...] = ()  # an end may be left open
     captions: tuple[str, ...] = ()
-    subtitles: tuple[tuple[float, float, str], ...] = ()
+    subtitles: tuple[Cue, ...] = ()
     duration: float | None = None
 
     def as_annotations(self, video_id: str, measured: float | None = None) -> RawVideo:
@@ -165,7 +169,7 @@ def read_samples(path: Path, label: str, suffixes: Collection[str]) -> Iterator[
     texts, unused = group_texts(members, suffixes)
     if unused:
         files = counted(len(unused), "text file")
-        say(f"Skipped {files} in {label}, of no video or of no known kind: {name_some(unused)}.")
+        say(f"Skipped {files} in {label}, named after no video: {name_some(unused)}.")
     for (name, suffix), member in members.items():
         if suffix in suffixes:
             beside = {ending: text.read(path) for ending, text in texts.get(name, {}).items()}
@@ -185,54 +189,77 @@ def group_texts(
     texts, unused = defaultdict[str, dict[str, Member]](dict), []
     for (name, suffix), member in members.items():
         if suffix in _TEXT_SUFFIXES:
-            stem = name if name in owners else name.rpartition(".")[0]
-            ending = name.removeprefix(stem) + suffix
-            if stem in owners and (ending == suffix or _SUBTITLES.fullmatch(ending)):
-                texts[owners[stem]][ending] = member
+            stem = name if name in owners or suffix not in SUBTITLE_SUFFIXES else split_language(name).video
+            if stem in owners:
+                texts[owners[stem]][name.removeprefix(stem) + suffix] = member
             else:
                 unused.append(name + suffix)
     return texts, unused
 
 
 def read_text_files(texts: Mapping[str, bytes], where: str) -> Text:
-    """Read a sample's .txt, its .json as video2dataset and Panda-70M write it, and any .vtt or .srt."""
+    """Read a sample's .txt, its .json as video2dataset and Panda-70M write it, and its subtitle files."""
+    with _facts_in(texts.get(".json", b"{}"), where) as facts:
+        labels, duration = _labels(texts.get(".txt", b""), facts, where), _duration(facts, where)
+        if timed := next((each.events for each in labels if each.events), None):
+            events = tuple(
+                (each.start, None if each.end == inf else each.end, each.captions) for each in timed
+            )
+            return Text(events=events, duration=duration)
+        captions, cut = next((each.captions for each in labels if each.captions), ()), _cut(facts, where)
+        of_upload = (facts.get("yt_meta_dict") or {}).get("subtitles")
+        if captions and (cut or not of_upload):  # the caption of an uncut upload is only its title
+            return Text(captions=captions, duration=duration)
+        cues = facts.get("clip_subtitles") or facts.get("subtitles") or of_upload or []
+        subtitles = _json_subtitles(cues, cut[0] if cut else 0, where) or _subtitle_file(texts, where)
+        return Text(captions=() if subtitles else captions, subtitles=tuple(subtitles), duration=duration)
+
+
+def read_duration(content: bytes, where: str) -> float | None:
+    """The duration that a sample's .json gives."""
+    with _facts_in(content, where) as facts:
+        return Text(duration=_duration(facts, where)).duration
+
+
+@contextmanager
+def _facts_in(content: bytes, where: str) -> Iterator[dict[str, Any]]:
+    """Parse a sample's .json, and blame it if the block finds a value of another type than it expects."""
+    facts = parse_json(decode(content, name := f"The JSON of {where}"), name)
     try:
-        facts = parse_json(texts.get(".json", b"{}").decode("utf-8-sig"), f"The JSON of {where}")
-        facts = {"captions": facts} if isinstance(facts, list) else facts
-        youtube = facts.get("yt_meta_dict") or {}
-        # Panda-70M writes the clip's span as the text of a Python list.
-        cut = re.findall(r"\d[\d:.e-]*", str(facts.get("clips")))
-        start, end = (read_seconds(time, f"A time of {where}") for time in cut) if len(cut) == 2 else (0, 0)
-        lengths = (
-            end - start,  # the other lengths are those of the video that a clip was cut from
-            ((facts.get("video_metadata") or {}).get("format") or {}).get("duration"),
-            facts.get("duration") if isinstance(facts.get("duration"), int | float) else None,
-            (youtube.get("info") or {}).get("duration"),
-        )
-        subtitles = _json_subtitles(facts, start, where) or _subtitle_file(texts, where)
-        labels = _labels(texts.get(".txt", b""), facts, where)
-        timed = next((each.events for each in labels if each.events), ())
-        captions = next((each.captions for each in labels if each.captions), ())
-        is_whole_upload = subtitles and youtube.get("subtitles") and not cut  # its caption is only a title
-        return Text(
-            events=tuple((e.start, None if e.end == inf else e.end, e.captions) for e in timed),
-            captions=() if is_whole_upload else captions,
-            subtitles=tuple(subtitles),
-            duration=next(filter(None, lengths), None),
-        )
+        yield {"captions": facts} if isinstance(facts, list) else facts
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise EventcapError(
-            f"The text of {where} is not UTF-8, or its JSON is not laid out as video2dataset's is."
-        ) from None
+        raise EventcapError(f"{name} is not laid out as video2dataset's is. See docs/shards.md.") from None
+
+
+def _cut(facts: dict[str, Any], where: str) -> list[float]:
+    """A clip's start and end in the video that it was cut from. Panda-70M writes them as a string."""
+    times = re.findall(r"\d[\d:.e-]*", str(facts.get("clips")))
+    return [read_seconds(time, f"A time of {where}") for time in times] if len(times) == 2 else []
+
+
+def _duration(facts: dict[str, Any], where: str) -> Any:
+    if cut := _cut(facts, where):  # the other lengths are those of the uncut video
+        return cut[1] - cut[0]
+    lengths = (
+        ((facts.get("video_metadata") or {}).get("format") or {}).get("duration"),
+        facts.get("duration") if isinstance(facts.get("duration"), int | float) else None,
+        ((facts.get("yt_meta_dict") or {}).get("info") or {}).get("duration"),
+    )
+    return next(filter(None, lengths), None)
 
 
 def _labels(txt: bytes, facts: dict[str, Any], where: str) -> list[RawVideo]:
-    """What the .txt says, and then what each key of the JSON does."""
-    plain = txt.decode("utf-8-sig").strip()
+    """What the .txt says, and then what each key of the JSON does, lists first."""
+    plain = decode(txt, name := f"The .txt of {where}").strip()
+    lines = tuple(line.strip() for line in plain.split("\n") if line.strip())
     # video2dataset fills the .txt with Python's text of the caption, or of the clip's first subtitle.
     copies = (facts.get("caption"), (facts.get("clip_subtitles") or [{}])[0].get("lines"))
-    lines = [line.strip() for line in plain.splitlines() if line.strip()]
-    labels = [] if plain in map(str, filter(None, copies)) else [RawVideo("", captions=tuple(lines))]
+    if plain in map(str, filter(None, copies)):
+        labels = []
+    elif has_cues(plain) or (len(lines) > 1 and all(map(_STARTS_WITH_TIME.match, lines))):
+        labels = read_content(txt, name, where)
+    else:
+        labels = [RawVideo(where, captions=lines)]
     for key in sorted(filter(facts.get, _CAPTION_KEYS), key=lambda key: isinstance(facts[key], str)):
         record = {"video": where, key: facts[key]}
         if "timestamps" in facts and not isinstance(facts[key], str):
@@ -241,44 +268,32 @@ def _labels(txt: bytes, facts: dict[str, Any], where: str) -> list[RawVideo]:
     return labels
 
 
-def _json_subtitles(facts: dict[str, Any], origin: float, where: str) -> list[tuple[float, float, str]]:
+def _json_subtitles(cues: Any, origin: float, where: str) -> list[Cue]:
     """The cues keep the times of the video that a clip was cut from, in which it starts at `origin`."""
-    youtube = facts.get("yt_meta_dict") or {}
-    cues = facts.get("clip_subtitles") or facts.get("subtitles") or youtube.get("subtitles") or []
     if isinstance(cues, dict):
-        cues = cues[_english_first(name for name in cues if cues[name])[0]] if any(cues.values()) else []
+        cues = cues[choose_language(filter(cues.get, cues), where)] if any(cues.values()) else []
     cues = [cue for cue in cues if isinstance(cue, dict)]
-    languages = _english_first(
-        name for cue in cues if isinstance(cue.get("lines"), dict) for name in cue["lines"]
-    )
-    subtitles, latest = [], 0.0
+    languages = {name for cue in cues if isinstance(cue.get("lines"), dict) for name in cue["lines"]}
+    language, subtitles, latest = languages and choose_language(languages, where), [], 0.0
     for cue in cues:
         start, end = (read_seconds(cue[edge], f"A subtitle's time in {where}") for edge in ("start", "end"))
         # Of YouTube's automatic subtitles, video2dataset keeps only the instant at which a line scrolls up.
         start, latest = max(latest, end - _LONGEST_LINE) if end - start < _SCROLL else start, end
         lines = cue["lines"] if "lines" in cue else cue["text"]
-        if lines := lines.get(languages[0]) if isinstance(lines, dict) else lines:
+        if lines := lines.get(language) if isinstance(lines, dict) else lines:
             text = lines if isinstance(lines, str) else " ".join(lines)
             subtitles.append((start - origin, end - origin, html.unescape(text)))
     return subtitles
 
 
-def _subtitle_file(texts: Mapping[str, bytes], where: str) -> list[tuple[float, float, str]]:
-    names = _english_first(sorted(filter(_SUBTITLES.fullmatch, texts)))
-    if not names:
+def _subtitle_file(texts: Mapping[str, bytes], where: str) -> list[Cue]:
+    files = (PurePosixPath(f"video{ending}") for ending in texts if ending.endswith(SUBTITLE_SUFFIXES))
+    endings = {split_language(file.stem).language: file.name.removeprefix("video") for file in files}
+    if not endings:
         return []
-    name = names[0]
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, f"subtitles{name[-4:]}")).write_bytes(texts[name])
-        try:
-            events = [event for video in read_videos(file) for event in video.events]
-        except EventcapError as error:
-            raise EventcapError(str(error).replace(str(file), f"The {name} file of {where}")) from None
-    return [(event.start, event.end, " ".join(event.captions)) for event in events]
-
-
-def _english_first(languages: Iterable[str]) -> list[str]:
-    return sorted(languages, key=lambda name: not re.match(r"\.?en(g|glish)?(\W|_|$)", name, re.IGNORECASE))
+    ending = endings[choose_language(endings, where)]
+    videos = read_content(texts[ending], f"The {ending} file of {where}", where)
+    return [(each.start, each.end, " ".join(each.captions)) for video in videos for each in video.events]
 
 
 def _split_name(member: str) -> tuple[str, str]:

@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from numbers import Real
@@ -110,6 +110,7 @@ def _as_sets(sources: list[FeatureStream], video_ids: list[str]) -> list[_Set]:
             same.keys |= keys
             same.elsewhere |= dict.fromkeys(keys, source)
         else:
+            _refuse_namesakes(source, keys, sets)
             sets.append(_Set(source, keys))
     if sets and unused:
         refuse(
@@ -118,6 +119,19 @@ def _as_sets(sources: list[FeatureStream], video_ids: list[str]) -> list[_Set]:
             "Check that the ids there are those of the annotations, or leave it out of --features.",
         )
     return sets or [_Set(source, {}) for source in unused]
+
+
+def _refuse_namesakes(source: FeatureStream, ids: Collection[str], sets: list[_Set]) -> None:
+    """Streams of one extractor are seldom meant to be joined. More likely, two videos share a name."""
+    for each in sets:
+        if source.origin and _space(each.first) == _space(source) and each.first.label != source.label:
+            shared = [name for name in ids if name in each.keys]
+            refuse(
+                "repeated-features",
+                f"{each.source(shared[0]).label} and {source.label} both hold {name_some(shared)} from the "
+                "same extractor, so the two would be joined along the width.",
+                "Give --features one of them, or extract all the videos to one file.",
+            )
 
 
 def _space(source: FeatureStream) -> str | None:

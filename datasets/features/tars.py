@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from eventcap.core.errors import EventcapError, counted
-from eventcap.datasets.tars import Member, group_texts, list_members, read_text_files
+from eventcap.datasets.tars import Member, group_texts, list_members, read_duration
 
 
 class NpyTars:
@@ -31,8 +31,7 @@ class NpyTars:
     def duration(self, place: int) -> float | None:
         tar, _, _, offset, size = self._members[5 * place : 5 * place + 5]
         where = f"the sample at byte {offset:,} of {self._paths[tar]}"
-        texts = {".json": Member(offset, size).read(self._paths[tar])}
-        return read_text_files(texts, where).duration if size else None
+        return read_duration(Member(offset, size).read(self._paths[tar]), where) if size else None
 
     def _add(self, number: int, path: Path) -> None:
         members = list_members(path, str(path))

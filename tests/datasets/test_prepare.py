@@ -102,7 +102,8 @@ def test_msrvtt_splits(tmp_path):
     file = write_json(tmp_path / "m.json", msrvtt({"a": ["one", "two"], "b": ["three"]}, {"b": "validate"}))
     [clip] = read_annotations(file, "train").values()
     assert (clip.id, clip.clip, clip.events) == ("a", True, (Event(0, 10, ("one", "two")),))
-    assert list(read_annotations(file)) == ["a", "b"]
+    with pytest.raises(EventcapError, match="merged-splits"):
+        read_annotations(file)
     with pytest.raises(EventcapError, match=r"no split 'val'.*train, validate"):
         read_annotations(file, "val")
 
@@ -191,6 +192,8 @@ def test_extracted_features_bring_their_space_and_their_durations(tmp_path):
     timed = write_json(tmp_path / "timed.json", {"a": entry(10)})
     assert prepared(timed, feature_space="mine") == ("mine", extraction, 10)
     assert prepared(features=[features, features]) == ("tiny-2fps+tiny-2fps", None, 5.5)
+    with pytest.raises(EventcapError, match=r"f\.h5 and .*day2\.h5 both hold a .*repeated-features"):
+        prepared(features=[features, extracted(tmp_path / "day2.h5")])
     with pytest.raises(EventcapError, match=r"new\.h5 has format version 2"):
         prepared(features=extracted(tmp_path / "new.h5", version=2))
 

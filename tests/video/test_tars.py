@@ -141,6 +141,8 @@ BY_LANGUAGE = cue(11, 12) | {"lines": {"de": ["nein"], "en-US": ["salt &amp;", "
     ("texts", "expected"),
     [
         ({".txt": "a cat\r\n\r\na pet\n"}, [(0, 4, "a cat", "a pet")]),
+        ({".txt": "0:00 a cat\n0:03 a dog"}, [(0, 3, "a cat"), (3, 4, "a dog")]),
+        ({".txt": SRT.format("a cat")}, [(1, 2, "a cat")]),
         ({".txt": "3:10 to Yuma"}, [(0, 4, "3:10 to Yuma")]),
         ({".txt": "a cat\nsits", ".json": {"caption": "a cat\nsits"}}, [(0, 4, "a cat\nsits")]),
         ({".txt": "['a', 'b']", ".json": {"caption": ["a", "b"]}}, [(0, 4, "a", "b")]),
@@ -198,7 +200,7 @@ def test_members_are_grouped_by_name_in_any_order(tmp_path, capsys):
         b"a.1.npy": {".txt": b"a.1.txt", ".en.vtt": b"a.1.en.vtt"},
         b"c.rgb.npy": {".txt": b"c.txt"},
     }
-    assert "Skipped 1 text file in 0.tar, of no video or of no known kind: a.2.txt" in capsys.readouterr().err
+    assert "Skipped 1 text file in 0.tar, named after no video: a.2.txt" in capsys.readouterr().err
 
 
 def test_samples_that_share_a_key_are_read_in_linear_time(tmp_path):
