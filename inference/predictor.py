@@ -64,7 +64,7 @@ class Predictor:
 
     def space_of(self, shards: Shards, any_name: bool) -> FeatureSpace:
         """The model's feature space that the shards are in. With `any_name`, only their width must agree."""
-        self.check_speech(shards.has_speech, shards.label, "Prepare it with --speech.")
+        self.check_speech(shards.has_transcripts, shards.label, "Prepare it with --speech.")
         if self.only_hears:
             return NO_FEATURES
         return match_space(

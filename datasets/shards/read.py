@@ -107,6 +107,11 @@ class Shards:
         return any("videos_with_speech" in manifest.repairs for manifest in self.manifests)
 
     @property
+    def has_transcripts(self) -> bool:
+        """Whether any video came with a transcript, even an empty one."""
+        return self.has_speech or any("videos_silent" in manifest.repairs for manifest in self.manifests)
+
+    @property
     def is_narrated(self) -> bool:
         """Whether most of the videos that have events took them from their speech."""
         narrated = sum(manifest.repairs.get("videos_narrated", 0) for manifest in self.manifests)
