@@ -1,18 +1,14 @@
-"""Refusing a file that could be misread, and showing a layout that would settle the doubt."""
+"""Refusing a file that could be misread."""
 
-import json
 import math
 import re
-import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
 
-import yaml
-
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.datasets.annotations.fields import Located, is_filled
-from eventcap.datasets.annotations.layout import Layout, Record, plain
+from eventcap.datasets.annotations.layout import Record, plain
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.times import as_seconds, split_span
 
@@ -29,11 +25,20 @@ _OTHER = re.compile(
 
 
 class Ambiguous(EventcapError):
-    """The file could be misread. Each of the `remedies` is a change to the layout that would settle it."""
+    """The file could be misread, and only the user's layout can settle what it means."""
 
-    def __init__(self, message: str, *remedies: dict[str, Any]) -> None:
-        super().__init__(message)
-        self.remedies = remedies
+    def with_advice(self, found: Located) -> EventcapError:
+        """Show where the file keeps its values. A layout guessed from them would often be wrong."""
+        records = found.videos.records[:20]
+        if found.keyed and len(records) == 1 and not found.layout.videos:  # the key may wrap the videos
+            records = [{records[0]["_key"]: records[0]}]
+        paths = (path[1:] for record in records for path, _ in _leaves(record))
+        keys = dict.fromkeys(path for path in paths if not path.endswith(("_line", "_key")))
+        under = f" under `videos: {found.layout.videos}`" if found.layout.videos else ""
+        return EventcapError(
+            f"{self}. Its keys{under} are {name_some(keys, 40)}. "
+            "Say what they hold with --layout (see docs/data.md)"
+        )
 
 
 def check_unused(found: Located) -> None:
@@ -42,7 +47,7 @@ def check_unused(found: Located) -> None:
     timed = list(map(is_filled, found.events.column("times" if "times" in sources else "start")))
     worded = list(map(is_filled, found.events.column("caption")))
     if "end" in sources and "start" not in sources:
-        raise Ambiguous(f"it has {sources['end']}, but no 'start'", *({"start": name} for name in spare[:10]))
+        raise Ambiguous(f"it has {sources['end']}, but no 'start'")
 
     lists_videos_apart = found.layout.clips and any(worded)  # as MSR-VTT does, in records without captions
     checked = [place for place in range(len(events)) if worded[place] or not lists_videos_apart]
@@ -82,8 +87,9 @@ def check_frames(found: Located, rows: list[RawVideo]) -> None:
         not row.duration or 2 * row.duration < event.end < math.inf for row in rows for event in row.events
     )
     if may_overrun and not (has_fractions or has_clocks):
-        message = "its times are whole numbers beside a frame rate, so they could be frames or seconds"
-        raise Ambiguous(message, times | {"unit": "frames"}, times | {"unit": "seconds"})
+        raise Ambiguous(
+            "its times are whole numbers beside a frame rate, so their `unit` may be frames or seconds"
+        )
 
 
 def check_durations(found: Located, rows: list[RawVideo]) -> None:
@@ -98,7 +104,7 @@ def check_durations(found: Located, rows: list[RawVideo]) -> None:
     if overruns and all(
         math.isclose(event.end - event.start, duration, abs_tol=0.011) for _, event, duration in timed
     ):
-        raise Ambiguous(f"its '{name}' is each event's length, and not the video's", {"ignore": [name]})
+        raise Ambiguous(f"its '{name}' is each event's length, and not the video's, so `ignore` it")
     if found.only_starts:
         # The column is shown to be the video's when each video's rows agree on it, and start within it.
         videos = {video_id for video_id, _, _ in timed}
@@ -108,113 +114,52 @@ def check_durations(found: Located, rows: list[RawVideo]) -> None:
             < sum(len(row.events) for row in rows)
         )
         if not agree or any(event.start >= duration for _, event, duration in timed):
-            message = f"it has no ends, and its '{name}' could be each event's length or the video's"
-            raise Ambiguous(message, {"length": name}, {"duration": name})
-
-
-def advice(doubt: Ambiguous, layout: Layout, read: Callable[[Layout], object]) -> str:
-    """Show a layout that settles the doubt. It has been tried with `read`, so it is sure to read the file."""
-    working = _working_layout(doubt, layout, read, depth=4)
-    if working is None:
-        return "Say where its fields are with --layout (see docs/data.md)"
-    keys = working.model_dump(mode="json", exclude_defaults=True, exclude={"when", "unique"})
-    text = textwrap.indent(_as_yaml(keys), "    ")
-    last = doubt.remedies[-1]
-    if set(last.get("ignore", "-")) <= set(working.ignore):
-        opening, closing = "If that is not so, this layout reads it:", ""
-    else:
-        opening = "This layout reads it:"
-        closing = (
-            "" if last.items() <= keys.items() else f"If it means otherwise, try `{_as_yaml(last).strip()}`. "
-        )
-    return f"{opening}\n\n{text}\n{closing}Check the times' unit, save the layout, and pass it with --layout"
-
-
-def _as_yaml(keys: dict[str, Any]) -> str:
-    return "".join(
-        yaml.safe_dump(
-            {key: value}, allow_unicode=True, width=1000, default_flow_style=isinstance(value, list) and None
-        )
-        for key, value in keys.items()
-    )
-
-
-def _working_layout(
-    doubt: Ambiguous, layout: Layout, read: Callable[[Layout], object], depth: int
-) -> Layout | None:
-    for remedy in doubt.remedies if depth else ():
-        changed = layout.model_copy(update=remedy | {"ignore": (*layout.ignore, *remedy.get("ignore", ()))})
-        try:
-            read(changed)
-            return changed
-        except Ambiguous as further:
-            if working := _working_layout(further, changed, read, depth - 1):
-                return working
-        except EventcapError:
-            continue
-    return None
+            raise Ambiguous(
+                f"it has no ends, and its '{name}' could be each event's `length` or the video's `duration`"
+            )
 
 
 def _refuse_unused_times(records: list[Record], unused: list[str], nested_only: bool) -> None:
     """`records` gave no times. With `nested_only`, only lists and objects are suspected of holding some."""
     columns = _columns(records, unused)
     if nested := [name for name, values in columns.items() if any(map(_holds_times, values))]:
-        name, value = nested[0], split_span(next(filter(_holds_times, columns[nested[0]])))
-        remedies = [{"times": name}, {"start": name}, {"times": f"{json.dumps(name)}[*][:2]"}]
-        if isinstance(value, dict) or isinstance(value[0], dict):
-            remedies = [{"events": name, "start": "_key"} if any(map(_is_clock, value)) else {"events": name}]
-        if (
-            len(records) == 1
-            and isinstance(value, dict)
-            and any(isinstance(each, list) for each in value.values())
-        ):
-            remedies = [
-                {"videos": json.dumps(records[0].get("_key", name))},
-                *remedies,
-            ]  # a wrapper around the videos
-        holder = next(record for record in records if _holds_times(record.get(name)))
-        if nested_only:  # other records have times, and a change of layout would lose those
-            lists = [name for name in columns if isinstance(holder.get(name), list | dict)]
-            raise _refusal(lists or nested, "times", video=holder.get("_key"))
-        raise _refusal(nested, "times", *remedies)
+        holder = next(record for record in records if _holds_times(record.get(nested[0])))
+        lists = [name for name in columns if isinstance(holder.get(name), list | dict)]
+        raise _refusal(lists or nested, "times", holder.get("_key") if nested_only else None)
     if nested_only:
         return
     named = [name for name in columns if _ABOUT_TIME.search(plain(name)) or _is_clock(columns[name][0])]
     for start, end in permutations(sorted(columns, key=lambda name: name not in named)[:30], 2):
         if _comes_after(records, start, end):
-            raise _refusal([start, end], "times", {"start": start, "end": end})
+            raise _refusal([start, end], "times")
     if named:
-        raise _refusal(named, "times", {"start": named[0]})
+        raise _refusal(named, "times")
 
 
 def _refuse_unused_ends(records: list[Record], unused: list[str], start: str) -> None:
     """`records` have their starts in the field `start`, and gave no ends."""
     for name, values in _columns(records, unused).items():
         if _ABOUT_LENGTH.search(plain(name)) and "video" not in plain(name):
-            raise _refusal([name], "the events' lengths", {"length": name})
+            raise _refusal([name], "the events' lengths")
         if _comes_after(records, start, name) or (
             _ABOUT_TIME.search(plain(name)) and not _DATE.match(str(values[0]))
         ):
-            raise _refusal([name], "the events' ends", {"end": name}, {"times": name})
+            raise _refusal([name], "the events' ends")
 
 
 def _refuse_unused_captions(records: list[Record], unused: list[str], nested_only: bool) -> None:
-    """`records` gave no captions. The field with the longest text is the likeliest to hold them."""
-    texts = [
-        (len(leaf), name, path)
+    """`records` gave no captions."""
+    if names := [
+        name
         for name, values in _columns(records, unused).items()
         for value in values[:20]
         if isinstance(value, list | dict) or not nested_only
-        for path, leaf in _leaves(value)
+        for path, leaf in _telling_leaves(value)
         if isinstance(leaf, str) and re.search(r"[^\W\d]", leaf) and "://" not in leaf
         # In a mapping of ids to videos, a title or a single word is a fact about the video.
         if path or "_key" not in records[0] or (" " in leaf and name != "title")
-    ]
-    if texts:
-        _, name, path = max(texts)
-        quoted = name if name.isidentifier() and name.isascii() else json.dumps(name)
-        names = list(dict.fromkeys(name for _, name, _ in sorted(texts, reverse=True)))
-        raise _refusal(names, "captions", {"caption": quoted + path if path else name})
+    ]:
+        raise _refusal(list(dict.fromkeys(names)), "captions")
 
 
 def _refuse_unused_ids(unused: list[str]) -> None:
@@ -223,14 +168,15 @@ def _refuse_unused_ids(unused: list[str]) -> None:
     if names := [
         name for name in unused if not (other.search(plain(name)) or _ABOUT_TIME.search(plain(name)))
     ]:
-        message = f"it has no column 'video', but {name_some(names)} could hold the videos' ids"
-        raise Ambiguous(message, {"id": names[0]}, {"id": "_file"})
+        raise Ambiguous(
+            f"it has no column 'video', but {name_some(names)} could hold the videos' ids "
+            "(`id: _file` takes the file's name instead)"
+        )
 
 
-def _refusal(names: list[str], what: str, *remedies: dict[str, Any], video: str | None = None) -> Ambiguous:
-    subject = f"video {video}" if video else "it"
-    message = f"{subject} has {name_some(names)}, which could hold {what} and would go unused"
-    return Ambiguous(message, *remedies, {"ignore": names})
+def _refusal(names: list[str], what: str, video: str | None = None) -> Ambiguous:
+    fault = f"{name_some(names)}, which could hold {what} and would go unused (`ignore` allows that)"
+    return Ambiguous(f"video {video} has {fault}" if video else f"it has {fault}")
 
 
 def _holds_times(value: Any) -> bool:
@@ -238,7 +184,7 @@ def _holds_times(value: Any) -> bool:
     return isinstance(value := split_span(value), list | dict) and any(
         as_seconds(leaf) is not None
         and ("[]" in path or _is_clock(leaf) or _ABOUT_TIME.search(plain(path.rpartition(".")[2])))
-        for path, leaf in _leaves(value)
+        for path, leaf in _telling_leaves(value)
     )
 
 
@@ -252,14 +198,20 @@ def _columns(records: list[Record], names: list[str]) -> dict[str, list[Any]]:
     return {name: values for name, values in columns.items() if values}
 
 
+def _telling_leaves(value: Any) -> Iterator[tuple[str, Any]]:
+    """The leaves that are not under a name such as `id` or `url`."""
+    for path, leaf in _leaves(value):
+        if not any(_OTHER.search(plain(key)) for key in path.split(".")):
+            yield path, leaf
+
+
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The keys, numbers and texts inside a value, each with the JMESPath that leads to it."""
+    """The numbers and texts inside a value, and the keys that are times, each with its path: .steps[].text"""
     if isinstance(value, dict):
         for key, item in value.items():
             if _is_clock(key):
                 yield f"{path}.*", key
-            if not _OTHER.search(plain(str(key))):
-                yield from _leaves(item, f"{path}.{json.dumps(key)}")
+            yield from _leaves(item, f"{path}.{'*' if _is_clock(key) else key}")
     elif isinstance(value, list):
         for item in value[:5]:
             yield from _leaves(item, f"{path}[]")

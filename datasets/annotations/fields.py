@@ -1,6 +1,9 @@
 """Finding the records and the events in a file's content, and the field that holds each fact about them."""
 
+import ast
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from eventcap.core.errors import EventcapError
@@ -17,6 +20,9 @@ from eventcap.datasets.annotations.layout import (
 from eventcap.datasets.annotations.times import split_span
 
 LISTS = (list, tuple)
+
+_LIST_IN_CELL = re.compile(r"""\[\s*([\[('"].*)?\]""", re.DOTALL)
+_STRING = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\s*,?""")
 
 
 class Fields:
@@ -50,9 +56,9 @@ class Fields:
             return [source] * len(self.records)
         if source not in self._columns:
             is_name = source in self.names
-            self._columns[source] = [
-                each.get(source) if is_name else search(source, each) for each in self.records
-            ]
+            values = [each.get(source) if is_name else search(source, each) for each in self.records]
+            may_hold_lists = "_line" in self.names and field in ("times", "caption")
+            self._columns[source] = list(map(_list_in, values)) if may_hold_lists else values
         return self._columns[source]
 
     def unused(self) -> list[str]:
@@ -113,6 +119,15 @@ def is_filled(value: Any) -> bool:
     if isinstance(value, LISTS):
         return len(value) > value.count(None)
     return bool(value.strip()) if isinstance(value, str) else value != {}
+
+
+def _list_in(cell: Any) -> Any:
+    """pandas writes a list into a table's cell as Python spells it. Any other cell stays as it is."""
+    if isinstance(cell, str) and _LIST_IN_CELL.fullmatch(cell):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            # NumPy leaves out the commas, and Python would then join the strings.
+            return ast.literal_eval(_STRING.sub(r"\1,", cell))
+    return cell
 
 
 def _as_records(value: Any, expected: Iterable[str] = ()) -> list[Record]:

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -13,21 +14,22 @@ from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.refusals import refuse
 from eventcap.core.types import Annotations
-from eventcap.datasets.annotations.doubts import Ambiguous, advice, unused_fields
+from eventcap.datasets.annotations.doubts import Ambiguous, unused_fields
 from eventcap.datasets.annotations.fields import Located, find_records
 from eventcap.datasets.annotations.layout import Layout, built_in_layouts, names_in, plain, read_layout
+from eventcap.datasets.annotations.names import SUBTITLE_SUFFIXES, split_language
 from eventcap.datasets.annotations.record import RawVideo, merge_pieces
 from eventcap.datasets.annotations.sources import (
     Batch,
     content_batches,
     file_batches,
-    id_from_name,
     label_files,
     naming,
     record_batches,
 )
 from eventcap.datasets.annotations.splits import take_split
 from eventcap.datasets.annotations.videos import read_batch
+from eventcap.datasets.ids import Spellings
 
 Format = Literal["activitynet", "youcook2", "msrvtt", "vatex", "tgif", "table"]
 Language = Literal["en", "zh"]
@@ -42,10 +44,11 @@ class Request:
     format: Format | None = None
     language: Language | None = None
     layout: Path | None = None
-    layout_is_optional: bool = (
-        False  # `evaluate` has one --layout for all its files, and some may not need it
-    )
+    # `evaluate` has one --layout for all its files, and some may not need it.
+    layout_is_optional: bool = False
     predictions: bool = False
+    # Lists the videos that the file may describe. It is called only if a file's name could mean two.
+    known_ids: Callable[[], Iterable[str]] = tuple
 
 
 def read_annotations(
@@ -89,6 +92,7 @@ def read_videos(
     language: Language | None = None,
     layout: Path | None = None,
     split_flag: str = "--split",
+    known_ids: Callable[[], Iterable[str]] = tuple,
 ) -> Iterator[RawVideo]:
     """Yield the videos of a file, a folder or records. JSON Lines and records are streamed in flat memory.
 
@@ -100,7 +104,7 @@ def read_videos(
     if format and layout:
         raise EventcapError("Give either --format or --layout, not both.")
     path = source if isinstance(source, Path) else _RECORDS
-    videos = _Reader(Request(format, language, layout)).read(source)
+    videos = _Reader(Request(format, language, layout, known_ids=known_ids)).read(source)
     return take_split(videos, path, split, split_flag, read_whole)
 
 
@@ -144,7 +148,7 @@ class _Reader:
             videos = self._folder(source)
         else:
             videos = self._videos(
-                source, file_batches(source, self._layouts), id_from_name(Path(source.name))
+                source, file_batches(source, self._layouts), self._id_from(Path(source.name))
             )
         if (first := next(videos, None)) is None:
             raise EventcapError(f"{source}: it lists no videos.")
@@ -156,12 +160,23 @@ class _Reader:
     def _folder(self, folder: Path) -> Iterator[RawVideo]:
         found_in: dict[str, Path] = {}
         for file in label_files(folder):
-            name = id_from_name(file.relative_to(folder))
+            name = self._id_from(file.relative_to(folder))
             videos = list(self._videos(file, file_batches(file, self._layouts), name, in_folder=True))
             for video in videos or [RawVideo(name)]:
                 if (other := found_in.setdefault(video.id, file)) != file:
                     raise EventcapError(f"{other} and {file} both describe {video.id}. Keep one of them.")
                 yield video
+
+    def _id_from(self, name: Path) -> str:
+        """A label file is named after its video, perhaps with yt-dlp's `.info` or the subtitles' language."""
+        stem = name.with_suffix("").as_posix()
+        is_subtitles = name.suffix.lower() in SUBTITLE_SUFFIXES
+        shorter = split_language(stem).video if is_subtitles else stem.removesuffix(".info")
+        return stem if shorter == stem or self._known.closest(stem) else shorter
+
+    @cached_property
+    def _known(self) -> Spellings:
+        return Spellings(self._request.known_ids())
 
     def _videos(
         self, source: Path, batches: Iterable[Batch], file_id: str | None, in_folder: bool = False
@@ -183,8 +198,11 @@ class _Reader:
         if not isinstance(content, dict | list):
             raise EventcapError("not a known annotation layout")
         sample = dict(islice(content.items(), 100)) if isinstance(content, dict) else content[:100]
+        built_in = (each for each in built_in_layouts().values() if each.fits(sample))
         if own := self._own:
             absent = _absent(own, content)
+            if not own.names():  # such as `fps: 30`, which adds to the layout that the file has
+                own = next(built_in).model_copy(update=own.model_dump(exclude_unset=True))
             if not self._request.layout_is_optional:
                 if absent:
                     raise EventcapError(f"it has nothing at `{absent[0]}`. Correct {self._request.layout}")
@@ -195,9 +213,7 @@ class _Reader:
             self._say_once(
                 f"{self._request.layout} does not fit {source}, so the built-in layouts are tried."
             )
-        return next(
-            each for each in self._layouts if each is not own and (self._request.format or each.fits(sample))
-        )
+        return self._layouts[0] if self._request.format else next(built_in)
 
     def _in_language(self, layout: Layout, content: Any) -> Layout:
         """Choose one language, where the layout has captions in several."""
@@ -220,14 +236,11 @@ class _Reader:
     def _read_batch(
         self, batch: Batch, layout: Layout, file_id: str | None, in_folder: bool
     ) -> list[RawVideo]:
-        def read(layout: Layout) -> tuple[Located, list[RawVideo]]:
-            found = Located(find_records(batch.content, layout), layout, in_folder)
-            return found, read_batch(batch, found, file_id, self._request.predictions)
-
+        found = Located(find_records(batch.content, layout), layout, in_folder)
         try:
-            found, videos = read(layout)
+            videos = read_batch(batch, found, file_id, self._request.predictions)
         except Ambiguous as doubt:
-            raise EventcapError(f"{doubt}. {advice(doubt, layout, read)}") from None
+            raise doubt.with_advice(found) from None
         if found.only_starts:
             self._say_once("The events have starts and no ends, so each lasts until the next one starts.")
         is_own_table = not (found.nested or found.keyed or layout.when or self._request.predictions)

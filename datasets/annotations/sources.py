@@ -16,7 +16,7 @@ from eventcap.core.files import decode, parse_json, read_bytes
 from eventcap.datasets.annotations import tables
 from eventcap.datasets.annotations.cues import has_cues, read_cues
 from eventcap.datasets.annotations.layout import Layout
-from eventcap.datasets.annotations.names import SUBTITLE_SUFFIXES, refused_by_kind, split_language
+from eventcap.datasets.annotations.names import SUBTITLE_SUFFIXES, refused_by_kind
 from eventcap.datasets.ids import VIDEO_EXTENSIONS
 
 _BATCH = 2_000  # records of a stream that are held at once
@@ -43,18 +43,11 @@ def label_files(folder: Path) -> list[Path]:
         file
         for file in sorted(filter(Path.is_file, folder.rglob("*")))
         if not any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)
+        and not file.name.endswith(".live_chat.json")  # yt-dlp saves a stream's chat as if it were subtitles
     ]
     if others := [file.name for file in files if file.suffix.lower() not in _LABEL_FILES + VIDEO_EXTENSIONS]:
         say(f"Skipped {counted(len(others), 'file')} of other kinds in {folder}: {name_some(others)}.")
     return [file for file in files if file.suffix.lower() in _LABEL_FILES]
-
-
-def id_from_name(name: Path) -> str:
-    """A label file is named after its video, perhaps with yt-dlp's `.info` or the subtitles' language."""
-    stem = name.with_suffix("").as_posix()
-    return (
-        split_language(stem).video if name.suffix.lower() in SUBTITLE_SUFFIXES else stem.removesuffix(".info")
-    )
 
 
 def record_batches(records: Iterable[Any]) -> Iterator[Batch]:

@@ -1,15 +1,17 @@
 """Times as people write them: 62.5, "62,5", "62.5 s", "1:02.5" or "00:01:02,500"."""
 
+import datetime
 import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
 from eventcap.core.errors import EventcapError
 
-_NUMBER_TYPES = (float, int, str, Real)
+_NUMBER_TYPES = (float, int, str, Real, Decimal)
 _UNIT = re.compile(r" ?(s|secs?|seconds?)$", re.IGNORECASE)
 _CLOCK = re.compile(r"(?:(\d{1,4}):(?=[0-5]?\d:))?(\d{1,6}):([0-5]?\d)(?:[.,](\d+))?")
 _DECIMAL = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?")
@@ -32,9 +34,11 @@ def _read_number(value: object, what: str) -> float:
 
 def read_seconds(value: object, what: str, decimal_mark: str | None = ".") -> float:
     """Read a time. Only a value such as 1,234 needs `decimal_mark`, the mark that its file uses."""
-    if not isinstance(value, str):
+    if isinstance(value, datetime.timedelta):  # as Parquet or a record may hold it
+        return value.total_seconds()
+    if not isinstance(value, str | datetime.time):
         return _read_number(value, what)
-    text = _bare(value)
+    text = _bare(str(value))
     if clock := _CLOCK.fullmatch(text):
         hours, minutes, seconds, fraction = clock.groups("0")
         # Joined as text, so that 1:02.35 is exactly the float that 62.35 is.

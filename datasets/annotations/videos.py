@@ -196,10 +196,9 @@ class _EventReader:
         if not isinstance(unit, str):
             return round(time * unit, 6)
         if not is_filled(fps):
-            message = (
-                f"its times are frame numbers, and {where} has no frame rate. Give the true one as `fps`"
+            raise EventcapError(
+                f"its times are frame numbers, and {where} has no frame rate. Give it as `fps` with --layout"
             )
-            raise doubts.Ambiguous(message, {"fps": 30.0})
         if (rate := read_seconds(fps, f"the fps of {where}", self._mark)) <= 0:
             raise EventcapError(f"the fps of {where} should be above 0, not {fps}")
         return round(time / rate, 6)

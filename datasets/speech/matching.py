@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from eventcap.core.console import say
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.datasets.ids import match_ids
 from eventcap.datasets.speech.phrases import Speech
 from eventcap.datasets.speech.read import Transcripts
@@ -17,6 +17,7 @@ class VideoSpeech:
 
     def __init__(self, transcripts: Transcripts, video_ids: Sequence[str], required: bool) -> None:
         """`required` means that the user named the transcripts, so that it is a mistake if none fits."""
+        transcripts.name_after(video_ids)
         self._transcripts, self._keys = transcripts, match_ids(video_ids, transcripts.ids)
         self.transcriber = transcripts.transcriber
         if required and not self._keys:
@@ -26,7 +27,8 @@ class VideoSpeech:
                 "Name each transcript after its video, or run `eventcap extract --speech`."
             )
         if self._keys and (silent := [name for name in video_ids if name not in self._keys]):
-            say(f"{len(silent):,} of {len(video_ids):,} videos have no transcript: {name_some(silent)}.")
+            share = f"{len(silent):,} of {counted(len(video_ids), 'video')}"
+            say(f"There is no transcript for {share}: {name_some(silent)}.")
 
     def of(self, video_id: str) -> Speech:
         return self._transcripts.read(self._keys[video_id]) if video_id in self._keys else ()

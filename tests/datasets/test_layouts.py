@@ -1,12 +1,16 @@
-"""Other tools' layouts, a user's own, and the refusals that show one."""
+"""Other tools' layouts, a user's own, and the refusals that ask for one."""
 
 import datetime
+import decimal
+import gzip
 import json
-import textwrap
+import pickle
 import tracemalloc
 from itertools import pairwise
+from pathlib import Path
 
 import openpyxl
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -144,6 +148,12 @@ SAMPLES = {
     "audacity": lines("{}.000000\t{}.000000\t{}\n"),
     "via": "# CSV_HEADER = metadata_id,file_list,temporal_coordinates,metadata\n"
     + lines('a,"[""tea""]","[{},{}]","{{""1"":""{}""}}"\n'),
+    "panda-70m": "videoID,url,timestamp,caption,matching_score\n"
+    f"""tea,https://example.org/tea,"[['0:00:05.000', '0:00:20.000'], ['0:00:20.000', '0:01:00.000']]","""
+    f'"{CAPTIONS}","[0.4, 0.5]"\n',
+    "numpy's lists in cells": "video\ttimestamps\tsentences\n"
+    "tea\t[(5, 20), (20, 60)]\t['Boil the water' 'Pour it']",
+    "sbv": "0:00:05.000,0:00:20.000\nBoil the\nwater\n\n0:00:20.000,0:01:00.000\nPour it\n",
     "srt": to_srt(each(Prediction)),
     "srt without blank lines": to_srt(each(Prediction)).replace("\n\n", "\n"),
     "vtt": to_vtt(each(Prediction)),
@@ -191,33 +201,105 @@ def test_msvd_gives_english_clips_named_by_their_times(save):
 
 
 @pytest.mark.parametrize(
-    "content",
+    ("content", "keys", "layout"),
     [
-        "video,caption,s,e\n" + lines("tea,{2},{0},{1}\n"),
-        "Film name,Début (s),Fin (s),caption\n" + lines("tea,{},{},{}\n"),
-        "video,start,finish,What happens\n" + lines("tea,{},{},{}\n"),
-        "video,start,duration,caption\ntea,5,15,Boil the water\ntea,20,40,Pour it\n",
-        each(lambda s, e, c: {"video": "tea", "caption": c, "windows": [[s, e]]}),
-        each(lambda s, e, c: {"video": "tea", "ts": [s, e], "notes": [{"en": c}]}),
-        {"tea": {"duration": 60, "moments": each(lambda s, e, c: {"a": s, "b": e, "what": c})}},
-        {"tea": {"duration": 60, "parts": {"0:05": CAPTIONS[0], "0:20": CAPTIONS[1]}}},
-        {"films": {"tea": {"timestamps": [[5, 20], [20, 60]], "sentences": CAPTIONS}}},
-        "video,start,end,fps,caption\n" + lines("tea,{}0,{}0,10,{}\n"),
-        label_studio(
-            each(
-                lambda s, e, c: {
-                    "value": {"ranges": [{"start": 30 * s + 1, "end": 30 * e}], "timelinelabels": [c]}
-                }
-            )
+        ("video,caption,s,e\n" + lines("tea,{2},{0},{1}\n"), "video, caption, s, e", "{start: s, end: e}"),
+        (
+            "Film name,Début (s),Fin (s),caption\n" + lines("tea,{},{},{}\n"),
+            "Film name, Début (s), Fin (s), caption",
+            "{id: Film name, start: Début (s), end: Fin (s)}",
+        ),
+        (
+            "video,start,duration,caption\ntea,5,15,Boil the water\ntea,20,40,Pour it\n",
+            "video, start, duration, caption",
+            "length: duration",
+        ),
+        (
+            each(lambda s, e, c: {"video": "tea", "caption": c, "windows": [[s, e]]}),
+            "video, caption, windows[][]",
+            "times: windows",
+        ),
+        (
+            each(lambda s, e, c: {"video": "tea", "ts": [s, e], "notes": [{"en": c}]}),
+            "video, ts[], notes[].en",
+            "caption: notes[].en",
+        ),
+        (
+            {"tea": {"duration": 60, "moments": each(lambda s, e, c: {"a": s, "b": e, "what": c})}},
+            "tea.duration, tea.moments[].a, tea.moments[].b, tea.moments[].what",
+            "{events: moments, start: a, end: b, caption: what}",
+        ),
+        (
+            {"tea": {"duration": 60, "parts": {"0:05": CAPTIONS[0], "0:20": CAPTIONS[1]}}},
+            "tea.duration, tea.parts.*",
+            "{events: parts, start: _key}",
+        ),
+        (
+            {"films": {"tea": {"timestamps": [[5, 20], [20, 60]], "sentences": CAPTIONS}}},
+            "films.tea.timestamps[][], films.tea.sentences[]",
+            "videos: films",
+        ),
+        (
+            "video,start,end,fps,caption\n" + lines("tea,{}0,{}0,10,{}\n"),
+            "video, start, end, fps, caption",
+            "unit: frames",
         ),
     ],
 )
-def test_a_refusal_shows_the_layout_that_reads_the_file(save, content):
-    with pytest.raises(EventcapError, match="This layout reads it") as caught:
+def test_a_refusal_shows_the_keys_from_which_a_layout_is_written(save, content, keys, layout):
+    with pytest.raises(EventcapError) as caught:
         events(path := save(content))
-    layout = textwrap.dedent(str(caught.value).split("\n\n")[1])
-    assert layout.count("\n") < 9
+    assert f"Its keys are {keys}. Say what they hold with --layout" in str(caught.value)
     assert events(path, layout=save(layout, "layout.yaml")) == TEA
+
+
+def test_label_studios_timeline_needs_only_its_frame_rate(save):
+    def region(start, end, caption):
+        return {
+            "value": {"ranges": [{"start": 30 * start + 1, "end": 30 * end}], "timelinelabels": [caption]}
+        }
+
+    with pytest.raises(EventcapError, match=r"no frame rate\. Give it as `fps` with --layout"):
+        events(path := save(label_studio(each(region))))
+    assert events(path, layout=save("fps: 30", "layout.yaml")) == TEA
+
+
+@pytest.mark.parametrize("time", [float, decimal.Decimal, lambda value: datetime.timedelta(seconds=value)])
+def test_parquet(tmp_path, time):
+    rows = each(lambda s, e, c: {"video": "tea", "start": time(s), "end": time(e), "caption": c})
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path := tmp_path / "train.parquet")
+    assert events(path) == events(tmp_path) == TEA
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(EventcapError, match=r"Cannot read .*train\.parquet as Parquet"):
+        events(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kind"),
+    [
+        ("a.json.gz", gzip.compress(b"{}"), "is compressed"),
+        ("a.pkl", pickle.dumps(TEA), "is a pickle"),
+        ("a.h5", b"\x89HDF\r\n", "is an HDF5 file"),
+        ("a.rtf", b"{\\rtf1 Boil the water}", "is a document"),
+        ("a.eaf", b'<?xml version="1.0"?>\n<ANNOTATION_DOCUMENT/>', "is XML"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_of_another_kind_is_refused_as_that_kind(tmp_path, name, content, kind):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(EventcapError, match=kind):
+        events(tmp_path / name)
+
+
+def test_a_url_is_refused_as_one_without_its_password():
+    with pytest.raises(EventcapError, match=r"Cannot read https:/+example.org/a.json: it is a URL"):
+        read_annotations(Path("https://me:secret@example.org/a.json"))
+
+
+def test_subtitles_describe_the_video_that_has_their_exact_name(save):
+    path = save(SAMPLES["srt"], "tour.uk.srt")
+    assert list(events(path)) == list(events(path, known_ids=lambda: ["tour"])) == ["tour"]
+    assert list(events(path, known_ids=lambda: ["tour", "tour.uk"])) == ["tour.uk"]
 
 
 @pytest.mark.parametrize(

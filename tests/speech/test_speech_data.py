@@ -1,7 +1,5 @@
 import json
-import re
 import tarfile
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -16,84 +14,9 @@ from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.speech.features import SPEECH_WIDTH, hear
 from eventcap.datasets.speech.narration import narrated_events, without_target
 from eventcap.datasets.speech.phrases import as_speech, as_stored, words_between
-from eventcap.datasets.speech.read import Transcripts
 
 SPOKEN = [(1.0, 2.5, "Add the crème."), (4.0, 6.0, "Then stir.")]
 PHRASES = [{"start": start, "end": end, "text": f" {text}"} for start, end, text in SPOKEN]
-SRT = "1\r\n00:00:01,000 --> 00:00:02,500\r\nAdd the\r\n<i>crème.</i>\r\n\r\n"
-SRT += "2\r\n00:00:04,000 --> 00:00:06,000\r\nThen stir.\r\n"
-VTT = "WEBVTT\n\n00:01.000 --> 00:02.500\nAdd the crème.\n\n00:04.000 --> 00:06.000 align:start\nThen stir.\n"
-CLOCKS = [("00:00:01,000", "00:00:02,500"), ("00:00:04,000", "00:00:06,000")]
-
-
-def read(*paths):
-    with ExitStack() as files:
-        transcripts = Transcripts(paths, files)
-        return {name: as_stored(transcripts.read(name)) for name in transcripts.ids}
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("all.json", {"a": [*PHRASES[::-1], {"start": 7, "end": 8, "text": " "}]}),
-        ("all.json", {"a": {"text": "", "segments": PHRASES}}),
-        ("a.json", {"text": "", "segments": [each | {"tokens": [1]} for each in PHRASES], "language": "en"}),
-        ("a.json", {"text": "", "chunks": [{"timestamp": each[:2], "text": each[2]} for each in SPOKEN]}),
-        (
-            "a.wav.json",
-            {
-                "transcription": [
-                    {"timestamps": {"from": a, "to": b}, "text": each[2]}
-                    for (a, b), each in zip(CLOCKS, SPOKEN, strict=True)
-                ]
-            },
-        ),
-        ("a.json", PHRASES),
-        ("a.srt", SRT),
-        ("a.en-US.vtt", VTT),
-        ("a.es-419.vtt", VTT.replace("è", "e\N{COMBINING GRAVE ACCENT}")),
-    ],
-)
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_every_layout_gives_the_same_speech(tmp_path, name, content, encoding):
-    (tmp_path / name).write_bytes(
-        (content if isinstance(content, str) else json.dumps(content)).encode(encoding)
-    )
-    assert read(tmp_path / name) == read(tmp_path) == {"a": SPOKEN}
-
-
-@pytest.mark.parametrize("name", ["a.en.vtt", "a.en.srt"])
-def test_youtubes_rolling_subtitles_give_each_spoken_word_once(tmp_path, name):
-    cues = [
-        ("01.000", "02.490", " \nAdd<00:00:01.400><c> the</c><00:00:01.800><c> crème.</c>"),
-        ("02.490", "02.500", "Add the crème.\n "),
-        ("02.500", "03.990", "Add the crème.\n[Music]"),
-        ("03.990", "04.000", "[Music]\n "),
-        ("04.000", "06.000", "[Music]\n&gt;&gt; Then<00:00:05.000><c> stir.</c>"),
-    ]
-    blocks = [f"00:00:{start} --> 00:00:{end}\n{lines}\n\n" for start, end, lines in cues]
-    srt = "".join(f"{n}\n{re.sub('<.*?>', '', block)}" for n, block in enumerate(blocks, 1))
-    text = "WEBVTT\n\n" + "".join(blocks) if name.endswith("vtt") else srt.replace("&gt;", ">")
-    (tmp_path / name).write_text(text, encoding="utf-8")
-    assert read(tmp_path) == {"a": [(1, 2.49, "Add the crème."), SPOKEN[1]]}
-
-
-@pytest.mark.parametrize("text", ["", '// a comment\n{"a": []}'])
-def test_an_empty_or_broken_json_is_not_taken_for_silence(tmp_path, text):
-    (tmp_path / "a.json").write_text(text)
-    with pytest.raises(EventcapError, match=r"a\.json is not valid JSON: .* line 1"):
-        read(tmp_path)
-
-
-def test_a_folder_may_hold_all_of_whispers_outputs_but_not_two_languages(tmp_path):
-    write_json(tmp_path / "a.json", {"segments": PHRASES})
-    write_json(tmp_path / "a.info.json", {"title": "Soup"})
-    for name, text in {"a.srt": SRT, "a.txt": "Add", "a.mp4": "", "silent.srt": "", "b.en.vtt": VTT}.items():
-        (tmp_path / name).write_text(text)
-    assert read(tmp_path) == {"a": SPOKEN, "b": SPOKEN, "silent": []}
-    (tmp_path / "b.de.vtt").write_text(VTT)
-    with pytest.raises(EventcapError, match=r"b\.de\.vtt and .*b\.en\.vtt both hold the speech of b"):
-        read(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +51,7 @@ def test_shards_store_speech_as_text_and_a_video_may_lack_speech_or_features(tmp
         features=write_hdf5(tmp_path / "f.h5", features),
         speech=write_json(tmp_path / "s.json", {"a": PHRASES, "unseen": PHRASES, "other": PHRASES}),
         out=tmp_path / "shards",
+        accept=["missing-features"],
     )
     facts = eventcap.inspect(out, verify=True)
     assert (facts["videos"], facts["with_speech"], facts["feature_width"]) == (3, 2, 6)
@@ -145,24 +69,12 @@ def test_shards_store_speech_as_text_and_a_video_may_lack_speech_or_features(tmp
 def test_narration_becomes_events_that_a_detector_cannot_hear_and_no_one_is_scored_against(tmp_path):
     speech = write_json(tmp_path / "s.json", {"a": PHRASES})
     features = write_hdf5(tmp_path / "f.h5", random_features(["a"]))
-    shards = Shards([eventcap.prepare(features=features, speech=speech, out=tmp_path / "shards")]).hearing(
-        True
-    )
+    out = eventcap.prepare(features=features, speech=speech, out=tmp_path / "s", accept=["missing-durations"])
+    shards = Shards([out]).hearing(True)
     [reference] = shards.references(0)
     assert reference.video.events == tuple(Event(start, end, (text,)) for start, end, text in SPOKEN)
     assert shards.is_narrated and shards.annotations()[0]["a"].events == ()
     assert not shards.features(0)[:, 6:].any()
-
-
-@pytest.mark.parametrize(("caption", "warns"), [("now add the salt and stir", True), ("add the salt", False)])
-def test_annotations_that_repeat_the_speech_draw_a_warning(tmp_path, capsys, caption, warns):
-    phrases = [
-        {"start": 0, "end": 2, "text": "Now add the"},
-        {"start": 2, "end": 4, "text": "salt, and stir."},
-    ]
-    annotations = write_json(tmp_path / "a.json", {"a": entry(events=[(0, 4, caption)])})
-    eventcap.prepare(annotations, speech=write_json(tmp_path / "s.json", {"a": phrases}), out=tmp_path / "s")
-    assert ("learn to copy" in capsys.readouterr().err) == warns
 
 
 def test_subtitle_lines_are_joined_into_sentences():
