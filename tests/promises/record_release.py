@@ -1,14 +1,16 @@
-"""Write the files that the tests in this folder compare with, by running the release, commit 313ae75.
+"""Write the files that the tests in this folder compare with.
+
+    python tests/promises/record_release.py stored
+
+writes the archive of the latest release from generated videos. It takes that release from git, so the archive
+never depends on the working tree's code. It starts Ray, and needs espeak-ng, Chromium and a small Whisper.
 
     python tests/promises/record_release.py curves
 
-records the loss curves again. `surface` records the public names and flags, and `stored` writes the archive
-from generated videos, which starts Ray. The other two read the archive, so give all three after `stored`.
-The script takes the release from git, so what it writes never depends on the working tree's code.
+records the loss curves again with the working tree's code, after a change that was meant to move them.
 """
 
 import contextlib
-import dataclasses
 import getpass
 import io
 import json
@@ -20,7 +22,6 @@ import sqlite3
 import subprocess
 import sys
 import tarfile
-from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -28,21 +29,27 @@ import released
 from released import DATA, SMALL, SMALL_CONCEPTS, SMALL_WEAKLY, TINY, command
 
 STOPPED_AND_SAVED = 75  # the exit status
-METHODS = ("Captioner.load", "Captioner.__call__", "Captioner.find", "Config.resumed_in", "Sweep.points")
 
 
 def record_stored(folder):
     with TemporaryDirectory() as scratch:
         write_data()
+        write_speech()
         # The models' runs go to a store that is thrown away, since their logs would swell the archive.
         use_store(Path(scratch))
         write_models(Path(scratch))
         write_configs(Path(scratch))
+    for file in folder.rglob("*"):
+        os.utime(file, (0, 0))  # as the archive will have it, since unfinished parts note their inputs' times
     use_store(folder)
-    for name, line in released.OUTPUTS.items():
+    for name, line in (released.OUTPUTS | released.LATER_OUTPUTS).items():
         command(f"{line} --out outputs/{name}")
-    for name, line in released.STOPPED_RUNS.items():
-        budget = f"--set {'finetune' if name == 'train' else name}.stop_after_minutes=0.000000001"
+    for name, line in released.UNFINISHED.items():
+        command(f"{line} --part 2/2 --out parts/{name}")
+    write_corrections()
+    for name, line in (released.STOPPED_RUNS | {"language": released.STOPPED_LANGUAGE_RUN}).items():
+        stage = "finetune" if name in ("train", "language") else name
+        budget = f"--set {stage}.stop_after_minutes=0.000000001"
         for _ in range(released.STOPPED_AT):  # so short a budget allows one step
             command(f"{line} {budget} --out stopped/{name}", status=STOPPED_AND_SAVED)
     command("register models/joint --name released --alias champion")
@@ -67,7 +74,40 @@ def write_data():
         video.unlink()
 
 
+def write_speech():
+    from test_from_mp4 import write_mp4
+
+    write_mp4(Path("talk.mp4"), ["Fry the onions!"], said=["Fry the onions!"])
+    command("extract talk.mp4 --backbone builtin --transcriber openai/whisper-tiny --out talk.h5")
+    speech = {
+        name: [
+            {"start": start, "end": end, "text": f"Now look, {sentence[::-1]}"}
+            for (start, end), sentence in zip(video["timestamps"], video["sentences"], strict=True)
+        ]
+        for name, video in released.read_json("train.json").items()
+    }
+    Path("speech.json").write_text(json.dumps(speech))
+    command("prepare train.json --features features.h5 --speech speech.json --out shards/spoken")
+
+
+def write_corrections():
+    """Correct a draft in the report, and keep both what the browser stores and what it downloads."""
+    from browser import chromium
+
+    with chromium() as browser:
+        browser.open(Path("outputs/drafts/report.html"))
+        browser.fill("#events .event textarea", released.CORRECTION)
+        browser.click("[data-action=files]")
+        browser.download("[data-action=downloadAll]", Path("annotations.json").resolve())
+        Path("local-storage.json").write_text(browser.value("JSON.stringify({...localStorage})"), "utf-8")
+
+
 def write_models(scratch):
+    from describer_cases import save_describer
+    from speech_cases import write_t5
+
+    save_describer(Path("describer"))
+    write_t5(Path("t5"), width=8, layers=1, d_kv=4, d_ff=8)
     # Without validation data the last step gives the model, whose captions then differ between videos.
     flags = TINY.replace(DATA, "--train shards/train")
     flags += " --learning-rate 0.02 --batch-size 8 --set finetune.best_by=null"
@@ -78,6 +118,8 @@ def write_models(scratch):
         "with-concepts": f"finetune {flags} --steps 200 --concept-model models/tagger",
         "separate": f"train {flags} --preset paper --set pretrain.steps=10 finetune.steps=250",
         "ecsl": f"weakly {flags} --steps 100",
+        "with-speech": f"finetune {released.SPOKEN} --steps 40",
+        "language": f"finetune {released.WITH_T5} --steps 10",
     }.items():
         command(f"{line} --out {scratch / name}")
         shutil.copytree(scratch / name / "model", f"models/{name}")
@@ -111,7 +153,7 @@ def pack(folder):
     private = (folder.parent, sys.prefix, released.HERE, f"{Path.home()}/")
     private += tuple(f"'{name}'" for name in (getpass.getuser(), socket.gethostname()))  # as SQL has them
     files = sorted(path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
-    with tarfile.open(released.ARCHIVE, "w:xz", preset=9) as archive:
+    with tarfile.open(released.archive_of(released.LATEST), "w:xz", preset=9) as archive:
         for file in files:
             content = b"" if file.is_symlink() else file.read_bytes()
             found = [text for text in private if str(text).encode() in content]
@@ -124,66 +166,22 @@ def without_owner(member):
 
 
 def record_curves(folder):
-    released.unpack(folder)
-    curves = {}
-    for number, (name, line) in enumerate(released.CURVES.items()):
-        command(f"{line} --out curve-{number}")
-        curves[name] = released.losses(f"curve-{number}")
-    for name, line in released.STOPPED_RUNS.items():
-        command(f"{line} --out stopped/{name}")
-        curves[f"{name}, resumed"] = released.losses(f"stopped/{name}")
-    write_json(
-        released.CURVES_FILE,
-        {name: {key: float(f"{loss:.8g}") for key, loss in curve.items()} for name, curve in curves.items()},
-    )
-
-
-def record_surface(folder):
-    import eventcap
-    from eventcap.launch.cli import COMMANDS
-
-    released.unpack(folder)
-    functions = [name for name in eventcap.__all__ if name.islower()]
-    report = released.scored()
-    things = [*Path("models").iterdir(), Path("shards/train"), "models:/released/1"]
-    surface = {
-        "names": eventcap.__all__,
-        "parameters": {
-            name: released.parameters_of(attrgetter(name)(eventcap))
-            for name in (*functions, *METHODS, "Prediction")
-        },
-        "flags": {name: released.flags_of(name) for name in COMMANDS},
-        "config": attributes_of(eventcap.Config(preset="base", train=["shards"])),
-        "sweep": attributes_of(eventcap.Sweep(space={"pretrain.lambda": [0, 1]})),
-        "report_attributes": [*(field.name for field in dataclasses.fields(report)), "show", "to_json"],
-        "report_keys": sorted(released.keys_in(report.to_json())),
-        "inspect_keys": {
-            str(thing): sorted(released.keys_in(eventcap.inspect(thing))) for thing in sorted(things, key=str)
-        },
-    }
-    write_json(released.SURFACE_FILE, surface)
-
-
-def attributes_of(settings, prefix=""):
-    """The values of nested settings, by dotted attribute name."""
-    found = {}
-    for name, value in settings:
-        nested = hasattr(value, "model_dump")
-        found |= attributes_of(value, f"{prefix}{name}.") if nested else {f"{prefix}{name}": value}
-    return found
-
-
-def write_json(path, content):
-    """Each entry of a section takes one line, which keeps the file short and its changes readable."""
-
-    def section(value):
-        if not isinstance(value, dict):
-            return json.dumps(value)
-        lines = (f"  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in value.items())
-        return "{\n" + ",\n".join(lines) + "\n }"
-
-    sections = (f" {json.dumps(name)}: {section(value)}" for name, value in content.items())
-    path.write_text("{\n" + ",\n".join(sections) + "\n}\n")
+    lines = []
+    for release in released.RELEASES:
+        released.unpack(release, folder / release)
+        use_store(folder / release)
+        runs = {
+            name: (line, f"curve-{number}") for number, (name, line) in enumerate(released.CURVES.items())
+        }
+        stopped = released.STOPPED_RUNS | {"language": released.STOPPED_LANGUAGE_RUN}
+        with contextlib.chdir(folder / release):
+            for run in sorted(Path("stopped").iterdir()):
+                runs[f"{run.name}, resumed"] = stopped[run.name], run
+            for name, (line, run) in runs.items():
+                command(f"{line} --out {run}")
+                curve = {key: float(f"{loss:.8g}") for key, loss in released.losses(run).items()}
+                lines.append(f' "{release}: {name}": {json.dumps(curve)}')
+    released.CURVES_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def use_store(folder):
@@ -192,26 +190,28 @@ def use_store(folder):
 
 def use_the_release(folder):
     """Make `import eventcap` find the release, here and in the processes of a sweep."""
-    git = ["git", "-C", released.HERE.parent.parent, "archive", "--prefix=eventcap/", released.RELEASE]
+    git = ["git", "-C", released.HERE.parent.parent, "archive", "--prefix=eventcap/", released.LATEST]
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(git))) as source:
         source.extractall(folder, filter="data")
-    sys.path.insert(0, str(folder))
-    os.environ.update(PYTHONPATH=str(folder), CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    tests = folder / "eventcap/tests"  # the release's own helpers make the small models and drive the browser
+    sys.path[:0] = map(str, (folder, tests, tests / "speech"))
+    os.environ["PYTHONPATH"] = str(folder)
 
 
-def main(parts):
-    recorders = {"stored": record_stored, "curves": record_curves, "surface": record_surface}
-    if not parts or not set(parts) <= set(recorders):
+def main(part=None):
+    recorders = {"stored": record_stored, "curves": record_curves}
+    if part not in recorders:
         sys.exit(__doc__)
+    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
     with TemporaryDirectory() as scratch:
-        use_the_release(Path(scratch, "release"))
-        for part in filter(parts.__contains__, recorders):
-            folder = Path(scratch, part).resolve()
-            folder.mkdir()
-            use_store(folder)
-            with contextlib.chdir(folder):
-                recorders[part](folder)
+        if part == "stored":
+            use_the_release(Path(scratch, "release"))
+        folder = Path(scratch, part).resolve()
+        folder.mkdir()
+        use_store(folder)
+        with contextlib.chdir(folder):
+            recorders[part](folder)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*sys.argv[1:2])

@@ -1,4 +1,4 @@
-"""What the release stored, the commands that stored it, and the means to run them again.
+"""What the releases stored, the commands that stored it, and the means to run them again.
 
 The tests in this folder use only eventcap's public names and its command line, so they hold however the
 modules are arranged. `record_release.py` writes the files that they compare with.
@@ -18,9 +18,9 @@ import tarfile
 from pathlib import Path
 from unittest.mock import patch
 
-RELEASE = "313ae75"
+RELEASES = ("313ae75", "2139635")
+LATEST = RELEASES[-1]
 HERE = Path(__file__).resolve().parent
-ARCHIVE = HERE / f"stored_by_{RELEASE}.tar.xz"
 CURVES_FILE = HERE / "loss_curves.json"
 SURFACE_FILE = HERE / "public_surface.json"
 
@@ -67,7 +67,9 @@ CURVES = {
     "pretrain, with stitched clips": (
         "pretrain --config configs/default.yaml --train shards/train shards/clips --weights 1 1 --stitch"
     ),
-    "finetune, from a pretrained model": "finetune --config configs/default.yaml --init models/pretrained",
+    "finetune, from a pretrained model": (
+        "finetune --config configs/default.yaml --init models/pretrained --set model.next_word=false"
+    ),
     "finetune, with a tagger": "finetune --config configs/default.yaml --concept-model models/tagger",
     "finetune, a detector": "finetune --config configs/paper.yaml --init models/separate --task detection",
 }
@@ -87,6 +89,27 @@ OUTPUTS = {
     "captions": "caption models/joint videos --span 1 4 --references val.json",
 }
 
+# The first release had no speech, describer or parts, so only the later archives hold the following.
+SPOKEN = TINY.replace(DATA, "--train shards/spoken") + " --set finetune.best_by=null"
+WITH_T5 = f"{SPOKEN} --language-model t5 --precision float32 --set language.max_tokens=12"
+STOPPED_LANGUAGE_RUN = f"finetune {WITH_T5} --steps 6"
+LATER_OUTPUTS = {
+    "detected.json": "predict models/joint shards/val",
+    "with-speech.json": "predict models/with-speech shards/spoken --given-events",
+    "language.json": "predict models/language shards/spoken --given-events --precision float32",
+    "drafts": "caption videos --describer describer --precision float32",
+}
+# The release did part 2/2 of each of these, into parts/NAME.
+UNFINISHED = {
+    "features.h5": "extract videos --backbone builtin --frame-rate 1",
+    "shards": "prepare val.json --features features.h5",
+    "joint.json": OUTPUTS["joint.json"],
+    "alignments.json": OUTPUTS["alignments.json"],
+    "captions": OUTPUTS["captions"],
+}
+TRANSCRIBED = "Now we fry"  # the start of the transcript in talk.h5
+CORRECTION = "A corrected café."  # typed over the first draft in the report
+
 
 def command(line, status=0):
     """Run `eventcap LINE` in this process, check its exit status, and return its standard output."""
@@ -100,9 +123,13 @@ def command(line, status=0):
     return output.getvalue()
 
 
-def unpack(folder):
+def archive_of(release):
+    return HERE / f"stored_by_{release}.tar.xz"
+
+
+def unpack(release, folder):
     """Put the archive's files in `folder`, as if the release had written them there."""
-    with tarfile.open(ARCHIVE) as archive:
+    with tarfile.open(archive_of(release)) as archive:
         archive.extractall(folder, filter="data")
     replace_in_text_files(folder, PLACEHOLDER, bytes(folder))
     with contextlib.closing(sqlite3.connect(folder / STORE)) as store:
@@ -177,11 +204,11 @@ def scored():
     )
 
 
-def strays_from_curve(run, name):
+def strays_from_curve(run, release, name):
     """The recorded losses that the run does not repeat, each beside the run's own. It may log others too."""
     found = losses(run)
     return {
         key: (loss, found.get(key))
-        for key, loss in read_json(CURVES_FILE)[name].items()
+        for key, loss in read_json(CURVES_FILE)[f"{release}: {name}"].items()
         if not math.isclose(found.get(key, math.nan), loss, rel_tol=TOLERANCE, abs_tol=1e-6)
     }

@@ -1,4 +1,4 @@
-"""From a fixed seed, every stage repeats the losses of the release, step by step.
+"""From each release's configs and models, every stage repeats the recorded losses, step by step.
 
 `python tests/promises/record_release.py curves` records them again.
 """
@@ -10,9 +10,9 @@ pytestmark = pytest.mark.usefixtures("released_folder")
 
 
 @pytest.mark.parametrize("name", CURVES)
-def test_the_losses_are_those_of_the_release(name, tmp_path):
+def test_the_losses_are_those_of_the_release(release, name, tmp_path):
     command(f"{CURVES[name]} --out {tmp_path / 'run'}")
-    assert strays_from_curve(tmp_path / "run", name) == {}
+    assert strays_from_curve(tmp_path / "run", release, name) == {}
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,6 @@ def test_the_losses_are_those_of_the_release(name, tmp_path):
         ("weakly, default", "weakly.learning_rate=0.0101"),  # from 0.01
     ],
 )
-def test_the_tolerance_lets_no_small_change_through(name, change, tmp_path):
+def test_the_tolerance_lets_no_small_change_through(release, name, change, tmp_path):
     command(f"{CURVES[name]} --set {change} --out {tmp_path / 'run'}")
-    assert strays_from_curve(tmp_path / "run", name)
+    assert strays_from_curve(tmp_path / "run", release, name)

@@ -258,3 +258,8 @@ def test_python_captions(tmp_path):
 
     found = eventcap.Captioner.load("models/ecsl").find(rows(), "a red circle rises", duration=5)
     assert 0 <= found.start < found.end <= 5 and found.sentence == "a red circle rises"
+
+
+@pytest.fixture(scope="module")
+def release():
+    return "313ae75"

@@ -62,3 +62,8 @@ def test_a_report_has_its_attributes_and_keys(released_folder):
 @pytest.mark.parametrize("path", SURFACE["inspect_keys"])
 def test_inspect_gives_its_keys(path, released_folder):
     assert set(SURFACE["inspect_keys"][path]) <= keys_in(eventcap.inspect(path))
+
+
+@pytest.fixture(scope="module")
+def release():
+    return "313ae75"

@@ -1,4 +1,4 @@
-"""What the release stored opens whole and gives the same results, and its runs resume."""
+"""What each release stored opens whole and gives the same results, and its runs resume."""
 
 import csv
 import shutil
@@ -139,20 +139,20 @@ def test_predictions_are_scored_and_alignments_are_prepared(tmp_path):
 
 
 @pytest.mark.parametrize("name", STOPPED_RUNS)
-def test_a_stopped_run_resumes_by_the_command_that_began_it(name, tmp_path, capsys):
+def test_a_stopped_run_resumes_by_the_command_that_began_it(release, name, tmp_path, capsys):
     """The command names a preset, whose defaults may have changed since. The run keeps its own."""
     run = copy_of(f"stopped/{name}", tmp_path)
     assert f"loss at {STOPPED_AT}" in losses(run) and f"loss at {STOPPED_AT + 1}" not in losses(run)
     said = command(f"{STOPPED_RUNS[name]} --out {run}") + capsys.readouterr().err
     assert f"step {STOPPED_AT} of" in " ".join(said.split())  # starting again would give these losses too
-    assert strays_from_curve(run, f"{name}, resumed") == {}
+    assert strays_from_curve(run, release, f"{name}, resumed") == {}
     assert eventcap.inspect(run)["kind"] == "model"
 
 
-def test_a_stopped_run_resumes_by_its_own_config(tmp_path):
+def test_a_stopped_run_resumes_by_its_own_config(release, tmp_path):
     run = copy_of("stopped/finetune", tmp_path)
     command(f"finetune --config {run / 'config.yaml'} --stop-after-minutes 60 --out {run}")
-    assert strays_from_curve(run, "finetune, resumed") == {}
+    assert strays_from_curve(run, release, "finetune, resumed") == {}
 
 
 def test_a_finished_sweep_sums_up_alike_without_running_a_trial(tmp_path):

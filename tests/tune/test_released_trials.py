@@ -10,7 +10,7 @@ from promises import released
 def test_a_ranking_of_trials_from_two_releases_draws_a_warning(
     tmp_path, monkeypatch, capsys, newer_trials, warns
 ):
-    released.unpack(tmp_path)
+    released.unpack(released.RELEASES[0], tmp_path)
     monkeypatch.chdir(tmp_path)
     for file in sorted(tmp_path.glob("sweep/trials/*/finetune/run.json"))[:newer_trials]:
         file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
