@@ -5,6 +5,7 @@ A command calls `check_file` or `check_folder` before it starts work, and then w
 hidden file beside it. It is replaced later only if it still matches.
 """
 
+import errno
 import glob
 import hashlib
 import os
@@ -276,7 +277,9 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise EventcapError(f"Cannot write {path}: {error.strerror or error}.") from None
+        no_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = " Free some space, raise the limit, or choose another --out." if no_room else ""
+        raise EventcapError(f"Cannot write {path}: {error.strerror or error}.{remedy}") from None
 
 
 def _target(path: Path) -> Path:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import EventcapError, counted, name_some
+from eventcap.core.refusals import refuse
 from eventcap.core.types import Predictions
 from eventcap.evaluation.metrics.detection import MOST_PREDICTIONS
 from eventcap.evaluation.metrics.localisation import count_answered
@@ -16,7 +17,7 @@ def about_videos(references: References, as_read: Predictions, matched: Predicti
     if len(matched) < len(references.ids):
         yield f"Predictions for only {len(matched):,} of the {len(references.ids):,} reference videos."
     if unknown := len(as_read) - len(matched):
-        yield f"{unknown:,} of its {len(as_read):,} videos are in no reference, and were left out."
+        yield f"Left out, as they are in no reference: {unknown:,} of its {len(as_read):,} videos."
     if respelled := [video_id for video_id in matched if video_id not in as_read]:
         yield f"Ids matched apart from an extension or 'v_': {name_some(respelled, 3)}."
     if empty := [video_id for video_id, events in matched.items() if not events]:
@@ -51,19 +52,19 @@ def about_given_spans(references: References, predictions: Predictions, path: Pa
     predicted = sum(map(len, predictions.values()))
     if 2 * len(unanswered) > annotated and 2 * len(unused) > predicted:
         raise EventcapError(
-            f"{path} does not describe the references' spans: {len(unused):,} of its {predicted:,} events "
-            f"are on none of them, in {name_some(dict.fromkeys(unused), 3)}. Make it with "
-            "`predict --given-events`, or leave out --given-events to score detected events."
+            f"{path} does not describe the references' spans: {len(unused):,} of its "
+            f"{counted(predicted, 'event')} are on none of them, in {name_some(dict.fromkeys(unused), 3)}. "
+            "Make it with `predict --given-events`, or leave out --given-events to score detected events."
         )
     if unanswered:
         yield (
-            f"{len(unanswered):,} of the {annotated:,} annotated spans of its videos have no prediction, and "
-            f"are scored as empty sentences: in {name_some(dict.fromkeys(unanswered), 3)}."
+            f"No prediction for {len(unanswered):,} of the {counted(annotated, 'annotated span')} of its "
+            f"videos. An empty sentence is scored instead: in {name_some(dict.fromkeys(unanswered), 3)}."
         )
     if unused:
         yield (
-            f"{len(unused):,} of its {predicted:,} events are on no annotated span, or on one that is "
-            f"already described, and were left out: in {name_some(dict.fromkeys(unused), 3)}."
+            f"Left out {len(unused):,} of its {counted(predicted, 'event')}, on no annotated span or on one "
+            f"that is already described: in {name_some(dict.fromkeys(unused), 3)}."
         )
 
 
@@ -83,15 +84,25 @@ def about_missing_captions(references: References) -> Iterator[str]:
         return
     captioned = references.captioned()
     if left_out := len(references.files) - len(captioned.files):
-        yield (
-            f"{left_out} of the {len(references.files)} reference files have no captions, and are left out "
-            "of the caption scores."
-        )
+        yield (f"The caption scores leave out {counted(left_out, 'reference file')} with no captions.")
     blank = [video.id for video in captioned.videos() for event in video.events if not has_caption(event)]
     if blank:
         yield (
-            f"{len(blank):,} reference events have no caption. The official protocol scores them as empty "
-            f"sentences, which lowers the caption scores: in {name_some(dict.fromkeys(blank), 3)}."
+            f"No caption for {counted(len(blank), 'reference event')}. The official protocol scores an empty "
+            f"sentence instead, which lowers the caption scores: in {name_some(dict.fromkeys(blank), 3)}."
+        )
+
+
+def check_alphabet(references: References) -> None:
+    """Refuse sentences of which the official protocol would blank most, as it does Chinese or Russian."""
+    sentences = list(references.sentences())
+    kept = sum(len(sentence.encode("ascii", "ignore").replace(b" ", b"")) for sentence in sentences)
+    if 2 * kept < sum(len(sentence.replace(" ", "")) for sentence in sentences):
+        refuse(
+            "non-ascii-references",
+            "The references are mostly non-ASCII text, which the official protocol blanks, so only the "
+            "detection scores mean anything.",
+            "Give references and predictions in Latin letters.",
         )
 
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from eventcap.core.console import warn
 from eventcap.core.errors import EventcapError
+from eventcap.core.locations import Location
+from eventcap.core.refusals import Case, accepting
 from eventcap.core.types import AnyPath, Predictions
 from eventcap.evaluation.adverse import OPERATIONS
 from eventcap.evaluation.baseline import BlindBaseline
@@ -45,6 +47,7 @@ def evaluate(
     adverse: bool = False,
     seed: int = 0,
     layout: AnyPath | None = None,
+    accept: Sequence[Case] = (),
 ) -> Report:
     """Score a predictions file. Warnings go to standard error, and into the report.
 
@@ -65,14 +68,17 @@ def evaluate(
         adverse: Also score the predictions after each operation of UEDVC's Table 1.
         seed: For the bootstrap, the adverse operations and the 2021 protocol's random words.
         layout: A YAML file that says where the ids, times and captions are, in files of your own layout.
+        accept: The cases of refusal to go on despite.
     """
     if seed < 0:
         raise EventcapError(f"--seed should be 0 or more, not {seed}.")
     modes = {"--given-events": given_events, "--localisation": localisation, "--adverse": adverse}
     if len(chosen := [flag for flag, is_set in modes.items() if is_set]) > 1:
         raise EventcapError(f"{chosen[0]} and {chosen[1]} are for different tasks. Leave out either.")
-    layout = None if layout is None else Path(layout)
-    truth, stored = read_references(_listed(references), split, layout)
+    layout = None if layout is None else Location(layout).local("--layout")
+    paths = [predictions_file(place) for place in (predictions, compare) if place is not None]
+    with accepting(accept):
+        truth, stored = read_references(_listed(references), split, layout)
     if truth.clips and (localisation or adverse):
         raise EventcapError(
             f"{chosen[0]} needs untrimmed videos, and the references are clips. Leave it out."
@@ -81,9 +87,9 @@ def evaluate(
         raise EventcapError(
             f"{chosen[0]} needs captions, and the references have none. Leave it out to score detection."
         )
-    training = read_train(_listed(train), train_split, layout)
-    paths = [predictions_file(place) for place in (predictions, compare) if place is not None]
-    submitted = read_submissions(paths, truth, localisation, given_events, layout)
+    with accepting(accept):
+        training = read_train(_listed(train), train_split, layout)
+        submitted = read_submissions(paths, truth, localisation, given_events, layout)
     systems, task, warnings = submitted.systems, submitted.task, submitted.warnings
     entries, absent = enter_rivals(Contest(task, truth, stored, training))
     blind_fits = [fit for entry in entries.values() for fit in entry.fits if isinstance(fit, BlindBaseline)]

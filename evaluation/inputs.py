@@ -1,18 +1,19 @@
 """Reading the files that `evaluate` is given, and working out which task the predictions answer."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from heapq import nsmallest
 from pathlib import Path
 
 from eventcap.core.distributed.parts import PARTS
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
+from eventcap.core.locations import Location
+from eventcap.core.refusals import refuse
 from eventcap.core.types import AnyPath, Predictions
 from eventcap.datasets.annotations.predictions import read_predictions
 from eventcap.datasets.annotations.read import read_annotations, warn_untimed
-from eventcap.datasets.shards.locations import is_url, without_secrets
 from eventcap.datasets.shards.manifest import MANIFEST_FILE
 from eventcap.datasets.shards.read import Shards
 from eventcap.evaluation import cautions
@@ -37,12 +38,25 @@ def read_references(
     """The references, and by id, those of their videos whose features are at hand."""
     if not paths:
         raise EventcapError("Give at least one annotation file or shard folder with --references.")
-    files = [file for path in paths for file in _read_source(path, split, "--split", layout)]
+    files = [
+        file
+        for path in paths
+        for file in _read_source(path, split, "--split", layout, on_drafts=partial(_refuse_drafts, path))
+    ]
     try:
         references = References([{each.video.id: each.video for each in file} for file in files])
     except EventcapError as error:
-        raise EventcapError(f"{', '.join(map(without_secrets, paths))}: {error}") from None
+        raise EventcapError(f"{', '.join(str(Location(path)) for path in paths)}: {error}") from None
     return references, {each.video.id: each for file in files for each in file if each.shards}
+
+
+def _refuse_drafts(path: AnyPath, videos: int) -> None:
+    refuse(
+        "draft-references",
+        f"--references {Location(path)} holds a model's uncorrected drafts of {counted(videos, 'video')}, "
+        "so the scores would measure agreement with that model.",
+        "Give annotations that a person made, or corrected in the report.",
+    )
 
 
 def read_train(paths: list[AnyPath], split: str | None, layout: Path | None) -> list[Example]:
@@ -62,7 +76,7 @@ def read_train(paths: list[AnyPath], split: str | None, layout: Path | None) -> 
 
 def predictions_file(place: AnyPath) -> Path:
     """A run folder stands for the predictions that `train` left in it."""
-    path = Path(place)
+    path = Location(place).local("`evaluate`, for its predictions,")
     if (path / PREDICTIONS_FILE).is_file():
         return path / PREDICTIONS_FILE
     if (path / "run.json").is_file():
@@ -106,6 +120,7 @@ def read_submissions(
     if has_sentences:
         warnings += cautions.about_missing_captions(references)
     if scores_sentences:
+        cautions.check_alphabet(references)
         warnings += cautions.about_non_ascii(references.sentences(), "reference")
         if not java_available():
             warnings.append(
@@ -124,16 +139,24 @@ def _task_answered(references: References, predictions: Predictions, given_event
 
 
 def _read_source(
-    path: AnyPath, split: str | None, split_flag: str, layout: Path | None, most_videos: int | None = None
+    path: AnyPath,
+    split: str | None,
+    split_flag: str,
+    layout: Path | None,
+    most_videos: int | None = None,
+    on_drafts: Callable[[int], None] = lambda videos: None,
 ) -> list[list[Example]]:
     """The videos of each annotation file. Shards give the files that they were prepared from, unrepaired."""
     if not _is_shards(path):
-        return [list(map(Example, read_annotations(Path(path), split, split_flag, layout).values()))]
+        videos = read_annotations(Path(path), split, split_flag, layout, lambda ids: on_drafts(len(ids)))
+        return [list(map(Example, videos.values()))]
     if split is not None:
         raise EventcapError(
-            f"{without_secrets(path)} is a folder, and shards have no splits. Leave out {split_flag}."
+            f"{Location(path)} is a folder, and shards have no splits. Leave out {split_flag}."
         )
     shards = Shards([path])
+    if shards.drafts:
+        on_drafts(shards.drafts)
     if untimed := list(map(shards.entries.id, shards.entries.untimed.nonzero()[0].tolist())):
         warn_untimed(shards.label, untimed)
     sample = sorted(
@@ -148,7 +171,7 @@ def _read_source(
 
 def _is_shards(path: AnyPath) -> bool:
     """Any other folder holds annotation files. An empty one counts as shards, for the clearer error."""
-    if is_url(path) or not Path(path).is_dir():
-        return is_url(path)
+    if Location(path).is_url or not Path(path).is_dir():
+        return Location(path).is_url
     names = [file.name for file in Path(path).iterdir()]
     return not names or any(name in (MANIFEST_FILE, PARTS) or name.endswith(".tar") for name in names)

@@ -10,6 +10,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from eventcap.core.errors import counted
+from eventcap.core.numbers import format_score
 from eventcap.evaluation.baseline import BlindBaseline
 from eventcap.evaluation.bootstrap import Difference, Interval
 from eventcap.evaluation.folds import FittedOn
@@ -117,16 +119,16 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         yield f"They are the mean of the reference files, each on its own spans at tIoU {REPORTED_THRESHOLD}."
         yield "The corpus scores take all of a file's segments as one corpus."
 
-    coverage = f"{report.covered_videos:,} of {report.videos:,} videos"
+    coverage = f"{report.covered_videos:,} of {counted(report.videos, 'video')}"
     if report.covered:
         yield Text(f"INCOMPLETE COVERAGE: predictions for only {coverage}", style="bold red")
         yield from _scores(f"All {report.videos:,} videos, the missing ones scoring 0", report, partial=True)
         if "soda_c" in report.scores:
             yield "The official SODA scores skip the missing videos, so they are in the next table."
-        yield from _scores(f"Only the {report.covered_videos:,} covered videos", report.covered)
+        yield from _scores(f"Only the {counted(report.covered_videos, 'covered video')}", report.covered)
     else:
         yield f"Coverage: {coverage}"
-        yield from _scores(f"All {report.videos:,} videos", report)
+        yield from _scores(f"All {report.videos:,} videos" if report.videos > 1 else "The one video", report)
     if report.covered_videos < _FEW_VIDEOS:
         yield f"With fewer than {_FEW_VIDEOS} videos, the intervals are too narrow to trust."
     if report.by_tiou:
@@ -135,7 +137,9 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         yield from _comparison(report.scores, report.comparison)
     if report.adverse:
         columns = {"original": report.scores, **report.adverse}
-        rows = ([name, *(f"{scores[name]:.2f}" for scores in columns.values())] for name in report.scores)
+        rows = (
+            [name, *(format_score(scores[name]) for scores in columns.values())] for name in report.scores
+        )
         yield from _table("After operations that make the predictions worse", list(columns), rows)
 
     for name, fit in report.rival_fits.items():
@@ -160,11 +164,11 @@ def _scores(title: str, results: Results, partial: bool = False) -> Iterator[Ren
     for name, score in results.scores.items():
         if name.startswith("soda") and (name == "soda_c_all") != partial:
             continue  # the official SODA scores skip missing videos; where none is, soda_c_all adds nothing
-        row = [name, f"{score:.2f}", _span(results.intervals[name])]
+        row = [name, format_score(score), _span(results.intervals[name])]
         for rival in results.rivals.values():
             low, high = rival.differences[name].interval
             verdict = "yes" if low > 0 else "NO" if high <= 0 else "unclear"
-            row += [f"{rival.scores[name]:.2f}", "" if name in DESCRIPTIVE_NAMES else verdict]
+            row += [format_score(rival.scores[name]), "" if name in DESCRIPTIVE_NAMES else verdict]
         rows.append(row)
     rivals = [column for name in results.rivals for column in (_title(name), "beats it")]
     if len(results.rivals) > 1:  # headings of two lines keep the table within 80 columns
@@ -174,9 +178,9 @@ def _scores(title: str, results: Results, partial: bool = False) -> Iterator[Ren
 
 def _by_threshold(results: Results) -> Iterator[RenderableType]:
     def cell(threshold: str, name: str) -> str:
-        score = f"{results.by_tiou[threshold][name]:.2f}"
+        score = format_score(results.by_tiou[threshold][name])
         rivals = [rival.by_tiou[threshold][name] for rival in results.rivals.values()]
-        return f"{score} {f'({max(rivals):.2f})':>8}" if rivals else score
+        return f"{score} {f'({format_score(max(rivals))})':>8}" if rivals else score
 
     names = next(iter(results.by_tiou.values()))
     rows = ([name, *(cell(threshold, name) for threshold in results.by_tiou)] for name in names)
@@ -189,9 +193,9 @@ def _comparison(scores: Scores, other: Comparison) -> Iterator[RenderableType]:
     rows = (
         [
             name,
-            f"{scores[name]:.2f}",
-            f"{other.scores[name]:.2f}",
-            f"{gap.difference:+.2f}",
+            format_score(scores[name]),
+            format_score(other.scores[name]),
+            format_score(gap.difference, signed=True),
             _span(gap.interval),
             f"{gap.p_value:.3f}",
         ]
@@ -212,4 +216,4 @@ def _table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) ->
 
 
 def _span(interval: Interval) -> str:
-    return f"{interval[0]:z.2f} to {interval[1]:z.2f}"
+    return " to ".join(map(format_score, interval))

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
 from eventcap.core.types import Event, Prediction, Predictions, Video
 from eventcap.datasets.frames import Features, Span, to_seconds, to_span
 from eventcap.evaluation.baseline import BlindBaseline
@@ -93,8 +93,8 @@ class NearestNeighbours:
 
     def summary(self, task: ScoredTask) -> dict[str, Any]:
         count, events = min(_NEIGHBOURS, len(self.vectors)), len(self.vectors)
-        kind = "clips" if task == "clip_captioning" else "events"
-        description = f"the most central caption of the {count} nearest of {events:,} {kind}"
+        kind = "clip" if task == "clip_captioning" else "event"
+        description = f"the most central caption of the {count} nearest of {counted(events, kind)}"
         return {"neighbours": count, "events": events, "description": description}
 
 
@@ -137,7 +137,7 @@ class ChangePoints:
         return [[replace(event, sentence=next(captions)) for event in events] for events in answers]
 
     def summary(self, task: ScoredTask) -> dict[str, Any]:
-        description = f"penalty {self.penalty:g}, the best on {self.videos:,} videos"
+        description = f"penalty {self.penalty:g}, the best on {counted(self.videos, 'video')}"
         captions = self.neighbours.summary(task) if self.neighbours else {}
         if captions:
             description += f"; each segment has {captions['description']}"

@@ -2,16 +2,17 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from eventcap.core.console import say, warn
 from eventcap.core.distributed.world import World
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
 from eventcap.core.files import json_bytes
 from eventcap.core.outputs import publish
+from eventcap.core.refusals import Case, accepting, refuse
 from eventcap.core.types import AnyPath, Prediction, Predictions
 from eventcap.datasets.shards.read import Shards
 from eventcap.inference.job import Job, Results, over_all_videos
@@ -19,6 +20,7 @@ from eventcap.inference.predictor import Predictor
 from eventcap.models.protocol import VideoInput
 
 _FIELDS = ("duration", "timestamps", "sentences", "confidences")
+_CAPTIONS_CHECKED = 1000
 _BYTES_CHECKED = 2**24  # at each end of a file, to tell whether `align` wrote it
 
 
@@ -31,6 +33,7 @@ def align(
     ignore_feature_space: bool = False,
     part: str | None = None,
     overwrite: bool = False,
+    accept: Sequence[Case] = (),
 ) -> Predictions:
     """Find every caption of the shards in its video. Any timestamps that they have are ignored.
 
@@ -41,7 +44,6 @@ def align(
     videos, predictor = job.shards, Predictor.load(model, windows=windows)
     predictor.require("localise")
     job.check_out(_is_own_alignment)
-    predictor.space_of(videos, ignore_feature_space)
     if not videos.entries.captions.any():
         raise EventcapError(f"{videos.label} has no captions to align. Prepare it from annotated videos.")
 
@@ -59,16 +61,30 @@ def align(
         else:
             publish(Path(out), chunks(), _is_own_alignment, overwrite=overwrite)
         if known[False]:
-            warn(f"The model knows no word of {known[False]:,} captions, so their times are guesses.")
+            warn(f"The model knows no word of {counted(known[False], 'caption')}, whose times are guesses.")
         if videos.unknown_durations:
             warn(
-                f"{videos.unknown_durations:,} videos have no duration, so their times are shares of their "
-                "length, from 0 to 1. For seconds, prepare them from annotations that give durations."
+                f"For {counted(videos.unknown_durations, 'video')} with no duration, times are shares of the "
+                "length, from 0 to 1. For seconds, prepare the shards from annotations that give durations."
             )
         if out is not None:
-            say(f"Wrote {known.total():,} timed captions of {len(videos):,} videos to {out}.")
+            captions = counted(known.total(), "timed caption")
+            say(f"Wrote {captions} of {counted(len(videos), 'video')} to {out}.")
 
-    return job.run("align", predictor, partial(_find_batch, predictor, videos), finish, {})
+    with accepting(accept):
+        predictor.space_of(videos, ignore_feature_space)
+        _check_words(predictor, videos)
+        return job.run("align", predictor, partial(_find_batch, predictor, videos), finish, {})
+
+
+def _check_words(predictor: Predictor, shards: Shards) -> None:
+    sample = list(islice(shards.captions(), _CAPTIONS_CHECKED))
+    if 2 * sum(map(predictor.model.knows_a_word, sample)) < len(sample):
+        refuse(
+            "unknown-words",
+            f"{predictor.name} knows no word of most captions in {shards.label}, so it can't time them.",
+            "Train a model on these captions with `eventcap weakly`.",
+        )
 
 
 def find_captions(predictor: Predictor, shards: Shards, world: World) -> Predictions:
@@ -84,7 +100,8 @@ def _find_batch(predictor: Predictor, shards: Shards, videos: range) -> list[lis
     for video in videos:
         references = shards.references(video)
         duration, speech = references[0].video.duration, references[0].speech
-        inputs += [VideoInput(shards.stored_features(video), duration, speech=speech)] * len(references)
+        features = predictor.read_features(shards, video)
+        inputs += [VideoInput(features, duration, speech=speech)] * len(references)
         for events in (reference.original.events for reference in references):
             texts.append([text for event in events for text in event.captions if text.strip()])
         counts.append(len(references))

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eventcap.core.errors import EventcapError
+from eventcap.core.refusals import Case, accepting
 from eventcap.core.types import AnyPath, Prediction
 from eventcap.datasets.frames import Features
 from eventcap.datasets.speech.read import read_phrases
@@ -26,10 +27,10 @@ class Captioner:
     events = captioner("holiday.mp4")
     """
 
-    def __init__(self, model: Pipeline) -> None:
+    def __init__(self, model: Pipeline, accept: Sequence[Case] = ()) -> None:
         if not isinstance(model, Pipeline):
             raise TypeError("Make a Captioner with Captioner.load(MODEL).")
-        self._pipeline = model
+        self._pipeline, self._accept = model, accept
 
     @classmethod
     def load(
@@ -45,6 +46,7 @@ class Captioner:
         speech: bool = False,
         transcriber: AnyPath | None = None,
         precision: InferencePrecision = "auto",
+        accept: Sequence[Case] = (),
     ) -> Self:
         """Load a model folder, a run folder or an address, onto the GPU if there is one.
 
@@ -63,7 +65,8 @@ class Captioner:
                 windows=windows,
                 min_confidence=min_confidence,
                 precision=precision,
-            )
+            ),
+            accept,
         )
 
     def __call__(
@@ -89,14 +92,20 @@ class Captioner:
         check_span(span, clip)
         if span is None and not clip:
             self._pipeline.require_detection()
-        return self._pipeline.events(self._read(video, duration, speech), span, clip)
+        with accepting(self._accept):
+            return self._pipeline.events(self._read(video, duration, speech), span, clip)
 
     def find(
-        self, video: AnyPath | NDArray[Any], sentence: str, *, duration: float | None = None
+        self,
+        video: AnyPath | NDArray[Any],
+        sentence: str,
+        *,
+        duration: float | None = None,
+        speech: Sequence[Mapping[str, Any]] | None = None,
     ) -> Prediction:
         """Find where the video best shows the sentence. This needs a model from `eventcap weakly`.
 
-        There is always an answer, so judge it by its confidence. `video` and `duration` are as in a call.
+        There is always an answer, so judge it by its confidence. The other arguments are as in a call.
         """
         predictor = self._pipeline.predictor
         predictor.require("localise")
@@ -104,7 +113,8 @@ class Captioner:
             raise EventcapError(
                 f"{predictor.name} knows no word of {sentence!r:.60}. Use its captions' words."
             )
-        return predictor.localise([self._read(video, duration, None)], [[sentence]])[0][0]
+        with accepting(self._accept):
+            return predictor.localise([self._read(video, duration, speech)], [[sentence]])[0][0]
 
     def _read(self, video: AnyPath | NDArray[Any], duration: float | None, transcript: object) -> VideoInput:
         pipeline, predictor = self._pipeline, self._pipeline.predictor
@@ -136,4 +146,5 @@ class Captioner:
             )
         if not np.isfinite(features).all():
             raise EventcapError("The features hold NaN or infinite values. Extract them again.")
+        predictor.check_features(features, "the array")
         return features

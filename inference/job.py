@@ -11,7 +11,7 @@ from eventcap.core.console import say, track
 from eventcap.core.distributed.journal import Journal, read_journal
 from eventcap.core.distributed.parts import find_part, working_on
 from eventcap.core.distributed.world import World, default_device, join_world, share_cores
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
 from eventcap.core.outputs import check_file
 from eventcap.core.store.addresses import is_address
 from eventcap.core.store.contents import content_checksum, model_files
@@ -96,7 +96,7 @@ class Job:
             with Journal(mine.folder) as journal:
                 batches = self._part.share(-(-len(shards) // size))
                 if journal.records:
-                    say(f"Resuming after {journal.records:,} of {len(batches):,} batches.")
+                    say(f"Resuming after {journal.records:,} of {counted(len(batches), 'batch', 'batches')}.")
                 for batch in _each_batch(work, shards, batches[journal.records :], size, name):
                     journal.append([(video_id, list(map(astuple, events))) for video_id, events in batch])
             mine.finish(join)

@@ -1,12 +1,14 @@
 """`predict`: from a model folder and shards to a file in the ActivityNet challenge's layout."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from eventcap.core.console import say, warn
 from eventcap.core.distributed.world import World
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
+from eventcap.core.refusals import Case, accepting
 from eventcap.core.types import AnyPath, Prediction, Predictions
 from eventcap.datasets.annotations.predictions import is_own_predictions, write_predictions
 from eventcap.datasets.frames import Seconds
@@ -36,6 +38,7 @@ def predict(
     ignore_feature_space: bool = False,
     part: str | None = None,
     overwrite: bool = False,
+    accept: Sequence[Case] = (),
 ) -> Predictions:
     """Detect and describe the events of every video. Returns them by video id, and writes them to `out`.
 
@@ -61,8 +64,7 @@ def predict(
         windows=windows,
     )
     job.check_out(is_own_predictions)
-    predictor.space_of(job.shards, ignore_feature_space)
-    _check_request(predictor, job.shards, given_events, clip)
+    videos = counted(len(job.shards), "video")
     nothing = "No event is annotated" if given_events else "The model found no event"
     if min_confidence and not given_events:
         nothing += f" with --min-confidence {min_confidence:g}"
@@ -76,17 +78,16 @@ def predict(
             write_predictions(tally.counting(results), out, trained_on, overwrite=overwrite)
         if tally.empty:
             more = f" and {tally.empty - len(tally.examples):,} more" * (tally.empty > len(tally.examples))
-            warn(
-                f"{nothing} in {tally.empty:,} of {len(job.shards):,} videos: "
-                f"{', '.join(tally.examples)}{more}."
-            )
+            warn(f"{nothing} in {tally.empty:,} of {videos}: {', '.join(tally.examples)}{more}.")
         if out is not None:
-            say(f"Wrote {tally.events:,} events of {len(job.shards):,} videos to {out}.")
+            say(f"Wrote {counted(tally.events, 'event')} of {videos} to {out}.")
 
     predict_batch = partial(_predict_batch, predictor, job.shards, given_events, clip)
-    return job.run(
-        "predict", predictor, predict_batch, finish, {"--given-events": given_events, "--clip": clip}
-    )
+    options = {"--given-events": given_events, "--clip": clip}
+    with accepting(accept):
+        predictor.space_of(job.shards, ignore_feature_space)
+        _check_request(predictor, job.shards, given_events, clip)
+        return job.run("predict", predictor, predict_batch, finish, options)
 
 
 def predict_shards(
@@ -116,7 +117,7 @@ class _Tally:
 def _predict_batch(
     predictor: Predictor, shards: Shards, given_events: bool, as_clips: bool, videos: range
 ) -> list[list[Prediction]]:
-    inputs = [_read(shards, video, given_events, as_clips) for video in videos]
+    inputs = [_read(predictor, shards, video, given_events, as_clips) for video in videos]
     return predictor.predict(inputs, shards.stored_space)
 
 
@@ -131,12 +132,13 @@ def _check_request(predictor: Predictor, shards: Shards, given_events: bool, cli
         warn(f"{predictor.name} only detects events, so every sentence is empty.")
 
 
-def _read(shards: Shards, index: int, given_events: bool, as_clip: bool) -> VideoInput:
+def _read(predictor: Predictor, shards: Shards, index: int, given_events: bool, as_clip: bool) -> VideoInput:
     references = shards.references(index)
     video = references[0].video
     # A video with untimed captions is stored as a clip, but has events to find.
     clip = as_clip or (video.clip and (given_events or not references[0].untimed))
-    plain = VideoInput(shards.stored_features(index), video.duration, clip=clip, speech=references[0].speech)
+    features = predictor.read_features(shards, index)
+    plain = VideoInput(features, video.duration, clip=clip, speech=references[0].speech)
     if clip or not given_events:
         return plain
 
@@ -145,7 +147,8 @@ def _read(shards: Shards, index: int, given_events: bool, as_clip: bool) -> Vide
     numbers: list[int] = []
     for reference in references:
         written = [(event.start, event.end) for event in reference.original.events]
-        new = [place for place, span in enumerate(written) if span not in spans]
+        earlier = set(spans)
+        new = [place for place, span in enumerate(written) if span not in earlier]
         places = places_by_start(written)
         spans += [written[place] for place in new]
         numbers += [places[place] for place in new]

@@ -1,24 +1,28 @@
 """A model applied to videos of any length. `predict`, `align`, `caption`, serving and validation share it."""
 
+from bisect import bisect_right, insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import islice
 from typing import Self
 
-from eventcap.core.console import warn
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
+from eventcap.core.numbers import round_span
+from eventcap.core.refusals import refuse
 from eventcap.core.types import AnyPath, FeatureSpace, Prediction
-from eventcap.datasets.features.spaces import match_space
-from eventcap.datasets.frames import Seconds, Span, to_seconds
+from eventcap.datasets.features.spaces import find_space, how_unlike, match_space, same_extraction
+from eventcap.datasets.frames import Features, Seconds, Span, to_seconds
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.speech.features import NO_FEATURES, blank_rows, hear, with_speech, without_speech
-from eventcap.datasets.speech.phrases import shifted
+from eventcap.datasets.speech.phrases import indexed, shifted
 from eventcap.inference.windows import merge, plan_windows, window_around
 from eventcap.models.decoding.precision import check_precision
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_model
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
+from eventcap.models.training_inputs import trained_on_windows, training_statistics
 
 Window = tuple[Seconds, VideoInput]  # where it lies in its video, and its content as a video of its own
 
@@ -28,6 +32,7 @@ class Predictor:
     model: TrainedModel
     settings: DecodingSettings = field(default_factory=DecodingSettings)
     name: str = "The model"  # in messages
+    _warned_of: set[FeatureSpace] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @classmethod
     def load(cls, model: AnyPath, **settings: object) -> Self:
@@ -72,11 +77,34 @@ class Predictor:
         )
 
     def check_speech(self, has_speech: bool, holder: str, remedy: str) -> None:
-        """Tell a user who gives a model that hears some data without any transcript."""
+        """Refuse data without any transcript, if the model hears. An empty transcript is one of silence."""
         if self.only_hears and not has_speech:
             raise EventcapError(f"{self.name} reads only speech, and {holder} has none. {remedy}")
         if self.hears and not has_speech:
-            warn(f"{self.name} also reads speech, and {holder} has none, so it is taken for silent. {remedy}")
+            fault = f"{self.name} also reads speech, and {holder} has none, so it would count as silent."
+            refuse("missing-speech", fault, remedy)
+
+    def check_features(self, features: Features, holder: str, space: FeatureSpace | None = None) -> None:
+        """Refuse a video's features if they are far from those of training, and their extractor is unproven.
+
+        They claim to be from `space`, by default the model's main one.
+        """
+        known = find_space(space, self.feature_spaces, any_name=True) if space else self.feature_spaces[0]
+        if known is None or known in self._warned_of or (space and same_extraction(space, known)):
+            return
+        statistics = training_statistics(self.model, known)
+        if statistics and (unlike := how_unlike(features, *statistics)):
+            refuse(
+                "unfamiliar-features",
+                f"The features of {holder} {unlike} those that the model was trained on, from {known}.",
+                "Use the same extractor, with the same scaling.",
+            )
+            self._warned_of.add(known)
+
+    def read_features(self, shards: Shards, index: int) -> Features:
+        features = shards.stored_features(index)
+        self.check_features(features, f"{shards.entries.id(index)} in {shards.label}", shards.stored_space)
+        return features
 
     def predict(
         self, videos: Sequence[VideoInput], space: FeatureSpace | None = None
@@ -115,11 +143,8 @@ class Predictor:
             for events in self.model.localise(*zip(*asked[first : first + size], strict=True))
         )
         return [
-            [
-                max(answers, key=lambda answer: answer.confidence)
-                for answers in zip(*_in_video_time(each, found), strict=True)
-            ]
-            for each in windows
+            _rounded(reduce(_surer, _in_video_time(each, found)), video.duration)
+            for video, each in zip(videos, windows, strict=True)
         ]
 
     def _with_speech(
@@ -139,24 +164,32 @@ class Predictor:
     def _windows(self, video: VideoInput) -> list[Window]:
         """One window for each given span, or overlapping ones to detect in. A short video is one window."""
         rows, length = len(video.features), self.model.training_duration
-        wanted = self.model.preset != "paper" if self.settings.windows is None else self.settings.windows
+        wanted = trained_on_windows(self.model) if self.settings.windows is None else self.settings.windows
+        video = replace(video, speech=indexed(video.speech))
         planned = plan_windows(rows, video.duration, length)
         if not wanted or video.clip or len(planned) == 1:
             return [((0.0, video.duration), video)]
         if video.spans is None:
             return [_cut(video, window) for window in planned]
-        windows = []
-        for span, number in zip(video.spans, video.span_numbers, strict=True):
-            (start, end), part = _cut(video, window_around(span, rows, video.duration, length))
-            # The captioner is told an event's place among those of the video that it sees: the window.
-            earlier = {
-                n
-                for n, other in zip(video.span_numbers, video.spans, strict=True)
-                if n < number and other[1] > start
-            }
-            in_window = span[0] - start, span[1] - start
-            windows.append(((start, end), replace(part, spans=[in_window], numbers=[len(earlier)])))
-        return windows
+        windows = [_cut(video, window_around(span, rows, video.duration, length)) for span in video.spans]
+        places = _places_in_windows(video.spans, video.span_numbers, [start for (start, _), _ in windows])
+        return [
+            ((start, end), replace(part, spans=[(span[0] - start, span[1] - start)], numbers=[place]))
+            for ((start, end), part), span, place in zip(windows, video.spans, places, strict=True)
+        ]
+
+
+def _places_in_windows(spans: Sequence[Seconds], numbers: Sequence[int], starts: list[float]) -> list[int]:
+    """The captioner is told an event's place in its window: how many earlier events end after its start."""
+    with_number: dict[int, list[int]] = {}  # the spans of several annotators may share a number
+    for index, number in enumerate(numbers):
+        with_number.setdefault(number, []).append(index)
+    places, ends = [0] * len(spans), list[float]()
+    for _, indices in sorted(with_number.items()):
+        for index in indices:
+            places[index] = len(ends) - bisect_right(ends, starts[index])
+        insort(ends, max(spans[index][1] for index in indices))
+    return places
 
 
 def _cut(video: VideoInput, window: Span) -> Window:
@@ -168,17 +201,26 @@ def _cut(video: VideoInput, window: Span) -> Window:
 
 def _joined(video: VideoInput, windows: list[Window], found: Iterator[list[Prediction]]) -> list[Prediction]:
     """The video's events, from those of its windows, which are the next in `found`."""
-    placed = _in_video_time(windows, found)
+    placed = list(_in_video_time(windows, found))
     if (spans := video.given_spans) is not None:  # they come back exactly as they were given
         described = (event for events in placed for event in events)
         return [
             replace(event, start=start, end=end) for event, (start, end) in zip(described, spans, strict=True)
         ]
-    return placed[0] if len(windows) == 1 else merge([times for times, _ in windows], placed)
+    events = placed[0] if len(windows) == 1 else merge([times for times, _ in windows], placed)
+    return _rounded(events, video.duration)
 
 
-def _in_video_time(windows: list[Window], found: Iterator[list[Prediction]]) -> list[list[Prediction]]:
-    return [
+def _rounded(events: list[Prediction], duration: float) -> list[Prediction]:
+    return [Prediction(*round_span(e.start, e.end, duration), e.sentence, e.confidence) for e in events]
+
+
+def _surer(answers: list[Prediction], others: list[Prediction]) -> list[Prediction]:
+    return [max(pair, key=lambda answer: answer.confidence) for pair in zip(answers, others, strict=True)]
+
+
+def _in_video_time(windows: list[Window], found: Iterator[list[Prediction]]) -> Iterator[list[Prediction]]:
+    return (
         [replace(event, start=start + event.start, end=min(start + event.end, end)) for event in events]
         for ((start, end), _), events in zip(windows, islice(found, len(windows)), strict=True)
-    ]
+    )

@@ -4,6 +4,7 @@ The script inside each registered version imports `Video`, `Captions` and `Serve
 old version's script may run against today's eventcap, so these names must stay here.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.refusals import accepting
 from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import Features, Seconds
 from eventcap.datasets.speech.features import NO_FEATURES, blank_rows
@@ -20,6 +22,7 @@ from eventcap.inference.predictor import Predictor
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_model
 from eventcap.models.protocol import VideoInput
+from eventcap.models.training_inputs import training_statistics
 
 _EXAMPLE_ROWS = 4
 
@@ -42,7 +45,8 @@ class Video(BaseModel):
     spans: list[list[float]] | None = None  # describe these spans, as `predict --given-events`
     windows: bool | None = None  # whether a long video goes through windows, as `predict --windows`
     feature_space: str | None = None  # for a model that reads several; by default its main one
-    speech: list[Phrase] | None = None  # what is said, for a model that hears; by default nothing
+    speech: list[Phrase] | None = None  # what is said, which a model that hears needs; [] for silence
+    accept: list[str] | None = None  # refusals to override, as `predict --accept`
 
     @field_validator("features", "spans", mode="before")
     @classmethod
@@ -77,10 +81,11 @@ class ServedModel:
 
     def example(self) -> Video:
         predictor = self._predictor
-        shape = _EXAMPLE_ROWS, predictor.feature_spaces[0].width
-        features = np.random.default_rng(0).standard_normal(shape).round(2).tolist()
+        space = predictor.feature_spaces[0]
+        mean, std = training_statistics(predictor.model, space) or (0, 1)
+        features = np.random.default_rng(0).normal(mean, std, (_EXAMPLE_ROWS, space.width)).round(5).tolist()
         return Video(
-            features=features if shape[1] else None,
+            features=features if space.width else None,
             duration=10,
             clip=predictor.model.abilities == {"caption"} or None,
             speech=[Phrase(start=1, end=4, text="Now add the onions.")] if predictor.hears else None,
@@ -92,9 +97,9 @@ class ServedModel:
         for number, video in enumerate(videos):
             try:
                 space = _space(self._predictor, video)
-                batches.setdefault((space, video.windows), {})[number] = _checked(
-                    self._predictor, video, space
-                )
+                with accepting(video.accept or ()):
+                    checked = _checked(Predictor(model), video, space)
+                batches.setdefault((space, video.windows), {})[number] = checked
             except EventcapError as error:
                 raise EventcapError(f"Video {number} of the request: {error}") from None
         found: dict[int, list[Prediction]] = {}
@@ -127,10 +132,12 @@ def _checked(predictor: Predictor, video: Video, space: FeatureSpace) -> VideoIn
         raise EventcapError('the model was trained without speech. Leave out "speech".')
     if video.speech is None and space == NO_FEATURES:
         raise EventcapError('there is nothing to describe. Give "speech".')
+    predictor.check_speech(video.speech is not None, "it", 'Give "speech", which is [] for silence.')
     phrases = [(phrase.start, phrase.end, phrase.text) for phrase in video.speech or ()]
     if backwards := [phrase for phrase in phrases if phrase[1] < phrase[0]]:
         raise EventcapError(f"a phrase should not end before it starts, as {backwards[0]!r:.60} does.")
     features = _features(video.features, space) if space.width else blank_rows(video.duration)
+    predictor.check_features(features, "the video", replace(space, extraction=None))
     speech = as_speech((start, end, spoken_words(text)) for start, end, text in phrases)
     return VideoInput(features, video.duration, spans, bool(video.clip), speech=speech)
 

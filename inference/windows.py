@@ -1,14 +1,13 @@
 """Reading a long video in overlapping windows of the length that the model trained on, and merging them."""
 
 import math
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from eventcap.core.types import Prediction
 from eventcap.datasets.frames import Seconds, Span, window_rows
-from eventcap.evaluation.metrics.overlap import spans
 
 _EDGE = 0.04  # an event that comes this close to a window's edge, as a share of the window, may go on past it
 
@@ -49,14 +48,19 @@ def merge(windows: Sequence[Seconds], found: Sequence[Sequence[Prediction]]) -> 
     """
     pieces = _follow_across_edges(windows, found)
     pieces.sort(key=lambda each: (each.cut_start or each.cut_end, -each.event.confidence))
-    starts, ends = spans(each.event for each in pieces).T
-    sources = np.array([each.window for each in pieces])
-    taken = np.zeros(len(pieces), bool)
-    for number, (start, end) in enumerate(zip(starts, ends, strict=True)):
-        rivals = taken & (sources != sources[number]) & (starts < end) & (ends > start)
-        covered = _length_of_union(np.maximum(starts[rivals], start), np.minimum(ends[rivals], end))
-        taken[number] = covered < (end - start) / 2
-    events = [each.event for each, keep in zip(pieces, taken, strict=True) if keep]
+    events, edges = [], [start for start, _ in windows]
+    taken: defaultdict[int, list[_Piece]] = defaultdict(
+        list
+    )  # by stretch from one window's start to the next
+    for piece in pieces:
+        start, end = piece.event.start, piece.event.end
+        stretches = range(bisect_right(edges, start), bisect_right(edges, end) + 1)
+        rivals = (each.event for place in stretches for each in taken[place] if each.window != piece.window)
+        covered = _length_of_union((max(each.start, start), min(each.end, end)) for each in rivals)
+        if covered < (end - start) / 2:
+            events.append(piece.event)
+            for place in stretches:
+                taken[place].append(piece)
     return sorted(events, key=lambda event: event.start)
 
 
@@ -92,9 +96,9 @@ def _continues(earlier: Prediction, later: Prediction) -> bool:
     return earlier.sentence == later.sentence and later.end >= earlier.start
 
 
-def _length_of_union(starts: Iterable[float], ends: Iterable[float]) -> float:
+def _length_of_union(spans: Iterable[Seconds]) -> float:
     total, reached = 0.0, -math.inf
-    for start, end in sorted(zip(starts, ends, strict=True)):
+    for start, end in sorted(spans):
         total += max(end - max(start, reached), 0)
         reached = max(reached, end)
     return total

@@ -1,5 +1,6 @@
 """`tune`: from a config and a sweep to trials, each of them checked before the first starts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import torch
 from eventcap.core.console import say, warn
 from eventcap.core.distributed.environment import find_place
 from eventcap.core.distributed.world import World, default_device
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
+from eventcap.core.refusals import Case, accepting
 from eventcap.core.settings import Settings
 from eventcap.core.types import AnyPath
 from eventcap.datasets.sampling.mixture import Data, Mixture
@@ -46,12 +48,13 @@ def run_sweep(
     parallel: int | None = None,
     register: str | None = None,
     overwrite: bool = False,
+    accept: Sequence[Case] = (),
 ) -> Path:
     """Run a sweep around `config` in the folder `out`, or resume it there. Returns the best model's folder.
 
     Ray is started on this machine, unless `address` names a cluster. A trial has `ranks` processes, each
     with `cpus` cores and `gpus` GPUs. At most `parallel` trials run at once. `overwrite` lets the sweep
-    replace files in `out` that it did not write.
+    replace files in `out` that it did not write, or that have been edited.
     """
     if find_place().size > 1:
         raise EventcapError("A sweep starts its own ranks. Run it without a launcher, and pass --ranks.")
@@ -61,7 +64,7 @@ def run_sweep(
     resources, out = Resources.parse(asked, "The trials' resources"), Path(out).absolute()
     stages = swept_stages(sweep.command)
     minutes = getattr(config, stages[-1]).stop_after_minutes
-    with training(config, out, register, overwrite) as config:
+    with accepting(accept), training(config, out, register, overwrite) as config:
         data = open_data(config)
         config = _for_sweeping(config, sweep, data)
         # The precision is chosen once for all trials, so that their scores compare.
@@ -112,7 +115,7 @@ def _trials(config: Config, sweep: Sweep, out: Path, ranks: int, shares_gpu: boo
             trial = _trial(config, sweep.command, point, seed, out, ranks, shares_gpu)
             trials[trial.name] = trial
     if len(trials) < (asked := (sweep.trials or len(points)) * sweep.seeds):
-        say(f"There are only {len(trials)} different trials, not {asked}.")
+        say(f"The sweep has only {counted(len(trials), 'different trial')}, not {asked}.")
     if sweep.asha and all(trial.planned_validations < 2 for trial in trials.values()):
         raise EventcapError(
             "ASHA stops trials at their validations, and these validate only at their end. "

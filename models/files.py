@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
 from eventcap.core.settings import Settings
 from eventcap.core.tensor_files import write_tensors
 from eventcap.datasets.sampling.mixture import Mixture
@@ -47,7 +47,7 @@ def external_data(trained_on: Sequence[TrainingSet]) -> dict[str, Any]:
     """The ActivityNet challenge's `external_data` entry. More than one training set counts as external."""
     if not trained_on:
         return {"used": False, "details": "Unknown: the model folder does not record its training data."}
-    names = ", ".join(f"{each.name} ({each.videos:,} videos)" for each in trained_on)
+    names = ", ".join(f"{each.name} ({counted(each.videos, 'video')})" for each in trained_on)
     return {"used": len(trained_on) > 1, "details": f"Trained on {names}." if len(trained_on) > 1 else ""}
 
 

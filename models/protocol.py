@@ -93,4 +93,4 @@ class TrainedModel(Protocol):
 def places_by_start(spans: Sequence[Seconds]) -> list[int]:
     """Each span's position when the spans are sorted by start."""
     by_start = sorted(range(len(spans)), key=lambda place: spans[place][0])
-    return [by_start.index(place) for place in range(len(spans))]
+    return sorted(range(len(spans)), key=by_start.__getitem__)

@@ -12,6 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from eventcap.core.numbers import format_score
 from eventcap.training.run_folder import validation_scores
 from eventcap.tune.space import Point
 from eventcap.tune.trial import Outcome, Scores, Trial, shown
@@ -122,5 +123,5 @@ def as_csv(standings: Sequence[Standing]) -> bytes:
 
 def _mean_and_std(values: Sequence[float]) -> str:
     if len(values) < 2:
-        return f"{values[0]:.2f}" if values else ""
-    return f"{mean(values):.2f} ± {stdev(values):.2f}"
+        return format_score(values[0]) if values else ""
+    return f"{format_score(mean(values))} ± {format_score(stdev(values))}"

@@ -11,9 +11,11 @@ from pathlib import Path
 from eventcap.core.console import recorded, say, warn
 from eventcap.core.distributed.lifeline import start_on_lifeline
 from eventcap.core.distributed.stopping import stop_requests
-from eventcap.core.errors import EventcapError, RunStopped, name_some
+from eventcap.core.errors import EventcapError, RunStopped, counted, name_some
 from eventcap.core.files import json_bytes
+from eventcap.core.numbers import format_score
 from eventcap.core.outputs import check_file, new_folder, publish
+from eventcap.core.refusals import refuse
 from eventcap.core.store.contents import copy_model, replaceable_files
 from eventcap.training.run_folder import RunFolder
 from eventcap.tune import ray_driver
@@ -54,12 +56,17 @@ def conduct(
             mlflow_runs=tracker.trial_runs,
         )
         if waiting := plan.waiting():
-            say(
-                f"Running {len(waiting)} of {len(trials)} trials, each with its log.txt in {run.path}/trials."
-            )
+            say(f"Running {len(waiting)} of {counted(len(trials), 'trial')}, with logs in {run.path}/trials.")
             _drive(plan, minutes, tracker.update)
         best = _sum_up(run, trials)
         tracker.conclude(best, [run.path / RESULTS_FILE, run.path / PLOT_FILE])
+    if failed := [trial for trial in trials if trial.outcome().state == "failed"]:
+        refuse(
+            "failed-trials",
+            f"The results lack {counted(len(failed), 'failed trial')}: {name_some(t.name for t in failed)}. "
+            f"{failed[0].outcome().error} See {failed[0].log}.",
+            "The same command tries them again.",
+        )
 
 
 def _queue(run: RunFolder, trials: list[Trial], asha: bool) -> None:
@@ -102,8 +109,9 @@ def _drive(plan: Plan, minutes: float | None, on_change: Callable[[Trial], objec
     if left:
         stop_requests.forget()
         raise RunStopped(
-            f"Stopped by {cause or 'a signal to a trial'} with {left} of {len(plan.trials)} trials to go, "
-            f"and saved in {plan.folder}. Run the same command to resume."
+            f"Stopped by {cause or 'a signal to a trial'} with {left} of "
+            f"{counted(len(plan.trials), 'trial')} to go, and saved in {plan.folder}. "
+            "Run the same command to resume."
         )
 
 
@@ -152,7 +160,7 @@ def _announce(result: Result) -> None:
         say(f"{trial.name}: failed. {result.outcome.error}")
     elif result.best:
         how = "finished" if result.finished else "stopped by ASHA"
-        say(f"{trial.name}: {how}, with {best_by} {result.scores[best_by]:.2f}")
+        say(f"{trial.name}: {how}, with {best_by} {format_score(result.scores[best_by])}")
 
 
 def _sum_up(run: RunFolder, trials: Sequence[Trial]) -> Result:
@@ -179,10 +187,6 @@ def _sum_up(run: RunFolder, trials: Sequence[Trial]) -> Result:
         warn(
             f"An earlier release validated {name_some(earlier)}. It scored given events and long videos "
             "otherwise, so for a fair ranking on those, delete these trials' folders and run the sweep again."
-        )
-    for result in failed:
-        warn(
-            f"A trial failed: {result.outcome.error} See {result.trial.log}. The same command tries it again."
         )
     say(
         f"The best is {best.trial.name}, by validation {best.trial.judged['best_by']}, and its model is "

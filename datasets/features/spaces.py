@@ -4,9 +4,16 @@ import hashlib
 import json
 from collections.abc import Sequence
 
+import numpy as np
+
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.types import Extraction, FeatureSpace
+from eventcap.datasets.frames import Features
 from eventcap.datasets.speech.features import with_speech
+
+# Against the statistics of just three clips of MSR-VTT, its other clips lie within 3 standard deviations.
+_FAR = 10
+_ROWS_COMPARED = 64
 
 
 def find_space(space: FeatureSpace, known: Sequence[FeatureSpace], any_name: bool) -> FeatureSpace | None:
@@ -34,6 +41,28 @@ def match_space(
     raise EventcapError(
         f"{holder} holds features from {space}, but {user} has {name_some(map(str, known))}. {remedy}"
     )
+
+
+def same_extraction(space: FeatureSpace, other: FeatureSpace) -> bool:
+    """Whether `extract` made both in the same way. Any other name is only the user's word."""
+    names = [each.extraction and space_name(each.extraction) for each in (space, other)]
+    return names[0] is not None and names[0] == names[1]
+
+
+def how_unlike(features: Features, mean: Features, std: Features) -> str | None:
+    """How a video's features differ from a training set's, if one extractor cannot have made both."""
+    rows = features[:: len(features) // _ROWS_COMPARED + 1].astype(np.float64)
+    if not rows.any():  # zeros stand in for missing features
+        return None
+    if (distance := _root_mean_square(rows - mean) / _root_mean_square(std)) > _FAR:
+        return f"lie {distance:,.0f} standard deviations from"
+    if (smaller := _root_mean_square(np.hypot(mean, std)) / _root_mean_square(rows)) > _FAR:
+        return f"are {smaller:,.0f} times smaller than"
+    return None
+
+
+def _root_mean_square(values: Features) -> float:
+    return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
 
 
 def space_name(extraction: Extraction) -> str:

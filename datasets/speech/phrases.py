@@ -2,8 +2,11 @@
 
 import re
 import unicodedata
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
 
 from eventcap.core.types import Prediction
 
@@ -27,16 +30,48 @@ def as_stored(speech: Speech) -> list[StoredPhrase]:
     return [(phrase.start, phrase.end, phrase.sentence) for phrase in speech]
 
 
-def shifted(speech: Speech, seconds: float) -> list[Prediction]:
-    return [replace(phrase, start=phrase.start + seconds, end=phrase.end + seconds) for phrase in speech]
+@dataclass(frozen=True)
+class IndexedSpeech(Sequence[Prediction]):
+    """Speech that is shifted in time without a copy, and searched without reading all of it."""
+
+    phrases: Speech
+    latest_ends: list[float]  # for each phrase, the latest end up to it
+    shift: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.phrases)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return [self[number] for number in range(len(self))[place]]
+        phrase = self.phrases[place]
+        return replace(phrase, start=phrase.start + self.shift, end=phrase.end + self.shift)
+
+
+def indexed(speech: Speech) -> IndexedSpeech:
+    if isinstance(speech, IndexedSpeech):
+        return speech
+    return IndexedSpeech(speech, list(accumulate((phrase.end for phrase in speech), max)))
+
+
+def shifted(speech: Speech, seconds: float) -> IndexedSpeech:
+    whole = indexed(speech)
+    return replace(whole, shift=whole.shift + seconds)
+
+
+def overlapping(speech: Speech, start: float, end: float) -> list[Prediction]:
+    """The phrases that overlap or touch a span. To ask about many spans, pass `indexed(speech)`."""
+    whole = indexed(speech)
+    first = bisect_left(whole.latest_ends, start, key=lambda time: time + whole.shift)
+    last = bisect_right(whole.phrases, end, key=lambda phrase: phrase.start + whole.shift)
+    return [whole[n] for n in range(first, last) if whole.phrases[n].end + whole.shift >= start]
 
 
 def words_between(speech: Speech, start: float, end: float) -> str:
     """The words from `start` up to `end`. Only phrases are timed, so their words are spread evenly."""
     spoken = []
-    for phrase in speech:
-        if phrase.start < end and phrase.end >= start:
-            words = phrase.sentence.split()
-            pace = (phrase.end - phrase.start) / len(words)
-            spoken += [word for n, word in enumerate(words) if start <= phrase.start + (n + 0.5) * pace < end]
+    for phrase in overlapping(speech, start, end):
+        words = phrase.sentence.split()
+        pace = (phrase.end - phrase.start) / len(words)
+        spoken += [word for n, word in enumerate(words) if start <= phrase.start + (n + 0.5) * pace < end]
     return " ".join(spoken)

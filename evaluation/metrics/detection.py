@@ -70,4 +70,5 @@ def _self_overlap(video: ScoredVideo) -> tuple[float, int]:
     """The summed tIoU of every two different predictions, and the number of such pairs."""
     predicted = spans(video.predictions[:MOST_PREDICTIONS])
     overlaps = tiou(predicted, predicted)
-    return 100 * (overlaps.sum() - overlaps.trace()), overlaps.size - len(overlaps)
+    np.fill_diagonal(overlaps, 0)
+    return 100 * overlaps.sum(), overlaps.size - len(overlaps)

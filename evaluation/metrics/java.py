@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from eventcap.core.distributed.stopping import shielding_children
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
 
 INSTALL_JAVA = "Install Java with `apt install default-jre-headless` or `conda install conda-forge::openjdk`."
 
@@ -82,7 +82,7 @@ class JavaProcess:
                     else:
                         self._error_output = (self._error_output + chunk)[-_PIPE_BYTES:]
         if answered > len(lines):
-            raise self.failure(f"gave {answered:,} answers to {len(lines):,} lines")
+            raise self.failure(f"gave {counted(answered, 'answer')} to {counted(len(lines), 'line')}")
         return received.decode(errors="replace").split("\n")[:-1]
 
     def failure(self, what: str) -> EventcapError:

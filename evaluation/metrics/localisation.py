@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from eventcap.core.types import Event, Prediction, Predictions, Video
-from eventcap.evaluation.metrics.overlap import spans, tiou
+from eventcap.evaluation.metrics.overlap import paired_tiou, spans
 from eventcap.evaluation.metrics.tally import Tallies, Tally, mean_tally
 from eventcap.evaluation.references import References, has_caption
 
@@ -47,7 +47,7 @@ def _recall(references: References, predictions: Predictions, threshold: float) 
             sentences[number] += len(_asked(video))
             if answers := list(_answers(video, predictions.get(video_id, []))):
                 events, predicted = zip(*answers, strict=True)
-                hits[number] += (tiou(spans(predicted), spans(events)).diagonal() >= threshold).sum()
+                hits[number] += (paired_tiou(spans(predicted), spans(events)) >= threshold).sum()
     return mean_tally(100 * hits, sentences)
 
 

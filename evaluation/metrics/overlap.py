@@ -16,7 +16,12 @@ def spans(events: Iterable[Event | Prediction]) -> Array:
 
 def tiou(first: Array, second: Array) -> Array:
     """The official temporal IoU of each span with each: (m, 2) and (n, 2) give (m, n)."""
-    start, end, other_start, other_end = first[:, :1], first[:, 1:], second[:, 0], second[:, 1]
+    return paired_tiou(first[:, None], second)
+
+
+def paired_tiou(first: Array, second: Array) -> Array:
+    """The same, of each span with its counterpart: (n, 2) and (n, 2) give (n,)."""
+    start, end, other_start, other_end = first[..., 0], first[..., 1], second[..., 0], second[..., 1]
     overlap = np.minimum(end, other_end) - np.maximum(start, other_start)
     hull = np.maximum(end, other_end) - np.minimum(start, other_start)
     union = np.minimum(hull, end - start + other_end - other_start)

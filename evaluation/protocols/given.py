@@ -1,14 +1,15 @@
 """Caption scores for given events: each reference file on its own spans, then the mean over the files."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
 
-from eventcap.core.types import Annotations, Prediction, Predictions, Video
+from eventcap.core.types import Annotations, Event, Prediction, Predictions, Video
+from eventcap.datasets.frames import Seconds
 from eventcap.evaluation.metrics.meteor import Alignments, Pair
-from eventcap.evaluation.metrics.overlap import spans
 from eventcap.evaluation.metrics.tally import Tallies, Tally, mean_of_tallies
 from eventcap.evaluation.protocols.challenge import DenseScorer, Protocol
 from eventcap.evaluation.protocols.corpus import CorpusScorer
@@ -109,30 +110,37 @@ def answers_for(video: Video, predictions: Sequence[Prediction]) -> list[Predict
     on_span: dict[tuple[float, float], list[Prediction]] = defaultdict(list)
     for prediction in predictions:
         on_span[prediction.start, prediction.end].append(prediction)
-    if not on_span:
-        return [None] * len(video.events)
-
-    groups, predicted = list(on_span.values()), np.array(list(on_span), dtype=float)
-    annotated = spans(video.events)[:, None]  # (events, 1, 2)
-    # Other tools cut a span to the video's length. The added microsecond prefers one that is as written.
-    gaps = np.minimum(
-        np.abs(annotated - predicted).max(axis=-1),
-        np.abs(annotated.clip(0, video.duration) - predicted).max(axis=-1) + 1e-6,
-    )
-    # Other tools also round times, up or down: to whole seconds, or to tenths or something finer.
-    rounding = np.where((predicted == predicted.round()).all(axis=-1), 1.0, 0.1)
-    gaps[gaps >= rounding] = np.inf
+    by_start = sorted((*span, place) for place, span in enumerate(on_span))
 
     answers: list[Prediction | None] = []
-    turns: Counter[int] = Counter()
-    for row in gaps:
-        nearest = int(row.argmin())
-        if np.isinf(row[nearest]):
+    turns: Counter[Seconds] = Counter()
+    for event in video.events:
+        if (span := _span_meant(event, video.duration, on_span, by_start)) is None:
             answers.append(None)
         else:
-            answers.append(groups[nearest][min(turns[nearest], len(groups[nearest]) - 1)])
-            turns[nearest] += 1
+            answers.append(on_span[span][min(turns[span], len(on_span[span]) - 1)])
+            turns[span] += 1
     return answers
+
+
+def _span_meant(
+    event: Event, duration: float, predicted: Container[Seconds], by_start: list[tuple[float, float, int]]
+) -> Seconds | None:
+    """The predicted span that stands for the event's. `by_start` also has each one's place, to break ties."""
+    written = event.start, event.end
+    if written in predicted:
+        return written
+    # Other tools cut a span to the video's length. The added microsecond prefers one that is as written.
+    cut = min(max(event.start, 0), duration), min(max(event.end, 0), duration)
+    candidates = []
+    for (start, end), handicap in ((written, 0), (cut, 1e-6)):
+        near = by_start[bisect_left(by_start, (start - 1,)) : bisect_left(by_start, (start + 1,))]
+        for first, last, place in near:
+            gap = max(abs(first - start), abs(last - end)) + handicap
+            # Other tools also round times, up or down: to whole seconds, or to tenths or something finer.
+            if gap < (0.1 if first % 1 or last % 1 else 1.0):
+                candidates.append((gap, place, (first, last)))
+    return min(candidates)[2] if candidates else None
 
 
 def on_annotated_spans(video: Video, predictions: Sequence[Prediction]) -> list[Prediction]:

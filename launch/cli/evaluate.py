@@ -4,6 +4,8 @@ from json import dumps
 from pathlib import Path
 from typing import Literal
 
+from eventcap.launch.cli.data import AcceptFlag
+
 
 def evaluate_command(
     predictions: Path,
@@ -22,6 +24,7 @@ def evaluate_command(
     seed: int = 0,
     layout: Path | None = None,
     json: bool = False,
+    accept: AcceptFlag = (),
 ) -> None:
     """Score predictions by the official protocols, with confidence intervals and simple rivals' scores.
 
@@ -59,6 +62,7 @@ def evaluate_command(
         adverse=adverse,
         seed=seed,
         layout=layout,
+        accept=accept,
     )
     if json:
         print(dumps(report.to_json(), indent=2))

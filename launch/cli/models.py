@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 import eventcap
-from eventcap.launch.cli.data import PartFlag, PrecisionFlag
+from eventcap.launch.cli.data import AcceptFlag, PartFlag, PrecisionFlag
 
 Switch = Literal["on", "off"]
 
@@ -23,6 +23,7 @@ def align(
     ignore_feature_space: bool = False,
     part: PartFlag = "1/1",
     overwrite: bool = False,
+    accept: AcceptFlag = (),
 ) -> None:
     """Give captions their timestamps and a confidence, in an annotation file that `prepare` reads.
 
@@ -32,7 +33,7 @@ def align(
         out: The file to write.
         windows: Whether a long video goes through overlapping windows. They are on, except under `paper`.
         ignore_feature_space: Accept features of the right width whose feature space has another name.
-        overwrite: Replace a file at --out that this command did not write.
+        overwrite: Replace a file at --out that this command did not write, or that has been edited.
     """
     eventcap.align(
         model,
@@ -42,6 +43,7 @@ def align(
         ignore_feature_space=ignore_feature_space,
         part=part,
         overwrite=overwrite,
+        accept=accept,
     )
 
 
@@ -62,6 +64,7 @@ def predict(
     ignore_feature_space: bool = False,
     part: PartFlag = "1/1",
     overwrite: bool = False,
+    accept: AcceptFlag = (),
 ) -> None:
     """Detect and describe events, into the ActivityNet challenge's JSON.
 
@@ -77,9 +80,9 @@ def predict(
             always kept.
         batch_size: Videos decoded together.
         precision: Of the captioner. auto is bf16 where the hardware has it and it is faster.
-        windows: Whether a long video goes through overlapping windows. They are on, except under `paper`.
+        windows: Whether a long video goes through overlapping windows. By default, as in training.
         ignore_feature_space: Accept features of the right width whose feature space has another name.
-        overwrite: Replace a file at --out that this command did not write.
+        overwrite: Replace a file at --out that this command did not write, or that has been edited.
     """
     eventcap.predict(
         model,
@@ -96,6 +99,7 @@ def predict(
         ignore_feature_space=ignore_feature_space,
         part=part,
         overwrite=overwrite,
+        accept=accept,
     )
 
 
