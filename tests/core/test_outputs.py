@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import subprocess
+from functools import partial
+from pathlib import Path
 
 import h5py
 import pytest
@@ -12,10 +14,11 @@ from video_cases import ramp, write_video
 
 import eventcap
 from eventcap import EventcapError
-from eventcap.core.outputs import new_folder
+from eventcap.core.outputs import new_folder, publish, publish_or_keep
 from eventcap.core.store.contents import replaceable_files
 from eventcap.datasets.features.read import FeatureReader
 from eventcap.launch import recipe
+from eventcap.launch.demo.videos import render_videos
 
 REFUSED = "which it did not write"
 
@@ -153,6 +156,63 @@ def test_align_replaces_only_alignments(toy, tmp_path):
         eventcap.align(model, toy / "val", out=toy / "val.json")
     first, second = (eventcap.align(model, toy / "val", out=tmp_path / "aligned.json") for _ in range(2))
     assert first == second
+    edited = edit(tmp_path / "aligned.json", '"sentences": [\n   "')
+    with pytest.raises(EventcapError, match="has been edited"):
+        eventcap.align(model, toy / "val", out=tmp_path / "aligned.json")
+    assert (tmp_path / "aligned.json").read_text() == edited
+
+
+def edit(file, after):
+    """Add a word, and keep the file's layout."""
+    assert after in (text := file.read_text())
+    file.write_text(edited := text.replace(after, f"{after}Corrected ", 1))
+    return edited
+
+
+def test_an_edited_prediction_is_never_lost(toy, trained, tmp_path):
+    predict = partial(eventcap.predict, trained, toy / "val", clip=True, beam_size=1)
+    predict(out=(out := tmp_path / "out.json"))
+    original, edited = out.read_text(), edit(out, '"sentence": "')
+    with pytest.raises(EventcapError, match="has been edited"):
+        predict(out=out)
+    assert out.read_text() == edited
+
+    predict(out=(copy := shutil.copy(out, tmp_path / "copy.json")))  # it has no checksum, like a release's
+    assert (copy.read_text(), (tmp_path / "copy.json.bak").read_text()) == (original, edited)
+
+    predict(out=out, overwrite=True)
+    assert out.read_text() == original
+    out.write_text(edited)  # what was overwritten once has not become ours
+    with pytest.raises(EventcapError, match="has been edited"):
+        predict(out=out)
+
+
+def test_only_a_file_that_changes_and_has_no_checksum_is_backed_up(tmp_path):
+    for name, text in {"same": "new", "other": "old", "other.bak": "older"}.items():
+        (tmp_path / name).write_text(text)
+    for content in (b"new", b"newer"):
+        for name in ("same", "other"):
+            publish(tmp_path / name, content, Path.exists)
+    found = {file.name: file.read_text() for file in tmp_path.glob("[!.]*")}
+    assert found == {"same": "newer", "other": "newer", "other.bak": "older", "other.bak1": "old"}
+
+
+def test_a_kill_between_the_checksum_and_its_file_is_no_edit(tmp_path, monkeypatch):
+    file, replace = tmp_path / ("猫" * 80), Path.replace
+    publish_or_keep(file, b"first")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Path, "replace", lambda self, to: 1 / 0 if to == file else replace(self, to))
+        publish_or_keep(file, b"second")
+    publish_or_keep(file, b"third")
+    assert file.read_text() == "third"
+
+
+def test_the_demo_keeps_edited_annotations(tmp_path):
+    render_videos(tmp_path, {"train": 1, "val": 1})
+    edited = edit(tmp_path / "train.json", '"sentences": ["')
+    render_videos(tmp_path, {"train": 1, "val": 2})
+    assert (tmp_path / "train.json").read_text() == edited
+    assert len(json.loads((tmp_path / "val.json").read_text())) == 2
 
 
 def test_a_link_stays_a_link_and_a_pipe_a_pipe(toy, trained, tmp_path):

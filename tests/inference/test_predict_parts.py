@@ -34,7 +34,8 @@ def test_three_parts_one_of_them_interrupted_write_the_file_of_one_process(toy, 
     part(part="1/3")
     part(part="2/3")
     assert out.read_bytes() == (tmp_path / "whole.json").read_bytes()
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["parts.json", "whole.json"]
+    left = {file.name for file in tmp_path.iterdir() if file.suffix != ".checksum"}
+    assert left == {"parts.json", "whole.json"}
 
 
 def test_a_part_of_caption_reads_only_its_own_features(toy, model, tmp_path, monkeypatch):
