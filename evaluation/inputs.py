@@ -148,7 +148,7 @@ def _read_source(
 ) -> list[list[Example]]:
     """The videos of each annotation file. Shards give the files that they were prepared from, unrepaired."""
     if not _is_shards(path):
-        videos = read_annotations(Path(path), split, split_flag, layout, lambda ids: on_drafts(len(ids)))
+        videos = read_annotations(Path(path), split, split_flag, layout)
         return [list(map(Example, videos.values()))]
     if split is not None:
         raise EventcapError(

@@ -164,7 +164,8 @@ def test_align_replaces_only_alignments(toy, tmp_path):
 
 def edit(file, after):
     """Add a word, and keep the file's layout."""
-    assert after in (text := file.read_text())
+    text = file.read_text()
+    assert after in text
     file.write_text(edited := text.replace(after, f"{after}Corrected ", 1))
     return edited
 

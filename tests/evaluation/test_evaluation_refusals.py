@@ -42,10 +42,10 @@ def test_captions_that_the_protocol_would_blank_are_refused(tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "{drafts} --references {url}/shards?sig=secret --train {url}/shards --json",
+        "{drafts} --references {url}/shards?sig=hunter2 --train {url}/shards --json",
         "{drafts} --references {url}/missing",
         "{drafts} --references {url}/shards --split val",
-        "{drafts} --references {url}/shards --compare {url}/other.json?sig=secret",
+        "{drafts} --references {url}/shards --compare {url}/other.json?sig=hunter2",
         "{drafts} --references {url}/shards --layout {url}/layout.yaml",
         "{url}/drafts.json --references {url}/shards",
     ],
@@ -53,13 +53,13 @@ def test_captions_that_the_protocol_would_blank_are_refused(tmp_path):
 def test_a_urls_secrets_appear_nowhere(drafts, tmp_path, capsys, flags):
     make_shards(tmp_path, dict.fromkeys("ab", entry()))
     with serve(tmp_path) as server:
-        url = server.url.replace("://", "://me:secret@")
+        url = server.url.replace("://", "://me:hunter2@")
         try:
             run_command(["evaluate", *flags.format(drafts=drafts, url=url).split()])
         except EventcapError as error:
             shown = str(error)
             assert "127.0.0.1" in shown and "--json" not in flags
         else:
-            shown = capsys.readouterr().out
+            shown = "".join(capsys.readouterr())
             assert '"f1"' in shown
-    assert "secret" not in shown + capsys.readouterr().err
+    assert "hunter2" not in shown + capsys.readouterr().err

@@ -72,7 +72,7 @@ def test_partial_coverage_is_loud_and_scored_both_ways(meteor, run, capsys):
 def test_ids_may_differ_by_extension_and_prefix(run, no_java):
     report = run({f"{name[2:]}.mp4": events for name, events in TRUTH.items()} | {"stranger": HALVES})
     assert report.scores["recall"] == 100
-    assert "1 of its 41 videos are in no reference" in report.warnings[0] and "'v_'" in report.warnings[1]
+    assert "no reference: 1 of its 41 videos" in report.warnings[0] and "'v_'" in report.warnings[1]
 
 
 def test_ids_that_match_nothing_are_an_error(run):
@@ -96,7 +96,7 @@ def test_warnings(run, no_java, capsys, events, warning):
 
 
 def test_references_that_are_all_blanked_still_score(meteor, run):
-    report = run({"a": [(0, 50, "猫")]}, truth={"a": [(0, 50, "狗")]})
+    report = run({"a": [(0, 50, "猫")]}, truth={"a": [(0, 50, "狗")]}, accept=["non-ascii-references"])
     assert report.scores["meteor"] == report.scores["cider"] == 0
     assert "in 1 of the reference sentences" in report.warnings[-1]
 

@@ -53,7 +53,7 @@ def test_a_file_of_times_counts_for_detection_alone(meteor, table, guesses):
     for name in ("meteor", "cider", "soda_c", "soda_c_all"):
         assert mixed.scores[name] == pytest.approx(alone.scores[name])
     assert mixed.scores["f1"] == both.scores["f1"] != alone.scores["f1"]
-    assert any("1 of the 2 reference files have no captions" in warning for warning in mixed.warnings)
+    assert any("1 reference file with no captions" in warning for warning in mixed.warnings)
 
 
 def test_events_without_a_caption_among_others(meteor, table, write):
@@ -62,7 +62,7 @@ def test_events_without_a_caption_among_others(meteor, table, write):
     guesses = write("p.json", predictions_file({"a": [events[0], (50, 100, "A dog.")]}))
     report = evaluate(guesses, references=truth)
     assert (report.scores["f1"], report.scores["rouge_l"]) == pytest.approx((100, 50))
-    assert "1 reference events have no caption" in report.warnings[0]
+    assert "No caption for 1 reference event." in report.warnings[0]
     assert evaluate(guesses, references=truth, localisation=True).scores["r1_tiou_0.5"] == 100
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shutil
 
 import pytest
 from helpers import tiny
@@ -12,11 +13,14 @@ from PIL import Image
 
 import eventcap
 from eventcap import EventcapError, load_sweep
+from eventcap.core.refusals import accepting
 from eventcap.launch import run_sweep as launching
 from eventcap.launch.cli import main
+from eventcap.training.run_folder import RunFolder
+from eventcap.tune import supervisor
 from eventcap.tune.plot import as_png
 from eventcap.tune.results import as_csv, best_first
-from eventcap.tune.trial import Trial, trial_name
+from eventcap.tune.trial import Resources, Trial, trial_name
 
 
 def test_the_papers_sweeps_have_the_papers_values():
@@ -157,6 +161,43 @@ def test_points_are_ranked_by_their_mean_and_unfinished_ones_come_last(tmp_path)
     ]
     assert (rows[-1]["state"], rows[-1]["error"], rows[-1]["cider"]) == ("failed", "It broke.", "")
     assert Image.open(io.BytesIO(as_png(standings))).format == "PNG"
+
+
+@pytest.fixture(scope="module")
+def trained(toy, tmp_path_factory):
+    return eventcap.run_finetuning(tiny(toy / "val", 1), tmp_path_factory.mktemp("trained") / "run").parent
+
+
+def sum_up(folder, trained, *states):
+    """Conduct a sweep whose trials end in these states, without Ray."""
+    shutil.rmtree(folder / "trials", ignore_errors=True)
+    trials = [ended(folder / "trials", n, 0, state, [1, 2]) for n, state in enumerate(states)]
+    shutil.copytree(trained / "model", trials[0].folder / "model")
+    shutil.copy(trained / "config.yaml", trials[0].folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(supervisor, "_queue", lambda *_: None)
+        patch.setattr(supervisor, "_drive", lambda *_: None)
+        run = RunFolder(folder, "tune train", {}, {})
+        supervisor.conduct(run, trials, Resources(), False, "", None)
+
+
+def test_a_sweeps_edited_summaries_are_never_lost(tmp_path, trained):
+    sum_up(tmp_path, trained, "finished")
+    for name in ("results.csv", "results.png", "scores.json", "config.yaml"):
+        ours = (tmp_path / name).read_bytes()
+        (tmp_path / name).write_bytes(ours + b"mine")
+        with pytest.raises(EventcapError, match=f"{name}.* has been edited"):
+            sum_up(tmp_path, trained, "finished")
+        assert (tmp_path / name).read_bytes() == ours + b"mine"
+        (tmp_path / name).write_bytes(ours)
+
+
+def test_a_sweep_with_a_failed_trial_keeps_its_results_and_fails(tmp_path, trained):
+    with pytest.raises(EventcapError, match=r"1 failed trial: .* It broke.* --accept failed-trials"):
+        sum_up(tmp_path, trained, "finished", "failed")
+    assert "It broke." in (tmp_path / "results.csv").read_text() and (tmp_path / "model/config.json").exists()
+    with accepting(["failed-trials"]):
+        sum_up(tmp_path, trained, "finished", "failed")
 
 
 def test_by_loss_the_lowest_wins(tmp_path):
