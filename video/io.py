@@ -21,14 +21,16 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from eventcap.core.console import warn
+from eventcap.core.errors import counted
+from eventcap.core.refusals import Case, is_accepted
 from eventcap.video.files import UnreadableVideo
-from eventcap.video.skipping import CannotSkip, SkippingDecoder, plan_skipping
+from eventcap.video.skipping import CannotSkip, SkippingDecoder, has_hole, plan_skipping
 
 # FFmpeg goes by content, and without this list it would draw a text file or follow a playlist's links.
 _FORMATS = "mov,matroska,avi,gif,mpegts,mpeg,mpegvideo,asf,flv,ogg,mxf,dv"
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG, by their numbers in ITU-T H.273
-_MOST_BAD_PACKETS = 0.25  # the share of a video's packets that may fail to decode
-_JITTER = 1.0  # seconds by which timestamps may run backwards in an undamaged file
+_MOST_BAD_PACKETS = 0.25  # the share of a video's packets that may be damaged, if damage is accepted
+JITTER = 1.0  # seconds by which timestamps may run backwards in an undamaged file
 _MAY_BE_MISSING = 1.0  # seconds, of the length that a file's header states
 _LARGE = 360  # lines of a video that is worth decoding on every core
 _BROWSER_CODECS = ("h264", "vp8", "vp9", "av1")
@@ -94,9 +96,9 @@ class SampledVideo:
             assert frame
             time = shown_at + usual_length if frame.pts is None else frame.time + shift
             next_time = math.inf if following is None or following.pts is None else following.time + shift
-            if shown is not None and shown_at - _JITTER <= next_time < time - _JITTER:
+            if shown is not None and shown_at - JITTER <= next_time < time - JITTER:
                 time, jumps = (shown_at + next_time) / 2, jumps + 1  # this frame alone is stamped late
-            elif time < shown_at - _JITTER or _is_jump(shown_at, time, progress.sound_length):
+            elif time < shown_at - JITTER or is_jump(shown_at, time, progress.sound_length):
                 shift += shown_at + usual_length - time  # the clock was reset, as where files were joined
                 time, jumps = shown_at + usual_length, jumps + 1
             if shown is not None:
@@ -106,11 +108,11 @@ class SampledVideo:
         if shown is None:
             raise UnreadableVideo(self.path, "it has no frames")
         if jumps:
-            warn(f"The timestamps of {self.path} jump in {jumps:,} places. The gaps are closed.")
+            warn(f"The timestamps of {self.path} jump in {counted(jumps, 'place')}. The gaps are closed.")
         length = float(shown.duration * shown.time_base) if shown.duration and shown.time_base else None
         ends = (progress.sound_end + shift, shown_at + (length or usual_length))
         self.duration = max(
-            shown_at + usual_length if _is_jump(shown_at, end, progress.sound_length) else end for end in ends
+            shown_at + usual_length if is_jump(shown_at, end, progress.sound_length) else end for end in ends
         )
         # Some formats state their length from time zero, and others from their first frame.
         stated = (container.duration or 0) / av.time_base - max(origin, 0)
@@ -127,8 +129,9 @@ class SampledVideo:
         skipper: SkippingDecoder | None,
         progress: "_Progress",
     ) -> Iterator[av.VideoFrame]:
-        """The frames that can be decoded. A bad packet costs its own frame, unless there are many."""
-        packets = bad = 0
+        """The frames that can be decoded. Damage is refused once all of it has been counted."""
+        packets, last, has_begun = 0, None, False
+        damaged: list[int | None] = []  # timestamps, which some formats lack
         for packet in container.demux():
             if packet.pts is not None and packet.time_base and not packet.is_discard:
                 length = float((packet.duration or 0) * packet.time_base)
@@ -138,17 +141,34 @@ class SampledVideo:
                     progress.sound_end = max(progress.sound_end, ends_at)
                     progress.sound_length += length
             if packet.stream.index == stream.index:
-                packets += 1
+                packets += bool(packet.size)  # an empty one ends the stream
+                last, has_begun = packet.pts if packet.size else last, has_begun or packet.is_keyframe
+                if not skipper and has_hole(stream, packet):
+                    damaged.append(packet.pts)
                 try:
-                    yield from skipper.decode(stream, packet) if skipper else stream.decode(packet)
+                    for frame in skipper.decode(stream, packet) if skipper else stream.decode(packet):
+                        if frame.is_corrupt:  # the decoder has painted over what it could not read
+                            damaged.append(frame.pts)
+                        yield frame
                 except av.FFmpegError:
-                    bad += 1
+                    if has_begun:
+                        damaged.append(packet.pts)
+        # A recorded broadcast starts before its first keyframe and ends within a packet, and is whole.
+        bad = len(set(damaged) - {last, None}) + damaged.count(None)
+        reason = f"it is damaged in {bad:,} of {counted(packets, 'frame')}"
         if bad > _MOST_BAD_PACKETS * packets:
-            raise UnreadableVideo(
-                self.path, f"it is damaged in {bad:,} of {packets:,} packets. Copy it again"
-            )
+            raise UnreadableVideo(self.path, f"{reason}. Copy it again")
         if bad:
-            warn(f"{self.path} has {bad:,} damaged packets. The frame before each is shown in its place.")
+            refuse_damage(self.path, "damaged-frames", reason)
+
+
+def refuse_damage(path: Path, case: Case, reason: str) -> None:
+    """As `refuse`, but the error makes this one video unreadable, so that a job goes on with the others."""
+    if not is_accepted(case):
+        raise UnreadableVideo(
+            path, f"{reason}. Copy or encode it again. If you mean it, pass --accept {case}"
+        )
+    warn(f"{path} is used although {reason}.")
 
 
 @dataclass
@@ -160,12 +180,13 @@ class _Progress:
     sound_length: float = 0.0  # the sum of the sound's packets, which no wrong timestamp can stretch
 
 
-def _is_jump(before: float, after: float, sound_length: float) -> bool:
+def is_jump(before: float, after: float, other_length: float) -> bool:
     """Whether a gap is too long for a still picture: it is silent, and far longer than all before it.
 
     Ten minutes always pass for a still, as in a screen recording, and a silent hour never does.
+    `other_length` is the sound's length so far, or for a gap in the sound, the pictures'.
     """
-    return after - max(before, sound_length) > min(max(600, 10 * before), 3600)
+    return after - max(before, other_length) > min(max(600, 10 * before), 3600)
 
 
 class _Screen:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 # Times beyond these two bounds, in seconds, may be a clock that jumps, which only decoding every frame mends.
 _MOST_REORDERING = 1.0
 _LONGEST_GAP = 500.0
+_HOLE = bytes(16)  # H.264 and HEVC escape every run of zeros, so this many are a piece that was lost
 
 
 class _Syntax(NamedTuple):
@@ -93,9 +94,11 @@ def plan_skipping(
     for packet in container.demux(stream):
         if packet.size:
             # While it skips frames, FFmpeg reports no error for a packet without slices.
-            units = _unit_types(packet, syntax, header) if syntax else set()
+            units = (
+                {syntax.unit_type(unit[0]) for unit in _units(packet, syntax, header)} if syntax else set()
+            )
             slices = units.intersection(syntax.slices if syntax else ())
-            if packet.pts is None or packet.is_corrupt or (syntax and not slices):
+            if packet.pts is None or packet.is_corrupt or (syntax and not slices) or has_hole(stream, packet):
                 return None
             stamps.append(packet.pts)
             is_shown.append(not packet.is_discard)  # a trimmed MP4 hides the frames before its cut
@@ -137,18 +140,23 @@ def _actions(is_wanted: NDArray[np.bool_], is_fresh_start: bytearray, if_unwante
     return actions[::-1]
 
 
-def _unit_types(packet: "av.Packet[Any]", syntax: _Syntax, header: bytes) -> set[int]:
-    """The types of the packet's NAL units. There are none if the packet is damaged."""
+def has_hole(stream: av.VideoStream, packet: "av.Packet[Any]") -> bool:
+    """Whether a piece of an H.264 or HEVC picture is zeroed. The decoder often paints on without noticing."""
+    codec = stream.codec_context
+    syntax = _SYNTAXES.get(codec.codec.canonical_name)
+    return syntax is not None and any(
+        syntax.unit_type(unit[0]) in syntax.slices and _HOLE in unit.rstrip(b"\0")
+        for unit in _units(packet, syntax, codec.extradata or b"")
+    )
+
+
+def _units(packet: "av.Packet[Any]", syntax: _Syntax, header: bytes) -> list[bytes]:
+    """The packet's NAL units. There are none if their lengths are damaged."""
     content = bytes(packet)
     if len(header) <= syntax.length_size_at or header[0] != 1:  # as in MPEG-TS, a unit follows a start code
-        first_bytes = [unit[0] for unit in content.split(b"\0\0\1")[1:] if unit]
-    else:  # a unit follows its length
-        size, at, first_bytes = (header[syntax.length_size_at] & 3) + 1, 0, []
-        while at + size < len(content):
-            first_bytes.append(content[at + size])
-            if not (length := int.from_bytes(content[at : at + size])):
-                break
-            at += size + length
-        if at != len(content):
-            return set()
-    return set(map(syntax.unit_type, first_bytes))
+        return [unit for unit in content.split(b"\0\0\1")[1:] if unit]
+    size, at, units = (header[syntax.length_size_at] & 3) + 1, 0, []  # a unit follows its length
+    while at + size < len(content) and (length := int.from_bytes(content[at : at + size])):
+        units.append(content[at + size : at + size + length])
+        at += size + length
+    return units if at == len(content) else []

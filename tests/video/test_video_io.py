@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from video_cases import grey, noise, ramp, write_video
 
 from eventcap.core.errors import EventcapError
+from eventcap.core.refusals import accepting
+from eventcap.video.files import UnreadableVideo
 from eventcap.video.io import SampledVideo, samples_before
 
 
@@ -128,14 +130,45 @@ def test_a_frame_stamped_hours_late_does_not_stretch_the_video(tmp_path, capsys,
     assert "jump" in capsys.readouterr().err
 
 
-def test_a_bad_packet_costs_only_its_frame(tmp_path, capsys):
+def test_a_bad_packet_is_refused_and_if_accepted_costs_only_its_frame(tmp_path, capsys):
     def spoil(numbers):
         return lambda number, packet: number in numbers and packet.update(bytes(packet.size))
 
-    assert sampled(remuxed(tmp_path, spoil([7]))) == ([2, 6, 12, 17], pytest.approx(2))
-    assert "1 damaged packets" in capsys.readouterr().err
-    with pytest.raises(EventcapError, match="damaged in 10 of"):
-        sampled(remuxed(tmp_path, spoil(range(0, 20, 2))))
+    with pytest.raises(UnreadableVideo, match=r"damaged in 1 of 20 frames.*--accept damaged-frames"):
+        sampled(remuxed(tmp_path, spoil([7])))
+    with accepting("damaged-frames"):
+        assert sampled(remuxed(tmp_path, spoil([7]))) == ([2, 6, 12, 17], pytest.approx(2))
+        assert "damaged in 1 of" in capsys.readouterr().err
+        with pytest.raises(EventcapError, match="damaged in 10 of"):
+            sampled(remuxed(tmp_path, spoil(range(0, 20, 2))))
+
+
+def spoiled(path, number, content):
+    with av.open(path) as container:
+        end = bytes(list(container.demux())[number])[-400:-350]
+    with path.open("r+b") as file:
+        file.seek(path.read_bytes().index(end))
+        file.write(content)
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+@pytest.mark.parametrize("number", [0, 4, 9])
+def test_zeros_inside_a_frame_are_refused_even_if_the_decoder_misses_or_skips_them(tmp_path, name, number):
+    with pytest.raises(UnreadableVideo, match="it is damaged in 1 of 12 frames"):
+        sampled(spoiled(write_video(tmp_path / name, noise(12)), number, bytes(200)))
+
+
+def test_a_frame_that_the_decoder_marks_as_corrupt_is_refused(tmp_path):
+    with pytest.raises(UnreadableVideo, match="it is damaged in 1 of 12 frames"):
+        sampled(spoiled(write_video(tmp_path / "a.avi", noise(12)), 0, bytes(200)))
+
+
+def test_a_recording_that_starts_and_ends_within_a_frame_is_not_damaged(tmp_path):
+    path = write_video(tmp_path / "a.ts", noise(10))
+    content = path.read_bytes()
+    path.write_bytes(content[len(content) // 376 * 188 :] + content[:-1000])
+    assert sampled(path)[0]
 
 
 @pytest.mark.slow
