@@ -85,12 +85,18 @@ class LanguageModel(TrainedModel):
         with captioning_in(settings.precision, words.device, words.shape[1]):
             captions = iter(self.captioner.describe(rows, projection or 0, settings))
 
-        def captioned(event: Prediction) -> Prediction:
+        scores_spans = bool(self.detector and (network := self.detector.detector) and network.scorer)
+
+        def captioned(event: Prediction, video: VideoInput) -> Prediction:
             caption = next(captions)
             sentence = self.captioner.tokenizer.decode(caption.words)
-            return replace(event, sentence=sentence, confidence=event.confidence * caption.confidence)
+            # The span scorer's confidence is a probability of the span, which the caption must not change.
+            weight = 1.0 if scores_spans and video.given_spans is None else caption.confidence
+            return replace(event, sentence=sentence, confidence=event.confidence * weight)
 
-        return [[captioned(event) for event in found] for found in events]
+        return [
+            [captioned(event, video) for event in found] for video, found in zip(videos, events, strict=True)
+        ]
 
     def _detect(
         self, videos: list[VideoInput], settings: DecodingSettings, space: FeatureSpace

@@ -21,6 +21,7 @@ from eventcap.inference.serving import ServedModel, Video
 from eventcap.launch.cli import main
 from eventcap.launch.stages import STAGES
 from eventcap.launch.training import open_data
+from eventcap.models.decoding.sequences import Description
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_model
 from eventcap.models.language.captioner import LanguageCaptioner
@@ -58,6 +59,16 @@ def test_one_model_detects_and_describes_by_ear_and_by_eye(run):
     assert sentences(captioner(FEATURES, duration=16, speech=story(BY_EAR_SWAPPED)[2])) == BY_EAR_SWAPPED
     assert sentences(captioner(story(BY_EYE_SWAPPED)[1], duration=16, speech=SPEECH)) == BY_EYE_SWAPPED
     assert sentences(captioner(FEATURES, duration=16, speech=[], span=(12, 16))) == CAPTIONS[3:]
+
+
+def test_a_detected_event_keeps_the_span_scorers_probability(run, monkeypatch):
+    def confidences(of_caption, **given):
+        monkeypatch.setattr(Description, "confidence", of_caption)
+        return [event.confidence for event in captioner(FEATURES, duration=16, speech=SPEECH, **given)]
+
+    captioner = eventcap.Captioner.load(run)
+    assert confidences(0.25) == confidences(1.0)
+    assert confidences(0.25, span=(0, 4)) == [0.25]
 
 
 def test_predict_and_serving_agree_and_the_folder_holds_no_pickle(run):
