@@ -1,69 +1,128 @@
 """Pretrained models from the Hugging Face hub or a folder. Only safetensors load, and no remote code."""
 
 import hashlib
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.files import read_json
 
 DEFAULT_TRANSCRIBER = "openai/whisper-base"
 LOCAL_AND_SAFE: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 
-_WEIGHTS = "model*.safetensors"
-_FILES: dict[str, Any] = {
-    "allow_patterns": ["*.json", "*.txt", "*.jinja", "*.model", "model.safetensors", "model-*.safetensors"],
-    "ignore_patterns": ["*/*"],  # subfolders hold copies for other runtimes
+# The commit of each default model, so that results don't change when its publisher changes it.
+_PINS = {
+    DEFAULT_TRANSCRIBER: "e37978b90ca9030d5170a5c07aadb050351a65bb",
+    "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
+    "HuggingFaceTB/SmolVLM2-500M-Video-Instruct": "4cde9d208e19519c36917aa170fffc7e381aa0ad",
 }
+_SETTINGS_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
+_INDEX = "model.safetensors.index.json"
+_STORED_FOLDER = re.compile(r"(?P<name>[^/\\]*)@sha256:[0-9a-f]{16}")
 
 
-def find_pretrained(source: str, flag: str) -> Path:
-    """The folder of a model. One from the hub is downloaded once, after a message that gives its size.
+@dataclass(frozen=True)
+class Pretrained:
+    source: str  # as the user or a stored file gave it
+    folder: Path
+    revision: str | None = None  # the hub's commit, or None for a folder of the user's
 
-    `flag` is the option that named the model, for error messages.
+    @cached_property
+    def checksum(self) -> str:
+        return weights_checksum(self.folder)
+
+    def record(self) -> str:
+        """The name to store, by which `find_pretrained` finds the same model again.
+
+        A folder's path is private, so it is noted on this machine alone, and the name holds a checksum.
+        """
+        if self.revision:
+            return f"{self.source.partition('@')[0]}@{self.revision}"
+        if _STORED_FOLDER.fullmatch(self.source):
+            return self.source
+        name = f"{self.folder.resolve().name}@sha256:{self.checksum[:16]}"
+        with suppress(OSError):  # without the note, the user is asked for the folder
+            _note(name).parent.mkdir(parents=True, exist_ok=True)
+            _note(name).write_bytes(os.fsencode(self.folder.resolve()))
+        return name
+
+
+def find_pretrained(
+    source: str,
+    flag: str,
+    check: Callable[[Path], object],
+    revision: str | None = None,
+    files: Sequence[str] = _SETTINGS_FILES,
+) -> Pretrained:
+    """Find a folder, NAME or NAME@REVISION on the hub, or what `Pretrained.record` named.
+
+    `flag` is the option that named the model. A download fetches `files` first, and calls `check` on their
+    folder, so that an unfit model is refused before its weights are fetched.
     """
     if Path(source).is_dir():
-        folder = Path(source)
+        found = Pretrained(source, Path(source))
+    elif stored := _STORED_FOLDER.fullmatch(source):
+        found = _find_again(source, stored["name"], flag)
     elif source.startswith(("/", ".", "~")) or source.count("/") > 1 or Path(source).exists():
-        raise EventcapError(f"{flag} {source} is neither a folder nor a name on huggingface.co.")
-    else:
-        folder = _download(source, flag)
-    if not _is_model(folder):
         raise EventcapError(
-            f"{flag} {source} has no config.json or no {_WEIGHTS}. "
-            "Choose a transformers model with safetensors weights."
+            f"{source} is neither a folder nor a name on huggingface.co. Give {flag} the model's folder."
         )
-    return folder
-
-
-def load_weights(auto_class: Any, folder: Path, device: torch.device | str, dtype: torch.dtype) -> Any:
-    """A transformers model in evaluation mode."""
-    model, loading = auto_class.from_pretrained(
-        folder,
-        use_safetensors=True,
-        dtype=dtype,
-        output_loading_info=True,
-        **LOCAL_AND_SAFE,
-    )
-    if missing := sorted(loading["missing_keys"]):  # transformers has filled these at random
-        raise ValueError(f"it has no weights for {name_some(missing, 2)}")
-    return model.to(device).eval()
+    else:
+        name, _, named = source.partition("@")
+        folder = _download(name, revision or named or _PINS.get(name), flag, check, files)
+        found = Pretrained(source, folder, folder.name)
+    if lacking := _lacking(found.folder):
+        raise EventcapError(
+            f"{flag} {source} has no {name_some(lacking, 2)}. "
+            "Choose a whole transformers model with safetensors weights."
+        )
+    return found
 
 
 def weights_checksum(folder: Path) -> str:
     digest = hashlib.sha256()
-    for path in [folder / "config.json", *sorted(folder.glob(_WEIGHTS))]:
+    weights = {*folder.glob("model*.safetensors"), *map(folder.joinpath, _shards(folder))}
+    for path in [folder / "config.json", *sorted(filter(Path.exists, weights))]:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
 
-def first_line(error: Exception) -> str:
-    return f"{str(error).strip() or type(error).__name__:.200}".splitlines()[0].rstrip(". ")
+def load_weights(model_class: Any, folder: Path | None, optional: str | None = None, **options: Any) -> Any:
+    """A transformers model, from a folder or from the option `state_dict`.
+
+    If the checkpoint lacks the submodule `optional`, as a classifier's often lacks the pooler, it is None.
+    """
+    if folder:
+        options |= {"use_safetensors": True, **LOCAL_AND_SAFE}
+    model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
+    missing = sorted(report["missing_keys"])  # transformers has filled these at random
+    if untrained := [name for name in missing if name.partition(".")[0] != optional]:
+        raise ValueError(f"it has no weights for {name_some(untrained, 2)}")
+    if optional and missing:
+        setattr(model, optional, None)
+    return model
+
+
+@contextmanager
+def explained(failure: str, remedy: str) -> Iterator[None]:
+    """Run transformers quietly, and word whatever it raises, since each architecture raises its own."""
+    try:
+        with quiet():
+            yield
+    except EventcapError:
+        raise
+    except Exception as error:
+        if "torchvision" in str(error).lower():
+            raise EventcapError(f"{failure}: it needs torchvision. Install that. {remedy}") from None
+        cause = f"{str(error).strip() or type(error).__name__:.200}".splitlines()[0].rstrip(". ")
+        raise EventcapError(f"{failure}: {cause}. {remedy}") from None
 
 
 @contextmanager
@@ -82,27 +141,56 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _download(name: str, flag: str) -> Path:
-    from huggingface_hub import constants, snapshot_download
-
-    # A whole copy in the cache is used as it is, so that captions don't change when the hub's model does.
-    with suppress(OSError, ValueError):
-        if _is_model(folder := Path(snapshot_download(name, local_files_only=True, **_FILES))):
-            return folder
-    try:
-        size = sum(
-            file.file_size or 0
-            for file in snapshot_download(name, dry_run=True, **_FILES)
-            if file.will_download
-        )
-        say(f"Downloading {name} ({size / 1e6:,.0f} MB) from huggingface.co to {constants.HF_HUB_CACHE}.")
-        return Path(snapshot_download(name, **_FILES))
-    except Exception as error:  # the hub's, the network's and the disk's errors share no base class
-        raise EventcapError(
-            f"{name} is not a folder, and cannot be downloaded: {first_line(error)}. "
-            f"Check the name, or give {flag} a folder that holds a copy."
-        ) from None
+def _shards(folder: Path) -> Collection[str]:
+    """The files that the weights' index names. transformers would unpickle any that is not safetensors."""
+    if not (folder / _INDEX).exists():
+        return ()
+    index = read_json(folder / _INDEX)
+    weight_map = index.get("weight_map") if isinstance(index, dict) else None
+    names = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
+    if not names or not all(re.fullmatch(r"[^/\\]+\.safetensors", name) for name in names):
+        raise EventcapError(f"{folder / _INDEX} does not list safetensors files. Choose another model.")
+    return names
 
 
-def _is_model(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and any(folder.glob(_WEIGHTS))
+def _lacking(folder: Path) -> list[str]:
+    """The files that loading needs, and the folder lacks. transformers prefers one file to an index."""
+    whole = "model.safetensors"
+    weights = () if (folder / whole).exists() else sorted(_shards(folder)) or [whole]
+    return [name for name in ("config.json", *weights) if not (folder / name).is_file()]
+
+
+def _note(stored_name: str) -> Path:
+    """The file in the user's cache that holds the path of a recorded folder."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_ASSETS_CACHE, "eventcap", stored_name.replace(":", "-"))
+
+
+def _find_again(source: str, name: str, flag: str) -> Pretrained:
+    folders = [Path(name)]
+    with suppress(OSError):
+        folders.insert(0, Path(os.fsdecode(_note(source).read_bytes())))
+    for folder in folders:
+        if not _lacking(folder) and (found := Pretrained(source, folder)).checksum.startswith(source[-16:]):
+            return found
+    raise EventcapError(
+        f"The model {source} came from a folder that has moved, has changed or is on another machine. "
+        f"Give {flag} a copy of it."
+    )
+
+
+def _download(
+    name: str, revision: str | None, flag: str, check: Callable[[Path], object], files: Sequence[str]
+) -> Path:
+    """The folder of a model in the hub's cache. Whatever is there already needs no network."""
+    from eventcap.models import downloads  # a served model's environment may lack huggingface_hub
+
+    # A whole copy is kept to, so that results don't change when the hub's model does.
+    if (cached := downloads.cached_folder(name, revision, flag)) and not _lacking(cached):
+        revision = cached.name
+    folder = downloads.fetch_settings(name, revision, flag, [*files, _INDEX])
+    if _lacking(folder) and (folder / "config.json").exists():
+        check(folder)
+        downloads.fetch_weights(name, folder, flag, _shards(folder))
+    return folder

@@ -1,6 +1,7 @@
 """An image model from the Hugging Face hub or a folder. Only safetensors load, and none of its code runs."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,24 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from eventcap.core.distributed.world import default_device, share_cores
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import EventcapError
 from eventcap.core.files import read_json
 from eventcap.core.memory import keep_freed_memory
 from eventcap.datasets.frames import Features
 from eventcap.models.decoding.precision import choose_dtype
 from eventcap.models.decoding.settings import InferencePrecision
-from eventcap.models.hub import first_line, quiet, weights_checksum
+from eventcap.models.hub import LOCAL_AND_SAFE, explained, find_pretrained, load_weights
 from eventcap.video.ahead import working_ahead
 
 _IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
 _JOINT_PROCESSOR_FILE = "processor_config.json"  # of a model of images and text, as transformers 5 saves it
-_FILES = ["config.json", _IMAGE_PROCESSOR_FILE, "model.safetensors*", "model-*.safetensors"]
+_FILES = ["config.json", _IMAGE_PROCESSOR_FILE, _JOINT_PROCESSOR_FILE]
 _TRIAL_SEEDS = range(3)
 # The share of their length by which two computations of the same features may differ.
 _ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
@@ -41,22 +41,24 @@ class PretrainedBackbone:
         keep_freed_memory()
         self._device = default_device()
         self._batch_size = min(batch_size, _CPU_BATCH_SIZE) if self._device.type == "cpu" else batch_size
-        local = Path(source).is_dir()
-        self.source = str(Path(source).absolute()) if local else source
-        folder = Path(source) if local else _download(source, revision)
-        size = sum(file.stat().st_size for file in folder.glob("model*.safetensors") if file.is_file())
+        self._name = source
+        found = find_pretrained(source, "--backbone", self._load_processor, revision, _FILES)
+        folder = found.folder
+        size = sum(file.stat().st_size for file in folder.glob("*.safetensors") if file.is_file())
         self._dtype = choose_dtype(precision, self._device, is_large=size >= _LARGE)
         self._shrink_to: tuple[int, int] | None = None
-        self._load(folder)
+        self._load_processor(folder, is_from_hub=bool(found.revision))
+        self._load_model(folder)
         self._refuse_random_features()
         self._shrink_to = self._plain_size()
         self.preprocessing: dict[str, Any] = {
             "model_type": self._model.config.model_type,
-            "sha256": weights_checksum(folder),
+            "sha256": found.checksum,
             "image_processor": _image_settings(folder),
         }
-        if not local:
-            self.preprocessing["revision"] = folder.name
+        self.source = source if found.revision else found.record()
+        if found.revision:
+            self.preprocessing["revision"] = found.revision
 
     def embed(self, pictures: Iterable[Image.Image]) -> Iterator[Features]:
         # Each picture is shrunk at once, so a batch of 4K video takes no more memory than any other.
@@ -97,39 +99,36 @@ class PretrainedBackbone:
         """The model's own summary of each picture: (pictures, width)."""
         # A model of images and text, like SigLIP or CLIP, has a method for images alone.
         outputs = getattr(self._model, "get_image_features", self._model)(pixel_values=pixels)
-        if self._has_pooler and getattr(outputs, "pooler_output", None) is not None:
+        if getattr(outputs, "pooler_output", None) is not None:
             return outputs.pooler_output.flatten(1)
         states = outputs.last_hidden_state
         return states.mean(dim=1) if states.ndim == 3 else states.flatten(2).mean(dim=2)
 
-    def _load(self, folder: Path) -> None:
-        processor_files = (_IMAGE_PROCESSOR_FILE, _JOINT_PROCESSOR_FILE)
-        for patterns in (("config.json",), processor_files, ("model*.safetensors",)):
-            if not any(path for pattern in patterns for path in folder.glob(pattern)):
-                raise EventcapError(
-                    f"The backbone {self.source} has no {' or '.join(patterns)}. "
-                    "Choose a transformers image model with safetensors weights."
-                )
-        options = {"trust_remote_code": False, "local_files_only": True}
-        try:
-            with quiet():
-                self._processor = transformers.AutoImageProcessor.from_pretrained(
-                    folder, backend="pil", **options
-                )
-                model, loading = transformers.AutoModel.from_pretrained(
-                    folder, use_safetensors=True, dtype=self._dtype, output_loading_info=True, **options
-                )
-            # transformers fills what a checkpoint lacks at random. A classifier's often lacks the pooler.
-            missing = sorted(loading["missing_keys"])
-            if untrained := [name for name in missing if not name.startswith("pooler.")]:
-                raise ValueError(f"it has no weights for {name_some(untrained, 2)}")
-            self._has_pooler = not missing
+    def _load_processor(self, folder: Path, is_from_hub: bool = True) -> None:
+        separate = folder / _IMAGE_PROCESSOR_FILE
+        with self._explained():
+            if not (separate.exists() or (folder / _JOINT_PROCESSOR_FILE).exists()):
+                raise ValueError(f"it has no {_IMAGE_PROCESSOR_FILE} or {_JOINT_PROCESSOR_FILE}")
+            # Given both files, transformers obeys the joint one, while the other names the feature space.
+            self._processor = transformers.AutoImageProcessor.from_pretrained(
+                separate if is_from_hub and separate.exists() else folder,
+                config=transformers.AutoConfig.from_pretrained(folder, **LOCAL_AND_SAFE),
+                backend="pil",
+                **LOCAL_AND_SAFE,
+            )
+
+    def _load_model(self, folder: Path) -> None:
+        with self._explained():
+            model = load_weights(transformers.AutoModel, folder, optional="pooler", dtype=self._dtype)
             if hasattr(model, "text_model"):
                 del model.text_model
-            self._model = model.to(self._device).eval()
+            self._model = model.to(self._device)
             next(self.embed([Image.new("RGB", (64, 48))]))  # whatever is no image model fails here
-        except Exception as error:  # each architecture raises its own
-            raise EventcapError(f"Cannot use {self.source} as a backbone: {first_line(error)}.") from None
+
+    def _explained(self) -> AbstractContextManager[None]:
+        return explained(
+            f"Cannot use {self._name} as a backbone", "Choose another, such as SigLIP or DINOv2."
+        )
 
     def _refuse_random_features(self) -> None:
         """ViT-MAE, for one, hides most of a picture's patches at random, even in evaluation mode."""
@@ -143,10 +142,10 @@ class PretrainedBackbone:
         if any(
             np.linalg.norm(other - first) > _ROUNDING[self._dtype] * np.linalg.norm(first) for other in others
         ):
-            raise EventcapError(
-                f"Cannot use {self.source} as a backbone: its output is random, so the same picture gives "
-                "different features each time. Choose another, such as SigLIP or DINOv2."
-            )
+            with self._explained():
+                raise ValueError(
+                    "its output is random, so the same picture gives different features each time"
+                )
 
 
 def _noise(width: int, height: int) -> Image.Image:
@@ -158,19 +157,3 @@ def _image_settings(folder: Path) -> Any:
     if (folder / _IMAGE_PROCESSOR_FILE).exists():
         return read_json(folder / _IMAGE_PROCESSOR_FILE)
     return read_json(folder / _JOINT_PROCESSOR_FILE)["image_processor"]
-
-
-def _download(name: str, revision: str | None) -> Path:
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name).exists():
-        raise EventcapError(f"The backbone {name} is not a folder. Name its folder with --backbone.")
-    try:
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=_FILES))
-        # Given both files, transformers would obey the joint one, while the other names the feature space.
-        if not (folder / _IMAGE_PROCESSOR_FILE).exists():
-            snapshot_download(name, revision=folder.name, allow_patterns=[_JOINT_PROCESSOR_FILE])
-        return folder
-    except Exception as error:  # the hub's, the network's and the disk's share no base
-        raise EventcapError(
-            f"The backbone {name} is not a folder, and cannot be downloaded: {first_line(error)}. "
-            "Check the name, or give --backbone a folder that holds a copy."
-        ) from None

@@ -22,7 +22,7 @@ from eventcap.models.decoding.precision import choose_dtype
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.describer.colours import COLOURS, WIDTH, ColourBackbone
 from eventcap.models.files import ModelConfig
-from eventcap.models.hub import find_pretrained
+from eventcap.models.hub import Pretrained, find_pretrained
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
 
 if TYPE_CHECKING:
@@ -67,10 +67,19 @@ class Describer(TrainedModel):
         if not 0 < self.detail < math.inf:
             raise EventcapError(f"--detail should be above 0, such as 0.5 or 2, not {self.detail:g}.")
 
-    @cached_property
+    @property
     def folder(self) -> Path:
         """Where the pretrained model is. The first use downloads it, if need be."""
-        return find_pretrained(self.source, "--describer")
+        return self._pretrained.folder
+
+    @cached_property
+    def _pretrained(self) -> Pretrained:
+        def check(folder: Path) -> None:
+            from eventcap.models.describer.vision_language import load_processor  # takes seconds
+
+            load_processor(folder, self.source)
+
+        return find_pretrained(self.source, "--describer", check)
 
     def _language_model(self, dtype: torch.dtype) -> "VisionLanguageModel":
         from eventcap.models.describer.vision_language import VisionLanguageModel  # takes seconds
@@ -136,7 +145,7 @@ class Describer(TrainedModel):
 
     def save(self, folder: Path) -> ModelConfig:
         """A describer's folder only names the pretrained model, whose weights stay where they are."""
-        return DescriberConfig(method=self.method, describer=self.source, detail=self.detail)
+        return DescriberConfig(method=self.method, describer=self._pretrained.record(), detail=self.detail)
 
     @classmethod
     def load(cls, folder: Path, config: dict[str, Any], device: torch.device | str) -> Self:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from PIL.Image import Image
 
 from eventcap.core.errors import EventcapError
 from eventcap.models.describer.sentences import to_caption
-from eventcap.models.hub import LOCAL_AND_SAFE, first_line, load_weights, quiet
+from eventcap.models.hub import LOCAL_AND_SAFE, explained, load_weights
 
 # These were chosen on other MSR-VTT clips than those that docs/videos.md scores.
 QUESTION = "Provide a one-sentence caption for the provided image."
@@ -23,15 +24,10 @@ MAX_SPOKEN_WORDS = 60
 class VisionLanguageModel:
     def __init__(self, folder: Path, name: str, device: torch.device | str, dtype: torch.dtype) -> None:
         self._name = name
-        try:
-            with quiet():
-                config = transformers.AutoConfig.from_pretrained(folder, **LOCAL_AND_SAFE)
-                if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-                    raise ValueError(f"it is a '{config.model_type}', not an image-text-to-text model")
-                self._processor = load_processor(folder, config)
-                self._model = load_weights(transformers.AutoModelForImageTextToText, folder, device, dtype)
-        except Exception as error:  # each architecture raises its own
-            raise self._unusable(error) from None
+        self._processor = load_processor(folder, name)
+        with _explained(name):
+            self._model = load_weights(transformers.AutoModelForImageTextToText, folder, dtype=dtype)
+            self._model.to(device)
         tokenizer = self._processor.tokenizer
         tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
         ends = self._model.generation_config.eos_token_id
@@ -52,11 +48,8 @@ class VisionLanguageModel:
         """
         if any(speech) and not self._processor.chat_template:
             raise EventcapError(f"{self._name} takes no prompt, so it cannot use --speech. Leave that out.")
-        try:
-            with quiet(), torch.inference_mode():
-                tokens, log_probabilities = self._generate(self._inputs(pictures, speech), beam_size)
-        except Exception as error:  # each architecture raises its own
-            raise self._unusable(error) from None
+        with _explained(self._name), torch.inference_mode():
+            tokens, log_probabilities = self._generate(self._inputs(pictures, speech), beam_size)
         tokenizer = self._processor.tokenizer
         start = (
             tokenizer.encode(ANSWER_START, add_special_tokens=False) if self._processor.chat_template else []
@@ -110,13 +103,21 @@ class VisionLanguageModel:
         scores = self._model.compute_transition_scores(output.sequences, output.scores, beams, True)
         return output.sequences[:, -scores.shape[1] :], scores.float()
 
-    def _unusable(self, error: Exception) -> EventcapError:
-        return EventcapError(
-            f"Cannot describe with {self._name}: {first_line(error)}. Choose another --describer."
-        )
+
+def _explained(name: str) -> AbstractContextManager[None]:
+    return explained(f"Cannot describe with {name}", "Choose another --describer.")
 
 
-def load_processor(folder: Path, config: Any) -> Any:
+def load_processor(folder: Path, name: str) -> Any:
+    """The processor of a model that can describe pictures. This needs no weights."""
+    with _explained(name):
+        config = transformers.AutoConfig.from_pretrained(folder, **LOCAL_AND_SAFE)
+        if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            raise ValueError(f"it is a '{config.model_type}', not an image-text-to-text model")
+        return _without_video(folder, config)
+
+
+def _without_video(folder: Path, config: Any) -> Any:
     """The model's processor for text and pictures, without its part for video, which needs torchvision."""
     # SmolVLM's processor is that of Idefics3 with video added, for which it also wants num2words.
     idefics = config.model_type in ("smolvlm", "idefics3")

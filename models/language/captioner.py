@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import name_some
 from eventcap.core.settings import Settings
 from eventcap.core.tensor_files import write_tensors
 from eventcap.core.types import FeatureSpace
@@ -21,7 +21,7 @@ from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.consensus import describe_by_consensus
 from eventcap.models.decoding.sequences import Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
-from eventcap.models.hub import LOCAL_AND_SAFE, find_pretrained, first_line, quiet
+from eventcap.models.hub import LOCAL_AND_SAFE, explained, find_pretrained, load_weights, quiet
 from eventcap.models.language.network import Encoded, FrameProjection, LanguageNetwork
 from eventcap.models.language.rows import Row, Rows, event_frames, event_prompt
 from eventcap.models.language.settings import LanguageSettings
@@ -83,20 +83,23 @@ class LanguageCaptioner:
         """A model from the hub or a folder, which reads neither frames nor speech yet."""
         import transformers  # takes seconds
 
-        folder = find_pretrained(source, "--language-model")
-        try:
-            with quiet():
+        failure = f"Cannot use --language-model {source}"
+        remedy = "Choose a sequence-to-sequence model, such as google/flan-t5-small."
+
+        def load_settings(folder: Path) -> tuple[Any, Subwords]:
+            with explained(failure, remedy):
                 config = transformers.AutoConfig.from_pretrained(folder, **LOCAL_AND_SAFE)
-                model = _build(config, settings, folder, use_safetensors=True, **LOCAL_AND_SAFE)
+                _architecture(config)
                 words = transformers.AutoTokenizer.from_pretrained(folder, **LOCAL_AND_SAFE)
-            tokenizer = Subwords(words.backend_tokenizer.to_str(), config.eos_token_id, config.vocab_size)
-            if len(tokenizer) > config.vocab_size or not any(map(tokenizer.can_write, ("a", "the"))):
-                raise ValueError("its tokenizer is missing, or is another model's")
-        except Exception as error:  # a damaged folder can raise almost anything
-            raise EventcapError(
-                f"Cannot use --language-model {source}: {first_line(error)}. "
-                "Choose a sequence-to-sequence model, such as google/flan-t5-small."
-            ) from None
+                tokenizer = Subwords(words.backend_tokenizer.to_str(), config.eos_token_id, config.vocab_size)
+                if len(tokenizer) > config.vocab_size or not any(map(tokenizer.can_write, ("a", "the"))):
+                    raise ValueError("its tokenizer is missing, or is another model's")
+            return config, tokenizer
+
+        folder = find_pretrained(source, "--language-model", load_settings).folder
+        config, tokenizer = load_settings(folder)
+        with explained(failure, remedy):
+            model = _build(config, settings, folder)
         return cls(Path(source).name, LanguageNetwork(model, ()), tokenizer, settings)
 
     def write(self, stem: Path) -> CaptionerConfig:
@@ -121,18 +124,15 @@ class LanguageCaptioner:
         import transformers  # takes seconds
 
         file = Path(f"{stem}.safetensors")
-        try:
+        with explained(f"Cannot load {file}", "Copy the model again."):
             weights = safetensors.torch.load(file.read_bytes())
             own = {n.removeprefix(_PRETRAINED): w for n, w in weights.items() if n.startswith(_PRETRAINED)}
-            with quiet():
-                config = transformers.AutoConfig.for_model(**_public(stored.transformers))
-                model = _build(config, stored.settings, None, state_dict=own)
+            config = transformers.AutoConfig.for_model(**_public(stored.transformers))
+            model = _build(config, stored.settings, None, state_dict=own)
             width = model.get_input_embeddings().embedding_dim
             network = LanguageNetwork(model, [FrameProjection(s.width, width) for s in stored.frame_spaces])
             if unused := network.load_state_dict(weights, strict=False).unexpected_keys:
                 raise ValueError(f"the network has no place for {name_some(unused, 2)}")
-        except Exception as error:  # a damaged folder can raise almost anything
-            raise EventcapError(f"Cannot load {file}: {first_line(error)}. Copy the model again.") from None
         tokenizer = Subwords.load(stem, config.eos_token_id, config.vocab_size)
         return cls(
             stored.name, network.eval(), tokenizer, stored.settings, tuple(stored.frame_spaces), stored.hears
@@ -145,13 +145,16 @@ class LanguageCaptioner:
             return _build(model.config, settings, None, state_dict=model.state_dict())
 
 
-def _build(config: Any, settings: LanguageSettings, folder: Path | None, **options: Any) -> Any:
-    """A transformers model in float32, with the weights of a folder or of the option `state_dict`."""
-    import transformers
+def _architecture(config: Any) -> Any:
+    from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING as architectures
 
-    architectures = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     if type(config) not in architectures:
         raise ValueError(f"it is a '{config.model_type}', which has no encoder and decoder of text")
+    return architectures[type(config)]
+
+
+def _build(config: Any, settings: LanguageSettings, folder: Path | None, **options: Any) -> Any:
+    """A transformers model in float32, with the weights of a folder or of the option `state_dict`."""
     for name in config.to_dict():
         if name in ("dropout", "dropout_rate", "attention_dropout", "activation_dropout"):
             setattr(config, name, settings.dropout)
@@ -159,12 +162,7 @@ def _build(config: Any, settings: LanguageSettings, folder: Path | None, **optio
             setattr(config, name, 0.0)
     if getattr(config, "dense_act_fn", None) == "gelu_new":  # the same function as one fused operation
         config.dense_act_fn = "gelu_pytorch_tanh"
-    model, loading = architectures[type(config)].from_pretrained(
-        folder, config=config, dtype=torch.float32, output_loading_info=True, **options
-    )
-    if missing := sorted(loading["missing_keys"]):  # transformers has filled these at random
-        raise ValueError(f"it has no weights for {name_some(missing, 2)}")
-    return model
+    return load_weights(_architecture(config), folder, config=config, dtype=torch.float32, **options)
 
 
 def _public(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Which pretrained backbones are accepted, and what names their features."""
 
-import fnmatch
 import hashlib
 import json
 import shutil
@@ -45,22 +44,6 @@ def save_mae(folder, **settings):
     return folder
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A folder that stands in for the hub. As there, only the files that are asked for arrive."""
-
-    def download(name, revision, allow_patterns):
-        snapshot = tmp_path / "cache" / name / (revision or "newest")
-        snapshot.mkdir(parents=True, exist_ok=True)
-        for path in (tmp_path / "hub" / name).iterdir():
-            if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
-                shutil.copy(path, snapshot)
-        return str(snapshot)
-
-    monkeypatch.setattr(pretrained_backbone, "snapshot_download", download)
-    return tmp_path / "hub"
-
-
 def test_a_backbone_with_random_output_is_refused(tmp_path):
     with pytest.raises(EventcapError, match=r"mae as a backbone: its output is random.* Choose another"):
         extracted(save_mae(tmp_path / "mae"))
@@ -99,14 +82,14 @@ def test_trying_a_backbone_leaves_the_callers_random_numbers_alone(tmp_path):
 
 def test_both_ways_to_save_clip_give_the_same_features_and_name(hub, tmp_path):
     expected = extracted(save_clip(tmp_path / "separate", [SEPARATE]))
-    assert extracted(save_clip(hub / "maker/clip", [JOINT])) == extracted("maker/clip") == expected
+    assert extracted(save_clip(hub.folder("maker/clip"), [JOINT])) == extracted("maker/clip") == expected
     name, features = extracted(save_clip(tmp_path / "darker", [JOINT], mean=0.9))
     assert name != expected[0] and features != expected[1]
 
 
 def test_a_hub_model_with_both_files_keeps_its_released_features_and_name(hub, tmp_path):
     folder = save_clip(tmp_path / "separate", [SEPARATE])
-    shutil.copy(folder / SEPARATE, save_clip(hub / "maker/clip", [JOINT], mean=0.9))
+    shutil.copy(folder / SEPARATE, save_clip(hub.folder("maker/clip"), [JOINT], mean=0.9))
     files = (hashlib.sha256((folder / name).read_bytes()) for name in ("config.json", "model.safetensors"))
     released = {
         "image_processor": json.loads((folder / SEPARATE).read_text()),
@@ -115,7 +98,7 @@ def test_a_hub_model_with_both_files_keeps_its_released_features_and_name(hub, t
     }
     digest = hashlib.sha256(json.dumps([released, 2.0], sort_keys=True).encode()).hexdigest()
     assert extracted("maker/clip") == extracted(folder)
-    assert extracted(folder)[0] == extracted(hub / "maker/clip")[0] == f"clip-{digest[:8]}"
+    assert extracted(folder)[0] == extracted(hub.folder("maker/clip"))[0] == f"clip-{digest[:8]}"
 
 
 def test_a_folder_without_preprocessing_is_refused(tmp_path):
