@@ -2,19 +2,16 @@
 
 import re
 import zlib
-from collections.abc import Iterator
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
+from torch import Tensor
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-from eventcap.core.console import warn
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Prediction
@@ -23,30 +20,32 @@ from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.hub import (
     DEFAULT_TRANSCRIBER,
     LOCAL_AND_SAFE,
+    explained,
     find_pretrained,
-    first_line,
     load_weights,
     quiet,
-    weights_checksum,
 )
-from eventcap.video.io import opened
-
-SAMPLE_RATE = 16_000
-
-Sound = NDArray[np.float32]  # mono samples at SAMPLE_RATE
+from eventcap.video.sound import SAMPLE_RATE, SILENCE, Sound, loud_part, quietest, read_sound
 
 _WINDOW = 30 * SAMPLE_RATE  # Whisper hears this many samples at a time
 _SECONDS_PER_TIMESTAMP = 0.02
 _MAX_TOKENS = 224
-_GAP = 0.2  # a longer gap in a sound track, in seconds, is filled with silence
-_JUMP = 3600  # sound that is stamped this many seconds late has a damaged timestamp
-_SILENCE = 1e-3  # the largest amplitude that counts as silence, 60 dB below full scale
+_SHORTEST_WINDOW = 8 * SAMPLE_RATE
+_MOST_LETTERS = 25  # that anyone speaks in a second
+# Below this probability of the likeliest language, Whisper tries a few, and its own confidence chooses.
+_SURE = 0.9
+_TRIED_LANGUAGES = 3
+_LEAST_LANGUAGE = 0.03
+_TEXT_WEIGHT = 10  # of the tokens' mean log-probability, against the language's own
+_LATIN_WEIGHT = 0.01  # Whisper takes many a flat or synthetic voice for Latin, which hardly anyone speaks
 # Whisper invents text where nobody speaks. These are its paper's three signs of that, and any one is enough.
 _MAX_NO_SPEECH = 0.6
 _MIN_LOG_PROBABILITY = -1.5  # the paper's -1 is for a whole window, and would drop unclear phrases
 _MAX_COMPRESSION = 2.4
 _NOT_SPEECH = re.compile(r"\[.*?(\]|$)|\(.*?(\)|$)|\*.*?\*|[♪♫]")  # such as [Music] or (applause)
 _OTHER_CODES = {"nb": "no", "jv": "jw", "fil": "tl", "iw": "he"}  # of BCP 47, where Whisper's differ
+
+Tokens = list[tuple[int, float]]  # each with its log-probability
 
 
 def language_code(language: str) -> str:
@@ -74,27 +73,35 @@ class Transcriber:
     ) -> None:
         device = default_device()
         self.language = None if language is None else language_code(language)
-        self.folder = find_pretrained(source, "--transcriber")
-        try:
-            with quiet():
-                config = transformers.AutoConfig.from_pretrained(self.folder, **LOCAL_AND_SAFE)
+        failure, remedy = f"Cannot transcribe with {source}", "Give --transcriber a Whisper model."
+
+        def load_processor(folder: Path) -> Any:
+            with explained(failure, remedy):
+                config = transformers.AutoConfig.from_pretrained(folder, **LOCAL_AND_SAFE)
                 if config.model_type != "whisper":
                     raise ValueError(f"it is a '{config.model_type}'")
-                self._processor = transformers.WhisperProcessor.from_pretrained(self.folder, **LOCAL_AND_SAFE)
-                self._model = load_weights(
-                    transformers.AutoModelForSpeechSeq2Seq,
-                    self.folder,
-                    device,
-                    choose_dtype(precision, device),
-                )
-                # The vocabulary ends in the special tokens <|nospeech|>, <|notimestamps|> and the timestamps.
-                no_timestamps = self._model.generation_config.no_timestamps_token_id
-                self._no_speech, self._first_timestamp = no_timestamps - 1, no_timestamps + 1
-        except Exception as error:  # a damaged folder can raise almost anything
+                return transformers.WhisperProcessor.from_pretrained(folder, **LOCAL_AND_SAFE)
+
+        found = find_pretrained(source, "--transcriber", load_processor)
+        self.folder, self._processor = found.folder, load_processor(found.folder)
+        with explained(failure, remedy):
+            dtype = choose_dtype(precision, device)
+            self._model = load_weights(transformers.AutoModelForSpeechSeq2Seq, self.folder, dtype=dtype).to(
+                device
+            )
+            # The vocabulary ends in the special tokens <|nospeech|>, <|notimestamps|> and the timestamps.
+            no_timestamps = self._model.generation_config.no_timestamps_token_id
+            self._no_speech, self._first_timestamp = no_timestamps - 1, no_timestamps + 1
+        settings = self._model.generation_config
+        settings.max_initial_timestamp_index = None  # it would stamp the first words within the first second
+        ids = settings.lang_to_id if getattr(settings, "is_multilingual", False) else {}
+        self._languages = {token.strip("<|>"): number for token, number in ids.items()}
+        if self.language and self.language not in (self._languages or ["en"]):
             raise EventcapError(
-                f"Cannot transcribe with {source}: {first_line(error)}. Give --transcriber a Whisper model."
-            ) from None
-        self.name, self.checksum = source, weights_checksum(self.folder)[:16]
+                f"{source} does not know {LANGUAGES[self.language].title()}. "
+                "Give --transcriber a multilingual Whisper that does."
+            )
+        self.name, self.checksum = found.record(), found.checksum[:16]
 
     def __call__(self, path: Path) -> list[Prediction]:
         """The phrases that are spoken, in order. A video without sound has none.
@@ -102,6 +109,7 @@ class Transcriber:
         Only one window of sound is in memory at a time.
         """
         phrases: list[Prediction] = []
+        votes = torch.zeros(len(self._languages))  # the languages' probabilities, summed over the windows
         pieces, window, position = read_sound(path), np.zeros(0, np.float32), 0
         while True:
             gathered, size = [window], len(window)
@@ -111,27 +119,35 @@ class Transcriber:
             if not size:
                 return phrases
             window = np.concatenate(gathered)
-            found, heard = self._transcribe(window[:_WINDOW], is_last=size <= _WINDOW)
+            # A window ends in a pause, so that no word is cut in two.
+            end = size if size <= _WINDOW else quietest(window, 2 * _WINDOW // 3, _WINDOW)
+            found, heard = self._transcribe(window[:end], votes)
             offset = position / SAMPLE_RATE
             phrases += [
-                Prediction(offset + each.start, offset + each.end, each.sentence, each.confidence)
+                replace(each, start=round(offset + each.start, 3), end=round(offset + each.end, 3))
                 for each in found
             ]
             window, position = window[heard:], position + heard
 
-    def _transcribe(self, sound: Sound, is_last: bool) -> tuple[list[Prediction], int]:
+    def _transcribe(self, sound: Sound, votes: Tensor) -> tuple[list[Prediction], int]:
         """The phrases of one window, and the sample at which the next window should start."""
-        seconds = len(sound) / SAMPLE_RATE
-        found = [] if np.abs(sound).max() <= _SILENCE else self._phrases(self._decode(sound), seconds)
-        heard = len(sound)
-        # The window's end may have cut the last phrase, so the next window starts with that phrase.
-        if found and not is_last and found[-1].end > seconds - 1 and found[-1].start > 1:
-            heard = round(found.pop().start * SAMPLE_RATE)
-        return [phrase for phrase in found if _is_speech(phrase, sound)], heard
+        tokens = [] if np.abs(sound).max() <= SILENCE else self._decode(sound, votes)
+        found = self._phrases(tokens, len(sound) / SAMPLE_RATE)
+        if len(tokens) == _MAX_TOKENS:  # the last phrase is unfinished, or repeats itself without end
+            found = found[:-1]
+            if not found and len(sound) > _SHORTEST_WINDOW:
+                return self._transcribe(sound[: quietest(sound, len(sound) // 3, 2 * len(sound) // 3)], votes)
+        if not (found := [phrase for phrase in found if _is_speech(phrase, sound)]):
+            return [], len(sound)
+        # Whisper often stops before the sound does, so what follows its last phrase is heard again.
+        end = round(found[-1].end * SAMPLE_RATE)
+        heard = quietest(sound, max(end - SAMPLE_RATE // 2, SAMPLE_RATE // 2), end + SAMPLE_RATE // 2)
+        first, last = loud_part(sound, heard / SAMPLE_RATE, len(sound) / SAMPLE_RATE)
+        return [_trimmed(phrase, sound) for phrase in found], heard if last - first > 0.3 else len(sound)
 
     @torch.inference_mode()
-    def _decode(self, sound: Sound) -> list[tuple[int, float]]:
-        """Whisper's tokens with their log-probabilities, or none if it hears no speech."""
+    def _decode(self, sound: Sound, votes: Tensor) -> Tokens:
+        """Whisper's tokens, or none if it hears no speech. Adds the window's share to `votes`."""
         model = self._model
         spectrum = self._processor.feature_extractor(sound, sampling_rate=SAMPLE_RATE, return_tensors="pt")
         encoded = model.get_encoder()(spectrum.input_features.to(model.device, model.dtype))
@@ -139,16 +155,33 @@ class Transcriber:
         first = model(encoder_outputs=encoded, decoder_input_ids=start).logits[0, 0].float().softmax(-1)
         if first[self._no_speech] > _MAX_NO_SPEECH:
             return []
-        multilingual = getattr(model.generation_config, "is_multilingual", False)
+        if self.language or not self._languages:
+            return self._generate(encoded, self.language)
+        chances = first[list(self._languages.values())].cpu()
+        chances[list(self._languages).index("la")] *= _LATIN_WEIGHT
+        votes += (chances := chances / chances.sum())
+        if chances.max() < _SURE:
+            chances = votes / votes.sum()
+        likeliest = sorted(zip(chances.tolist(), self._languages, strict=True), reverse=True)
+        if likeliest[0][0] >= _SURE or likeliest[1][0] < _LEAST_LANGUAGE:
+            return self._generate(encoded, likeliest[0][1])
+        tried = [
+            (chance, self._generate(encoded, code))
+            for chance, code in likeliest[:_TRIED_LANGUAGES]
+            if chance >= _LEAST_LANGUAGE
+        ]
+        return max(tried, key=lambda each: _plausibility(*each))[1]
+
+    def _generate(self, encoded: Any, language: str | None) -> Tokens:
         with quiet():
-            output = model.generate(
+            output = self._model.generate(
                 encoder_outputs=encoded,
                 return_timestamps=True,
                 force_unique_generate_call=True,
                 max_new_tokens=_MAX_TOKENS,
                 return_dict_in_generate=True,
                 output_scores=True,
-                **{"task": "transcribe", "language": self.language} if multilingual else {},
+                **{"task": "transcribe", "language": f"<|{language}|>"} if self._languages else {},
             )
         tokens = output.sequences[0, -len(output.scores) :].tolist()
         return [
@@ -156,9 +189,9 @@ class Transcriber:
             for token, scores in zip(tokens, output.scores, strict=True)
         ]
 
-    def _phrases(self, tokens: list[tuple[int, float]], seconds: float) -> list[Prediction]:
+    def _phrases(self, tokens: Tokens, seconds: float) -> list[Prediction]:
         """Each run of words between two timestamps. A run that no timestamp closes lasts to the end."""
-        phrases, start, words = [], 0.0, list[tuple[int, float]]()
+        phrases, start, words = [], 0.0, Tokens()
         closing = self._first_timestamp + round(seconds / _SECONDS_PER_TIMESTAMP)
         for token, log_probability in [*tokens, (closing, 0.0)]:
             if token < self._model.config.eos_token_id:
@@ -176,35 +209,20 @@ class Transcriber:
         return phrases
 
 
-def read_sound(path: Path) -> Iterator[Sound]:
-    """The first sound track in small pieces. Silence fills its gaps, so that it keeps the video's clock."""
-    with opened(path) as (container, _):
-        tracks = [track for track in container.streams.audio if track.codec_context is not None]
-        origin = (container.start_time or 0) / av.time_base
-        resampler, form, position = av.AudioResampler(), None, 0
-        for frame in chain.from_iterable(map(_decoded, container.demux(tracks[0]))) if tracks else ():
-            due = position / SAMPLE_RATE if frame.time is None else frame.time - origin
-            if due - position / SAMPLE_RATE > _JUMP:
-                continue
-            while (gap := due - position / SAMPLE_RATE) > _GAP:
-                silence = np.zeros(round(min(gap, 1) * SAMPLE_RATE), np.float32)
-                position += len(silence)
-                yield silence
-            if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):
-                resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE)  # a track may change its format
-            for piece in resampler.resample(frame):
-                position += piece.samples
-                yield piece.to_ndarray()[0]
-        if container.streams.audio and not position:
-            warn(f"The sound track of {path} cannot be decoded, so the video counts as silent.")
+def _plausibility(language_chance: float, tokens: Tokens) -> float:
+    if len(tokens) == _MAX_TOKENS:  # a text that repeats itself is very sure of each token
+        return np.log(language_chance) + _TEXT_WEIGHT * _MIN_LOG_PROBABILITY
+    return np.log(language_chance) + _TEXT_WEIGHT * np.mean([score for _, score in tokens])
 
 
-def _decoded(packet: Any) -> list[av.AudioFrame]:
-    """A damaged packet costs only its own sound, which `read_sound` replaces with silence."""
-    try:
-        return list(packet.decode())
-    except av.FFmpegError:
-        return []
+def _trimmed(phrase: Prediction, sound: Sound) -> Prediction:
+    """Whisper stretches a phrase over the quiet around it. Under loud music, its times are all there is."""
+    start, end = loud_part(sound, phrase.start, phrase.end)
+    return (
+        replace(phrase, start=start, end=end)
+        if (end - start) * _MOST_LETTERS >= len(phrase.sentence)
+        else phrase
+    )
 
 
 def _is_speech(phrase: Prediction, sound: Sound) -> bool:
@@ -212,7 +230,7 @@ def _is_speech(phrase: Prediction, sound: Sound) -> bool:
     samples = sound[int(phrase.start * SAMPLE_RATE) : int(phrase.end * SAMPLE_RATE)]
     return bool(
         any(map(str.isalnum, phrase.sentence))
-        and np.abs(samples).max(initial=0) > _SILENCE
+        and np.abs(samples).max(initial=0) > SILENCE
         and phrase.confidence >= np.exp(_MIN_LOG_PROBABILITY)
         and len(text) <= _MAX_COMPRESSION * len(zlib.compress(text))
     )

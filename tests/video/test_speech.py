@@ -6,9 +6,14 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+from av.stream import Disposition
 from video_cases import grey, write_video
 
-from eventcap.video.speech import SAMPLE_RATE, Transcriber, read_sound
+from eventcap.core.errors import EventcapError
+from eventcap.core.refusals import accepting
+from eventcap.video.files import UnreadableVideo
+from eventcap.video.sound import SAMPLE_RATE, read_sound
+from eventcap.video.speech import Transcriber, language_code
 
 
 def with_sound(path, sound, rate=SAMPLE_RATE, delay=0):
@@ -34,13 +39,62 @@ def test_sound_keeps_the_videos_clock(tmp_path):
     assert np.argmax(sound > 0.1) / SAMPLE_RATE == pytest.approx(3, abs=0.01)
 
 
-def test_a_sound_track_that_cannot_be_decoded_draws_a_warning_and_a_missing_one_does_not(tmp_path, capsys):
+def with_tracks(path, *tracks, start=lambda second: second):
+    """Each track is a disposition and a level for each channel, which lasts three seconds."""
+    with av.open(str(path), "w") as container:
+        video = container.add_stream("mjpeg", 1, width=48, height=32, pix_fmt="yuvj420p")
+        streams = [container.add_stream("pcm_s16le", SAMPLE_RATE, layout="stereo") for _ in tracks]
+        for stream, (disposition, _) in zip(streams, tracks, strict=True):
+            stream.disposition = disposition
+        for second in range(3):
+            picture = av.VideoFrame.from_ndarray(grey(9), "rgb24")
+            picture.pts = start(second)
+            container.mux(video.encode(picture))
+            for stream, (_, levels) in zip(streams, tracks, strict=True):
+                samples = np.tile(np.int16(np.multiply(levels, 2**15)), (1, SAMPLE_RATE))
+                frame = av.AudioFrame.from_ndarray(samples, layout="stereo")
+                frame.sample_rate, frame.pts = SAMPLE_RATE, start(second) * SAMPLE_RATE
+                container.mux(stream.encode(frame))
+    return path
+
+
+@pytest.mark.parametrize(
+    "tracks",
+    [
+        [(0, (0.5, 0.5)), (Disposition.default, (0.25, 0.25))],
+        [(Disposition.comment, (0.5, 0.5)), (0, (0.25, 0.25)), (0, (0.5, 0.5))],
+        [(0, (0.25, -0.25))],
+        [(0, (0, 0.5))],
+    ],
+    ids=["default track", "commentary first", "inverted channel", "one channel"],
+)
+def test_the_sound_is_what_a_listener_hears(tmp_path, tracks):
+    sound = np.concatenate(list(read_sound(with_tracks(tmp_path / "a.mkv", *tracks))))
+    assert len(sound) == 3 * SAMPLE_RATE and np.allclose(sound, 0.25)
+
+
+@pytest.mark.parametrize("jump", [1000, 36_000])
+def test_sound_goes_on_with_the_pictures_where_the_clock_jumps(tmp_path, jump):
+    video = with_tracks(tmp_path / "a.mkv", (0, (0.25, 0.25)), start=lambda n: n + jump * (n > 0))
+    assert np.array_equal(np.concatenate(list(read_sound(video))), np.full(3 * SAMPLE_RATE, 0.25))
+
+
+def test_a_sound_track_that_cannot_be_decoded_is_refused_and_a_missing_one_is_not(tmp_path, capsys):
     assert list(read_sound(write_video(tmp_path / "silent.mp4", [grey(9)]))) == []
     assert not capsys.readouterr().err
     video = with_sound(tmp_path / "a.mkv", np.full(SAMPLE_RATE, 8000))
     video.write_bytes(video.read_bytes().replace(b"A_PCM/INT/LIT", b"A_NEW/INT/LIT"))  # an unknown codec
-    assert list(read_sound(video)) == []
-    assert "a.mkv cannot be decoded" in capsys.readouterr().err
+    with pytest.raises(UnreadableVideo, match=r"a\.mkv: its sound .* --accept damaged-sound"):
+        list(read_sound(video))
+    with accepting("damaged-sound"):
+        assert list(read_sound(video)) == []
+
+
+def test_a_language_is_named_by_its_code_or_in_english():
+    assert set(map(language_code, ["de", "DE", "de-DE", "de_AT", "German"])) == {"de"}
+    assert [language_code(each) for each in ("zh-Hans", "nb", "Haitian Creole")] == ["zh", "no", "ht"]
+    with pytest.raises(EventcapError, match=r"--spoken-language xx is no language.* de "):
+        Transcriber("some/whisper", language="xx")
 
 
 @pytest.mark.real_data
