@@ -30,7 +30,6 @@ from eventcap.video.sound import SAMPLE_RATE, SILENCE, Sound, loud_part, quietes
 _WINDOW = 30 * SAMPLE_RATE  # Whisper hears this many samples at a time
 _SECONDS_PER_TIMESTAMP = 0.02
 _MAX_TOKENS = 224
-_SHORTEST_WINDOW = 8 * SAMPLE_RATE
 _MOST_LETTERS = 25  # that anyone speaks in a second
 # Below this probability of the likeliest language, Whisper tries a few, and its own confidence chooses.
 _SURE = 0.9
@@ -38,7 +37,7 @@ _TRIED_LANGUAGES = 3
 _LEAST_LANGUAGE = 0.03
 _TEXT_WEIGHT = 10  # of the tokens' mean log-probability, against the language's own
 _LATIN_WEIGHT = 0.01  # Whisper takes many a flat or synthetic voice for Latin, which hardly anyone speaks
-# Whisper invents text where nobody speaks. These are its paper's three signs of that, and any one is enough.
+# Whisper invents text where nobody speaks. These are its paper's three signs of that.
 _MAX_NO_SPEECH = 0.6
 _MIN_LOG_PROBABILITY = -1.5  # the paper's -1 is for a whole window, and would drop unclear phrases
 _MAX_COMPRESSION = 2.4
@@ -133,9 +132,10 @@ class Transcriber:
         """The phrases of one window, and the sample at which the next window should start."""
         tokens = [] if np.abs(sound).max() <= SILENCE else self._decode(sound, votes)
         found = self._phrases(tokens, len(sound) / SAMPLE_RATE)
-        if len(tokens) == _MAX_TOKENS:  # the last phrase is unfinished, or repeats itself without end
-            found = found[:-1]
-            if not found and len(sound) > _SHORTEST_WINDOW:
+        if found and len(tokens) == _MAX_TOKENS:  # the last phrase is unfinished, or repeats without end
+            # A shorter window is tried. Music often sets off a repetition, which gets only one more try.
+            shortest = 2 * _WINDOW // 3 if _is_repetitive(found.pop()) else _WINDOW // 6
+            if not found and len(sound) > shortest:
                 return self._transcribe(sound[: quietest(sound, len(sound) // 3, 2 * len(sound) // 3)], votes)
         if not (found := [phrase for phrase in found if _is_speech(phrase, sound)]):
             return [], len(sound)
@@ -226,11 +226,18 @@ def _trimmed(phrase: Prediction, sound: Sound) -> Prediction:
 
 
 def _is_speech(phrase: Prediction, sound: Sound) -> bool:
-    text = phrase.sentence.encode()
     samples = sound[int(phrase.start * SAMPLE_RATE) : int(phrase.end * SAMPLE_RATE)]
     return bool(
         any(map(str.isalnum, phrase.sentence))
         and np.abs(samples).max(initial=0) > SILENCE
         and phrase.confidence >= np.exp(_MIN_LOG_PROBABILITY)
-        and len(text) <= _MAX_COMPRESSION * len(zlib.compress(text))
+        # People repeat themselves too, as in a drill, but no faster than they can speak.
+        and not (
+            _is_repetitive(phrase) and len(phrase.sentence) > _MOST_LETTERS * (phrase.end - phrase.start)
+        )
     )
+
+
+def _is_repetitive(phrase: Prediction) -> bool:
+    text = phrase.sentence.encode()
+    return len(text) > _MAX_COMPRESSION * len(zlib.compress(text))
