@@ -98,7 +98,7 @@ def publish(
         unedited = old in _recorded(target)
         if old and old != new and not unedited and not overwrite:
             _refuse_to_lose(path, is_ours)
-            _back_up(target)
+            say(f"Nothing tells whether the earlier {path} was edited, so it is kept as {back_up(target)}.")
         # The earlier checksum stays on record, or a kill before the next line would look like an edit.
         write_file(_record_of(target), f"{new}\n{old if unedited else ''}".encode())
         staging.replace(target)
@@ -111,6 +111,14 @@ def publish_or_keep(path: Path, content: bytes, *, earlier: bytes = b"", overwri
             publish(path, content, lambda _: True, overwrite=True)
         else:
             say(f"Kept your version of {path}. Delete it to have it written again.")
+
+
+def back_up(file: Path) -> Path:
+    """Copy a file to NAME.bak, or to a numbered name if that is taken. Returns the copy."""
+    names = (file.with_name(f"{file.name}.bak{number or ''}") for number in count())
+    with writing(backup := next(name for name in names if not os.path.lexists(name))):
+        _flush(shutil.copyfile(file, backup))
+    return backup
 
 
 def may_replace(path: Path, is_ours: LooksOurs = lambda _: False) -> bool:
@@ -183,13 +191,6 @@ def _checksum(file: Path) -> str:
         return ""
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def _back_up(file: Path) -> None:
-    names = (file.with_name(f"{file.name}.bak{number or ''}") for number in count())
-    backup = shutil.copy2(file, next(name for name in names if not os.path.lexists(name)))
-    _flush(Path(backup))
-    say(f"Nothing tells whether the earlier {file.name} was edited, so it is kept as {backup}.")
 
 
 def _try_writing_in(folder: Path) -> None:

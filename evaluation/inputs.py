@@ -13,7 +13,8 @@ from eventcap.core.locations import Location
 from eventcap.core.refusals import refuse
 from eventcap.core.types import AnyPath, Predictions
 from eventcap.datasets.annotations.predictions import read_predictions
-from eventcap.datasets.annotations.read import read_annotations, warn_untimed
+from eventcap.datasets.annotations.read import read_references as read_reference_file
+from eventcap.datasets.annotations.read import warn_untimed
 from eventcap.datasets.shards.manifest import MANIFEST_FILE
 from eventcap.datasets.shards.read import Shards
 from eventcap.evaluation import cautions
@@ -148,8 +149,10 @@ def _read_source(
 ) -> list[list[Example]]:
     """The videos of each annotation file. Shards give the files that they were prepared from, unrepaired."""
     if not _is_shards(path):
-        videos = read_annotations(Path(path), split, split_flag, layout)
-        return [list(map(Example, videos.values()))]
+        videos = read_reference_file(Path(path), split, split_flag, layout)
+        if drafts := sum(video.model_labelled for video in videos):
+            on_drafts(drafts)
+        return [[Example(video.video()) for video in videos]]
     if split is not None:
         raise EventcapError(
             f"{Location(path)} is a folder, and shards have no splits. Leave out {split_flag}."

@@ -1,6 +1,5 @@
 """`tune`: from a config and a sweep to trials, each of them checked before the first starts."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from eventcap.core.console import say, warn
 from eventcap.core.distributed.environment import find_place
 from eventcap.core.distributed.world import World, default_device
 from eventcap.core.errors import EventcapError, counted
-from eventcap.core.refusals import Case, accepting
 from eventcap.core.settings import Settings
 from eventcap.core.types import AnyPath
 from eventcap.datasets.sampling.mixture import Data, Mixture
@@ -48,7 +46,6 @@ def run_sweep(
     parallel: int | None = None,
     register: str | None = None,
     overwrite: bool = False,
-    accept: Sequence[Case] = (),
 ) -> Path:
     """Run a sweep around `config` in the folder `out`, or resume it there. Returns the best model's folder.
 
@@ -64,7 +61,7 @@ def run_sweep(
     resources, out = Resources.parse(asked, "The trials' resources"), Path(out).absolute()
     stages = swept_stages(sweep.command)
     minutes = getattr(config, stages[-1]).stop_after_minutes
-    with accepting(accept), training(config, out, register, overwrite) as config:
+    with training(config, out, register, overwrite) as config:
         data = open_data(config)
         config = _for_sweeping(config, sweep, data)
         # The precision is chosen once for all trials, so that their scores compare.

@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from eventcap.core.files import read_json, read_records, read_text
+from eventcap.core.files import read_json, read_text
 from eventcap.core.store.addresses import is_address
 from eventcap.core.store.client import NOTE_FILE, read_note
-from eventcap.training.run_folder import CHECKPOINT, validation_scores
+from eventcap.training.run_folder import CHECKPOINT, validation_scores, validations
 
 SETTINGS_FILE = "config.yaml"
 SCORES_FILE = "scores.json"
@@ -73,4 +73,4 @@ def _scores(run: Path) -> dict[str, float]:
     if not (states := sorted(run.glob(f"checkpoints/{CHECKPOINT}/state.json"))):
         return {}
     best = read_json(states[-1])["state"]["best_step"]
-    return validation_scores(next((r for r in read_records(run / "metrics.jsonl") if r["step"] == best), {}))
+    return validation_scores(next((r for r in validations(run / "metrics.jsonl") if r["step"] == best), {}))

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from eventcap.core.numbers import format_score
-from eventcap.training.run_folder import validation_scores
+from eventcap.training.run_folder import validation_scores, validations
 from eventcap.tune.space import Point
 from eventcap.tune.trial import Outcome, Scores, Trial, shown
 
@@ -29,7 +29,7 @@ class Result:
     @classmethod
     def of(cls, trial: Trial) -> Self:
         outcome = trial.outcome()
-        records = trial.validations() if outcome.state in ("finished", "stopped") else []
+        records = validations(trial.metrics) if outcome.state in ("finished", "stopped") else []
         # As in the training loop, a tie goes to the later step.
         return cls(trial, outcome, max(reversed(records), key=trial.merit, default=None))
 

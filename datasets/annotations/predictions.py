@@ -81,7 +81,8 @@ def read_predictions(
 
     Where events have only starts, the last one ends at its video's length in `durations`.
     """
-    videos = read_whole(Path(path), Request(layout=layout, layout_is_optional=True, predictions=True))
+    request = Request(layout=layout, layout_is_optional=True, predictions=True, known_ids=durations.keys)
+    videos = read_whole(Path(path), request)
     if timed and (untimed := [video.id for video in videos if video.captions]):
         raise EventcapError(f"{path}: video {name_some(untimed)} has no 'timestamp' of [start, end].")
     wordless = [video.id for video in videos if not all(event.captions for event in video.events)]
