@@ -6,22 +6,28 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
-from itertools import chain
+from functools import partial
 from pathlib import Path
 
 from eventcap.core.console import say, track, warn
-from eventcap.core.distributed.parts import find_part, working_on
+from eventcap.core.distributed.parts import find_part, require_settings_of_parts, working_on
 from eventcap.core.distributed.world import share_cores
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import EventcapError, counted, name_some
+from eventcap.core.locations import Location
+from eventcap.core.refusals import Case, accepting
 from eventcap.core.store.contents import model_files
-from eventcap.core.types import AnyPath, Event, Prediction, Predictions, Video, as_paths
-from eventcap.datasets.annotations.read import read_annotations
+from eventcap.core.types import AnyPath, Prediction, Predictions, as_paths
+from eventcap.datasets.annotations.read import Request, read_whole
+from eventcap.datasets.annotations.record import RawVideo
+from eventcap.datasets.annotations.splits import take_split
 from eventcap.datasets.features import unannotated as stored_features
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.features.unannotated import StoredFeatures
+from eventcap.datasets.features.write import stored_identities
 from eventcap.datasets.frames import Seconds
+from eventcap.datasets.identity import Identity, fingerprint, place_of
 from eventcap.datasets.ids import match_ids
 from eventcap.datasets.speech.read import Transcripts
 from eventcap.inference.caption_folder import CAPTIONS_FILE, REPORT_FILE, CaptionFolder
@@ -31,7 +37,7 @@ from eventcap.inference.predictor import Predictor
 from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.files import external_data
 from eventcap.models.protocol import VideoInput
-from eventcap.video.files import OnProgress, UnreadableVideo, each_readable, find_videos, fingerprint
+from eventcap.video.files import Attempts, OnProgress, UnreadableVideo, find_videos, identify_video
 
 _SAY_EVERY = 60  # seconds between two lines about the time left
 _PUBLISH_EVERY = 300  # seconds between two updates of the folder, while a long run goes on
@@ -56,10 +62,12 @@ def caption(
     detail: float | None = None,
     speech: bool = False,
     transcriber: AnyPath | None = None,
+    spoken_language: str | None = None,
     precision: InferencePrecision = "auto",
     part: str | None = None,
     ignore_feature_space: bool = False,
     overwrite: bool = False,
+    accept: Sequence[Case] = (),
 ) -> Predictions:
     """Caption video files, folders of them, or feature files. Returns the events by video id.
 
@@ -68,26 +76,40 @@ def caption(
 
     The folder `out` gets captions.json, subtitles, chapters and report.html. Videos that earlier calls
     captioned there are kept, and those whose file, model and settings are unchanged are not captioned again.
+    If some videos are unreadable, the rest are written, and then the call fails.
     """
     if videos is None:
         model, videos = None, model or ()
     if isinstance(model, Sequence) and not isinstance(model, str):
         raise EventcapError("Give one model and then the videos, or only the videos, as one list.")
-    out, mine = Path(out), find_part(part)
-    files, stored, ids = _find_inputs(as_paths(videos))
+    out, mine = Location(out).local("--out"), find_part(part)
+    files, stored, ids = _find_inputs([Location(path).local("caption") for path in as_paths(videos)])
     if stored and model is None:
         raise EventcapError(
             f"{stored[0].path} holds features, which only a trained model reads. Name one first."
         )
     if duration is not None and not (stored and 0 < duration < math.inf):
         raise EventcapError("--duration is for feature files, and is a number of seconds above 0.")
+    if spoken_language is not None and not files:
+        raise EventcapError(
+            "--spoken-language is for video files. Give it to extract, which transcribes them."
+        )
     check_span(span, clip)
     inputs = [*as_paths(references), *files.values(), *(each.path for each in stored)]
     if model is not None:
         inputs += model_files(Path(model)) + model_files(Path(model, "model"))
     folder = CaptionFolder(out, ids, inputs, overwrite)
-    truth = _read_references(as_paths(references), split, layout, ids)
-    durations = {name: duration or truth[name][0].duration for name in ids if duration or truth[name]}
+    places = {video_id: place_of(file, out) for video_id, file in files.items()}
+    sources = {video_id: source for each in stored for video_id, source in _sources_in(each, out).items()}
+    with accepting(accept):
+        folder.refuse_namesakes(
+            places | {video_id: str(source.place) for video_id, source in sources.items()},
+            lambda name: fingerprint(files[name]) if name in files else sources[name].fingerprint,
+        )
+        truth = _read_references(as_paths(references), split, layout, ids)
+    durations = {
+        name: duration or next((each.duration for each in truth[name] if each.duration), 0) for name in ids
+    }
 
     if mine.count > 1:
         share_cores()
@@ -98,6 +120,7 @@ def caption(
         detail=detail,
         speech=speech,
         transcriber=transcriber,
+        spoken_language=spoken_language,
         beam_size=beam_size,
         windows=windows,
         min_confidence=min_confidence,
@@ -113,35 +136,50 @@ def caption(
         "detail": float(detail or 1),
         "decoding": predictor.settings.model_dump(),
     }
+    if pipeline.language:
+        settings["--spoken-language"] = pipeline.language
     declared = external_data(predictor.model.trained_on)
     if model is None:
         declared = {"used": True, "details": f"Described by the pretrained model {predictor.name}."}
 
     job = _Job(pipeline, folder, truth, span, clip, _digest(settings))
-    own = {video_id for video_id in ids if mine.owns(video_id)}
-    rows = chain(*(_read_stored(each, own, durations, predictor, ignore_feature_space) for each in stored))
-    results = chain(
-        (job.from_features(*video) for video in rows),
-        job.from_files(files, own),
-    )
+    attempts = Attempts("caption", is_only_video=len(ids) == 1)
+
+    def results(wanted: set[str]) -> Iterator[tuple[str, list[Prediction]]]:
+        for each in stored:
+            for video_id, video in _read_stored(each, wanted, durations, predictor, ignore_feature_space):
+                yield video_id, job.from_features(video_id, video, sources[video_id])
+        for video_id in attempts.track([video_id for video_id in files if video_id in wanted]):
+            with attempts.at(video_id, files[video_id]) as on_progress:
+                yield video_id, job.from_file(video_id, files[video_id], places[video_id], on_progress)
 
     def publish() -> None:
+        if len(attempts.unreadable) == len(ids):
+            raise attempts.none_readable()
         held = folder.publish(declared)
         say(
-            f"{out} now holds {sum(map(len, held.values())):,} events of {len(held):,} videos. "
-            f"Open {out / REPORT_FILE} in a browser."
+            f"{out} now holds {counted(sum(map(len, held.values())), 'event')} "
+            f"of {counted(len(held), 'video')}. Open {out / REPORT_FILE} in a browser."
         )
 
+    def join(parts: list[Path]) -> None:
+        """Redo the videos that have changed since their own parts captioned them, and publish all."""
+        attempts.load(parts)
+        list(results(set(ids) - own - set(attempts.unreadable)))
+        publish()
+
+    own = {video_id for video_id in ids if mine.owns(video_id)}
+    plan = settings | {"--duration": duration}
     found: Predictions = {}
-    with ExitStack() as stack:
+    with accepting(accept), ExitStack() as stack:
         if mine.count > 1:
             work = stack.enter_context(
-                working_on(
-                    out / CAPTIONS_FILE, mine, settings, overwrite=overwrite, inputs=_digest(sorted(ids))
-                )
+                working_on(out / CAPTIONS_FILE, mine, plan, overwrite=overwrite, inputs=_digest(sorted(ids)))
             )
+        else:
+            require_settings_of_parts(out / CAPTIONS_FILE, plan, overwrite)
         published_at = time.monotonic()
-        for video_id, events in results:
+        for video_id, events in results(own):
             found[video_id] = events
             job.say_time_left(len(found), len(own))
             if mine.count == 1 and time.monotonic() > published_at + _PUBLISH_EVERY:
@@ -150,15 +188,18 @@ def caption(
         if empty := [video_id for video_id, events in found.items() if not events]:
             floor = f" above --min-confidence {min_confidence:g}" if min_confidence else ""
             warn(
-                f"The model found no event{floor} in {len(empty):,} of {len(found):,} videos: "
+                f"The model found no event{floor} in {len(empty):,} of {counted(len(found), 'video')}: "
                 f"{name_some(empty)}."
             )
         if job.reused:
-            say(f"{job.reused:,} of {len(found):,} videos had these captions already.")
+            say(f"{job.reused:,} of {counted(len(found), 'video')} had these captions already.")
         if mine.count == 1:
             publish()
         else:
-            work.finish(lambda _: publish())
+            attempts.save(work.folder)
+            if not work.finish(join):
+                return found
+        attempts.refuse_unreadable(out)
     return found
 
 
@@ -168,7 +209,7 @@ class _Job:
 
     pipeline: Pipeline
     folder: CaptionFolder
-    truth: dict[str, list[Video]]
+    truth: dict[str, list[RawVideo]]
     span: Seconds | None
     clip: bool
     settings: str  # a digest of all that decides the captions, apart from the video
@@ -177,23 +218,14 @@ class _Job:
     def __post_init__(self) -> None:
         self._started_at = self._said_at = time.monotonic()
 
-    def from_files(self, files: dict[str, Path], own: set[str]) -> Iterator[tuple[str, list[Prediction]]]:
-        def from_file(video_id: str, on_progress: OnProgress) -> list[Prediction] | None:
-            if video_id not in own:
-                return None
-            file = files[video_id]
-            return self._caption(
-                video_id, file, fingerprint(file), lambda: self.pipeline.read_file(file, on_progress)
-            )
+    def from_file(self, video_id: str, file: Path, place: str, on_progress: OnProgress) -> list[Prediction]:
+        source = identify_video(file, place, self.folder.source_of(video_id))
+        read = partial(self.pipeline.read_file, file, on_progress)
+        return self._caption(video_id, file, source, str(source.fingerprint), read)
 
-        # A part goes through all the files, since it has not failed if its own few are all unreadable.
-        for video_id, events in each_readable(files, "caption", from_file) if files else ():
-            if events is not None:
-                yield video_id, events
-
-    def from_features(self, video_id: str, video: VideoInput) -> tuple[str, list[Prediction]]:
+    def from_features(self, video_id: str, video: VideoInput, source: Identity) -> list[Prediction]:
         content = f"{hashlib.sha256(video.features.tobytes()).hexdigest()} {video.duration} {video.speech}"
-        return video_id, self._caption(video_id, None, content, lambda: video)
+        return self._caption(video_id, None, source, content, lambda: video)
 
     def say_time_left(self, done: int, total: int) -> None:
         """A line for log files, which show no progress bar. Skipped videos don't count towards the speed."""
@@ -204,10 +236,10 @@ class _Job:
             self._said_at = now
 
     def _caption(
-        self, video_id: str, file: Path | None, content: str, read: Callable[[], VideoInput]
+        self, video_id: str, file: Path | None, source: Identity, content: str, read: Callable[[], VideoInput]
     ) -> list[Prediction]:
         key = _digest([self.settings, content])
-        if earlier := self.folder.find(video_id, key):
+        if earlier := self.folder.find(video_id, key, source):
             duration, events = earlier
             self.reused += 1
         else:
@@ -218,9 +250,9 @@ class _Job:
                 raise
             except EventcapError as error:
                 raise EventcapError(f"{video_id}: {error}") from None
-        annotated = [_events_of(each, duration) for each in self.truth[video_id]]
+        annotated = [each.video(duration).events for each in self.truth[video_id]]
         self.folder.add(
-            Section(video_id, duration, events, annotated), file, self.pipeline.predictor.name, key
+            Section(video_id, duration, events, annotated), file, self.pipeline.predictor.name, key, source
         )
         return events
 
@@ -236,17 +268,28 @@ def _find_inputs(paths: list[Path]) -> tuple[dict[str, Path], list[StoredFeature
     return files, stored, ids
 
 
+def _sources_in(stored: StoredFeatures, out: Path) -> dict[str, Identity]:
+    """Features from `extract` have their videos' fingerprints. For other tools', their file's stands in."""
+    place, of_file = place_of(stored.path, out), fingerprint(stored.path)
+    known = stored_identities(stored.path) if stored.extraction else {}
+    return {
+        name: Identity(place=place, fingerprint=known[name].fingerprint if known else of_file)
+        for name in stored.ids
+    }
+
+
 def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def _read_references(
     paths: list[Path], split: str | None, layout: AnyPath | None, ids: list[str]
-) -> dict[str, list[Video]]:
+) -> dict[str, list[RawVideo]]:
     """Each video's annotations, one for each of the files that lists the video."""
-    truth: dict[str, list[Video]] = {video_id: [] for video_id in ids}
+    truth: dict[str, list[RawVideo]] = {video_id: [] for video_id in ids}
     for path in paths:
-        annotations = read_annotations(path, split, layout=None if layout is None else Path(layout))
+        whole = read_whole(path, Request(layout=Path(layout) if layout else None, layout_is_optional=True))
+        annotations = {video.id: video for video in take_split(whole, path, split, "--split", read_whole)}
         if not (matches := match_ids(ids, annotations)):
             raise EventcapError(
                 f"No video of {path} ({name_some(annotations, 3)}) is among those to caption "
@@ -257,11 +300,6 @@ def _read_references(
     return truth
 
 
-def _events_of(video: Video, duration: float) -> list[Event]:
-    """The annotated events. A clip's one event gets the real duration, which annotations may lack."""
-    return [replace(event, end=duration) if video.clip else event for event in video.events]
-
-
 def _read_stored(
     stored: StoredFeatures, own: set[str], durations: dict[str, float], predictor: Predictor, any_name: bool
 ) -> Iterator[tuple[str, VideoInput]]:
@@ -269,13 +307,8 @@ def _read_stored(
     mismatch = f"but {predictor.name} has features from {space}."
     # Shards may have been given a name of the user's own, so the extraction decides where there is one.
     expected = space_name(space.extraction) if space.extraction else space.name
-    if stored.extraction is None and not predictor.only_hears:
-        say(f"{stored.path} does not name its extractor, so only its width is checked against {space}.")
-    elif (
-        stored.extraction
-        and (name := space_name(stored.extraction)) != expected
-        and not (any_name or predictor.only_hears)
-    ):
+    name = space_name(stored.extraction) if stored.extraction else None
+    if name not in (None, expected) and not (any_name or predictor.only_hears):
         raise EventcapError(
             f"{stored.path} holds features from '{name}', {mismatch} "
             "If the extractor is the same, pass --ignore-feature-space."
@@ -283,10 +316,14 @@ def _read_stored(
     with ExitStack() as files:
         transcripts = Transcripts([stored.path] if predictor.hears and stored.extraction else [], files)
         transcribed = set(transcripts.ids)
-        predictor.check_speech(bool(transcribed), str(stored.path), "Extract it with --speech.")
+        unheard = [video_id for video_id in stored.ids if video_id not in transcribed]
+        holder = f"{name_some(unheard, 3)} in {stored.path}" if transcribed else str(stored.path)
+        predictor.check_speech(not unheard, holder, "Extract it with --speech.")
         ids = [video_id for video_id in stored.ids if video_id in own]
         for video_id, features, duration in track(stored.read(ids, durations), "caption", len(ids)):
             if features.shape[1] != space.width and not predictor.only_hears:
                 raise EventcapError(f"{stored.path} holds features of width {features.shape[1]}, {mismatch}")
+            if name != expected and not predictor.only_hears:
+                predictor.check_features(features, f"{video_id} in {stored.path}")
             speech = transcripts.read(video_id) if video_id in transcribed else ()
             yield video_id, VideoInput(features, duration, speech=speech)

@@ -6,28 +6,40 @@ moves the pending videos into captions.json, the subtitles, the chapters and the
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext, suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from filelock import FileLock
 
+from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, check_format_version
 from eventcap.core.files import json_bytes, read_json
-from eventcap.core.outputs import check_file, check_folder, delete, refuse_inputs, write_file
+from eventcap.core.outputs import (
+    back_up,
+    check_file,
+    check_folder,
+    delete,
+    may_replace,
+    publish,
+    publish_or_keep,
+    refuse_inputs,
+    write_file,
+)
 from eventcap.core.settings import Settings
 from eventcap.core.types import Event, Prediction, Predictions
 from eventcap.datasets.annotations.predictions import is_own_predictions, read_predictions, write_predictions
+from eventcap.datasets.identity import Identity, file_at, fingerprint, refuse_namesakes
 from eventcap.inference.html_report import Section, is_own_report, render_report
-from eventcap.inference.subtitles import to_chapter_list, to_chapter_vtt, to_srt, to_vtt
+from eventcap.inference.subtitles import list_chapters, to_chapter_list, to_chapter_vtt, to_srt, to_vtt
 from eventcap.video.io import SampledVideo, encode_mp4, plays_in_browsers
 
 CAPTIONS_FILE = "captions.json"
 REPORT_FILE = "report.html"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _RECORDS_FILE = ".report.json"
 _PENDING = ".pending"
@@ -39,6 +51,8 @@ _TEXT_FILES = {
     "chapters/{}.txt": to_chapter_list,
     "chapters/{}.vtt": to_chapter_vtt,
 }
+# Before format 3, files had no checksums. Such a file is unedited if it holds what these give.
+_UNRECORDED_TEXT_FILES = _TEXT_FILES | {"chapters/{}.txt": list_chapters}
 _LONGEST_NAME = 250  # bytes, of the 255 that a file's name may have with its extension
 
 
@@ -52,6 +66,7 @@ class _Record(Settings):
     # Format 1 has neither of these.
     key: str | None = None  # a digest of the video, the model and the settings that gave these events
     events: list[Prediction] = []  # noqa: RUF012
+    source: Identity | None = None  # since format 3
 
 
 class _Records(Settings):
@@ -62,105 +77,133 @@ class _Records(Settings):
 class CaptionFolder:
     def __init__(self, path: Path, video_ids: Iterable[str], inputs: list[Path], overwrite: bool) -> None:
         """Check, before any work, that captioning these videos would replace only earlier captions."""
-        self._path, self._video_ids = path, list(video_ids)
+        self.path, self._video_ids = path, list(video_ids)
         self._inputs, self._overwrite = inputs, overwrite
         check_folder(path)
         with FileLock(path / ".lock") if (path / ".lock").exists() else nullcontext():
             self._check()
             self._published = _read_records(path / _RECORDS_FILE)
 
-    def find(self, video_id: str, key: str) -> tuple[float, list[Prediction]] | None:
-        """The video's duration and events, if an earlier run added it with the same key."""
-        for records in (_read_records(self._pending_file(video_id)), self._published):
-            if (record := records.get(video_id)) and record.key == key:
+    def refuse_namesakes(
+        self, places: Mapping[str, str], fingerprint_of: Callable[[str], str | None]
+    ) -> None:
+        """Refuse videos that would take the place of other videos' captions."""
+        earlier = {}
+        for video_id in places:
+            record = self._published.get(video_id) or self._pending(video_id)
+            if record and record.source:
+                earlier[video_id] = record.source
+            elif record and record.address and not record.address.startswith(_PREVIEWS):
+                file = file_at(record.address, self.path)
+                earlier[video_id] = Identity(place=record.address, fingerprint=fingerprint(file))
+        refuse_namesakes(self.path, earlier, places, fingerprint_of)
+
+    def source_of(self, video_id: str) -> Identity | None:
+        record = self._pending(video_id) or self._published.get(video_id)
+        return record.source if record else None
+
+    def find(self, video_id: str, key: str, source: Identity) -> tuple[float, list[Prediction]] | None:
+        """The video's duration and events, if an earlier run added it with the same key and content."""
+        for record in (self._pending(video_id), self._published.get(video_id)):
+            if (
+                record
+                and record.key == key
+                and (record.source or Identity()).checksum in (None, source.checksum)
+            ):
                 return record.duration, record.events
         return None
 
-    def add(self, section: Section, file: Path | None, model: str, key: str) -> None:
+    def add(self, section: Section, file: Path | None, model: str, key: str, source: Identity) -> None:
         """Save one video until the next `publish`. `file` is None for a video that came as features."""
+        is_new = not self.find(section.id, key, source)
         record = _Record(
             model=model,
             duration=section.duration,
             references=[list(events) for events in section.references],
-            address=self._address(section.id, file, is_new=not self.find(section.id, key)) if file else None,
+            address=self._address(section.id, file, is_new) if file else None,
             key=key,
             events=list(section.events),
+            source=source,
         )
-        _write_records(self._pending_file(section.id), {section.id: record})
+        if record != self._pending(section.id):
+            _write_records(self._pending_file(section.id), {section.id: record})
 
     def publish(self, external_data: dict[str, Any]) -> Predictions:
         """Write this run's pending videos, and keep all others. Returns all the folder's events."""
-        self._path.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._path / ".lock"):  # several runs may write to one folder side by side
+        self.path.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path / ".lock"):  # several runs may write to one folder side by side
             pending = {name: self._pending_file(name) for name in self._video_ids}
             new = {name: record for file in pending.values() for name, record in _read_records(file).items()}
-            predictions = self._check() | {name: record.events for name, record in new.items()}
-            records = _read_records(self._path / _RECORDS_FILE) | new
+            self._check()
+            records, captions = _read_records(self.path / _RECORDS_FILE), self.path / CAPTIONS_FILE
+            earlier = self._earlier_captions(records)
+            predictions = earlier | {name: record.events for name, record in new.items()}
+            records |= new
             sections = [_section(name, events, records.get(name)) for name, events in predictions.items()]
 
-            # In this order, a kill never leaves subtitles that differ from what captions.json gives.
-            for file, content in self._text_files(new, predictions):
-                if file.exists() and not _holds(content, file):
-                    delete(file.resolve())
+            for name, pattern in product(new, _TEXT_FILES):
+                publish_or_keep(
+                    self.path / pattern.format(_stem(name)),
+                    _TEXT_FILES[pattern](predictions[name]).encode(),
+                    earlier=_UNRECORDED_TEXT_FILES[pattern](earlier.get(name, [])).encode(),
+                    overwrite=self._overwrite,
+                )
             durations = {name: record.duration for name, record in records.items() if name in predictions}
-            write_predictions(predictions, self._path / CAPTIONS_FILE, external_data, durations)
-            for file, content in self._text_files(new, predictions):
-                if not file.exists():
-                    write_file(file, content)
-            _write_records(self._path / _RECORDS_FILE, records)
+            write_predictions(predictions, captions, external_data, durations, overwrite=True)
+            _write_records(self.path / _RECORDS_FILE, records)
             models = ", ".join(dict.fromkeys(record.model for record in records.values()))
             addresses = {name: record.address for name, record in records.items() if record.address}
-            write_file(
-                self._path / REPORT_FILE, render_report(models, sections, addresses).encode(errors="replace")
-            )
+            report = render_report(models, sections, addresses).encode(errors="replace")
+            publish(self.path / REPORT_FILE, report, is_own_report, overwrite=True)
             for name in new:
                 delete(pending[name])
         return predictions
 
-    def _check(self) -> Predictions:
-        """Refuse to replace a file that is not ours, and return the earlier captions.
-
-        A file of subtitles or chapters is ours if it holds exactly what the earlier captions give.
-        """
-        captions = self._path / CAPTIONS_FILE
+    def _check(self) -> None:
+        """Refuse to replace an input, or a captions.json or report that is edited or not ours."""
+        captions = self.path / CAPTIONS_FILE
         names = [pattern.format(_stem(video_id)) for video_id in self._video_ids for pattern in _TEXT_FILES]
-        refuse_inputs([self._path / name for name in (CAPTIONS_FILE, REPORT_FILE, *names)], self._inputs)
-        check = partial(check_file, overwrite=self._overwrite)
-        check(captions, is_own_predictions)
-        check(self._path / REPORT_FILE, is_own_report)
-        earlier = read_predictions(captions) if is_own_predictions(captions) else {}
-        for video_id in (ids := {*earlier, *self._video_ids}):
+        refuse_inputs([self.path / name for name in (CAPTIONS_FILE, REPORT_FILE, *names)], self._inputs)
+        check_file(captions, is_own_predictions, overwrite=self._overwrite)
+        check_file(self.path / REPORT_FILE, is_own_report, overwrite=self._overwrite)
+        for video_id in (ids := {*_read_records(self.path / _RECORDS_FILE), *self._video_ids}):
             if f"chapters/{video_id}" in ids:
                 raise EventcapError(
                     f"The subtitles of chapters/{video_id} would replace the chapters of {video_id}. "
                     "Rename one."
                 )
-        if os.path.lexists(chapters := self._path / "chapters"):
+        if os.path.lexists(chapters := self.path / "chapters"):
             check_folder(chapters)
-        for video_id in self._video_ids:
-            for pattern, render in _TEXT_FILES.items():
-                if os.path.lexists(file := self._path / pattern.format(_stem(video_id))):
-                    ours = render(earlier[video_id]).encode() if video_id in earlier else None
-                    check(file, partial(_holds, ours))
-        return earlier
 
-    def _text_files(self, video_ids: Iterable[str], predictions: Predictions) -> Iterator[tuple[Path, bytes]]:
-        for video_id in video_ids:
-            for pattern, render in _TEXT_FILES.items():
-                yield self._path / pattern.format(_stem(video_id)), render(predictions[video_id]).encode()
+    def _earlier_captions(self, records: dict[str, _Record]) -> Predictions:
+        """The folder's captions so far. If a person may have edited captions.json, it is copied first."""
+        file = self.path / CAPTIONS_FILE
+        drafts = {name: record.events for name, record in records.items() if record.key}
+        if may_replace(file):
+            return read_predictions(file) if is_own_predictions(file) else {}
+        # The file is edited, or older than checksums. In that case, the records tell whether it is edited.
+        listed: Predictions = {}
+        with suppress(EventcapError):
+            listed = read_predictions(file) if is_own_predictions(file) else {}
+        if not (listed and listed == drafts and may_replace(file, is_own_predictions)):
+            say(f"{file} may hold your edits, so it is kept as {back_up(file)}.")
+        return listed | drafts if self._overwrite else listed
+
+    def _pending(self, video_id: str) -> _Record | None:
+        return _read_records(self._pending_file(video_id)).get(video_id)
 
     def _pending_file(self, video_id: str) -> Path:
-        return self._path / _PENDING / f"{hashlib.sha256(ascii(video_id).encode()).hexdigest()}.json"
+        return self.path / _PENDING / f"{hashlib.sha256(ascii(video_id).encode()).hexdigest()}.json"
 
     def _address(self, video_id: str, video: Path, is_new: bool) -> str:
         """The URL of the video itself, or of a small copy if browsers cannot play it."""
         if not plays_in_browsers(video):
-            original, video = video, self._path / _PREVIEWS / f"{_stem(video_id)}.mp4"
+            original, video = video, self.path / _PREVIEWS / f"{_stem(video_id)}.mp4"
             if is_new or not video.exists():
                 write_file(
                     video, encode_mp4(SampledVideo(original, _PREVIEW_FRAME_RATE), _PREVIEW_FRAME_RATE)
                 )
-        return quote(os.fsencode(os.path.relpath(video.resolve(), self._path.resolve())))
+        return quote(os.fsencode(os.path.relpath(video.resolve(), self.path.resolve())))
 
 
 def _section(video_id: str, events: list[Prediction], record: _Record | None) -> Section:
@@ -178,10 +221,6 @@ def _read_records(file: Path) -> dict[str, _Record]:
 
 def _write_records(file: Path, records: dict[str, _Record]) -> None:
     write_file(file, json_bytes(_Records(videos=records).model_dump(mode="json")))
-
-
-def _holds(content: bytes | None, file: Path) -> bool:
-    return file.read_bytes() == content
 
 
 def _stem(video_id: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from eventcap.core.errors import EventcapError
+from eventcap.core.locations import Location
 from eventcap.core.store.addresses import is_address
 from eventcap.core.store.contents import CONFIG_FILE
 from eventcap.datasets.features import unannotated
@@ -21,6 +22,9 @@ def split_model(words: Sequence[str]) -> tuple[str | None, list[str]]:
         raise EventcapError("A model's or a video's name is empty. Is a shell variable not set?")
     if not words:
         return None, []
+    for word in words:
+        if not is_address(word):
+            Location(word).local("caption")
     first, *others = words
     if is_address(first) or _is_model(path := Path(first)):
         if not others:

@@ -45,6 +45,7 @@ class Pipeline:
     folders: list[Path]  # of the models that it uses
     backbone: AnyPath | None = None  # a copy of the model's backbone
     transcriber: str | None = None  # the Whisper model, if speech is read
+    language: str | None = None  # the code of the spoken language, unless Whisper is to detect it
 
     @classmethod
     def load(
@@ -56,11 +57,22 @@ class Pipeline:
         detail: float | None,
         speech: bool,
         transcriber: AnyPath | None,
+        spoken_language: str | None = None,
         **decoding: object,
     ) -> Self:
         """Load a trained model, or a describer if `model` is None. `decoding` holds `DecodingSettings`."""
         settings = DecodingSettings.parse(decoding, "The settings of decoding")
         check_precision(settings.precision, default_device())
+        if spoken_language is not None:
+            from eventcap.video.speech import language_code  # takes seconds
+
+            spoken_language = language_code(spoken_language)
+        speech_flags = {
+            "--speech": speech or None,
+            "--transcriber": transcriber,
+            "--spoken-language": spoken_language,
+        }
+        asks_for_speech = next((flag for flag, value in speech_flags.items() if value is not None), None)
         if model is not None:
             flags = {"describer": describer, "detail": detail}
             if given := [name for name, value in flags.items() if value is not None]:
@@ -71,14 +83,11 @@ class Pipeline:
             predictor = Predictor(load_model(folder, default_device()), settings, str(model))
             predictor.require("caption")
             if predictor.hears:
-                remembered = predictor.feature_spaces[0].transcriber
-                return cls(
-                    predictor, [folder], backbone, str(transcriber or remembered or DEFAULT_TRANSCRIBER)
-                )
-            if speech or transcriber is not None:
-                flag = "--speech" if speech else "--transcriber"
+                whisper = str(transcriber or predictor.feature_spaces[0].transcriber or DEFAULT_TRANSCRIBER)
+                return cls(predictor, [folder], backbone, whisper, spoken_language)
+            if asks_for_speech:
                 raise EventcapError(
-                    f"{flag} is for a model that hears, and {model} was trained without speech."
+                    f"{asks_for_speech} is for a model that hears, and {model} was trained without speech."
                 )
             return cls(predictor, [folder], backbone)
 
@@ -87,10 +96,9 @@ class Pipeline:
         source = DEFAULT_DESCRIBER if describer is None else str(describer)
         untrained = Describer(source, 1.0 if detail is None else detail, default_device())
         predictor, folders = Predictor(untrained, settings, Path(source).absolute().name), [untrained.folder]
-        if not speech and transcriber is None:
+        if not asks_for_speech:
             return cls(predictor, folders)
-        whisper = str(transcriber or DEFAULT_TRANSCRIBER)
-        return cls(predictor, folders, None, whisper)
+        return cls(predictor, folders, None, str(transcriber or DEFAULT_TRANSCRIBER), spoken_language)
 
     def checksum(self, transcribing: bool) -> str:
         """A value that changes with the models' files, and not with where they are kept."""
@@ -136,7 +144,7 @@ class Pipeline:
         from eventcap.video.speech import Transcriber  # takes seconds
 
         assert self.transcriber
-        return Transcriber(self.transcriber, self.predictor.settings.precision)
+        return Transcriber(self.transcriber, self.predictor.settings.precision, self.language)
 
     @cached_property
     def _extractor(self) -> Extractor:

@@ -10,6 +10,7 @@ from eventcap.core.types import Prediction
 _SRT_LOOKALIKES = str.maketrans("<>{}\\", "＜＞｛｝＼")
 _SHORTEST_LISTED_CHAPTER = 10.0  # seconds; YouTube ignores a list that has a shorter chapter
 _SHORTEST_CHAPTER = 0.01
+_LONGEST_LIST = 5000  # the limit of a description on YouTube: characters on its pages, and bytes in its API
 
 
 def to_vtt(events: Sequence[Prediction]) -> str:
@@ -30,9 +31,18 @@ def to_chapter_vtt(events: Sequence[Prediction]) -> str:
 
 
 def to_chapter_list(events: Sequence[Prediction]) -> str:
-    """Lines such as "1:05 A man lifts a barbell", to paste into a video's description."""
+    """Lines such as "1:05 A man lifts a barbell", with chapters long enough to fit a video's description."""
+    shortest = _SHORTEST_LISTED_CHAPTER
+    while len((text := list_chapters(events, shortest)).encode(errors="replace")) > _LONGEST_LIST:
+        if text.count("\n") == 1:  # a single title is too long
+            return text.encode(errors="replace")[: _LONGEST_LIST - 1].decode(errors="ignore") + "\n"
+        shortest *= 1.1
+    return text
+
+
+def list_chapters(events: Sequence[Prediction], shortest: float = _SHORTEST_LISTED_CHAPTER) -> str:
     lines = []
-    for chapter in chapters(events, _SHORTEST_LISTED_CHAPTER):
+    for chapter in chapters(events, shortest):
         minutes, seconds = divmod(int(chapter.start), 60)
         clock = f"{minutes // 60}:{minutes % 60:02d}" if minutes >= 60 else str(minutes)
         lines.append(f"{clock}:{seconds:02d} {' '.join(chapter.sentence.split())}\n")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from queue import SimpleQueue
 from threading import Event, Semaphore, Thread
 from typing import TypeVar
@@ -38,7 +39,8 @@ def working_ahead(
             room.release()
             yield result[0]
 
-    thread = Thread(target=produce, name="eventcap-decoding", daemon=True)
+    # The thread runs in this context, so that it knows which faults the user has accepted.
+    thread = Thread(target=copy_context().run, args=[produce], name="eventcap-decoding", daemon=True)
     thread.start()
     try:
         yield consume()

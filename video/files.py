@@ -1,20 +1,22 @@
 """Finding video files, naming them, and going through them without losing the rest to a bad one."""
 
-import hashlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
 
 from eventcap.core.console import progress_bar, say, warn
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import EventcapError, counted, name_some
+from eventcap.core.files import json_bytes, read_json
+from eventcap.core.outputs import delete, write_file
+from eventcap.core.refusals import refuse
+from eventcap.datasets.identity import Identity, identify
 from eventcap.datasets.ids import VIDEO_EXTENSIONS
 
 EXTENSIONS = VIDEO_EXTENSIONS
-_FINGERPRINT_BYTES = 2**16
+_UNREADABLE_FILE = "unreadable.json"  # in a part's folder, for the part that joins
 
-Result = TypeVar("Result")
 OnProgress = Callable[[float], None]  # is told how many seconds of a video are done
 
 
@@ -42,44 +44,69 @@ def find_videos(paths: Sequence[Path]) -> dict[str, Path]:
     return videos
 
 
-def fingerprint(path: Path) -> str:
-    """A hash of a file's size and two ends, which shows that it was replaced without reading it all."""
+def identify_video(file: Path, place: str, earlier: Identity | None = None) -> Identity:
     try:
-        with path.open("rb") as file:
-            head = file.read(_FINGERPRINT_BYTES)
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(size - _FINGERPRINT_BYTES, 0))
-            return hashlib.sha256(head + file.read() + str(size).encode()).hexdigest()[:16]
+        return identify(file, place, earlier)
     except OSError as error:
-        raise UnreadableVideo(path, str(error.strerror)) from None
+        raise UnreadableVideo(file, str(error.strerror)) from None
 
 
-def each_readable(
-    videos: Mapping[str, Path], description: str, work: Callable[[str, OnProgress], Result]
-) -> Iterator[tuple[str, Result]]:
-    """Do `work` on each id, under a progress bar. Unreadable videos are listed, and left out."""
-    faults: dict[str, UnreadableVideo] = {}
-    with progress_bar() as bar:
-        task = bar.add_task(description, total=len(videos), status="")
+class Attempts:
+    """A command's progress through its videos. An unreadable one is noted, and does not stop the others.
 
-        def show(seconds: float) -> None:
-            bar.update(task, status=f"{video_id:.30} {seconds // 60:.0f}:{int(seconds % 60):02d}")
+    The command fails for them only after it has written the rest. In parts, only the one that joins fails,
+    since a launcher would stop all its ranks at the first failure.
+    """
 
-        for video_id in videos:
-            try:
-                result = work(video_id, show)
-            except UnreadableVideo as fault:
-                if len(videos) == 1:
-                    raise
-                faults[video_id] = fault
-                warn(str(fault))
-            else:
-                yield video_id, result
-            bar.advance(task)
-    if len(faults) == len(videos):
-        raise EventcapError(f"None of the {len(videos):,} videos can be read.")
-    if faults:
-        warn(f"{len(faults):,} of {len(videos):,} videos are unreadable, and left out: {name_some(faults)}.")
+    def __init__(self, description: str, is_only_video: bool) -> None:
+        self.unreadable: list[str] = []
+        self._description, self._is_only_video = description, is_only_video
+        self._show: Callable[[str], None] = lambda status: None
+
+    def track(self, names: Sequence[str]) -> Iterator[str]:
+        """Go through videos or tars under a progress bar."""
+        with progress_bar() as bar:
+            task = bar.add_task(self._description, total=len(names), status="")
+            self._show = lambda status: bar.update(task, status=status)
+            for name in names:
+                yield name
+                bar.advance(task)
+
+    @contextmanager
+    def at(self, video_id: str, file: Path, label: str | None = None) -> Iterator[OnProgress]:
+        """The block reads one video. Messages call its file `label`."""
+        try:
+            yield lambda seconds: self._show(f"{video_id:.30} {seconds // 60:.0f}:{int(seconds % 60):02d}")
+        except UnreadableVideo as fault:
+            if self._is_only_video:
+                raise
+            self.unreadable.append(video_id)
+            warn(str(fault).replace(str(file), label or str(file)))
+
+    def save(self, part: Path) -> None:
+        if self.unreadable:
+            write_file(part / _UNREADABLE_FILE, json_bytes(self.unreadable))
+        else:
+            delete(part / _UNREADABLE_FILE)
+
+    def load(self, parts: Sequence[Path]) -> None:
+        files = (part / _UNREADABLE_FILE for part in parts)
+        self.unreadable = [video_id for file in files if file.exists() for video_id in read_json(file)]
+
+    def none_readable(self) -> EventcapError:
+        count = len(self.unreadable)
+        return EventcapError(
+            f"None of the {count:,} videos can be read." if count > 1 else "Found no readable video."
+        )
+
+    def refuse_unreadable(self, out: Path) -> None:
+        if names := sorted(set(self.unreadable)):
+            refuse(
+                "unreadable-videos",
+                f"{counted(len(names), 'unreadable video is', 'unreadable videos are')} left out: "
+                f"{name_some(names)}. The others are in {out}.",
+                "Repair or remove what is unreadable, and run the command again.",
+            )
 
 
 def _videos_in(folder: Path) -> dict[PurePosixPath, Path]:
@@ -97,5 +124,5 @@ def _videos_in(folder: Path) -> dict[PurePosixPath, Path]:
         name.suffix.lower() or "without an extension" for name in files if name not in found
     ):
         kinds = name_some(f"{count:,} {kind}" for kind, count in skipped.most_common())
-        say(f"Skipped {skipped.total():,} files in {folder} that are not named as videos: {kinds}.")
+        say(f"Skipped {counted(skipped.total(), 'file')} in {folder} without a video's extension: {kinds}.")
     return found

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -27,7 +28,7 @@ def find_place() -> Place:
         local_size = _number("LOCAL_SIZE", 0) or _number("LOCAL_WORLD_SIZE", 1)
         return Place(_number("RANK", 0), _number("WORLD_SIZE", 1), _number("LOCAL_RANK", 0), local_size)
     # SLURM_NTASKS is also set for a batch script's commands that run alone, so read the step's count.
-    if (size := _number("SLURM_STEP_NUM_TASKS", 1)) > 1:
+    if (size := _number("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _is_typed_in_srun_shell():
         local_size = _tasks_of_nodes(os.environ["SLURM_STEP_TASKS_PER_NODE"])[_number("SLURM_NODEID", 0)]
         return Place(_number("SLURM_PROCID", 0), size, _number("SLURM_LOCALID", 0), local_size)
     return Place()
@@ -65,6 +66,21 @@ def launcher_processes() -> list[int]:
         except psutil.Error:
             return []
     return [os.getppid()] if "TORCHELASTIC_RUN_ID" in os.environ else []
+
+
+def _is_typed_in_srun_shell() -> bool:
+    """Whether this command was typed into the shell of `srun --pty bash`, which the other tasks never see.
+
+    The shell is task 0, has a terminal, and gives each command a process group of its own. The tasks of an
+    `srun` that is started from it inherit SLURM_PTY_PORT, but are real ranks.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or _number("SLURM_PROCID", 0):
+        return False
+    with suppress(psutil.Error, OSError):
+        task = psutil.Process(_number("SLURM_TASK_PID", os.getpid()))
+        if psutil.Process(task.ppid()).name().startswith("slurmstepd"):
+            return bool(task.terminal()) and os.getpgid(task.pid) != os.getpgrp()
+    return True
 
 
 def _number(variable: str, default: int) -> int:

@@ -26,9 +26,10 @@ from eventcap.core.files import json_bytes, read_json
 from eventcap.core.outputs import delete, user_files, write_file
 
 PARTS = ".parts"  # the work folder: inside an output that is a folder, and beside one that is a file
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _PLAN_FILE = "plan.json"  # the number of parts, and the settings that all of them must have
+_HINTS = "hints"  # the key in the plan of what later parts may use, and need not match
 _TURN = "turn"  # the lock that a part holds while it starts, finishes or joins
 
 
@@ -93,36 +94,38 @@ class Work:
             _clear(self._root)
         return True
 
-    def _start(self, settings: Mapping[str, object], overwrite: bool, precious: bool) -> None:
-        plan = json.loads(json.dumps({"parts": self._part.count, **settings}, default=str))
+    def _start(self, plan: dict[str, Any], overwrite: bool, precious: bool) -> None:
         with FileLock(self._root / _TURN):
-            if (earlier := _read_plan(self._root)) not in (None, plan):
-                self._discard(earlier or {}, plan, overwrite, precious)
+            self._make_way(plan, overwrite, precious)
             try:
                 self._lock.acquire()
             except Timeout:
                 raise self._in_use() from None
-            if earlier != plan:
-                write_file(self._root / _PLAN_FILE, json_bytes({"format_version": FORMAT_VERSION} | plan))
+            if _read_plan(self._root) != plan:
+                write_file(self._root / _PLAN_FILE, json_bytes(plan))
             self.folder.mkdir(exist_ok=True)
             self.folder.with_suffix(".done").unlink(missing_ok=True)
 
-    def _discard(
-        self, earlier: dict[str, Any], plan: dict[str, Any], overwrite: bool, precious: bool
-    ) -> None:
+    def _make_way(self, plan: dict[str, Any], overwrite: bool, precious: bool) -> None:
         """Delete work that was done with other settings, or refuse to."""
-        changed = name_some(name for name in earlier | plan if earlier.get(name) != plan.get(name))
+        if (earlier := _read_plan(self._root)) is None:
+            return
+        # Version 1 recorded fewer settings, and those that it lacks cannot be compared.
+        names = earlier if earlier["format_version"] == 1 else earlier | plan
+        differing = (name for name in names if earlier.get(name) != plan.get(name))
+        if not (changed := name_some(name for name in differing if name not in ("format_version", _HINTS))):
+            return
         lone = earlier["parts"] == plan["parts"] == 1 and not precious
-        running = _is_running(self._root)
+        running, has_results = _is_running(self._root), _has_results(self._root)
         if running and lone:
             raise self._in_use()
-        if running or (_holds_work(self._root) and not (overwrite or lone)):
+        if running or (has_results and not (overwrite or lone)):
             raise EventcapError(
                 f"There is unfinished work on {self._out}, which differs in: {changed}. "
                 "Finish it with the earlier command, choose another --out, "
                 "or pass --overwrite to start again once no part is running."
             )
-        if _holds_work(self._root):
+        if has_results:
             say(f"Starting {self._out} again, since the unfinished work on it differs in: {changed}.")
         _clear(self._root)
 
@@ -136,9 +139,7 @@ class Work:
             return
         with FileLock(self._root / _TURN):
             self._lock.release()
-            if not (
-                _holds_work(self._root) or any(self._root.glob("part-*.done")) or _is_running(self._root)
-            ):
+            if not (_has_results(self._root) or _is_running(self._root)):
                 _clear(self._root)
                 (self._root / _TURN).unlink(missing_ok=True)
         _remove_if_empty(self._root)
@@ -154,6 +155,7 @@ def working_on(
     overwrite: bool = False,
     precious: bool = False,
     inputs: str = "",
+    hints: Mapping[str, object] | None = None,
 ) -> Iterator[Work]:
     """Start or resume one part of `out`. Call `finish` on the result before the block ends.
 
@@ -162,9 +164,10 @@ def working_on(
     process simply starts again, and may run beside another, unless its work is `precious`.
 
     `inputs` is for commands whose work stays valid when videos are added. It is a digest of the list of
-    videos, and a part counts as done only for the list that it was given.
+    videos, and a part counts as done only for the list that it was given. `unfinished_hints` gives
+    `hints` to the parts that start later.
     """
-    root = _work_folder(out, is_folder)
+    root, plan = _work_folder(out, is_folder), _plan(part.count, {**settings, _HINTS: hints})
     made_out = is_folder and not out.exists()
     try:
         with ExitStack() as cleanup:
@@ -174,17 +177,30 @@ def working_on(
             work = Work(out, root, part, inputs)
             cleanup.callback(work._stop)
             try:
-                work._start(settings, overwrite, precious)
+                work._start(plan, overwrite, precious)
             except _InUse:
                 if part.count > 1 or precious:
                     raise
                 # Both write the whole output, and the later one's stays. This one's work cannot be resumed.
                 beside = tempfile.TemporaryDirectory(".partial", ".", root.parent, ignore_cleanup_errors=True)
                 work = Work(out, Path(cleanup.enter_context(beside)), part, inputs)
-                work._start(settings, overwrite, precious)
+                work._start(plan, overwrite, precious)
             yield work
     except OSError as error:
         raise EventcapError(f"Cannot write {out}: {error.strerror or error}.") from None
+
+
+def require_settings_of_parts(out: Path, settings: Mapping[str, object], overwrite: bool) -> None:
+    """Keep a process that writes the file `out` by itself from mixing its settings with unfinished parts'."""
+    if earlier := _read_plan(root := _work_folder(out, is_folder=False)):
+        work = Work(out, root, Part(), "")
+        with FileLock(root / _TURN):
+            work._make_way(_plan(earlier["parts"], settings), overwrite, precious=True)
+        work._stop()
+
+
+def unfinished_hints(out: Path) -> dict[str, Any]:
+    return (_read_plan(_work_folder(out, is_folder=False)) or {}).get(_HINTS) or {}
 
 
 def require_all_parts(out: Path) -> None:
@@ -221,11 +237,16 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
+def _plan(count: int, settings: Mapping[str, object]) -> dict[str, Any]:
+    """The plan as it reads back from JSON."""
+    return json.loads(json.dumps({"format_version": FORMAT_VERSION, "parts": count, **settings}, default=str))
+
+
 def _read_plan(root: Path) -> dict[str, Any] | None:
     if not os.path.isfile(file := root / _PLAN_FILE):  # noqa: PTH113 - Path.is_file raises on a bad name
         return None
     check_format_version(plan := read_json(file), FORMAT_VERSION, file)
-    return {name: value for name, value in plan.items() if name != "format_version"}
+    return plan
 
 
 def _missing(root: Path, count: int, inputs: str | None = None) -> list[int]:
@@ -239,6 +260,11 @@ def _name(numbers: list[int], count: int) -> str:
 
 def _holds_work(root: Path) -> bool:
     return any(file.stat().st_size for file in root.glob("part-*/*"))
+
+
+def _has_results(root: Path) -> bool:
+    """A part that has finished counts even if its folder is empty, since it may keep results elsewhere."""
+    return _holds_work(root) or any(root.glob("part-*.done"))
 
 
 def _is_running(root: Path) -> bool:

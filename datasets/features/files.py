@@ -82,7 +82,7 @@ def open_sources(paths: Sequence[Path], video_ids: list[str], files: ExitStack) 
     sources, one_video = [], set(loose)
     for path in paths:
         if path.is_dir():
-            sources += _file_sources(str(path), _files_in(path, video_ids), video_ids)
+            sources += _file_sources(str(path), _files_in(path), video_ids)
         elif path.suffix == ".tar":
             sources += [_tar_source(tars.pop(path.parent))] if path.parent in tars else []
         elif path not in one_video:
@@ -101,8 +101,8 @@ def _is_one_video(archive: Path, inside: Iterable[str], video_ids: list[str]) ->
     return any(name in _ARRAY_NAMES for name in inside) or bool(match_ids(video_ids, [archive.stem]))
 
 
-def _files_in(folder: Path, video_ids: list[str]) -> dict[str, Path]:
-    """Each file by its id: its path in the folder, or just its name if no other subfolder has that name."""
+def _files_in(folder: Path) -> dict[str, Path]:
+    """Each file by its id, which is its path in the folder."""
     everything = sorted(folder.rglob("*.*"))
     # PyTorch's files count only where NumPy's are absent, since a checkpoint may lie beside those.
     arrays = [file for file in everything if file.suffix in (".npy", ".npz")]
@@ -119,12 +119,7 @@ def _files_in(folder: Path, video_ids: list[str]) -> dict[str, Path]:
         raise EventcapError(
             f"{folder} holds no .npy, .npz or .pt files. For HDF5, name the files themselves."
         )
-    taken = set(match_ids(video_ids, found).values())
-    names = Counter(file.stem for file in found.values())
-    return {
-        file.stem if name not in taken and names[file.stem] == 1 else name: file
-        for name, file in found.items()
-    }
+    return found
 
 
 def _file_sources(label: str, files: dict[str, Path], video_ids: list[str]) -> list[FeatureStream]:
@@ -167,7 +162,7 @@ def scan_hdf5(path: Path, files: ExitStack) -> tuple[h5py.File, list[str], Origi
         file.visit_links(lambda name: names.append(name) if _is_dataset(file, name) else None)
     except (OSError, RuntimeError) as error:
         raise EventcapError(f"Cannot read {path} as HDF5 features: {error}") from None
-    return file, names, _read_origin(file.attrs[HEADER], path) if HEADER in file.attrs else None
+    return file, names, read_origin(file.attrs[HEADER], path) if HEADER in file.attrs else None
 
 
 def _hdf5_source(path: Path, files: ExitStack) -> FeatureStream:
@@ -216,7 +211,7 @@ def _is_dataset(file: h5py.File, name: str) -> bool:
         return False
 
 
-def _read_origin(attribute: object, path: Path) -> Origin:
+def read_origin(attribute: object, path: Path) -> Origin:
     where = f"The attribute 'eventcap' of {path}"
     text = attribute.decode(errors="replace") if isinstance(attribute, bytes) else str(attribute)
     content = parse_json(text, where)

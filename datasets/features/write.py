@@ -16,17 +16,19 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.settings import Settings
 from eventcap.core.types import Extraction
 from eventcap.datasets.annotations.record import RawVideo
-from eventcap.datasets.features.files import FORMAT_VERSION, HEADER, Origin, scan_hdf5
+from eventcap.datasets.features.files import FORMAT_VERSION, HEADER, Origin, read_origin, scan_hdf5
 from eventcap.datasets.features.in_place import changed_in_place, needs_recovery, recover
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Features
+from eventcap.datasets.identity import Identity
 from eventcap.datasets.tars import Text
 
+HEARD_BY = ", transcribed by "  # in a stored fingerprint, comes before the transcriber's settings
 _LOOSE_VIDEOS = "[0-9a-f]" * 32 + ".h5"  # what a killed job of the first release left in the work folder
 
 
 class Transcript(Settings):
-    transcriber: str  # the Whisper model's name or folder
+    transcriber: str  # the Whisper model's name
     phrases: tuple[tuple[float, float, str], ...]  # each with its start and end
 
 
@@ -39,9 +41,18 @@ class Extracted(Settings):
     id: str
     duration: float
     fingerprint: str | None
+    source: Identity | None = None
     tar: str | None = None  # the tar that it came from
     text: Text | None = None  # the captions and subtitles that came with it
     speech: Transcript | None = None  # with --speech
+
+
+class Unchanged(Settings):
+    """A journal's record of a video whose features still hold, though its place, times or text are new."""
+
+    unchanged: str  # its id
+    source: Identity
+    text: Text | None = None
 
 
 def is_extracted(path: Path) -> bool:
@@ -62,12 +73,28 @@ def stored_text(path: Path) -> Iterator[RawVideo]:
             )
 
 
+def stored_identities(path: Path) -> dict[str, Identity]:
+    """What an extracted file knows of each video's own file."""
+    with ExitStack() as files:
+        file, video_ids, _ = scan_hdf5(path, files)
+        return {video_id: _facts_of(file[video_id])[0] for video_id in video_ids}
+
+
+def stored_extraction(path: Path) -> Extraction | None:
+    with suppress(OSError, KeyError), h5py.File(path, "r") as file:
+        return read_origin(file.attrs[HEADER], path).extraction
+    return None
+
+
 class FeatureFile:
     """The file at `out`, which need not exist yet, and the videos that it and one part's journal hold."""
 
     def __init__(self, out: Path, extraction: Extraction, overwrite: bool) -> None:
         self._out, self._extraction = Path(os.path.realpath(out)), extraction
-        self.fingerprints: dict[str, str | None] = {}  # of the videos that are done
+        self.folder = self._out.parent
+        self.identities: dict[str, Identity] = {}  # of the videos that are done
+        self.transcribers: dict[str, str] = {}  # of the same videos: "" for one that was not transcribed
+        self._unchanged: dict[str, Unchanged] = {}
         recover(self._out)
         self._is_kept = is_extracted(self._out) and self._take_in(self._out, overwrite)
 
@@ -77,16 +104,30 @@ class FeatureFile:
             if self._take_in(loose, overwrite):
                 with ExitStack() as files:
                     file, [name], _ = scan_hdf5(loose, files)
-                    self.add(journal, Extracted(id=name, **file[name].attrs), file[name][()])
+                    facts = {key: file[name].attrs.get(key) for key in ("duration", "fingerprint")}
+                    self.add(journal, Extracted(id=name, **facts), file[name][()])
             loose.unlink()
-        self.fingerprints |= {
-            each["id"]: each["fingerprint"] for each, _ in read_journal(folder) if "id" in each
-        }
+        self.take_in_journals([folder])
 
-    def add(self, journal: Journal, video: Extracted, features: Features) -> None:
-        np.save(content := io.BytesIO(), features)
+    def take_in_journals(self, parts: Sequence[Path]) -> None:
+        """Note the parts' videos, in the order in which `join` stores them."""
+        for record, _ in (each for part in parts for each in read_journal(part)):
+            if "id" in record or "unchanged" in record:
+                self._note((Extracted if "id" in record else Unchanged).parse(record, self._out))
+
+    def add(self, journal: Journal, video: Extracted | Unchanged, features: Features | None = None) -> None:
+        content = io.BytesIO()
+        if features is not None:
+            np.save(content, features)
         journal.append(video.model_dump(mode="json"), content.getvalue())
-        self.fingerprints[video.id] = video.fingerprint
+        self._note(video)
+
+    def _note(self, video: Extracted | Unchanged) -> None:
+        if isinstance(video, Extracted):
+            self.identities[video.id], self.transcribers[video.id] = _facts(video.fingerprint, video.source)
+            self._unchanged.pop(video.id, None)
+        elif self.identities.get(video.unchanged, Identity()).has_content_of(video.source):
+            self.identities[video.unchanged], self._unchanged[video.unchanged] = video.source, video
 
     def join(self, parts: Sequence[Path], tars: Collection[str]) -> tuple[int, int]:
         """Move the parts' videos into the file. Returns how many they are, and how many it then holds."""
@@ -105,7 +146,12 @@ class FeatureFile:
                 if file is None:
                     file = files.enter_context(self._opened(parts[0] / "joined.partial"))
                 _store(file, video, np.load(io.BytesIO(features)))
-        return len(came_from), len(self.fingerprints.keys() | came_from.keys())
+            if self._unchanged and file is None:
+                file = files.enter_context(self._opened(parts[0] / "joined.partial"))
+            for video_id, unchanged in self._unchanged.items():
+                assert file is not None
+                file[video_id].attrs.update(_attributes(source=unchanged.source, text=unchanged.text))
+        return len(came_from), len(self.identities)
 
     @contextmanager
     def _opened(self, staging: Path) -> Iterator[h5py.File]:
@@ -138,7 +184,8 @@ class FeatureFile:
             file, video_ids, origin = scan_hdf5(path, files)
             assert origin, "only `extract` writes these files"
             if origin.feature_space == space_name(self._extraction):
-                self.fingerprints |= {name: file[name].attrs.get("fingerprint") for name in video_ids}
+                for name in video_ids:
+                    self.identities[name], self.transcribers[name] = _facts_of(file[name])
                 return True
         if overwrite:
             return False
@@ -161,14 +208,26 @@ def shared_id(first: str, second: str, video_id: str) -> EventcapError:
     )
 
 
+def _facts(fingerprint: str | None, source: Identity | None) -> tuple[Identity, str]:
+    """A video's identity and its transcriber's settings. Releases stored only the fingerprint."""
+    of_file, _, transcriber = (fingerprint or "").partition(HEARD_BY)
+    return source or Identity(fingerprint=of_file or None), transcriber
+
+
+def _facts_of(video: h5py.Dataset) -> tuple[Identity, str]:
+    source = video.attrs.get("source")
+    return _facts(video.attrs.get("fingerprint"), Identity.model_validate_json(source) if source else None)
+
+
+def _attributes(**records: Settings | None) -> dict[str, str]:
+    return {name: each.model_dump_json(exclude_defaults=True) for name, each in records.items() if each}
+
+
 def _store(file: h5py.File, video: Extracted, features: Features) -> None:
     if isinstance(file.get(video.id), h5py.Dataset):
         del file[video.id]
     facts: dict[str, Any] = {"duration": video.duration, "fingerprint": video.fingerprint}
-    if video.text:
-        facts["text"] = video.text.model_dump_json(exclude_defaults=True)
-    if video.speech:
-        facts["speech"] = video.speech.model_dump_json()
+    facts |= _attributes(source=video.source, text=video.text, speech=video.speech)
     try:
         file.create_dataset(video.id, data=features).attrs.update(facts)
     except (ValueError, TypeError):  # the ids in tars are not known in time for `check_nesting`

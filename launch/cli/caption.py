@@ -6,7 +6,8 @@ from typing import Annotated
 import tyro
 
 import eventcap
-from eventcap.launch.cli.data import PrecisionFlag
+from eventcap.launch.cli.data import AcceptFlag, PrecisionFlag
+from eventcap.launch.cli.extract import LanguageFlag
 from eventcap.launch.cli.models import Switch, switched
 
 
@@ -19,6 +20,7 @@ def caption(
     detail: float | None = None,
     speech: bool = False,
     transcriber: str | None = None,
+    spoken_language: LanguageFlag = None,
     references: tuple[Path, ...] = (),
     split: str | None = None,
     layout: Path | None = None,
@@ -33,6 +35,7 @@ def caption(
     part: Annotated[str, tyro.conf.arg(metavar="I/N")] = "1/1",
     ignore_feature_space: bool = False,
     overwrite: bool = False,
+    accept: AcceptFlag = (),
 ) -> None:
     """Caption videos, with or without a trained model, into JSON, subtitles, chapters and a report.
 
@@ -55,12 +58,12 @@ def caption(
         duration: The seconds that each video of a feature file lasts, where the file does not say.
         backbone: A copy of the model's backbone, if it is no longer where the model was trained with it.
         beam_size: The width of the beam search. 1 is greedy.
-        windows: Whether a long video goes through overlapping windows. They are on, except under `paper`.
+        windows: Whether a long video goes through overlapping windows. By default, if the model was trained so.
         min_confidence: Drop detected events whose confidence is below this, from 0 to 1.
         precision: Of the models. auto is bf16 where the hardware has it and it is faster.
         part: Do only part I of N, such as 2/8, as a task of a job array. All parts take the same --out.
         ignore_feature_space: Accept features of the right width whose feature space has another name.
-        overwrite: Replace subtitles and other files in --out that this command did not write.
+        overwrite: Replace edited files in --out, and those of other tools. captions.json is copied first.
     """
     from eventcap.inference.inputs import split_model  # late, since --help needs no video library
 
@@ -73,6 +76,7 @@ def caption(
         detail=detail,
         speech=speech,
         transcriber=transcriber,
+        spoken_language=spoken_language,
         references=references,
         split=split,
         layout=layout,
@@ -87,4 +91,5 @@ def caption(
         part=part,
         ignore_feature_space=ignore_feature_space,
         overwrite=overwrite,
+        accept=accept,
     )

@@ -7,7 +7,15 @@ from typing import Annotated
 import tyro
 
 import eventcap
-from eventcap.launch.cli.data import PartFlag, PrecisionFlag
+from eventcap.launch.cli.data import AcceptFlag, PartFlag, PrecisionFlag
+
+LanguageFlag = Annotated[
+    str | None,
+    tyro.conf.arg(
+        metavar="CODE",
+        help="The language that is spoken, such as de. By default Whisper detects it. It implies --speech.",
+    ),
+]
 
 
 def extract(
@@ -21,8 +29,10 @@ def extract(
     precision: PrecisionFlag = "auto",
     speech: bool = False,
     transcriber: str | None = None,
+    spoken_language: LanguageFlag = None,
     part: PartFlag = "1/1",
     overwrite: bool = False,
+    accept: AcceptFlag = (),
 ) -> None:
     """Turn video files into features, with a pretrained image model.
 
@@ -49,6 +59,8 @@ def extract(
         precision=precision,
         speech=speech,
         transcriber=transcriber,
+        spoken_language=spoken_language,
         part=part,
         overwrite=overwrite,
+        accept=accept,
     )

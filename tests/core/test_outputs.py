@@ -254,7 +254,7 @@ def test_a_second_batch_of_captions_joins_the_first(trained, tmp_path):
     assert "second" in (tmp_path / "out/report.html").read_text()
 
 
-@pytest.mark.parametrize("name", ["a.srt", "a.vtt", "report.html", "captions.json"])
+@pytest.mark.parametrize("name", ["report.html", "captions.json"])
 def test_caption_leaves_edited_files_alone(trained, tmp_path, name):
     caption(trained, tmp_path, "a")
     (tmp_path / "out" / name).write_text("mine")

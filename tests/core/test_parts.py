@@ -1,5 +1,6 @@
 """Parts of one output: who does what, resuming, joining, and keeping other settings out."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,28 @@ def test_ranks_share_out_the_part_of_their_job(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert [find_part(flag) for flag in (None, "1/1", "2/3")] == [Part(1, 1), Part(2, 2), Part(4, 6)]
+
+
+@pytest.mark.parametrize(
+    ("rank", "terminal", "in_tasks_group", "expected"),
+    [
+        (0, "/dev/pts/1", False, Part()),
+        (0, "/dev/pts/1", True, Part(1, 4)),
+        (0, None, False, Part(1, 4)),
+        (1, None, True, Part(2, 4)),
+    ],
+    ids=["typed in the shell", "run by srun --pty", "by an srun in the shell", "another task"],
+)
+def test_a_command_in_the_shell_of_srun_pty_does_everything(
+    monkeypatch, rank, terminal, in_tasks_group, expected
+):
+    variables = {"STEP_NUM_TASKS": 4, "STEP_TASKS_PER_NODE": 4, "PROCID": rank, "PTY_PORT": 34327}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setattr("psutil.Process.name", lambda _: "slurmstepd")
+    monkeypatch.setattr("psutil.Process.terminal", lambda _: terminal)
+    monkeypatch.setattr("os.getpgid", lambda _: os.getpgrp() + (not in_tasks_group))
+    assert find_part("1/1") == expected
 
 
 @pytest.mark.parametrize("flag", ["0/3", "4/3", "2", "1/0", "a/b", ""])
@@ -86,6 +109,12 @@ def test_work_with_other_settings_is_never_mixed_in(tmp_path):
     assert not run(out, Part(2, 2), model="b", overwrite=True)
     assert run(out, Part(1, 2), model="b", overwrite=True)
     assert out.read_text() == "b1 b2"
+
+
+def test_a_setting_that_a_plan_of_version_1_lacks_is_not_compared(tmp_path):
+    run(out := tmp_path / "out", Part(1, 2))
+    (tmp_path / "out.parts/plan.json").write_text('{"format_version": 1, "parts": 2}')
+    assert run(out, Part(2, 2)) and out.read_text() == "a1 a2"
 
 
 def test_a_lone_process_starts_again_with_other_settings(tmp_path):

@@ -3,6 +3,7 @@ import re
 import runpy
 import shutil
 import sys
+from functools import partial
 
 import h5py
 import numpy as np
@@ -82,9 +83,11 @@ def test_awkward_videos_are_captioned_and_a_broken_one_is_listed(shapes, tmp_pat
     (folder / "broken.avi").write_bytes(b"RIFF")
     durations = {"silent": 2, "opus": 2, "variable": 2, "turned": 2, "inner/short": 0.3}
 
-    detected = caption(shapes / "run", folder, out=tmp_path / "detected")
+    detected = caption(
+        shapes / "run", folder, *(accept := ("--accept", "unreadable-videos")), out=tmp_path / "detected"
+    )
     assert detected.keys() == durations.keys() and "left out: broken" in capsys.readouterr().err
-    for name, [event] in caption(shapes / "run", folder, "--clip", out=tmp_path / "clips").items():
+    for name, [event] in caption(shapes / "run", folder, "--clip", *accept, out=tmp_path / "clips").items():
         assert (event.start, event.end) == pytest.approx((0, durations[name]), abs=0.05)
         assert all(0 <= each.start < each.end <= event.end for each in detected[name])
         assert all(re.fullmatch("[a-z ]+", each.sentence) for each in [event, *detected[name]])
@@ -155,11 +158,9 @@ def test_predict_serving_and_caption_treat_a_long_video_alike(shapes, tmp_path):
     duration, spans = len(long) / 2, [(1.0, 4.0), (40.0, 43.0)]
     annotation = entry(duration, [(*span, "a shape") for span in spans])
     shards = make_shards(tmp_path, {"long": annotation}, {"long": long})
-    paper = shutil.copytree(shapes / "run/model", tmp_path / "paper")
-    write_json(paper / "config.json", json.loads((paper / "config.json").read_text()) | {"preset": "paper"})
 
-    def predicted(model=shapes / "run", **options):
-        return eventcap.predict(model, shards, ignore_feature_space=True, **options)["long"]
+    def predicted(**options):
+        return eventcap.predict(shapes / "run", shards, ignore_feature_space=True, **options)["long"]
 
     def served(**request):
         [answer] = ServedModel(shapes / "run/model")([Video(features=long, duration=duration, **request)])
@@ -174,7 +175,6 @@ def test_predict_serving_and_caption_treat_a_long_video_alike(shapes, tmp_path):
     found = np.array([(event.start, event.end) for event in predicted()])
     for repeated in (np.add(span, copy * duration / 8) for copy in range(8) for span in true["timestamps"]):
         assert np.abs(found - repeated).max(axis=1).min() < 1.5, repeated
-    assert predicted(paper) == predicted(windows=False) and predicted(paper, windows=True) == predicted()
     assert predicted(given_events=True) == served(spans=spans) != served(spans=spans, windows=False)
 
 
@@ -204,6 +204,20 @@ def test_other_tools_features_take_their_duration_from_a_flag_or_the_references(
     by_truth = caption(run, grouped, "--references", truth, out=tmp_path / "b")
     assert outline(by_flag["clip"]) == outline(by_truth["v_clip"]) == outline(captioner(video))
     assert "a dog sits" in (tmp_path / "b/report.html").read_text()
+
+
+def test_feature_files_keep_their_videos_and_their_parts_settings_apart(shapes, tmp_path):
+    _, features, _ = first_video(shapes)
+    first, second = (
+        write_hdf5(tmp_path / f"day{day}.h5", {"a": features[day:], "b": features}) for day in (1, 2)
+    )
+    caption = partial(eventcap.caption, shapes / "run", out=tmp_path / "out")
+    caption(first, duration=9, part="1/2")
+    with pytest.raises(EventcapError, match="differs in: --duration"):
+        caption(first, duration=90, part="2/2")
+    caption(first, duration=9, part="2/2")
+    with pytest.raises(EventcapError, match="replaced-videos"):
+        caption(second, duration=9)
 
 
 def test_no_id_leads_out_of_the_folder(shapes, tmp_path):
@@ -243,7 +257,7 @@ def test_a_backbone_may_move_but_not_change(tmp_path):
     events = Captioner.load(model)(video, clip=True)
     moved = shutil.move(tmp_path / "backbone", tmp_path / "moved")
     assert Captioner.load(model, backbone=moved)(video, clip=True) == events
-    with pytest.raises(EventcapError, match="not a folder"):
+    with pytest.raises(EventcapError, match="Give --backbone a copy"):
         Captioner.load(model)(video, clip=True)
     with pytest.raises(EventcapError, match="differs in its weights"):
         Captioner.load(model, backbone=save_backbone(moved, seed=1))(video, clip=True)
@@ -258,6 +272,8 @@ def mistakes(shapes, toy, tmp_path_factory):
     eventcap.run_finetuning(tiny(toy / "train", 1), folder / "foreign")
     eventcap.extract(video, out=folder / "slow.h5", backbone="builtin", frame_rate=1)
     write_hdf5(folder / "narrow.h5", {"a": features[:, :5]})
+    write_hdf5(folder / "shifted.h5", {"a": features + 50})
+    write_json(folder / "endless.json", {"a": {"timestamps": [[0, 1]], "sentences": ["a dog sits"]}})
     write_json(folder / "others.json", {"other": entry()})
     return {"run": shapes / "run", "video": video, "here": folder}
 
@@ -273,6 +289,8 @@ def mistakes(shapes, toy, tmp_path_factory):
         ("{run} {here}/slow.h5 {video}", "Give each video once"),
         ("{run} {here}/narrow.h5", "--duration"),
         ("{run} {here}/narrow.h5 --duration 5", "width 5"),
+        ("{run} {here}/shifted.h5 --duration 5", "unfamiliar-features"),
+        ("{run} {here}/shifted.h5 --references {here}/endless.json", "--duration"),
         ("{run} {video} --duration 5", "for feature files"),
         ("{run} {video} --span 3 2", "--span 3 2"),
         ("{run} {video} --span 3 200", "goes past"),

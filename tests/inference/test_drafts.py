@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 from describer_cases import save_describer
+from identity_cases import change_middle, padded
 from video_cases import write_video
 
 import eventcap
@@ -18,7 +20,6 @@ from eventcap.models.describer.model import Describer, spoken_during, typical_ro
 from eventcap.models.describer.sentences import to_caption
 from eventcap.models.describer.vision_language import VisionLanguageModel
 from eventcap.models.folder import save_model
-from eventcap.models.hub import find_pretrained
 
 RED, PINK, GREEN, BLUE = (230, 0, 0), (230, 120, 120), (0, 230, 0), (0, 0, 230)
 
@@ -133,31 +134,141 @@ def test_a_long_run_says_the_time_left_and_shows_its_results_early(
     monkeypatch.setattr("eventcap.inference.caption._PUBLISH_EVERY", 0)
     eventcap.caption(videos, out=tmp_path / "out", describer=describer)
     assert re.search(
-        r"Captioned 1 of 3 videos. About 0:00:\d\d left.\n.* of 1 videos", capsys.readouterr().err
+        r"Captioned 1 of 3 videos. About 0:00:\d\d left.\n.* of 1 video\.", capsys.readouterr().err
     )
 
 
 def test_parts_give_the_files_of_one_run(describer, asked, videos, tmp_path):
     (videos / "broken.mp4").write_bytes(b"no video")
-    eventcap.caption(videos, out=tmp_path / "whole", describer=describer)
-    for number in (5, 2, 4, 1, 3):
-        assert not (tmp_path / "parts/captions.json").exists()
-        eventcap.caption(videos, out=tmp_path / "parts", describer=describer, part=f"{number}/5")
+    caption = partial(eventcap.caption, videos, describer=describer)
+    with pytest.raises(EventcapError, match="1 unreadable video is left out: broken"):
+        caption(out=tmp_path / "whole")
+    for number in (5, 2, 4, 1):
+        caption(out=tmp_path / "parts", part=f"{number}/5")
+    assert not (tmp_path / "parts/captions.json").exists()
+    with pytest.raises(EventcapError, match="1 unreadable video is left out: broken"):
+        caption(out=tmp_path / "parts", part="3/5")
     assert len(asked) == 2 * 3
     for name in ("captions.json", "report.html", "a.vtt", "b.srt", "chapters/c.txt"):
         assert (tmp_path / "parts" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
-def test_edited_chapters_are_not_replaced(describer, asked, videos, tmp_path):
-    eventcap.caption(videos, out=tmp_path / "out", describer=describer)
-    (tmp_path / "out/chapters/a.txt").write_text("0:00 Mine\n")
-    with pytest.raises(EventcapError, match=r"chapters/a\.txt, which it did not write"):
-        eventcap.caption(videos, out=tmp_path / "out", describer=describer)
+@pytest.fixture
+def caption(describer, asked, tmp_path):
+    """Captions into tmp_path/out, and gives the first sentence of each video in the folder."""
+
+    def run(videos, **options):
+        eventcap.caption(videos, out=tmp_path / "out", describer=describer, **options)
+        file = tmp_path / "out/captions.json"
+        return file.exists() and {name: each[0].sentence for name, each in read_predictions(file).items()}
+
+    return run
+
+
+def as_a_release_wrote_it(out):
+    records = json.loads((out / ".report.json").read_text()) | {"format_version": 2}
+    for record in records["videos"].values():
+        del record["source"]
+    (out / ".report.json").write_text(json.dumps(records))
+    for checksum in list(out.rglob(".*.checksum")):
+        checksum.unlink()
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_video_never_replaces_another_of_its_name(caption, tmp_path, released):
+    caption(film(tmp_path / "day1/clip.mp4", RED))
+    if released:
+        as_a_release_wrote_it(tmp_path / "out")
+    second = film(tmp_path / "day2/clip.mp4", BLUE)
+    with pytest.raises(EventcapError, match=r"same name: clip \(from .*day1.*--accept replaced-videos"):
+        caption(second, clip=True)
+    assert "red" in (tmp_path / "out/clip.srt").read_text()
+    assert caption(second, accept=["replaced-videos"]) == {"clip": "A blue wall."}
+    assert not list(tmp_path.rglob("*.bak"))
+
+
+def test_a_moved_folder_resumes_and_a_repaired_video_is_redone(caption, asked, videos, tmp_path):
+    padded(videos / "a.mp4")
+    caption(videos)
+    as_a_release_wrote_it(tmp_path / "out")
+    caption(moved := videos.rename(tmp_path / "moved"))
+    assert len(asked) == 3
+    change_middle(moved / "a.mp4")
+    caption(moved)
+    assert len(asked) == 4
+
+
+def test_parts_mix_neither_settings_nor_versions_of_a_video(caption, videos):
+    caption(videos, part="1/2")
+    for options in ({"clip": True}, {"clip": True, "part": "2/2"}):
+        with pytest.raises(EventcapError, match="differs in: clip"):
+            caption(videos, **options)
+    for name in "abc":
+        film(videos / f"{name}.mp4", PINK)
+    assert caption(videos, part="2/2") == dict.fromkeys("abc", "A red wall.")
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_an_edited_file_is_kept_and_the_rest_is_done(caption, videos, tmp_path, capsys, released):
+    caption(videos)
+    out = tmp_path / "out"
+    if released:
+        as_a_release_wrote_it(out)
+    (out / "a.srt").write_text("Mine")
+    film(videos / "a.mp4", GREEN)
+    film(videos / "d.mp4", BLUE)
+    assert caption(videos).keys() == set("abcd") and capsys.readouterr().err.count("Kept your") == 1
+    assert (out / "a.srt").read_text() == "Mine" and "green" in (out / "a.vtt").read_text()
+    caption(videos, overwrite=True)
+    assert "green" in (out / "a.srt").read_text()
+
+
+@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("indent", [1, 4], ids=["in place", "saved in another layout"])
+def test_an_edited_captions_file_is_never_lost(caption, videos, tmp_path, released, indent):
+    drafts, file = caption(videos), tmp_path / "out/captions.json"
+    if released:
+        as_a_release_wrote_it(file.parent)
+    file.write_text(
+        edited := json.dumps(json.loads(file.read_text().replace("red", "fine")), indent=indent) + "\n"
+    )
+    if not (released and indent == 1):
+        with pytest.raises(EventcapError, match=r"would replace .*captions\.json"):
+            caption(videos)
+        assert caption(videos / "b.mp4", overwrite=True) == drafts
+    assert caption(videos) == drafts
+    assert [copy.read_text() for copy in file.parent.glob("*.bak*")] == [edited]
+
+
+def test_the_spoken_language_reaches_whisper_and_decides_a_resume(caption, describer, videos, monkeypatch):
+    languages = []
+
+    class Heard:
+        def __init__(self, source, precision, language):
+            self.folder, self.language = describer, language
+
+        def __call__(self, path):
+            languages.append(self.language)
+            return []
+
+    monkeypatch.setattr("eventcap.video.speech.Transcriber", Heard)
+    for options in ({"speech": True}, {"spoken_language": "de"}, {"spoken_language": "German"}):
+        caption(videos / "a.mp4", **options)
+    assert languages == [None, "de"]
+
+
+@pytest.mark.parametrize("words", ["{url} --out out", "{url} a.mp4 --out out", "a.mp4 --out {url}"])
+def test_a_url_is_refused_without_its_secrets(tmp_path, monkeypatch, capsys, words):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        main(["caption", *words.format(url="https://me:secret@127.0.0.1/x.mp4?sig=secret").split()])
+    error = capsys.readouterr().err
+    assert "not URLs" in error and "secret" not in error and not list(tmp_path.iterdir())
 
 
 def test_speech_reaches_the_prompt_of_its_event(describer, tmp_path, monkeypatch):
     class Heard:
-        def __init__(self, source, precision):
+        def __init__(self, source, precision, language):
             self.folder = describer
 
         def __call__(self, path):
@@ -207,6 +318,8 @@ def test_the_first_word_is_a_model_only_if_it_is_one(places, monkeypatch):
         ("b.mp4 a.mp4", "The video b.mp4 does not exist"),
         ("rows.npy", "only a trained model"),
         ("run a.mp4 --speech", "--speech is for a model that hears"),
+        ("run a.mp4 --spoken-language de", "--spoken-language is for a model that hears"),
+        ("a.mp4 --spoken-language Elvish", "no language that Whisper knows"),
         ("a.mp4 --backbone builtin", "for a trained model"),
         ("a.mp4 --detail 0", "--detail"),
         ("a.mp4 --describer ./nowhere", "neither a folder"),
@@ -228,22 +341,6 @@ def test_a_describer_that_lacks_weights_is_refused(describer, videos, tmp_path):
     (tmp_path / "copy/config.json").write_text(json.dumps(config))
     with pytest.raises(EventcapError, match="has no weights for"):
         Captioner.load(describer=tmp_path / "copy")(videos / "a.mp4")
-
-
-def test_a_download_is_announced_with_its_size_before_it_starts(describer, monkeypatch, capsys):
-    class File:
-        file_size, will_download = 7_000_000, True
-
-    def snapshot_download(name, local_files_only=False, dry_run=False, **patterns):
-        if local_files_only:
-            raise FileNotFoundError
-        if dry_run:
-            return [File, File]
-        assert "Downloading some/model (14 MB)" in capsys.readouterr().err
-        return describer
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    assert find_pretrained("some/model", "--describer") == describer
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,16 @@ def test_a_chapter_list_folds_short_events_and_shows_hours():
     assert to_chapter_list([]) == ""
 
 
+@pytest.mark.parametrize("sentence", ["A man lifts a barbell over his head again", "一只猫" * 9])
+def test_a_chapter_list_fits_a_youtube_description(sentence):
+    text = to_chapter_list(
+        [Prediction(start, start + 12, f"{sentence} {start}") for start in range(0, 1800, 12)]
+    )
+    *_, last = lines = text.splitlines()
+    assert 3000 < len(text.encode()) <= 5000 and lines[0].startswith("0:00 ") and last.startswith("29:")
+    assert len(to_chapter_list([Prediction(0, 12, sentence * 200)]).encode()) <= 5000
+
+
 @given(st.lists(st.tuples(st.floats(0, 99), st.floats(0.1, 50), st.sampled_from("abc")), min_size=1))
 def test_chapters_cover_the_video_without_overlaps(drawn):
     events = [Prediction(start, start + length, title) for start, length, title in drawn]

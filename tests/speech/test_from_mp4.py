@@ -57,8 +57,8 @@ def test_extract_transcribes_each_video_once_and_prepare_takes_the_speech(tmp_pa
     class Parrot:
         """Stands in for Whisper, and says each video's name."""
 
-        def __init__(self, source, precision):
-            self.folder = t5
+        def __init__(self, source, precision, language):
+            self.folder, self.name, self.checksum, self.language = t5, source, "0123", language
 
         def __call__(self, path):
             heard.append(path.stem)
@@ -81,6 +81,13 @@ def test_extract_transcribes_each_video_once_and_prepare_takes_the_speech(tmp_pa
     from_video = eventcap.caption(model, videos / "a.mp4", out=tmp_path / "from-video", clip=True)
     assert heard == ["a", "b", "a"]
     assert eventcap.caption(model, out, out=tmp_path / "from-file", clip=True)["a"] == from_video["a"]
+
+    for _ in range(2):
+        eventcap.extract(videos / "b.mp4", out=out, backbone="builtin", spoken_language="de")
+    assert heard == ["a", "b", "a", "b"]
+    eventcap.extract(write_mp4(videos / "c.mp4", CAPTIONS), out=out, backbone="builtin")
+    with pytest.raises(eventcap.EventcapError, match=r"c in .*features\.h5 has none"):
+        eventcap.caption(model, out, out=tmp_path / "from-file", clip=True)
 
 
 @pytest.mark.slow

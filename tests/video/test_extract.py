@@ -12,11 +12,18 @@ import safetensors.torch
 import torch
 from filelock import FileLock
 from helpers import random_features, run, write_hdf5
+from identity_cases import change_middle, padded
+from servers import serve
 from video_cases import ramp, save_backbone, write_video
+from webdataset import TarWriter
 
 import eventcap
 from eventcap import EventcapError
+from eventcap.core.refusals import accepting, is_accepted
+from eventcap.datasets.features.write import stored_text
+from eventcap.video.ahead import working_ahead
 from eventcap.video.backbone import Extractor
+from eventcap.video.builtin import BuiltinBackbone
 from eventcap.video.io import SampledVideo
 
 
@@ -69,10 +76,116 @@ def test_ids_are_the_paths_inside_the_folder(tmp_path):
 def test_unreadable_files_are_listed_and_tried_again(folder, tmp_path, capsys):
     (folder / "b.mp4").write_bytes(b"not a video")
     (folder / "gone.mp4").symlink_to("nowhere")
-    assert extract(folder, tmp_path / "f.h5")[1].keys() == {"a", "c"}
-    assert "2 of 4 videos are unreadable, and left out: b, gone" in capsys.readouterr().err
+    with pytest.raises(EventcapError, match=r"2 unreadable videos are left out: b, gone.*unreadable-videos"):
+        extract(folder, tmp_path / "f.h5")
+    with h5py.File(tmp_path / "f.h5") as file:
+        assert list(file) == ["a", "c"] and "Cannot read the video" in capsys.readouterr().err
     write_video(folder / "b.mp4", ramp())
-    assert extract(folder, tmp_path / "f.h5")[1].keys() == {"a", "b", "c"}
+    assert extract(folder, tmp_path / "f.h5", accept=["unreadable-videos"])[1].keys() == {"a", "b", "c"}
+
+
+def test_of_several_parts_only_the_one_that_joins_fails_for_an_unreadable_video(folder, tmp_path, decoded):
+    (folder / "a.mp4").write_bytes(b"not a video")
+    part = partial(eventcap.extract, folder, out=tmp_path / "f.h5", backbone="builtin")
+    part(part="1/2")
+    with pytest.raises(EventcapError, match="1 unreadable video is left out: a"):
+        part(part="2/2")
+    with h5py.File(tmp_path / "f.h5") as file:
+        assert list(file) == ["b", "c"] and decoded == ["a.mp4", "c.mp4", "b.mp4"]
+
+
+def as_a_release_wrote_it(out):
+    with h5py.File(out, "a") as file:
+        for video in file.values():
+            del video.attrs["source"]
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "day1 is deleted", "only a release knew day1"])
+def test_a_video_never_replaces_another_of_its_name(tmp_path, meanwhile):
+    first, second = (write_video(tmp_path / f"day{day}/clip.mp4", ramp(10 * day)) for day in (1, 2))
+    extract(first, out := tmp_path / "f.h5")
+    if "deleted" in meanwhile:
+        shutil.rmtree(first.parent)
+    if "release" in meanwhile:
+        as_a_release_wrote_it(out)
+    before = out.read_bytes()
+    with pytest.raises(EventcapError, match=r"same name: clip.*--accept replaced-videos"):
+        extract(second, out)
+    assert out.read_bytes() == before
+    assert len(extract(second, out, accept=["replaced-videos"])[1]["clip"]) == 4
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_video_is_read_once_and_again_only_if_its_middle_changes(tmp_path, decoded, monkeypatch, released):
+    video, out = padded(write_video(tmp_path / "videos/a.mp4", ramp())), tmp_path / "f.h5"
+    extract(video, out)
+    if released:
+        as_a_release_wrote_it(out)
+    video = video.parent.rename(tmp_path / "moved") / video.name
+    extract(video, out)
+    with monkeypatch.context() as patch:
+        patch.setattr("hashlib.file_digest", pytest.fail)
+        extract(video, out)
+    assert decoded == ["a.mp4"] and str(tmp_path).encode() not in out.read_bytes()
+    change_middle(video)
+    extract(video, out)
+    assert decoded == ["a.mp4"] * 2
+
+
+@pytest.mark.parametrize("replaced", ["a.mp4", "b.mp4"])
+def test_a_video_that_is_replaced_between_parts_is_redone(folder, tmp_path, replaced):
+    first, last = ("1/2", "2/2") if replaced == "a.mp4" else ("2/2", "1/2")
+    eventcap.extract(folder, out=tmp_path / "f.h5", backbone="builtin", part=first)
+    write_video(folder / replaced, ramp(23))
+    np.testing.assert_equal(
+        extract(folder, tmp_path / "f.h5", part=last), extract(folder, tmp_path / "new.h5")
+    )
+
+
+def test_a_tar_that_is_replaced_or_corrected_is_read_again(folder, tmp_path, decoded):
+    def write_tar(name, key, video, caption):
+        with (tmp_path / name).open("wb") as file, TarWriter(file) as writer:
+            writer.write({"__key__": key, "mp4": (folder / video).read_bytes(), "txt": caption})
+        return tmp_path / name
+
+    tars, out = (
+        [write_tar("0.tar", "x", "a.mp4", "old"), write_tar("1.tar", "y", "b.mp4", "old")],
+        tmp_path / "f.h5",
+    )
+    eventcap.extract(tars, out=out, backbone="builtin", part="1/2")
+    write_tar("0.tar", "x", "c.mp4", "old")
+    assert len(extract(tars, out, part="2/2")[1]["x"]) == 4
+    write_tar("1.tar", "y", "b.mp4", "new")
+    extract(tars, out)
+    assert [video.captions for video in stored_text(out)] == [("old",), ("new",)] and len(decoded) == 3
+    with pytest.raises(EventcapError, match=r"same name: x \(from .*0\.tar"):
+        extract(write_tar("2.tar", "x", "a.mp4", "another"), out)
+
+
+def test_a_tars_url_is_stored_without_its_secrets(folder, tmp_path):
+    with (tmp_path / "0.tar").open("wb") as file, TarWriter(file) as writer:
+        writer.write({"__key__": "x", "mp4": (folder / "a.mp4").read_bytes()})
+    with serve(tmp_path) as server:
+        url = server.url.replace("//", "//me:secret@") + "/0.tar?sig=secret"
+        for part in ("1/2", "2/2"):
+            eventcap.extract(url, out=tmp_path / "out/f.h5", backbone="builtin", part=part)
+            stored = b"".join(file.read_bytes() for file in (tmp_path / "out").rglob("*") if file.is_file())
+            assert b"/0.tar" in stored and b"secret" not in stored
+
+
+@pytest.mark.parametrize("part", [None, "1/2"])
+def test_a_hub_backbone_keeps_the_revision_that_the_file_began_with(folder, tmp_path, monkeypatch, part):
+    revisions = []
+
+    class Hub(BuiltinBackbone):
+        def __init__(self, source, batch_size, revision, precision):
+            revisions.append(revision)
+            self.source, self.preprocessing = source, {"model_type": "toy", "revision": revision or "first"}
+
+    monkeypatch.setattr("eventcap.video.pretrained.PretrainedBackbone", Hub)
+    for _ in range(2):
+        eventcap.extract(folder, out=tmp_path / "f.h5", backbone="some/model", part=part)
+    assert revisions == [None, "first"]
 
 
 def test_only_new_and_changed_videos_are_extracted(folder, tmp_path, decoded):
@@ -188,7 +301,7 @@ def test_a_second_job_is_kept_out(folder, tmp_path):
         (None, {"frame_rate": float("nan")}, "--frame-rate"),
         (None, {"batch_size": 0}, "--batch-size"),
         (None, {"precision": "fp16"}, "--precision"),
-        (None, {"backbone": "./nowhere"}, "not a folder"),
+        (None, {"backbone": "./nowhere"}, "neither a folder"),
     ],
 )
 def test_a_mistake_leaves_nothing(folder, tmp_path, extra, options, cause):
@@ -244,7 +357,13 @@ def test_parts_and_later_runs_in_another_precision_share_a_file(folder, tmp_path
 
 def test_a_broken_video_does_not_stop_a_backbone_that_decodes_in_a_thread(folder, tmp_path):
     (folder / "b.mp4").write_bytes(b"not a video")
-    assert extract(folder, tmp_path / "f.h5", save_backbone(tmp_path / "backbone"))[1].keys() == {"a", "c"}
+    backbone = save_backbone(tmp_path / "backbone")
+    assert extract(folder, tmp_path / "f.h5", backbone, accept=["unreadable-videos"])[1].keys() == {"a", "c"}
+
+
+def test_the_decoding_thread_knows_what_was_accepted():
+    with accepting(["a-case"]), working_ahead(is_accepted, ["a-case", "another"], 1) as answers:
+        assert list(answers) == [True, False]
 
 
 def test_a_pooler_that_the_checkpoint_lacks_is_not_made_up(folder, tmp_path):
