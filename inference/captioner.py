@@ -45,6 +45,7 @@ class Captioner:
         detail: float | None = None,
         speech: bool = False,
         transcriber: AnyPath | None = None,
+        spoken_language: str | None = None,
         precision: InferencePrecision = "auto",
         accept: Sequence[Case] = (),
     ) -> Self:
@@ -61,6 +62,7 @@ class Captioner:
                 detail=detail,
                 speech=speech,
                 transcriber=transcriber,
+                spoken_language=spoken_language,
                 beam_size=beam_size,
                 windows=windows,
                 min_confidence=min_confidence,
