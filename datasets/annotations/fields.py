@@ -22,7 +22,7 @@ from eventcap.datasets.annotations.times import split_span
 LISTS = (list, tuple)
 
 _LIST_IN_CELL = re.compile(r"""\[\s*([\[('"].*)?\]""", re.DOTALL)
-_STRING = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\s*,?""")
+_STRING = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\s*,?\s*""")
 
 
 class Fields:

@@ -12,7 +12,7 @@ _LONGEST_PAUSE = 1.0  # seconds, within a loop
 
 # The labels of programs that tell speakers apart: "[SPEAKER_00]:", "Speaker 1:" and "(speaker ?)".
 _LABEL = re.compile(r"^\s*(\[[^\[\]]*\]\s*:|speaker[ _]?\w{1,2}\s*:|\(speaker [\d?]+\))", re.IGNORECASE)
-_NAME = re.compile(r"((?:[^\s:]+ ){0,5}[^\s:]+):(?: |$)")
+_NAMED = re.compile(r"(?P<name>([^\s:]+ ){0,7}[^\s:]+):(?P<words>( .*)?)")
 
 
 def cleaned(phrases: Iterable[StoredPhrase]) -> tuple[list[Prediction], int]:
@@ -38,14 +38,15 @@ def _without_names(speech: list[Prediction]) -> list[Prediction]:
 
     A name shows itself by coming back, or by being two or more words with capitals.
     """
-    openings = [_NAME.match(phrase.sentence) for phrase in speech]
-    counts = Counter(opening[1] for opening in openings if opening)
-    named = sum(count for name, count in counts.items() if count > 1 or _is_full_name(name))
-    if 2 * named <= len(speech):
+    parts = [_NAMED.fullmatch(phrase.sentence) for phrase in speech]
+    counts = Counter(part["name"] for part in parts if part)
+    names = {name for name, count in counts.items() if count > 1 or _is_full_name(name)}
+    if 2 * sum(counts[name] for name in names) <= len(speech):
         return speech
+    names = set(counts) if all(parts) else names  # such as a guest who speaks once, under the name "iPad"
     return as_speech(
-        (phrase.start, phrase.end, phrase.sentence[opening.end() if opening else 0 :])
-        for phrase, opening in zip(speech, openings, strict=True)
+        (phrase.start, phrase.end, part["words"] if part and part["name"] in names else phrase.sentence)
+        for phrase, part in zip(speech, parts, strict=True)
     )
 
 

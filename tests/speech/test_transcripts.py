@@ -140,6 +140,13 @@ def test_what_people_do_say_is_kept(texts):
     assert said(*texts) == texts
 
 
+def test_a_phrase_without_a_name_keeps_its_own_colon():
+    assert said("Ann: Hi.", "Ann: Look.", "Ann: So.", "Hm.", "The trick: wait.")[-2:] == [
+        "Hm.",
+        "The trick: wait.",
+    ]
+
+
 def test_a_loop_is_heard_once_and_is_counted(tmp_path, capsys):
     phrases = [[start, start + 2, "Let it rest."] for start in (*range(0, 60, 2), 90)]
     assert read(write_json(tmp_path / "a.json", phrases)) == {"a": [tuple(phrases[0]), tuple(phrases[-1])]}
