@@ -164,7 +164,7 @@ def _refuse_unused_captions(records: list[Record], unused: list[str], nested_onl
 
 def _refuse_unused_ids(unused: list[str]) -> None:
     """The records name no video, so the file's own name would be taken for the id."""
-    other = re.compile(r"^(speaker|tier|notes?|comments?|index|no?|number|)$|score|dur|confidence")
+    other = re.compile(r"^(speaker|tier|notes?|comments?|remarks?|index|no?|number|)$|score|dur|confidence")
     if names := [
         name for name in unused if not (other.search(plain(name)) or _ABOUT_TIME.search(plain(name)))
     ]:
