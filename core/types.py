@@ -61,11 +61,6 @@ Annotations = dict[str, Video]  # one annotation file, by video id
 Predictions = dict[str, list[Prediction]]  # by video id
 
 
-def as_location(place: AnyPath) -> str:
-    """Make a local path absolute, and leave a URL, which Path would mangle, as it is."""
-    return str(place) if "://" in str(place) else str(Path(place).absolute())
-
-
 def as_paths(paths: AnyPath | Sequence[AnyPath]) -> list[Path]:
     """Turn one path or several into a list, since public functions accept either."""
     return [Path(paths)] if isinstance(paths, str | PathLike) else [Path(path) for path in paths]

@@ -26,7 +26,7 @@ from eventcap.datasets.annotations.read import Format, Language, read_videos
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.repair import REPAIRS, repair
 from eventcap.datasets.collect import Collected
-from eventcap.datasets.features.read import FeatureReader
+from eventcap.datasets.features.read import FeatureReader, ids_in
 from eventcap.datasets.features.write import is_extracted, stored_text
 from eventcap.datasets.ids import match_ids
 from eventcap.datasets.shards.join import join_shards
@@ -99,9 +99,12 @@ def prepare(
         collected = Collected(files.enter_context(tempfile.TemporaryFile(dir=disk)), mine)
         transcripts = Transcripts(spoken or _with_stored_speech(paths), files)
         if spoken and not sources and not any(path.suffix == ".tar" or is_extracted(path) for path in paths):
+            transcripts.name_after(ids_in(paths))
             collected.add_source(str(spoken[0]), _unsplit(map(RawVideo, transcripts.ids), spoken[0], read))
         else:
-            for name, pieces in inputs.annotations(sources or locations, read, from_features=not sources):
+            for name, pieces in inputs.annotations(
+                sources or locations, read, paths, from_features=not sources
+            ):
                 collected.add_source(name, pieces)
         if not (ids := list(collected.last_piece)):
             raise EventcapError(f"{name_some(collected.sources)} lists no videos.")
@@ -167,7 +170,7 @@ class _Inputs:
         return [self._tars[tar] for tar in tars] or [Path(location)]
 
     def annotations(
-        self, sources: list[Any], read: partial[Iterator[RawVideo]], from_features: bool
+        self, sources: list[Any], read: partial[Iterator[RawVideo]], features: list[Path], from_features: bool
     ) -> Iterator[tuple[str, Iterator[RawVideo]]]:
         """Each source's name and videos. All the tars together are one source, which comes last."""
         tars: list[Path] = []
@@ -183,7 +186,7 @@ class _Inputs:
                     f"{source} holds no captions of its own. Give an annotation file as well."
                 )
             else:
-                yield str(paths[0]), read(paths[0])
+                yield str(paths[0]), read(paths[0], known_ids=partial(ids_in, features))
         if tars:
             yield str(tars[0]), _unsplit(_text_in_tars(tars), tars[0], read)
 

@@ -1,5 +1,6 @@
 """Reading a video's features from every source, checked, aligned in time and joined."""
 
+import re
 import zipfile
 import zlib
 from collections import Counter
@@ -9,15 +10,18 @@ from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Self
+from urllib.parse import unquote
 
 import numpy as np
 
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.refusals import refuse
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.files import FeatureStream, open_sources
+from eventcap.datasets.features.write import stored_identities
 from eventcap.datasets.frames import Features, resample
-from eventcap.datasets.ids import match_ids
+from eventcap.datasets.identity import Identity
+from eventcap.datasets.ids import loose_id, match_ids
 
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
@@ -93,6 +97,12 @@ class FeatureReader(ExitStack):
         return FeatureSpace(name, sum(each.width for each in self._sets), extraction)
 
 
+def ids_in(paths: Sequence[Path]) -> list[str]:
+    """Every id that the features have."""
+    with ExitStack() as files:
+        return [name for source in open_sources(paths, [], files) for name in source.places]
+
+
 def _as_sets(sources: list[FeatureStream], video_ids: list[str]) -> list[_Set]:
     """A source goes into the first set that has none of its videos, and was extracted in the same way."""
     sets: list[_Set] = []
@@ -104,6 +114,8 @@ def _as_sets(sources: list[FeatureStream], video_ids: list[str]) -> list[_Set]:
             for each in sets
             if _space(each.first) == _space(source) and each.keys.keys().isdisjoint(keys)
         )
+        if source.origin:
+            _refuse_other_folders(Path(source.label), keys)
         if not keys:
             unused.append(source)
         elif same := next(apart, None):
@@ -119,6 +131,24 @@ def _as_sets(sources: list[FeatureStream], video_ids: list[str]) -> list[_Set]:
             "Check that the ids there are those of the annotations, or leave it out of --features.",
         )
     return sets or [_Set(source, {}) for source in unused]
+
+
+def _refuse_other_folders(extracted: Path, keys: dict[str, str]) -> None:
+    """The labels of day1/clip fit the features `clip`, unless `extract` took those from day2/clip.mp4."""
+    longer = {ours: theirs for ours, theirs in keys.items() if ours.count("/") > theirs.count("/")}
+    identities, others = stored_identities(extracted) if longer else {}, []
+    for ours, theirs in longer.items():
+        place = re.sub(r"^(\.\./)+", "", unquote(identities.get(theirs, Identity()).place or ""))
+        is_own_file = loose_id(place) == loose_id(theirs)  # and not a tar
+        if is_own_file and not match_ids([ours], [place]):
+            others.append(f"{ours} (extracted from {place})")
+    if others:
+        refuse(
+            "other-folder",
+            f"{extracted} has {counted(len(others), 'video')} of the right name from another folder, so the "
+            f"labels may be another video's: {name_some(others, 3)}.",
+            "Extract the annotated videos, or correct the folders in the annotations.",
+        )
 
 
 def _refuse_namesakes(source: FeatureStream, ids: Collection[str], sets: list[_Set]) -> None:

@@ -9,14 +9,6 @@ from eventcap.core.types import AnyPath
 from eventcap.datasets.shards.storage import Folder, LocalFolder
 
 
-def is_url(location: AnyPath) -> bool:
-    return Location(location).is_url
-
-
-def without_secrets(location: AnyPath) -> str:
-    return str(Location(location))
-
-
 def open_folder(place: AnyPath) -> Folder:
     if not (location := Location(place)).is_url:
         return _local_folder(Path(location))

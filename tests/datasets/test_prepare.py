@@ -297,7 +297,7 @@ def test_missing_features_are_an_error_or_are_left_out_and_recorded(tmp_path):
         (entry(events=[(0, "soon", "x")]), "soon"),
         (entry(events=[(0, 1, None)]), "should be text"),
         ({"timestamps": [], "sentences": []}, "no 'duration'"),
-        ({"duration": 5, "segments": [[0, 1]], "captions": ["x"]}, "segments, captions"),
+        ({"duration": 5, "segments": [[0, 1]], "captions": ["x"]}, "has segments"),
     ],
 )
 def test_a_bad_annotation_names_the_video(tmp_path, bad, cause):

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from helpers import entry, make_shards, random_features, write_hdf5, write_json
+from video_cases import ramp, write_video
 
 import eventcap
 from eventcap import EventcapError
@@ -63,6 +64,30 @@ def test_sound_input_is_not_refused(prepare, tmp_path):
     (tmp_path / "a.csv").write_text("video,caption,start,end\na,soup is seasoned,1,8\n")
     without_frames = eventcap.prepare(tmp_path / "a.csv", speech=tmp_path / "speech.json", out=tmp_path / "s")
     assert list(Shards([without_frames]).captions()) == ["soup is seasoned"]
+
+
+@pytest.mark.parametrize("role", ["annotations", "speech"])
+def test_an_exact_name_among_the_features_wins_over_a_language(tmp_path, role):
+    (subtitles := tmp_path / "tour.uk.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\nHello.\n")
+    features = write_hdf5(tmp_path / "f.h5", random_features(["tour", "tour.uk"]))
+    out = eventcap.prepare(
+        **{role: subtitles}, features=features, out=tmp_path / "s", accept=["missing-durations"]
+    )
+    assert list(Shards([out]).ids()) == ["tour.uk"]
+
+
+def test_labels_never_go_to_a_namesake_in_another_folder(tmp_path):
+    video = write_video(tmp_path / "day2/clip.mp4", ramp(10))
+    extracted = eventcap.extract(video, out=tmp_path / "out/f.h5", backbone="builtin")
+    (tmp_path / "arrays/day2").mkdir(parents=True)
+    np.save(tmp_path / "arrays/day2/clip.npy", np.ones((2, 2)))
+    for features, cause in {extracted: "other-folder", tmp_path / "arrays": "are missing"}.items():
+        right, wrong = (
+            write_json(tmp_path / f"{day}.json", {f"{day}/clip": entry()}) for day in ("day2", "day1")
+        )
+        assert len(Shards([eventcap.prepare(right, features=features, out=tmp_path / "shards")])) == 1
+        with pytest.raises(EventcapError, match=cause):
+            eventcap.prepare(wrong, features=features, out=tmp_path / "shards")
 
 
 def test_an_append_stores_a_video_once_under_any_spelling(prepare):
