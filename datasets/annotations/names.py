@@ -33,6 +33,7 @@ _KINDS_NOT_READ = {
     "XML, which is not read. Export it as a table, or as SRT": ".xml .eaf .ttml .dfxp .srv1 .srv2 .srv3",
     "YAML, which is read only as a --layout. Save it as JSON": ".yaml .yml",
     "in a subtitle format that is not read. Convert it to SRT": ".lrc .smi .sami .sub .sup .scc .stl",
+    "a live stream's chat, not its speech. Give the subtitles beside it": ".live_chat.json",
     "a sound file. Transcribe its video with `eventcap extract --speech`": ".wav .mp3 .m4a .flac .ogg .opus",
     "a video. Give it to `eventcap extract` or `eventcap caption`": " ".join(VIDEO_EXTENSIONS),
 }
@@ -74,7 +75,7 @@ def refused_by_kind(path: Path) -> Iterator[None]:
         yield
     except EventcapError:
         for kind, suffixes in _KINDS_NOT_READ.items():
-            if path.suffix.lower() in suffixes.split() and path.exists():
+            if path.name.lower().endswith(tuple(suffixes.split())) and path.exists():
                 raise EventcapError(f"{path} is {kind}.") from None
         raise
 

@@ -27,6 +27,7 @@ REPAIRS = {
     "durations_unknown": "videos had no duration, so their times are shares of their length, from 0 to 1",
     "durations_from_speech": "videos had no duration, and were taken to end with their last spoken phrase",
     "videos_with_speech": "videos have speech",
+    "videos_silent": "videos have a transcript without any speech",
     "videos_narrated": "videos have no annotations, so their spoken sentences train as captioned events",
     "videos_subtitles_unused": "videos have subtitles too, which their spoken sentences replace",
     "videos_captions_spoken": "videos have captions that mostly repeat their speech",

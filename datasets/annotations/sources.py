@@ -24,7 +24,7 @@ _STREAMED_FROM = 2**20  # bytes of JSON Lines
 _LABEL_FILES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".xlsx", ".parquet", *SUBTITLE_SUFFIXES)
 # A line may stand above the JSON, so that JSON under a comment is refused as JSON and not as a table.
 _JSON = re.compile(r'\s*+(.*\n\s*+)?(\{\s*(["\'}]|$)|\[\s*([\[\]{"]|$))')
-_JSON_LINES = re.compile(r"\s*\{.*\}[^\S\n]*\n\s*\{")
+JSON_LINES = re.compile(r"\s*\{.*\}[^\S\n]*\n\s*\{")
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def content_batches(content: bytes, path: Path, layouts: list[Layout]) -> Iterab
     if not text.strip():
         return []
     if _JSON.match(text) and not all(layout.pattern for layout in layouts):
-        is_lines = _JSON_LINES.match(text)
+        is_lines = JSON_LINES.match(text)
         return [Batch(list(_json_lines(text.split("\n"), path)) if is_lines else parse_json(text, path))]
     with naming(path):
         return [_parse_text(text, layouts, columns)]
@@ -145,7 +145,7 @@ def _is_long_json_lines(path: Path) -> bool:
     with suppress(OSError):  # `read_bytes` reports the fault
         if path.stat().st_size > _STREAMED_FROM:
             with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-                return bool(_JSON_LINES.match(file.read(_STREAMED_FROM)))
+                return bool(JSON_LINES.match(file.read(_STREAMED_FROM)))
     return False
 
 

@@ -30,8 +30,11 @@ class VideoSpeech:
             share = f"{len(silent):,} of {counted(len(video_ids), 'video')}"
             say(f"There is no transcript for {share}: {name_some(silent)}.")
 
+    def has(self, video_id: str) -> bool:
+        return video_id in self._keys
+
     def of(self, video_id: str) -> Speech:
-        return self._transcripts.read(self._keys[video_id]) if video_id in self._keys else ()
+        return self._transcripts.read(self._keys[video_id]) if self.has(video_id) else ()
 
 
 def within(speech: Speech, video_id: str, duration: float, repairs: Counter[str]) -> Speech:

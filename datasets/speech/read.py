@@ -22,7 +22,7 @@ from eventcap.datasets.annotations.names import (
     split_language,
 )
 from eventcap.datasets.annotations.read import Request, read_content
-from eventcap.datasets.annotations.sources import naming
+from eventcap.datasets.annotations.sources import JSON_LINES, naming
 from eventcap.datasets.annotations.times import read_seconds
 from eventcap.datasets.features.files import scan_hdf5
 from eventcap.datasets.features.write import Transcript, is_extracted
@@ -170,7 +170,8 @@ def _read_file(file: Path) -> dict[str, list[StoredPhrase]]:
     if suffix in _TABLE_SUFFIXES:
         return _read_table(file)
     with refused_by_kind(file):
-        text = read_text(file)
+        if JSON_LINES.match(text := read_text(file)):
+            return _read_table(file)
         is_json = suffix.startswith(".json") or (text.lstrip().startswith(("{", "[")) and not has_cues(text))
         content = parse_json(text, file) if is_json else None
         with naming(file):

@@ -76,6 +76,7 @@ def read(path, videos=()):
         ("a.tsv", "start\tend\ttext\n1\t2.5\tAdd the crème.\n4\t6\tThen stir.\n"),
         ("a.sbv", "0:00:01.000,0:00:02.500\nAdd the\ncrème.\n\n0:00:04.000,0:00:06.000\n>> Then stir.\n"),
         ("a.eng.ass", ASS),
+        ("a.json", "\n".join(map(json.dumps, PHRASES))),
         ("a.srt", SRT),
         ("a.en-US.vtt", VTT),
         ("a.es-419.vtt", VTT.replace("è", "e\N{COMBINING GRAVE ACCENT}")),
@@ -223,6 +224,7 @@ def test_a_folder_may_hold_all_that_whisper_and_yt_dlp_write(tmp_path):
     [
         ("a.ttml", '<tt><p begin="1s" end="2s">Stir.</p></tt>', "is XML"),
         ("a.lrc", "[00:01.00]Stir.", "a subtitle format that is not read"),
+        ("a.live_chat.json", '{"action": {"text": "Hi"}}\n' * 2, "a live stream's chat"),
         ("a.mkv", "", "cannot be read as a video"),
         ("a.csv", "start,text\n1,Stir.", "each row should have a start, an end and a text"),
         ("a.json", '{"a": {"start": [1, 2], "end": [2, 3], "text": ["Stir."]}}', "phrase 2 of video a"),
