@@ -156,7 +156,9 @@ def _earlier_revision(out: Path, backbone: str) -> str | None:
 
 def _settings_of(whisper: "Transcriber | None") -> str | None:
     """All that decides a transcript, apart from the video."""
-    return whisper and whisper.checksum + (f" in {whisper.language}" if whisper.language else "")
+    if whisper is None:
+        return None
+    return whisper.checksum + (f" in {whisper.language}" if whisper.language else "")
 
 
 @dataclass
@@ -254,9 +256,9 @@ class _Job:
                 features.add(journal, Unchanged(unchanged=video.id, source=source, text=text))
             return
         rows, duration = self.extractor.from_file(video.file, on_progress)
-        speech = self.whisper and Transcript(
-            transcriber=self.whisper.name, phrases=tuple(as_stored(self.whisper(video.file)))
-        )
+        speech = None
+        if whisper := self.whisper:
+            speech = Transcript(transcriber=whisper.name, phrases=tuple(as_stored(whisper(video.file))))
         record = Extracted(
             id=video.id,
             duration=duration,

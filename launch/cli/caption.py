@@ -58,7 +58,7 @@ def caption(
         duration: The seconds that each video of a feature file lasts, where the file does not say.
         backbone: A copy of the model's backbone, if it is no longer where the model was trained with it.
         beam_size: The width of the beam search. 1 is greedy.
-        windows: Whether a long video goes through overlapping windows. By default, if the model was trained so.
+        windows: Whether a long video goes through overlapping windows. The default is as in training.
         min_confidence: Drop detected events whose confidence is below this, from 0 to 1.
         precision: Of the models. auto is bf16 where the hardware has it and it is faster.
         part: Do only part I of N, such as 2/8, as a task of a job array. All parts take the same --out.

@@ -240,6 +240,16 @@ def test_an_edited_captions_file_is_never_lost(caption, videos, tmp_path, releas
     assert [copy.read_text() for copy in file.parent.glob("*.bak*")] == [edited]
 
 
+def test_a_releases_chapter_list_that_is_too_long_is_not_taken_for_an_edit(caption, tmp_path, monkeypatch):
+    video, file = film(tmp_path / "walls.mp4", RED, GREEN, BLUE), tmp_path / "out/chapters/walls.txt"
+    caption(video)
+    as_a_release_wrote_it(tmp_path / "out")
+    monkeypatch.setattr("eventcap.inference.subtitles._LONGEST_LIST", 40)
+    assert len(file.read_text()) > 40
+    caption(video)
+    assert len(file.read_text()) <= 40
+
+
 def test_the_spoken_language_reaches_whisper_and_decides_a_resume(caption, describer, videos, monkeypatch):
     languages = []
 
