@@ -8,9 +8,11 @@ from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.refusals import refuse
 from eventcap.core.types import Annotations, Event, Prediction, Predictions
 from eventcap.datasets.shards.read import Shards
+from eventcap.evaluation.cautions import check_alphabet
 from eventcap.evaluation.metrics.detection import DESCRIPTIVE_NAMES, DETECTION_NAMES
 from eventcap.evaluation.metrics.java import INSTALL_JAVA, java_available
 from eventcap.evaluation.metrics.overlap import spans, tiou
+from eventcap.evaluation.references import References
 from eventcap.evaluation.scorer import Scorer, rehearse_java
 from eventcap.finetune.settings import FinetuneSettings, Job
 from eventcap.inference.predict import predict_shards
@@ -85,12 +87,22 @@ class Validator:
         names = ["loss", *ours, *others]
         if asked is None:
             preferred = {"detection": ["f1"], "captioning": ["cider"], "both": ["soda_c", "cider", "f1"]}
-            return next(name for name in preferred[job] if name in names)
+            score = next(name for name in preferred[job] if name in names)
+            return score if score == "f1" or _protocol_reads(self._val) else "loss"
         if asked not in names:
             needs_java = asked.startswith(("meteor", "soda", "corpus_meteor")) and not java_available()
             hint = f"It needs Java. {INSTALL_JAVA}" if needs_java else f"Choose from {name_some(names, 20)}."
             raise EventcapError(f"--best-by {asked} is not among this run's validation scores. {hint}")
         return asked
+
+
+def _protocol_reads(val: Shards) -> bool:
+    """Whether caption scores mean anything. They do not for Chinese, say, which the protocol blanks."""
+    try:
+        check_alphabet(References(val.annotations()))
+    except EventcapError:
+        return False
+    return True
 
 
 def _evenly_spaced(videos: Annotations) -> Annotations:

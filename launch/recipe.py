@@ -217,6 +217,7 @@ def _evaluate(config: Config, val: str, out: Path, given_events: bool, overwrite
         train=config.train,
         meteor=config.finetune.meteor,
         given_events=given_events,
+        accept=["non-ascii-references"],  # validation has picked the model by a score that holds for them
     )
     publish(out / SCORES_FILE, json_bytes(report.to_json(), indent=2), _holds_scores, overwrite=overwrite)
     report.show()

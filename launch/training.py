@@ -252,7 +252,7 @@ def _check_validation(config: Config) -> Iterator[Case]:
         "frames",
         "captioning",
     )
-    if config.use_speech and spoken and not unread and not val.has_speech:
+    if config.use_speech and spoken and not unread and not val.has_transcripts:
         refuse(
             "missing-speech",
             f"The model learns to use speech, and --val {val.label} has none, so its videos are silent.",

@@ -12,6 +12,7 @@ from typing import Any
 from eventcap.core.console import progress_bar, say
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import RunStopped
+from eventcap.core.numbers import format_score
 from eventcap.training.pace import Pace
 from eventcap.training.run_folder import START, RunFolder
 from eventcap.training.settings import LoopSettings
@@ -74,9 +75,8 @@ def _reporting(run: RunFolder, done: int, settings: LoopSettings) -> Iterator[Re
             say(f"{name} {step}/{steps}  {status}")
             said_at = time.monotonic()
         for validated, prefix in ((0, f"{START}val_"), (step, "val_")):
-            if figures := [
-                f"{key} {record[prefix + key]:.2f}" for key in _HEADLINE if prefix + key in record
-            ]:
+            known = [key for key in _HEADLINE if prefix + key in record]
+            if figures := [f"{key} {format_score(record[prefix + key])}" for key in known]:
                 say(f"{name} {validated}/{steps}  validation: {', '.join(figures)}")
         for pair in [next(pairs) for _, pairs in groupby(captions, lambda pair: pair.video)][:_VIDEOS_SHOWN]:
             say(f"  {pair.video}  true       {pair.true_span:>13}  {pair.true_caption}")

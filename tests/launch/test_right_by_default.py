@@ -15,6 +15,7 @@ import eventcap
 from eventcap import EventcapError
 from eventcap.datasets.shards.read import Shards
 from eventcap.finetune.task import Finetuning
+from eventcap.finetune.validation import Validator
 from eventcap.launch.cli import run_command
 from eventcap.launch.cli.slurm import slurm
 from eventcap.launch.exit_status import exit_status
@@ -72,6 +73,12 @@ def test_a_model_that_uses_speech_is_not_validated_without_it(tmp_path):
     with pytest.raises(EventcapError, match="missing-speech"):
         eventcap.run_pretraining(tiny(train, 1, val=val), tmp_path / "run")
     assert eventcap.run_pretraining(tiny(train, 1, val=val, use_speech=False), tmp_path / "run").is_dir()
+
+
+@pytest.mark.parametrize(("caption", "score"), [("un café très chaud", "cider"), ("一个男人在跑步", "loss")])
+def test_a_score_that_cannot_read_the_captions_does_not_pick_the_model(tmp_path, caption, score):
+    val = Shards([make_shards(tmp_path, {"a": entry(events=[(0, 5, caption)])})])
+    assert Validator(val, "captioning", meteor=False, best_by=None).best_by == score
 
 
 def test_the_limit_on_words_fits_the_captions_and_the_cut_ones_are_counted(tmp_path, capsys):

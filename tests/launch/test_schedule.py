@@ -119,11 +119,11 @@ def fitted(train, preset="small", swept=(), **settings):
 
 def test_the_recipe_follows_from_the_data(toy, clips):
     alone, both = toy / "train", [toy / "train", clips]
-    assert fitted(alone) == (1, 50, 2e-3)
-    assert fitted(alone, finetune__batch_size=4, pretrain__batch_size=4) == (1, 100, 2e-3)  # 10 passes
-    assert fitted(alone, finetune__batch_size=4, finetune__task="detection") == (1, 400, 2e-3)  # 40 passes
+    assert fitted(alone) == (0, 50, 2e-3)
+    assert fitted(alone, finetune__batch_size=4, pretrain__batch_size=4) == (0, 100, 2e-3)  # 10 passes
+    assert fitted(alone, finetune__batch_size=4, finetune__task="detection") == (0, 400, 2e-3)  # 40 passes
     # That would be 1,600 steps, which is more than the preset's.
-    assert fitted(alone, finetune__batch_size=1, finetune__task="detection") == (1, 1000, 2e-3)
+    assert fitted(alone, finetune__batch_size=1, finetune__task="detection") == (0, 1000, 2e-3)
     assert fitted(both) == (300, 20, 2e-4)
     assert fitted(both, pretrain__generative=0) == (300, 50, 2e-3)
     assert fitted(both, "paper") == fitted(alone, "paper") == (100_000, 30_000, 1e-5)
@@ -208,11 +208,11 @@ def test_each_validation_shows_captions(toy, tmp_path, capsys):
     assert "lacks 0.0% of the words in the training captions" in said
 
 
-def test_a_setting_of_the_masked_tasks_is_not_silently_ignored(toy, capsys):
+def test_a_setting_of_the_masked_tasks_is_not_silently_ignored(toy):
     config = tiny(toy / "train", pretrain__generative=1, pretrain__mvfr=False)
     data = open_data(config)
-    Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, 0)
-    assert "pretrain.mvfr is a setting of the masked tasks" in capsys.readouterr().err
+    with pytest.raises(EventcapError, match=r"pretrain\.mvfr is a setting of the masked tasks"):
+        Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, 0)
 
 
 def test_a_large_validation_set_is_validated_on_less_often_unless_the_user_chooses(toy):

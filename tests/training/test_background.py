@@ -41,7 +41,7 @@ def hold_until_step(monkeypatch, number, owner, method):
 def test_a_late_write_holds_the_step_that_was_saved(toy, tmp_path, monkeypatch):
     """Step 2 is the best, and step 4 has changed the network by the time that it is written."""
     config = tiny(toy / "train", 4, val=toy / "val", pretrain__validate_every=2)
-    scripted = iter([1.0, 2.0] * 2)
+    scripted = iter([3.0, 1.0, 2.0] * 2)
     monkeypatch.setattr("eventcap.training.loop._validate", lambda *_: {"loss": next(scripted)})
     with monkeypatch.context() as patch:
         start = Saver.start

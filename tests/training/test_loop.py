@@ -171,7 +171,7 @@ def test_a_finished_run_can_be_lengthened_and_a_damaged_checkpoint_is_passed_ove
 
 
 def test_the_model_is_the_best_by_validation_and_its_checkpoint_is_kept(toy, tmp_path, monkeypatch):
-    scripted = iter([5.0, 3.0, 4.0, 6.0, 7.0])
+    scripted = iter([9.0, 5.0, 3.0, 4.0, 6.0, 7.0])
     monkeypatch.setattr("eventcap.training.loop._validate", lambda *_: {"loss": next(scripted)})
     config = tiny(toy / "train", 5, val=toy / "val", pretrain__validate_every=1, pretrain__checkpoint_every=1)
     eventcap.run_pretraining(config, tmp_path)

@@ -15,6 +15,7 @@ from test_loop import interrupted, losses, mlflow_runs
 import eventcap
 from eventcap import Captioner, EventcapError
 from eventcap.core.distributed.world import World
+from eventcap.core.refusals import accepting
 from eventcap.datasets.shards.read import Shards
 from eventcap.inference.windows import plan_windows
 from eventcap.launch.cli import run_command
@@ -33,7 +34,8 @@ def weak(train, steps=3, preset="tiny", val=None, **settings):
         {"network": SMALL_PAPER} if preset == "paper" else {}
     )
     named = {f"weakly.{name.replace('__', '.')}": value for name, value in (quick | settings).items()}
-    return eventcap.load_config(train=train, val=val, preset=preset, settings=named)
+    accept = ["val-overlap"] if val == train else []
+    return eventcap.load_config(train=train, val=val, preset=preset, settings=named, accept=accept)
 
 
 def task_for(config):
@@ -327,12 +329,14 @@ def test_awkward_videos_train_and_align(tmp_path, capsys):
     eventcap.prepare(tmp_path / "aligned.json", features=tmp_path / "features.h5", out=tmp_path / "again")
 
 
-def test_hundreds_of_sentences_are_dealt_into_rows_and_all_aligned(tmp_path, capsys):
+def test_hundreds_of_sentences_are_dealt_into_rows_and_all_aligned(tmp_path):
     sentences = [f"a dog runs {number}" for number in range(600)]
     shards = make_shards(tmp_path, {"v": {"duration": 10, "sentences": sentences}})
     config = weak(shards, 1, val=shards, batch_size=19)
-    task = task_for(config)
-    assert "one captioned video" in capsys.readouterr().err
+    with pytest.raises(EventcapError, match="one captioned video"):
+        task_for(config)
+    with accepting("no-negatives"):
+        task = task_for(config)
     rows = task.batch(0, range(19)).inputs
     assert sorted(rows.keys.tolist()) == list(range(600)) and rows.sentences.rows.bincount().max() == 32
     assert [[b.captions for b in task.validation_batches(ALONE, size)] for size in (2, 19)] == [[600]] * 2
