@@ -190,7 +190,7 @@ class _Job:
     def _validate_best_again(self) -> None:
         """Score the best step as later steps will be scored, so that the two can be compared."""
         best, best_by = self.state.best_step, self._task.best_by
-        if best and best_by and self._checkpoints.is_whole(best):
+        if best is not None and best_by and self._checkpoints.is_whole(best):
             self._checkpoints.load_weights(best, self._task.module.to(self._world.device))
             value = _validate(self._task, self._world, self._plan.micro_batch_size)[best_by]
             say(f"An earlier release validated the best step, {best}. Its {best_by} is now {value:.2f}.")
