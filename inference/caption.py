@@ -83,7 +83,8 @@ def caption(
     if isinstance(model, Sequence) and not isinstance(model, str):
         raise EventcapError("Give one model and then the videos, or only the videos, as one list.")
     out, mine = Location(out).local("--out"), find_part(part)
-    files, stored, ids = _find_inputs([Location(path).local("caption") for path in as_paths(videos)])
+    with accepting(accept):
+        files, stored, ids = _find_inputs([Location(path).local("caption") for path in as_paths(videos)])
     if stored and model is None:
         raise EventcapError(
             f"{stored[0].path} holds features, which only a trained model reads. Name one first."

@@ -29,6 +29,7 @@ from eventcap.core.outputs import (
     refuse_inputs,
     write_file,
 )
+from eventcap.core.refusals import accepting
 from eventcap.core.settings import Settings
 from eventcap.core.types import Event, Prediction, Predictions
 from eventcap.datasets.annotations.predictions import is_own_predictions, read_predictions, write_predictions
@@ -136,7 +137,8 @@ class CaptionFolder:
             new = {name: record for file in pending.values() for name, record in _read_records(file).items()}
             self._check()
             records, captions = _read_records(self.path / _RECORDS_FILE), self.path / CAPTIONS_FILE
-            earlier = self._earlier_captions(records)
+            with accepting("unfinished-parts"):  # other runs' parts add to these same captions
+                earlier = self._earlier_captions(records)
             predictions = earlier | {name: record.events for name, record in new.items()}
             records |= new
             sections = [_section(name, events, records.get(name)) for name, events in predictions.items()]

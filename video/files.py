@@ -15,7 +15,7 @@ from eventcap.datasets.identity import Identity, identify
 from eventcap.datasets.ids import VIDEO_EXTENSIONS
 
 EXTENSIONS = VIDEO_EXTENSIONS
-_UNREADABLE_FILE = "unreadable.json"  # in a part's folder, for the part that joins
+_UNREADABLE = ".unreadable"  # the suffix of a list beside a part's folder, for the part that joins
 
 OnProgress = Callable[[float], None]  # is told how many seconds of a video are done
 
@@ -85,12 +85,12 @@ class Attempts:
 
     def save(self, part: Path) -> None:
         if self.unreadable:
-            write_file(part / _UNREADABLE_FILE, json_bytes(self.unreadable))
+            write_file(part.with_suffix(_UNREADABLE), json_bytes(self.unreadable))
         else:
-            delete(part / _UNREADABLE_FILE)
+            delete(part.with_suffix(_UNREADABLE))
 
     def load(self, parts: Sequence[Path]) -> None:
-        files = (part / _UNREADABLE_FILE for part in parts)
+        files = (part.with_suffix(_UNREADABLE) for part in parts)
         self.unreadable = [video_id for file in files if file.exists() for video_id in read_json(file)]
 
     def none_readable(self) -> EventcapError:

@@ -24,6 +24,7 @@ from eventcap.core.distributed.environment import find_place
 from eventcap.core.errors import EventcapError, check_format_version, name_some
 from eventcap.core.files import json_bytes, read_json
 from eventcap.core.outputs import delete, user_files, write_file
+from eventcap.core.refusals import refuse
 
 PARTS = ".parts"  # the work folder: inside an output that is a folder, and beside one that is a file
 FORMAT_VERSION = 2
@@ -206,7 +207,8 @@ def unfinished_hints(out: Path) -> dict[str, Any]:
 def require_all_parts(out: Path) -> None:
     """Call this before reading an output. If parts of it are missing, the error names them.
 
-    An earlier, whole output stays usable while parts are being added to it, and draws a warning.
+    An earlier file is refused too, since it would pass for the new one. Earlier shards only draw a warning,
+    so that a run which trains on them goes on while videos are appended.
     """
     root = _work_folder(out, is_folder=os.path.isdir(out))  # noqa: PTH112 - Path.is_dir raises on a bad name
     if (plan := _read_plan(root)) is None:
@@ -221,10 +223,12 @@ def require_all_parts(out: Path) -> None:
     if not (user_files(root.parent) - {root} if out.is_dir() else out.exists()):
         raise EventcapError(f"{out} is not complete: {fault}.")
     if _holds_work(root) or _is_running(root):
-        warn(
-            f"Reading the earlier {out}, since the new one is not complete: {fault}. "
-            f"If you want no new one, delete {root} once no part is running."
-        )
+        fault = f"{out} is the earlier one, since the new one is not complete: {fault}."
+        remedy = f"If you want no new one, delete {root} once no part is running."
+        if out.is_dir():
+            warn(f"{fault} {remedy}")
+        else:
+            refuse("unfinished-parts", fault, remedy)
 
 
 def _work_folder(out: Path, is_folder: bool) -> Path:
@@ -280,7 +284,7 @@ def _is_running(root: Path) -> bool:
 
 def _clear(root: Path) -> None:
     """The marks go first, and folders are renamed before they are emptied, so no half of one is resumed."""
-    for mark in [*root.glob("part-*.done"), *root.glob("*lock"), *root.glob(".*.partial")]:
+    for mark in [*root.glob("part-*.*"), *root.glob("*lock"), *root.glob(".*.partial")]:
         delete(mark)
     folders = [folder.rename(root / f".{folder.name}.partial") for folder in list(root.glob("part-*"))]
     (root / _PLAN_FILE).unlink(missing_ok=True)

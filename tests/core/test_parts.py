@@ -11,6 +11,7 @@ import eventcap
 from eventcap.core.distributed.journal import Journal, read_journal
 from eventcap.core.distributed.parts import Part, find_part, require_all_parts, working_on
 from eventcap.core.errors import EventcapError
+from eventcap.core.refusals import accepting
 from eventcap.datasets.annotations.read import read_annotations
 
 
@@ -97,6 +98,16 @@ def test_unfinished_references_and_speech_name_their_missing_parts(tmp_path):
     for use in (read_annotations, lambda path: eventcap.prepare(speech=path, out=tmp_path / "shards")):
         with pytest.raises(EventcapError, match="lacks part 2/2"):
             use(out)
+
+
+def test_an_earlier_file_does_not_pass_for_the_one_whose_parts_are_missing(tmp_path, capsys):
+    run(out := tmp_path / "out", Part())
+    run(out, Part(1, 2), model="b")
+    with pytest.raises(EventcapError, match=r"lacks part 2/2.*--accept unfinished-parts"):
+        require_all_parts(out)
+    with accepting(["unfinished-parts"]):
+        require_all_parts(out)
+    assert "is the earlier one" in capsys.readouterr().err
 
 
 def test_work_with_other_settings_is_never_mixed_in(tmp_path):
