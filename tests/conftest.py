@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,10 @@ from hypothesis import settings
 # The tests hold results to the bit, and start more ranks than a machine has GPUs.
 if not os.environ.get("EVENTCAP_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+# Where a local model was last seen is noted in this cache, and the tests leave the user's own alone.
+_assets = tempfile.TemporaryDirectory()
+os.environ["HF_ASSETS_CACHE"] = _assets.name
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -32,7 +32,10 @@ def assert_holds(found, stored):
     """`found` has the stored content, numbers to within rounding. Its mappings may have gained keys."""
     if isinstance(stored, dict):
         for key, value in stored.items():
-            assert_holds(found[key], value)
+            if key in ("timestamp", "timestamps"):  # detected times are written in whole milliseconds
+                np.testing.assert_allclose(found[key], value, atol=1e-3)
+            else:
+                assert_holds(found[key], value)
     elif isinstance(stored, list):
         for each, value in zip(found, stored, strict=True):
             assert_holds(each, value)
