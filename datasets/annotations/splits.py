@@ -11,8 +11,6 @@ from eventcap.core.refusals import refuse
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.ids import loose_id, match_ids
 
-_MOST_NAMED = 5
-
 
 def take_split(
     videos: Iterable[RawVideo],
@@ -26,16 +24,18 @@ def take_split(
     listed = [video.id for video in read(listing)] if listing else []
     stems = set(map(loose_id, listed))
     beside = [name for name in ("train", "val", "test") if _list_beside(path, name)]
-    own, clips = set[str](), set[str]()
+    own, clips, taken = set[str](), set[str](), set[str]()
     unassigned, candidates = list[str](), list[RawVideo]()
     for video in videos:
         own.add(name := _plain(video.split or ""))
         if beside and video.captions:
             clips.add(loose_id(video.id))
-        if split is None or name == _plain(split):
+        if split is None:
             yield video
-            continue
-        if not name and len(unassigned) < _MOST_NAMED:
+        elif name == _plain(split):
+            taken.add(video.id)
+            yield video
+        elif not name:
             unassigned.append(video.id)
         if listing and loose_id(video.id) in stems:
             candidates.append(video)
@@ -47,10 +47,10 @@ def take_split(
             fault = f"{path} holds the splits {name_some(merged)}, which would be mixed."
             refuse("merged-splits", fault, f"Choose one with {flag}.")
     elif _plain(split) in own:
+        if torn := sorted(taken.intersection(unassigned)):  # a stream gives rows that lie far apart in pieces
+            raise EventcapError(f"{path} gives no split in some rows of {name_some(torn)}. Give it in each.")
         if unassigned:
-            warn(
-                f"{path} gives no split for some videos, such as {name_some(unassigned)}. They are left out."
-            )
+            warn(f"{path} gives no split for some videos, which are left out: {name_some(unassigned)}.")
     elif listing:
         yield from _take_listed(candidates, path, listing, listed)
     else:

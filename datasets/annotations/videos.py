@@ -8,7 +8,7 @@ from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.types import Event
 from eventcap.datasets.annotations import doubts
 from eventcap.datasets.annotations.fields import LISTS, Located, is_filled
@@ -75,9 +75,7 @@ def _read_records(batch: Batch, found: Located, file_id: str | None, predictions
             if predictions:
                 confidences += [_read_confidence(values.confidence, where)] * len(timed)
         if timeless and (events or needs_times):
-            raise EventcapError(
-                f"{where} has {len(events)} timestamps but {len(events) + len(timeless)} sentences"
-            )
+            raise _unequal(where, len(events), len(events) + len(timeless))
         yield RawVideo(
             video_id,
             reader.duration(duration, where),
@@ -142,7 +140,7 @@ class _EventReader:
         if not (parallel and is_list):
             return [Event(start, end, captions) for start, end in spans], ()
         if len(spans) != len(captions):
-            raise EventcapError(f"{where} has {len(spans)} timestamps but {len(captions)} sentences")
+            raise _unequal(where, len(spans), len(captions))
         return [Event(*span, (text,)) for span, text in zip(spans, captions, strict=True)], ()
 
     def duration(self, value: Any, where: str) -> float | None:
@@ -202,6 +200,10 @@ class _EventReader:
         if (rate := read_seconds(fps, f"the fps of {where}", self._mark)) <= 0:
             raise EventcapError(f"the fps of {where} should be above 0, not {fps}")
         return round(time / rate, 6)
+
+
+def _unequal(where: str, spans: int, captions: int) -> EventcapError:
+    return EventcapError(f"{where} has {counted(spans, 'timestamp')} but {counted(captions, 'sentence')}")
 
 
 def _read_confidence(value: Any, where: str) -> float:

@@ -237,6 +237,12 @@ def test_splits_are_mixed_only_for_a_user_who_accepts_it(save):
         read_annotations(save(msrvtt({"a": ["x"], "b": ["y"]}, {"b": "test"})), split_flag="--train-split")
 
 
+def test_a_split_never_takes_only_part_of_a_streamed_video():
+    rows = [("a", "train"), *((f"other{n}", "val") for n in range(2_001)), ("a", None)]
+    with pytest.raises(EventcapError, match="no split in some rows of a"):
+        videos_in([{"video": name, "caption": "x", "split": split} for name, split in rows], split="train")
+
+
 def test_lists_beside_a_file_of_one_split_are_no_reason_to_refuse_it(save):
     save("a\ta cat\n", name="train.txt"), save("b\n", name="val.txt"), save("My notes.", name="test.txt")
     assert captions(save("video,caption\na,x\n")) == {"a": ("x",)}

@@ -181,7 +181,7 @@ def test_several_spans_share_a_query_but_not_a_paragraph():
     spans = [[1, 2], [3, 4]]
     assert events([{"vid": "v", "query": "A. B.", "relevant_windows": spans}])["v"][1] == (3, 4, "A. B.")
     assert events([{"vid": "v", "caption": "A. B.", "segments": spans}])["v"][1] == (3, 4, "B.")
-    with pytest.raises(EventcapError, match="2 timestamps but 1 sentences"):
+    with pytest.raises(EventcapError, match="2 timestamps but 1 sentence"):
         events([{"vid": "v", "caption": "A and B.", "segments": spans}])
 
 
