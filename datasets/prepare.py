@@ -385,6 +385,7 @@ class _Videos:
         by_source, speech = self._collected.video(name), self._speech.of(name)
         duration = self._duration(name, list(by_source.values()), speech, repairs)
         speech = within(speech, name, duration, repairs)
+        repairs["videos_silent"] += self._speech.has(name) and not speech
         # Subtitles say what the speech says. As annotations, a model could copy them from its input.
         narrated = self._collected.only_lists_videos or all(each.unannotated for each in by_source.values())
         if sentences := narrated_events(speech, duration) if narrated else ():

@@ -53,8 +53,8 @@ def prepare(
             same videos become several references. Without any, the text that came with the features is used.
         features: HDF5 or .npz files, folders of .npy, .npz, .pt or .pth files, or WebDataset tars of .npy by
             path, URL or brace pattern. Several kinds of features are joined along the width.
-        speech: Timed transcripts in JSON, SRT or WebVTT, or folders of them. They make --features optional.
-            By default, the speech that `extract --speech` stored with the features.
+        speech: Timed transcripts, as JSON, TSV or subtitles, or folders of them. They make --features
+            optional. By default, the speech that `extract --speech` stored with the features.
         out: The folder for the shards.
         split: The split to take: its name, or a file that lists its videos.
         format: The annotations' format. By default it is detected from the content.
