@@ -209,7 +209,8 @@ def test_a_full_disk_during_a_save_loses_no_checkpoint(toy, small_disk, tmp_path
 
     with during_step(5, fill), pytest.raises(EventcapError, match="step-00000006: No space left on device"):
         eventcap.run_pretraining(config, out)
-    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["last", "step-00000003"]
+    kept = sorted(path.name for path in (out / "checkpoints").iterdir())
+    assert kept == ["last", "step-00000000", "step-00000003"]  # step 0 may yet be the best
 
     (small_disk / "ballast").unlink()
     eventcap.run_pretraining(config, out)

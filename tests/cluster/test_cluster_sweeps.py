@@ -100,7 +100,7 @@ def test_two_trials_give_every_output_and_keep_to_loopback(namespace, toy, tmp_p
 @pytest.mark.slow
 def test_a_failed_trial_is_reported_and_spares_the_rest(namespace, toy, tmp_path):
     words = flags(tmp_path, small(toy, 6), command="finetune", space={"finetune.learning_rate": [1e30, 1e-3]})
-    output = finish(namespace, tmp_path, *words, "--parallel", 1)
+    output = finish(namespace, tmp_path, *words, "--parallel", 1, "--accept", "failed-trials")
     good, bad = results(tmp_path)
     assert (good["state"], bad["state"]) == ("finished", "failed")
     assert "is not finite" in bad["error"] and bad["error"] in output

@@ -117,7 +117,7 @@ def test_inspect_prints_json_alone(toy, pretrained, capsys):
         ("prepare nowhere.json --features {toy}/features.h5", "nowhere.json"),
         ("prepare {toy}/val.json --features nowhere.h5", "nowhere.h5"),
         ("prepare {toy}/val.json --features {toy}/val.json", "as HDF5"),
-        ("prepare {toy}/features.h5 --features {toy}/features.h5", "not JSON"),
+        ("prepare {toy}/features.h5 --features {toy}/features.h5", "is an HDF5 file"),
         ("prepare {toy}/val.json --features {toy}/features.h5 --split val", "no splits"),
         ("pretrain", "--train"),
         ("pretrain --train nowhere", "do not exist"),

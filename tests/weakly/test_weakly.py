@@ -325,7 +325,7 @@ def test_awkward_videos_train_and_align(tmp_path, capsys):
     assert math.isfinite(records(tmp_path / "run")[-1]["val_loss"])
     found = eventcap.align(model, shards, out=tmp_path / "aligned.json")
     assert [len(found[name]) for name in videos] == [3, 1, 0]
-    assert "knows no word of 1 captions" in capsys.readouterr().err
+    assert "knows no word of 1 caption," in capsys.readouterr().err
     eventcap.prepare(tmp_path / "aligned.json", features=tmp_path / "features.h5", out=tmp_path / "again")
 
 
