@@ -39,13 +39,18 @@ def test_given_spans_log_no_detection_score_unless_it_picks_the_model(captioned,
     names = last_validation(captioned, captioned, tmp_path / "new", finetune__task="captioning")
     assert {"cider", "corpus_cider"} <= names and not {"f1", "recall", "self_tiou"} & names
     by_f1 = last_validation(
-        captioned, captioned, tmp_path / "old", finetune__task="captioning", finetune__best_by="f1"
+        captioned,
+        captioned,
+        tmp_path / "old",
+        finetune__task="captioning",
+        finetune__best_by="f1",
+        accept=["val-overlap", "constant-score"],
     )
     assert by_f1 == names | {"f1"} and "the same at every step" in capsys.readouterr().err
 
 
 def test_times_alone_validate_detection(captioned, times, tmp_path, capsys):
-    names = last_validation(captioned, times, tmp_path / "run")
+    names = last_validation(captioned, times, tmp_path / "run", accept=["val-overlap"])
     assert "f1" in names and "cider" not in names and "only detection" in capsys.readouterr().err
     with pytest.raises(EventcapError, match="has no captions"):
         make_validator(Shards([times]), "captioning", FinetuneSettings())
