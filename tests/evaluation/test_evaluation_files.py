@@ -64,7 +64,7 @@ def test_only_clips_may_lack_times(write, content):
         ({"v": [EVENT | {"timestamp": [1, 2, 3]}]}, "a timestamp of video v should be"),
         ({"v": [EVENT | {"timestamp": [1, float("nan")]}]}, "a time in video v"),
         ({"v": [EVENT | {"confidence": "high"}]}, "a confidence in video v"),
-        ({"v": {"timestamps": [[1, 2]], "sentences": []}}, "video v has 1 timestamps but 0 sentences"),
+        ({"v": {"timestamps": [[1, 2]], "sentences": []}}, "video v has 1 timestamp but 0 sentences"),
     ],
 )
 def test_faults_name_the_file_and_the_video(write, content, message):
