@@ -69,6 +69,7 @@ def test_from_videos_to_captions(tmp_path, monkeypatch):
     main(["prepare", "train.json", "--features", "features.h5", "--out", "shards"])
 
     flags = ("--preset", "tiny", "--steps", 4, "--batch-size", 4, "--workers", 1, "--zero-stage", 2)
+    flags += ("--accept", "val-overlap")
     training = two_ranks("finetune.py", "--train", "shards", "--val", "shards", *flags, "--out", "run")
     assert {record["step"] for record in records(tmp_path / "run")} == {1, 2, 3, 4}
     assert "is deprecated" not in training.stderr
