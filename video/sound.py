@@ -20,6 +20,7 @@ Sound = NDArray[np.float32]  # mono samples at SAMPLE_RATE
 _GAP = 0.2  # a longer gap in a sound track, in seconds, is filled with silence
 _LONGEST_PICTURE = 60.0  # seconds
 _MAY_BE_LOST = 2  # packets, since a recording or a cut often starts and ends in the middle of one
+_LOUD = 0.05  # a level that is never taken for the background's
 _STEP = SAMPLE_RATE // 20  # loudness is measured over this many samples
 _PAUSE = 7  # steps
 _ASIDES = Disposition.comment | Disposition.visual_impaired | Disposition.descriptions
@@ -63,9 +64,9 @@ def quietest(sound: Sound, first: int, last: int) -> int:
 def loud_part(sound: Sound, start: float, end: float) -> Seconds:
     """A span without its ends that are as quiet as the sound's background. It is empty if all of it is."""
     levels, step = _levels(sound), _STEP / SAMPLE_RATE
-    times = np.flatnonzero(levels > max(2 * np.percentile(levels, 5), SILENCE)) * step
-    times = times[(times + step > start) & (times < end)]
-    return (max(start, float(times[0])), min(end, float(times[-1]) + step)) if len(times) else (start, start)
+    times = np.flatnonzero(levels > np.clip(1.5 * np.percentile(levels, 5), SILENCE, _LOUD)) * step
+    times = times[(times >= start) & (times < end - step / 2)]
+    return (float(times[0]), min(end, float(times[-1]) + step)) if len(times) else (start, start)
 
 
 def _levels(sound: Sound) -> Sound:

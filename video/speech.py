@@ -1,10 +1,14 @@
 """What is said in a video, and when: its sound, transcribed by Whisper (Radford et al. 2022)."""
 
+import math
 import re
 import zlib
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +34,8 @@ from eventcap.video.sound import SAMPLE_RATE, SILENCE, Sound, loud_part, quietes
 _WINDOW = 30 * SAMPLE_RATE  # Whisper hears this many samples at a time
 _SECONDS_PER_TIMESTAMP = 0.02
 _MAX_TOKENS = 224
-_MOST_LETTERS = 25  # that anyone speaks in a second
+_REACH = 1.0  # seconds by which a phrase may reach beyond the sound that its words attend to
+_FEWEST_LETTERS, _MOST_LETTERS = 2, 25  # that anyone speaks in a second
 # Below this probability of the likeliest language, Whisper tries a few, and its own confidence chooses.
 _SURE = 0.9
 _TRIED_LANGUAGES = 3
@@ -44,7 +49,14 @@ _MAX_COMPRESSION = 2.4
 _NOT_SPEECH = re.compile(r"\[.*?(\]|$)|\(.*?(\)|$)|\*.*?\*|[♪♫]")  # such as [Music] or (applause)
 _OTHER_CODES = {"nb": "no", "jv": "jw", "fil": "tl", "iw": "he"}  # of BCP 47, where Whisper's differ
 
-Tokens = list[tuple[int, float]]  # each with its log-probability
+
+class _Token(NamedTuple):
+    id: int
+    log_probability: float
+    time: float = 0.0  # in the window, of the sound that the decoder attended to
+
+
+Tokens = list[_Token]
 
 
 def language_code(language: str) -> str:
@@ -95,6 +107,10 @@ class Transcriber:
         settings.max_initial_timestamp_index = None  # it would stamp the first words within the first second
         ids = settings.lang_to_id if getattr(settings, "is_multilingual", False) else {}
         self._languages = {token.strip("<|>"): number for token, number in ids.items()}
+        settings.suppress_tokens = [
+            *(settings.suppress_tokens or ()),
+            *ids.values(),
+        ]  # one would end the text
         if self.language and self.language not in (self._languages or ["en"]):
             raise EventcapError(
                 f"{source} does not know {LANGUAGES[self.language].title()}. "
@@ -137,12 +153,12 @@ class Transcriber:
             shortest = 2 * _WINDOW // 3 if _is_repetitive(found.pop()) else _WINDOW // 6
             if not found and len(sound) > shortest:
                 return self._transcribe(sound[: quietest(sound, len(sound) // 3, 2 * len(sound) // 3)], votes)
-        if not (found := [phrase for phrase in found if _is_speech(phrase, sound)]):
+        if not (found := [phrase for phrase in _without_echoes(found) if _is_speech(phrase, sound)]):
             return [], len(sound)
         # Whisper often stops before the sound does, so what follows its last phrase is heard again.
         end = round(found[-1].end * SAMPLE_RATE)
-        heard = quietest(sound, max(end - SAMPLE_RATE // 2, SAMPLE_RATE // 2), end + SAMPLE_RATE // 2)
-        first, last = loud_part(sound, heard / SAMPLE_RATE, len(sound) / SAMPLE_RATE)
+        heard = quietest(sound, max(end - SAMPLE_RATE // 4, SAMPLE_RATE // 2), end + SAMPLE_RATE // 2)
+        first, last = loud_part(sound, max(heard, end) / SAMPLE_RATE, len(sound) / SAMPLE_RATE)
         return [_trimmed(phrase, sound) for phrase in found], heard if last - first > 0.3 else len(sound)
 
     @torch.inference_mode()
@@ -184,39 +200,59 @@ class Transcriber:
                 **{"task": "transcribe", "language": f"<|{language}|>"} if self._languages else {},
             )
         tokens = output.sequences[0, -len(output.scores) :].tolist()
+        times = self._times(encoded, output.sequences)[-len(tokens) :]
         return [
-            (token, float(scores[0].float().log_softmax(-1)[token]))
-            for token, scores in zip(tokens, output.scores, strict=True)
+            _Token(token, float(scores[0].float().log_softmax(-1)[token]), time)
+            for token, scores, time in zip(tokens, output.scores, times, strict=True)
         ]
+
+    def _times(self, encoded: Any, sequence: Tensor) -> list[float]:
+        """When each token after the first is spoken, by the attention heads that follow the sound, or NaN."""
+        model = self._model
+        if not (heads := getattr(model.generation_config, "alignment_heads", None)):
+            return [math.nan] * sequence.shape[1]
+        model.set_attn_implementation("eager")  # the fused one gives no weights
+        attentions = model.get_decoder()(
+            sequence[:, :-1], encoder_hidden_states=encoded[0], output_attentions=True, use_cache=False
+        ).cross_attentions
+        model.set_attn_implementation("sdpa")
+        weights = torch.stack([attentions[layer][0, head] for layer, head in heads]).mean(dim=0)
+        return (weights.argmax(dim=-1) * _SECONDS_PER_TIMESTAMP).tolist()
 
     def _phrases(self, tokens: Tokens, seconds: float) -> list[Prediction]:
         """Each run of words between two timestamps. A run that no timestamp closes lasts to the end."""
         phrases, start, words = [], 0.0, Tokens()
         closing = self._first_timestamp + round(seconds / _SECONDS_PER_TIMESTAMP)
-        for token, log_probability in [*tokens, (closing, 0.0)]:
-            if token < self._model.config.eos_token_id:
-                words.append((token, log_probability))
-            elif token >= self._first_timestamp:
-                time = min((token - self._first_timestamp) * _SECONDS_PER_TIMESTAMP, seconds)
+        for token in [*tokens, _Token(closing, 0.0)]:
+            if token.id < self._model.config.eos_token_id:
+                words.append(token)
+            elif token.id >= self._first_timestamp:
+                time = min((token.id - self._first_timestamp) * _SECONDS_PER_TIMESTAMP, seconds)
                 if words and time > start:
-                    ids, scores = zip(*words, strict=True)
-                    text = _NOT_SPEECH.sub(
-                        " ", self._processor.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
-                    )
-                    confidence = float(np.exp(np.mean(scores)))
-                    phrases.append(Prediction(start, time, " ".join(text.split()), confidence))
+                    phrases.append(self._phrase(words, start, time))
                 start, words = time, []
         return phrases
+
+    def _phrase(self, words: Tokens, start: float, end: float) -> Prediction:
+        decode = partial(self._processor.tokenizer.decode, clean_up_tokenization_spaces=False)
+        text = _NOT_SPEECH.sub(" ", decode([word.id for word in words]))
+        # Whisper's timestamps stretch a phrase over the music around it, so attention narrows them. That of
+        # the first token follows the timestamp, and that of punctuation goes anywhere.
+        times = [word.time for word in words[1:] if not re.fullmatch(r"[^\w\ufffd]+", decode([word.id]))]
+        if times and start < max(times) and min(times) < end:
+            start, end = max(start, min(times) - _REACH), min(end, max(times) + _REACH)
+        confidence = float(np.exp(np.mean([word.log_probability for word in words])))
+        return Prediction(start, end, " ".join(text.split()), confidence)
 
 
 def _plausibility(language_chance: float, tokens: Tokens) -> float:
     if len(tokens) == _MAX_TOKENS:  # a text that repeats itself is very sure of each token
         return np.log(language_chance) + _TEXT_WEIGHT * _MIN_LOG_PROBABILITY
-    return np.log(language_chance) + _TEXT_WEIGHT * np.mean([score for _, score in tokens])
+    return np.log(language_chance) + _TEXT_WEIGHT * np.mean([token.log_probability for token in tokens])
 
 
 def _trimmed(phrase: Prediction, sound: Sound) -> Prediction:
-    """Whisper stretches a phrase over the quiet around it. Under loud music, its times are all there is."""
+    """The phrase without the quiet around it, unless that leaves too little time to speak it."""
     start, end = loud_part(sound, phrase.start, phrase.end)
     return (
         replace(phrase, start=start, end=end)
@@ -225,11 +261,19 @@ def _trimmed(phrase: Prediction, sound: Sound) -> Prediction:
     )
 
 
+def _without_echoes(phrases: list[Prediction]) -> Iterator[Prediction]:
+    """Over music, Whisper may write one scrap again and again, far more slowly than anyone speaks."""
+    for sentence, group in groupby(phrases, lambda phrase: phrase.sentence):
+        run = list(group)
+        if len(run) < 3 or len(sentence) * len(run) > _FEWEST_LETTERS * (run[-1].end - run[0].start):
+            yield from run
+
+
 def _is_speech(phrase: Prediction, sound: Sound) -> bool:
-    samples = sound[int(phrase.start * SAMPLE_RATE) : int(phrase.end * SAMPLE_RATE)]
+    first, last = loud_part(sound, phrase.start, phrase.end)
     return bool(
         any(map(str.isalnum, phrase.sentence))
-        and np.abs(samples).max(initial=0) > SILENCE
+        and first < last
         and phrase.confidence >= np.exp(_MIN_LOG_PROBABILITY)
         # People repeat themselves too, as in a drill, but no faster than they can speak.
         and not (

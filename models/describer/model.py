@@ -17,6 +17,7 @@ from eventcap.core.store.contents import CONFIG_FILE
 from eventcap.core.types import Extraction, FeatureSpace, Prediction
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Features, Seconds, Span, to_seconds, to_span
+from eventcap.datasets.speech.phrases import overlapping
 from eventcap.models.change_points import change_points
 from eventcap.models.decoding.precision import choose_dtype
 from eventcap.models.decoding.settings import DecodingSettings
@@ -166,7 +167,7 @@ def spoken_during(span: Seconds, speech: Sequence[Prediction]) -> str:
     start, end = span
     return " ".join(
         phrase.sentence
-        for phrase in speech
+        for phrase in overlapping(speech, start, end)
         if min(end, phrase.end) - max(start, phrase.start) >= min(phrase.end - phrase.start, end - start) / 2
     )
 

@@ -7,10 +7,14 @@ import av
 import numpy as np
 import pytest
 from av.stream import Disposition
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 from video_cases import grey, write_video
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.refusals import accepting
+from eventcap.core.types import Prediction
+from eventcap.video import speech as transcription
 from eventcap.video.files import UnreadableVideo
 from eventcap.video.sound import SAMPLE_RATE, read_sound
 from eventcap.video.speech import Transcriber, language_code
@@ -95,6 +99,56 @@ def test_a_language_is_named_by_its_code_or_in_english():
     assert [language_code(each) for each in ("zh-Hans", "nb", "Haitian Creole")] == ["zh", "no", "ht"]
     with pytest.raises(EventcapError, match=r"--spoken-language xx is no language.* de "):
         Transcriber("some/whisper", language="xx")
+
+
+class Hasty(Transcriber):
+    """Hears each beep as a word that gives its level and length, and has Whisper's faults.
+
+    It stops after a few phrases, and starts each one where the one before ended.
+    """
+
+    def __init__(self, most):
+        self._most, self._languages = most, {}
+
+    def _decode(self, sound, votes):
+        self._sound = sound
+        return []
+
+    def _phrases(self, tokens, seconds):
+        beeps = np.flatnonzero(np.diff(np.abs(self._sound) > 0.05, prepend=False, append=False)).reshape(
+            -1, 2
+        )
+        phrases, start = [], 0.0
+        for first, last in beeps[: self._most]:
+            word = f"{abs(self._sound[first]):.2f} {(last - first) // 1600}"
+            phrases.append(Prediction(start, start := last / SAMPLE_RATE, word))
+        return phrases
+
+
+@settings(max_examples=10, phases=[Phase.generate])
+@given(
+    st.lists(st.tuples(st.integers(3, 250), st.integers(6, 60)), min_size=10, max_size=15), st.integers(1, 30)
+)
+def test_no_word_is_lost_cut_or_doubled_at_a_windows_edge_and_none_starts_early(tenths, most):
+    pieces, starts, words = [], [], []
+    for number, (pause, length) in enumerate(tenths):
+        pieces.append(np.zeros(1600 * pause, np.float32))
+        starts.append(sum(map(len, pieces)) / SAMPLE_RATE)
+        pieces.append(np.tile(np.float32([1, -1]) * (level := 0.1 + number / 100), 800 * length))
+        words.append(f"{level:.2f} {length}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transcription, "read_sound", lambda path: iter([*pieces, np.zeros(1600, np.float32)]))
+        phrases = Hasty(most)(None)
+    assert [phrase.sentence for phrase in phrases] == words
+    assert np.allclose([phrase.start for phrase in phrases], starts, atol=0.1)
+
+
+def test_a_scrap_that_fills_the_music_is_dropped_and_a_drill_is_not():
+    def repeated(sentence):
+        return [Prediction(start, start + 2, sentence) for start in range(0, 8, 2)]
+
+    drill = repeated("One, two, three, four.")
+    assert list(transcription._without_echoes(repeated("nd") + drill)) == drill
 
 
 @pytest.mark.real_data
