@@ -35,7 +35,12 @@ class Pretrained:
 
     @cached_property
     def checksum(self) -> str:
-        return weights_checksum(self.folder)
+        digest = hashlib.sha256()
+        weights = {*self.folder.glob("model*.safetensors"), *map(self.folder.joinpath, _shards(self.folder))}
+        for path in [self.folder / "config.json", *sorted(filter(Path.exists, weights))]:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def record(self) -> str:
         """The name to store, by which `find_pretrained` finds the same model again.
@@ -83,15 +88,6 @@ def find_pretrained(
             "Choose a whole transformers model with safetensors weights."
         )
     return found
-
-
-def weights_checksum(folder: Path) -> str:
-    digest = hashlib.sha256()
-    weights = {*folder.glob("model*.safetensors"), *map(folder.joinpath, _shards(folder))}
-    for path in [folder / "config.json", *sorted(filter(Path.exists, weights))]:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
 
 
 def load_weights(model_class: Any, folder: Path | None, optional: str | None = None, **options: Any) -> Any:
