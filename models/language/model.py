@@ -85,7 +85,7 @@ class LanguageModel(TrainedModel):
         with captioning_in(settings.precision, words.device, words.shape[1]):
             captions = iter(self.captioner.describe(rows, projection or 0, settings))
 
-        scores_spans = bool(self.detector and (network := self.detector.detector) and network.scorer)
+        scores_spans = bool(self.detector and (network := self.detector.detector) and network.module.scorer)
 
         def captioned(event: Prediction, video: VideoInput) -> Prediction:
             caption = next(captions)
