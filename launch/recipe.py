@@ -86,6 +86,7 @@ def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
                 config = config.model_copy(update={"concept_model": concepts, "train_concepts": False})
             models = [_train_for(each, jobs, config, target, out, overwrite) for each in jobs]
             world.on_leader(lambda: _merge_models(models, run.model))
+            world.on_leader(lambda: _check_result_files(config, out, overwrite))  # one may have come since
             scores = _score(target, job, run.model, out, overwrite)
             if tracker and scores:
                 tracker.sum_up({f"val_{name}": scores[name] for name in scores}, {}, [out / SCORES_FILE])

@@ -348,7 +348,7 @@ def test_a_model_that_never_saw_a_duration_takes_videos_whole(tmp_path, capsys):
     shards = make_shards(tmp_path, {name: {"sentences": ["a dog runs", "a man sits"]} for name in "ab"})
     task_for(weak(shards, fewest_captions=1)).save_model(tmp_path / "model")
     eventcap.align(tmp_path / "model", shards)
-    assert "2 videos have no duration" in capsys.readouterr().err
+    assert "times are shares of the length" in capsys.readouterr().err
     features = Shards([shards]).features(0)
     long, short = (Captioner.load(tmp_path / "model")(features, duration=each) for each in (1200, 12))
     assert [event.end for event in long] == pytest.approx([100 * event.end for event in short])
