@@ -160,7 +160,7 @@ def load_config(
     given = _read_file(Path(file)) if file is not None else {}
     sources = [os.fspath(each) for each in ([train] if isinstance(train, str | PathLike) else train)]
     chosen = {"train": sources or None, "val": val and os.fspath(val), "init": init, "preset": preset}
-    chosen["accept"] = accept or None
+    given |= {"accept": accept} if accept else {}
     given |= {key: value for key, value in chosen.items() if value is not None}
     given = _overridden(given, steps_over_epochs(settings or {}))
     run = None if out is None else Path(out)

@@ -38,7 +38,7 @@ from eventcap.training.settings import FREE_ON_RESUME
 # A resumed run may change these settings, since they do not affect what a step learns from.
 _FREE_ON_RESUME = FREE_ON_RESUME | {"meteor", "compile"}
 # These refusals stop a run from beginning. One that has begun, perhaps in an earlier release, can finish.
-_AT_THE_START = (
+_AT_THE_START: tuple[Case, ...] = (
     "val-overlap",
     "draft-references",
     "missing-speech",

@@ -75,4 +75,5 @@ def with_t5(t5, train, steps=4, **settings):
     """A quick config. The T5 is random, so it learns fast and its embeddings train too."""
     quick = {"language__learning_rate": 0.01, "language__train_embeddings": True, "language__max_tokens": 12}
     quick |= {"pretrain__precision": "float32", "finetune__precision": "float32"}  # alike on every CPU
+    quick["accept"] = ["val-overlap"]  # every set of stories numbers its videos from 0
     return tiny(train, steps, language_model=str(t5), **quick | settings)

@@ -20,7 +20,7 @@ def test_extra_losses_are_trained_and_validated(t5, stories, tmp_path, task):
         eventcap.Loss("rows", lambda outputs: outputs["token_logits"][:, 0, 0] * 0 + 1),
     ]
     val = story_shards(tmp_path, [CAPTIONS])
-    config = with_t5(t5, stories, 1, val=val, finetune__task=task, accept=["val-overlap"])
+    config = with_t5(t5, stories, 1, val=val, finetune__task=task)
     [record] = records(eventcap.run_finetuning(config, tmp_path / "run", losses=losses).parent)
     assert record["loss_roughness"] > 0 and record["val_loss_roughness"] > 0
     assert record["loss_rows"] == record["val_loss_rows"] == 1  # each is divided by the number of rows
