@@ -50,7 +50,7 @@ class FeatureSpace:
     name: str
     width: int
     extraction: Extraction | None = field(default=None, compare=False)  # None for features made elsewhere
-    hears: bool = False  # whether the last columns encode the speech; see datasets/speech/features.py
+    uses_speech: bool = False  # whether the last columns encode the speech; see datasets/speech/features.py
     transcriber: str | None = field(default=None, compare=False)  # the Whisper model that `extract` used
 
     def __str__(self) -> str:

@@ -144,14 +144,14 @@ class Scorer:
         return self._reference_words | words
 
 
-def rehearse_java(meteor: bool) -> None:
+def check_java(meteor: bool) -> None:
     """Check that Java works, before training relies on it. No Java at all is fine: scoring can do without."""
     if java := shutil.which("java"):
-        _rehearse(java, meteor)
+        _try_java(java, meteor)
 
 
 @cache
-def _rehearse(java: str, meteor: bool) -> None:
+def _try_java(java: str, meteor: bool) -> None:
     """METEOR is loaded whole, since its paraphrase table is what may be missing or not fit in memory."""
     try:
         tokenize([_SENTENCE], "ptb")

@@ -111,7 +111,7 @@ class LanguageCaptioning(Task[Rows]):
     def _rows_a_video(self, source: Source) -> NDArray[np.int64]:
         shards, captions = source.shards, source.shards.entries.captions
         if self._captioner.projection_for(source.space) is None and not (
-            self._captioner.hears and shards.has_speech
+            self._captioner.uses_speech and shards.has_speech
         ):
             return np.zeros_like(captions)  # the model would have nothing to go by
         return np.minimum(captions, _SENTENCES_AN_EPOCH) if shards.is_narrated else captions

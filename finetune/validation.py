@@ -13,7 +13,7 @@ from eventcap.evaluation.metrics.detection import DESCRIPTIVE_NAMES, DETECTION_N
 from eventcap.evaluation.metrics.java import INSTALL_JAVA, java_available
 from eventcap.evaluation.metrics.overlap import spans, tiou
 from eventcap.evaluation.references import References
-from eventcap.evaluation.scorer import Scorer, rehearse_java
+from eventcap.evaluation.scorer import Scorer, check_java
 from eventcap.finetune.settings import FinetuneSettings, Job
 from eventcap.inference.predict import predict_shards
 from eventcap.inference.predictor import Predictor
@@ -62,7 +62,7 @@ class Validator:
     def check_java(self) -> None:
         """Find a broken Java now, not at the first validation. All ranks call this, and the first runs it."""
         if self.scores_captions:
-            join_world().on_leader(lambda: rehearse_java(self._meteor))
+            join_world().on_leader(lambda: check_java(self._meteor))
 
     def scores(self, model: TrainedModel, world: World) -> dict[str, float]:
         predictions = predict_shards(Predictor(model), self._val, world, self._given_events)

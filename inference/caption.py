@@ -309,22 +309,22 @@ def _read_stored(
     # Shards may have been given a name of the user's own, so the extraction decides where there is one.
     expected = space_name(space.extraction) if space.extraction else space.name
     name = space_name(stored.extraction) if stored.extraction else None
-    if name not in (None, expected) and not (any_name or predictor.only_hears):
+    if name not in (None, expected) and not (any_name or predictor.uses_only_speech):
         raise EventcapError(
             f"{stored.path} holds features from '{name}', {mismatch} "
             "If the extractor is the same, pass --ignore-feature-space."
         )
     with ExitStack() as files:
-        transcripts = Transcripts([stored.path] if predictor.hears and stored.extraction else [], files)
+        transcripts = Transcripts([stored.path] if predictor.uses_speech and stored.extraction else [], files)
         transcribed = set(transcripts.ids)
         unheard = [video_id for video_id in stored.ids if video_id not in transcribed]
         holder = f"{name_some(unheard, 3)} in {stored.path}" if transcribed else str(stored.path)
         predictor.check_speech(not unheard, holder, "Extract it with --speech.")
         ids = [video_id for video_id in stored.ids if video_id in own]
         for video_id, features, duration in track(stored.read(ids, durations), "caption", len(ids)):
-            if features.shape[1] != space.width and not predictor.only_hears:
+            if features.shape[1] != space.width and not predictor.uses_only_speech:
                 raise EventcapError(f"{stored.path} holds features of width {features.shape[1]}, {mismatch}")
-            if name != expected and not predictor.only_hears:
+            if name != expected and not predictor.uses_only_speech:
                 predictor.check_features(features, f"{video_id} in {stored.path}")
             speech = transcripts.read(video_id) if video_id in transcribed else ()
             yield video_id, VideoInput(features, duration, speech=speech)

@@ -88,7 +88,7 @@ class Captioner:
             duration: The seconds that an array covers.
             span: The start and end of one event to describe, in place of detecting events.
             clip: The video is trimmed, and is described as one event.
-            speech: The transcript, as [{"start": 1.5, "end": 4, "text": "..."}], for a model that hears.
+            speech: The transcript, as [{"start": 1.5, "end": 4, "text": "..."}], if the model uses speech.
                 By default, a video file is transcribed.
         """
         check_span(span, clip)
@@ -130,12 +130,12 @@ class Captioner:
         if duration is None or not 0 < duration < math.inf:
             raise EventcapError(f"An array needs a duration in seconds, above 0, not {duration}.")
         predictor.check_speech(speech is not None, "an array", "Give `speech`, which is [] for silence.")
-        if pipeline.transcriber and speech is None and not predictor.hears:
+        if pipeline.transcriber and speech is None and not predictor.uses_speech:
             raise EventcapError("An array has no sound. Give a video file, or load without speech.")
         if (array := np.asarray(video)).size and array.shape[3:] == (3,) and array.dtype == np.uint8:
             return replace(pipeline.read_frames(array, duration), speech=speech or ())
         return VideoInput(
-            array if predictor.only_hears else self._checked(array), duration, speech=speech or ()
+            array if predictor.uses_only_speech else self._checked(array), duration, speech=speech or ()
         )
 
     def _checked(self, features: NDArray[Any]) -> Features:

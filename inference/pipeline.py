@@ -82,12 +82,12 @@ class Pipeline:
             folder = find_model(Path(model))
             predictor = Predictor(load_model(folder, default_device()), settings, str(model))
             predictor.require("caption")
-            if predictor.hears:
+            if predictor.uses_speech:
                 whisper = str(transcriber or predictor.feature_spaces[0].transcriber or DEFAULT_TRANSCRIBER)
                 return cls(predictor, [folder], backbone, whisper, spoken_language)
             if asks_for_speech:
                 raise EventcapError(
-                    f"{asks_for_speech} is for a model that hears, and {model} was trained without speech."
+                    f"{asks_for_speech} is for a model that uses speech, and {model} was trained without it."
                 )
             return cls(predictor, [folder], backbone)
 
@@ -109,7 +109,7 @@ class Pipeline:
     def read_file(
         self, path: Path, on_progress: OnProgress | None = None, speech: Speech | None = None
     ) -> VideoInput:
-        """Decode a video for the model. If the model hears, `speech` is transcribed unless given."""
+        """Decode a video for the model. If the model uses speech, `speech` is transcribed unless given."""
         features, duration = self._extractor.from_file(path, on_progress)
         pictures = partial(SampledVideo, path, self._extractor.extraction.frame_rate)
         if speech is None:
@@ -150,7 +150,7 @@ class Pipeline:
     def _extractor(self) -> Extractor:
         """The backbone and the frame rate that the model's features come from."""
         name, space = self.predictor.name, self.predictor.feature_spaces[0]
-        if self.predictor.only_hears:
+        if self.predictor.uses_only_speech:
             return Extractor(COLOURS, 1.0)  # the model ignores the features, but decoding gives the duration
         if (wanted := space.extraction) is None:
             raise EventcapError(

@@ -47,11 +47,11 @@ class Predictor:
         return [without_speech(space) for space in self.model.feature_spaces]
 
     @property
-    def hears(self) -> bool:
-        return self.model.feature_spaces[0].hears
+    def uses_speech(self) -> bool:
+        return self.model.feature_spaces[0].uses_speech
 
     @property
-    def only_hears(self) -> bool:
+    def uses_only_speech(self) -> bool:
         return self.feature_spaces == [NO_FEATURES]
 
     def require(self, ability: Ability, instead: str = "Pass --clip") -> None:
@@ -70,17 +70,17 @@ class Predictor:
     def space_of(self, shards: Shards, any_name: bool) -> FeatureSpace:
         """The model's feature space that the shards are in. With `any_name`, only their width must agree."""
         self.check_speech(shards.has_transcripts, shards.label, "Prepare it with --speech.")
-        if self.only_hears:
+        if self.uses_only_speech:
             return NO_FEATURES
         return match_space(
             shards.stored_space, self.feature_spaces, shards.label, f"the model {self.name}", any_name
         )
 
     def check_speech(self, has_speech: bool, holder: str, remedy: str) -> None:
-        """Refuse data without any transcript, if the model hears. An empty transcript is one of silence."""
-        if self.only_hears and not has_speech:
+        """Refuse data without any transcript, if the model uses speech. An empty transcript means silence."""
+        if self.uses_only_speech and not has_speech:
             raise EventcapError(f"{self.name} reads only speech, and {holder} has none. {remedy}")
-        if self.hears and not has_speech:
+        if self.uses_speech and not has_speech:
             fault = f"{self.name} also reads speech, and {holder} has none, so it would count as silent."
             refuse("missing-speech", fault, remedy)
 
@@ -150,10 +150,10 @@ class Predictor:
     def _with_speech(
         self, videos: Sequence[VideoInput], space: FeatureSpace
     ) -> tuple[Sequence[VideoInput], FeatureSpace]:
-        """For a model that hears, lay each video's speech on its features, as training did."""
-        if not self.hears:
+        """For a model that uses speech, lay each video's speech on its features, as training did."""
+        if not self.uses_speech:
             return videos, space
-        if self.only_hears:
+        if self.uses_only_speech:
             videos, space = (
                 [replace(each, features=blank_rows(each.duration)) for each in videos],
                 NO_FEATURES,

@@ -45,7 +45,7 @@ class Video(BaseModel):
     spans: list[list[float]] | None = None  # describe these spans, as `predict --given-events`
     windows: bool | None = None  # whether a long video goes through windows, as `predict --windows`
     feature_space: str | None = None  # for a model that reads several; by default its main one
-    speech: list[Phrase] | None = None  # what is said, which a model that hears needs; [] for silence
+    speech: list[Phrase] | None = None  # what is said, which a model that uses speech needs; [] for silence
     accept: list[str] | None = None  # refusals to override, as `predict --accept`
 
     @field_validator("features", "spans", mode="before")
@@ -88,7 +88,7 @@ class ServedModel:
             features=features if space.width else None,
             duration=10,
             clip=predictor.model.abilities == {"caption"} or None,
-            speech=[Phrase(start=1, end=4, text="Now add the onions.")] if predictor.hears else None,
+            speech=[Phrase(start=1, end=4, text="Now add the onions.")] if predictor.uses_speech else None,
         )
 
     def __call__(self, videos: list[Video]) -> list[Captions]:
@@ -128,7 +128,7 @@ def _checked(predictor: Predictor, video: Video, space: FeatureSpace) -> VideoIn
     given = video.clip or video.spans is not None
     predictor.require("caption" if given else "detect", instead='Give "spans", or "clip": true')
     spans = None if video.spans is None else [_span(each, video.duration) for each in video.spans]
-    if video.speech and not predictor.hears:
+    if video.speech and not predictor.uses_speech:
         raise EventcapError('the model was trained without speech. Leave out "speech".')
     if video.speech is None and space == NO_FEATURES:
         raise EventcapError('there is nothing to describe. Give "speech".')

@@ -82,14 +82,14 @@ class _Start:
         self._frame_spaces = [space for space in spaces if space.width]
 
     def model(self, captioner: LanguageCaptioner, detector: UedvcModel | None) -> LanguageModel:
-        hears = captioner.hears or bool(detector and detector.feature_spaces[0].hears)
+        uses_speech = captioner.uses_speech or bool(detector and detector.feature_spaces[0].uses_speech)
         spaces = detector.feature_spaces if detector else captioner.frame_spaces or (NO_FEATURES,)
-        if not detector and hears and with_speech(NO_FEATURES) in self._train.feature_spaces:
+        if not detector and uses_speech and with_speech(NO_FEATURES) in self._train.feature_spaces:
             spaces = (*spaces, NO_FEATURES)
         transcriber = next(
             filter(None, (s.transcriber for s in (*self._train.feature_spaces, *spaces))), None
         )
-        fitted = with_speech if hears else without_speech
+        fitted = with_speech if uses_speech else without_speech
         return LanguageModel(
             captioner=captioner,
             detector=detector,
@@ -117,8 +117,8 @@ class _Start:
         config, settings = self._config, self._config.language
         self._train.require_captions()
         spaces = [] if settings.reads == "speech" else self._frame_spaces
-        hears = settings.reads != "frames" and self._train.hears
-        if not (spaces or hears):
+        uses_speech = settings.reads != "frames" and self._train.uses_speech
+        if not (spaces or uses_speech):
             missing, flag = (
                 ("speech", "--speech") if settings.reads == "speech" else ("features", "--features")
             )
@@ -136,7 +136,9 @@ class _Start:
         network = LanguageNetwork(pretrained, [self._projection(start, space) for space in spaces])
         if self._captioner:
             network.context, network.scale = start.network.context, start.network.scale
-        return replace(start, network=network, settings=settings, frame_spaces=tuple(spaces), hears=hears)
+        return replace(
+            start, network=network, settings=settings, frame_spaces=tuple(spaces), uses_speech=uses_speech
+        )
 
     def kept_captioner(self) -> LanguageCaptioner:
         if self._captioner is None:
@@ -154,7 +156,7 @@ class _Start:
             self._match(space, start, "To teach the model new features, pass --new-feature-space.")
         folders = [source.shards for source in self._train.sources if without_speech(source.space) == space]
         mean, std = feature_statistics(
-            [each.hearing(False) for each in folders], self._config.model.max_frames
+            [each.with_speech_features(False) for each in folders], self._config.model.max_frames
         )
         projection = FrameProjection(space.width, start.network.context.shape[1])
         projection.mean.copy_(torch.from_numpy(mean))

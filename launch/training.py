@@ -206,7 +206,7 @@ def open_data(config: Config) -> Data:
     )
     if not config.language_model:
         train.require_input()
-    val = Shards([config.val]).hearing(train.hears) if config.val else None
+    val = Shards([config.val]).with_speech_features(train.uses_speech) if config.val else None
     if val:
         match_space(
             val.feature_space, train.feature_spaces, val.label, train.label, config.ignore_feature_space

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from eventcap.core.console import record_messages_in
-from eventcap.core.distributed.lifeline import hold_lifeline
+from eventcap.core.distributed.parent_pipe import watch_parent_pipe
 from eventcap.launch.config import Config
 from eventcap.launch.exit_status import exit_status
 from eventcap.launch.recipe import run_recipe
@@ -17,7 +17,7 @@ from eventcap.tune.trial import Trial
 
 
 def main() -> None:
-    request = json.loads(hold_lifeline())
+    request = json.loads(watch_parent_pipe())
     trial = Trial.model_validate(request["trial"])
     record_messages_in(trial.messages)
     with suppress(OSError):  # this node may lack the folder, and the config's paths are absolute anyway

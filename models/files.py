@@ -12,11 +12,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from eventcap.core.errors import EventcapError, counted
+from eventcap.core.migrations import current_version
 from eventcap.core.settings import Settings
 from eventcap.core.tensor_files import write_tensors
 from eventcap.datasets.sampling.mixture import Mixture
-
-FORMAT_VERSION = 2
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -54,7 +53,7 @@ def external_data(trained_on: Sequence[TrainingSet]) -> dict[str, Any]:
 class ModelConfig(Settings):
     """The config.json of a model folder. Each method adds its own fields."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = current_version("model")
     method: str
     # Format 1 has neither of the fields below.
     trained_on: tuple[TrainingSet, ...] = ()

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.errors import EventcapError
 from eventcap.core.files import json_bytes, read_json
+from eventcap.core.migrations import migrated
 from eventcap.core.outputs import new_folder
 from eventcap.core.store.addresses import is_address
 from eventcap.core.store.contents import CONFIG_FILE, file_checksum, replaceable_files
@@ -14,7 +15,7 @@ from eventcap.core.types import AnyPath
 from eventcap.models.concept_tagger import ConceptModel
 from eventcap.models.describer.model import Describer
 from eventcap.models.ecsl.model import EcslModel
-from eventcap.models.files import FORMAT_VERSION, ModelConfig, TrainingSet
+from eventcap.models.files import ModelConfig, TrainingSet
 from eventcap.models.language.captioner import LanguageCaptioner
 from eventcap.models.language.model import LanguageModel
 from eventcap.models.protocol import TrainedModel
@@ -108,6 +109,6 @@ def read_config(folder: Path) -> tuple[dict[str, Any], ModelConfig]:
         raise EventcapError(
             f"{folder} is a model of transformers, not of eventcap. To caption with it, use --describer."
         )
-    check_format_version(content, FORMAT_VERSION, file)
+    content = migrated("model", content, file)
     common = {name: value for name, value in content.items() if name in ModelConfig.model_fields}
     return content, ModelConfig.parse(common, file)

@@ -31,7 +31,7 @@ def training_statistics(model: TrainedModel, space: FeatureSpace) -> tuple[Featu
 def _standardizer(model: TrainedModel | None, space: FeatureSpace) -> Standardizing | None:
     match model:
         case UedvcModel() if network := model.detector or model.captioner:
-            heard = with_speech(space) if network.feature_spaces[0].hears else space
+            heard = with_speech(space) if network.feature_spaces[0].uses_speech else space
             return network.module.video.input(network.input_for(heard))
         case LanguageModel():
             if (number := model.captioner.projection_for(space)) is None:

@@ -199,7 +199,7 @@ class Engine:
         counts = [sum(batch.targets[name] for batch in batches) for name in batches[0].targets]
         targets = self._world.total(torch.tensor(counts)).clamp(min=1)
         self._task.module.train()
-        self._task.begin_step(self._world, partial(self._rehearse, step, batches))
+        self._task.begin_step(self._world, partial(self._no_grad_pass, step, batches))
         shares = []
         for number, batch in zip(self._plan.micro_batches, batches, strict=True):
             self._seed_dropout(step, number)
@@ -254,10 +254,10 @@ class Engine:
         if self._world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _rehearse(
+    def _no_grad_pass(
         self, step: int, batches: Sequence[Batch[Any]], function: Callable[[Any], Result]
     ) -> list[Result]:
-        """The `Rehearsal` that a task is offered before each step."""
+        """The `NoGradPass` that a task is offered before each step."""
         if len(batches) == 1:  # ZeRO 3 would gather the weights for nothing
             return []
         results, device = [], self._world.device

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
 from eventcap.core.tensors import send
-from eventcap.training.task import Batch, CaptionPair, ForwardPass, Inputs, ParameterGroup, Rehearsal, Task
+from eventcap.training.task import Batch, CaptionPair, ForwardPass, Inputs, NoGradPass, ParameterGroup, Task
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class WithLosses(Task[Inputs]):
     def layers(self) -> list[nn.Module]:
         return self._task.layers()
 
-    def begin_step(self, world: World, rehearse: Rehearsal[Inputs]) -> None:
-        self._task.begin_step(world, rehearse)
+    def begin_step(self, world: World, no_grad_pass: NoGradPass[Inputs]) -> None:
+        self._task.begin_step(world, no_grad_pass)
 
     def finish_step(self, world: World) -> dict[str, float]:
         return self._task.finish_step(world)

@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 _Given = TypeVar("_Given", covariant=True)
 
 
-class Rehearsal(Protocol[_Given]):
+class NoGradPass(Protocol[_Given]):
     def __call__(self, function: Callable[[_Given], Result], /) -> list[Result]:
         """Apply `function`, without gradients, to each of this rank's micro-batches after the first.
 
@@ -80,10 +80,10 @@ class Task(ABC, Generic[Inputs]):
     def batch(self, step: int, rows: range) -> Batch[Inputs]:
         """The given rows of a step's global batch: a pure function of its arguments. Steps count from 0."""
 
-    def begin_step(self, world: World, rehearse: Rehearsal[Inputs]) -> None:
+    def begin_step(self, world: World, no_grad_pass: NoGradPass[Inputs]) -> None:
         """All ranks call this before a training step, and then `loss` on each micro-batch in order.
 
-        A loss that compares rows across micro-batches can call `rehearse` here to preview the later ones.
+        A loss that compares rows across micro-batches can call `no_grad_pass` here to preview the later ones.
         """
 
     @abstractmethod

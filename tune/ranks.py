@@ -13,7 +13,7 @@ from pathlib import Path
 
 from eventcap.core.console import recorded
 from eventcap.core.distributed.environment import MEETING_FILE
-from eventcap.core.distributed.lifeline import start_on_lifeline
+from eventcap.core.distributed.parent_pipe import start_with_parent_pipe
 from eventcap.tune.trial import Trial
 
 _SECONDS_TO_REPORT_ERRORS = 5
@@ -31,7 +31,7 @@ class Ranks:
         shared = {"WORLD_SIZE": str(count), "LOCAL_SIZE": str(count), MEETING_FILE: f"{self._meeting.name}/f"}
         with trial.log.open("ab") as log:
             self._processes = [
-                start_on_lifeline(
+                start_with_parent_pipe(
                     [sys.executable, "-P", "-m", module],
                     json.dumps(request),
                     log,

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from eventcap.core.console import record, record_messages_in
-from eventcap.core.distributed.lifeline import hold_lifeline
+from eventcap.core.distributed.parent_pipe import watch_parent_pipe
 from eventcap.core.errors import EventcapError
 from eventcap.tune.trial import Plan
 
@@ -28,7 +28,7 @@ _SECONDS_TO_CONNECT = 10
 def main() -> None:
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_PATH
     scratch = Path(tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp"))
-    plan = Plan.model_validate_json(hold_lifeline(lambda: _clean_up(scratch)))
+    plan = Plan.model_validate_json(watch_parent_pipe(lambda: _clean_up(scratch)))
     record_messages_in(plan.messages)
     status = 1
     try:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from eventcap.core.console import recorded, say, warn
-from eventcap.core.distributed.lifeline import start_on_lifeline
+from eventcap.core.distributed.parent_pipe import start_with_parent_pipe
 from eventcap.core.distributed.stopping import stop_requests
 from eventcap.core.errors import EventcapError, RunStopped, counted, name_some
 from eventcap.core.files import json_bytes
@@ -89,7 +89,7 @@ def _drive(plan: Plan, minutes: float | None, on_change: Callable[[Trial], objec
     watcher, cause = _Watcher(plan, on_change), None
     with plan.log.open("wb") as log:
         command = [sys.executable, "-P", "-m", ray_driver.__name__]
-        driver = start_on_lifeline(command, plan.model_dump_json(), log, os.environ)
+        driver = start_with_parent_pipe(command, plan.model_dump_json(), log, os.environ)
     try:
         while driver.poll() is None:
             if cause is None and (cause := stop_requests.cause(minutes)):

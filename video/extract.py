@@ -115,7 +115,7 @@ def extract(
     with (
         accepting(accept),
         working_on(
-            out, mine, settings, overwrite=overwrite, precious=True, inputs=inputs, hints=hints
+            out, mine, settings, overwrite=overwrite, keep_partial_work=True, inputs=inputs, hints=hints
         ) as work,
     ):
         features = FeatureFile(out, extraction, overwrite)

@@ -33,7 +33,7 @@ class GlobalBatch:
     """The pairs of one training step, from all ranks."""
 
     def __init__(self, world: World, later: Sequence[Pairs]) -> None:
-        """`later` holds the pairs of this rank's micro-batches after the first, from a rehearsal."""
+        """`later` holds the pairs of this rank's micro-batches after the first, without gradients."""
         self._world, self._later = world, later
         self._micro_batches: list[Pairs] = []
         self._place = world.rank * (1 + len(later))  # the index of this rank's next micro-batch
@@ -41,7 +41,7 @@ class GlobalBatch:
     def others(self, own: Pairs) -> list[Pairs]:
         """The pairs of all other micro-batches. Call this once for each micro-batch, in order.
 
-        The ranks exchange their pairs during their first micro-batch, which therefore needs no rehearsal.
+        The ranks exchange their pairs during their first micro-batch, which therefore needs no such pass.
         """
         if not self._micro_batches:
             ranks = self._world.gather([pairs.on_host() for pairs in (own, *self._later)])

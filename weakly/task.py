@@ -22,7 +22,7 @@ from eventcap.models.ecsl.localiser import Match
 from eventcap.models.ecsl.network import Videos
 from eventcap.models.ecsl.predict import place_sentences, regroup
 from eventcap.models.folder import save_model
-from eventcap.training.task import Batch, CaptionPair, ForwardPass, Rehearsal, Task
+from eventcap.training.task import Batch, CaptionPair, ForwardPass, NoGradPass, Task
 from eventcap.weakly.losses import concept_weights
 from eventcap.weakly.negatives import GlobalBatch, Pairs
 from eventcap.weakly.new_model import new_model
@@ -92,8 +92,8 @@ class WeakSupervision(Task[UntimedRows]):
         batch = self._batch(drawn, warming_up=step < round(settings.whole_video_warmup * settings.steps))
         return replace(batch, source=self._data.train.logged_name(source))
 
-    def begin_step(self, world: World, rehearse: Rehearsal[UntimedRows]) -> None:
-        self._global_batch = GlobalBatch(world, rehearse(self._pairs))
+    def begin_step(self, world: World, no_grad_pass: NoGradPass[UntimedRows]) -> None:
+        self._global_batch = GlobalBatch(world, no_grad_pass(self._pairs))
 
     def forward(self, inputs: UntimedRows) -> ForwardPass:
         network = self._network
@@ -173,7 +173,7 @@ class WeakSupervision(Task[UntimedRows]):
         )
 
     def _pairs(self, inputs: UntimedRows) -> Pairs:
-        """Rehearse the embeddings that `forward` will compute, with the same dropout."""
+        """Preview the embeddings that `forward` will compute, with the same dropout."""
         network, states = self._network, None
         videos = network.encode(inputs.features)
         if network.settings.word_features != "embedding":  # the others depend on the chosen proposal

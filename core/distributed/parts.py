@@ -95,9 +95,9 @@ class Work:
             _clear(self._root)
         return True
 
-    def _start(self, plan: dict[str, Any], overwrite: bool, precious: bool) -> None:
+    def _start(self, plan: dict[str, Any], overwrite: bool, keep_partial_work: bool) -> None:
         with FileLock(self._root / _TURN):
-            self._make_way(plan, overwrite, precious)
+            self._make_way(plan, overwrite, keep_partial_work)
             try:
                 self._lock.acquire()
             except Timeout:
@@ -107,7 +107,7 @@ class Work:
             self.folder.mkdir(exist_ok=True)
             self.folder.with_suffix(".done").unlink(missing_ok=True)
 
-    def _make_way(self, plan: dict[str, Any], overwrite: bool, precious: bool) -> None:
+    def _make_way(self, plan: dict[str, Any], overwrite: bool, keep_partial_work: bool) -> None:
         """Delete work that was done with other settings, or refuse to."""
         if (earlier := _read_plan(self._root)) is None:
             return
@@ -116,7 +116,7 @@ class Work:
         differing = (name for name in names if earlier.get(name) != plan.get(name))
         if not (changed := name_some(name for name in differing if name not in ("format_version", _HINTS))):
             return
-        lone = earlier["parts"] == plan["parts"] == 1 and not precious
+        lone = earlier["parts"] == plan["parts"] == 1 and not keep_partial_work
         running, has_results = _is_running(self._root), _has_results(self._root)
         if running and lone:
             raise self._in_use()
@@ -154,7 +154,7 @@ def working_on(
     *,
     is_folder: bool = False,
     overwrite: bool = False,
-    precious: bool = False,
+    keep_partial_work: bool = False,
     inputs: str = "",
     hints: Mapping[str, object] | None = None,
 ) -> Iterator[Work]:
@@ -162,7 +162,7 @@ def working_on(
 
     `settings` holds, as JSON, everything that decides the result, under names that a user would know. Work
     that was done with other settings is never mixed in: it is refused, or deleted with `overwrite`. A lone
-    process simply starts again, and may run beside another, unless its work is `precious`.
+    process simply starts again, and may run beside another, unless `keep_partial_work` is set.
 
     `inputs` is for commands whose work stays valid when videos are added. It is a digest of the list of
     videos, and a part counts as done only for the list that it was given. `unfinished_hints` gives
@@ -178,14 +178,14 @@ def working_on(
             work = Work(out, root, part, inputs)
             cleanup.callback(work._stop)
             try:
-                work._start(plan, overwrite, precious)
+                work._start(plan, overwrite, keep_partial_work)
             except _InUse:
-                if part.count > 1 or precious:
+                if part.count > 1 or keep_partial_work:
                     raise
                 # Both write the whole output, and the later one's stays. This one's work cannot be resumed.
                 beside = tempfile.TemporaryDirectory(".partial", ".", root.parent, ignore_cleanup_errors=True)
                 work = Work(out, Path(cleanup.enter_context(beside)), part, inputs)
-                work._start(plan, overwrite, precious)
+                work._start(plan, overwrite, keep_partial_work)
             yield work
     except OSError as error:
         raise EventcapError(f"Cannot write {out}: {error.strerror or error}.") from None
@@ -196,7 +196,7 @@ def require_settings_of_parts(out: Path, settings: Mapping[str, object], overwri
     if earlier := _read_plan(root := _work_folder(out, is_folder=False)):
         work = Work(out, root, Part(), "")
         with FileLock(root / _TURN):
-            work._make_way(_plan(earlier["parts"], settings), overwrite, precious=True)
+            work._make_way(_plan(earlier["parts"], settings), overwrite, keep_partial_work=True)
         work._stop()
 
 

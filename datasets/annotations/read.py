@@ -14,7 +14,7 @@ from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.refusals import refuse
 from eventcap.core.types import Annotations
-from eventcap.datasets.annotations.doubts import Ambiguous, unused_fields
+from eventcap.datasets.annotations.ambiguities import Ambiguous, unused_fields
 from eventcap.datasets.annotations.fields import Located, find_records
 from eventcap.datasets.annotations.layout import Layout, built_in_layouts, names_in, plain, read_layout
 from eventcap.datasets.annotations.names import SUBTITLE_SUFFIXES, split_language
@@ -239,8 +239,8 @@ class _Reader:
         found = Located(find_records(batch.content, layout), layout, in_folder)
         try:
             videos = read_batch(batch, found, file_id, self._request.predictions)
-        except Ambiguous as doubt:
-            raise doubt.with_advice(found) from None
+        except Ambiguous as ambiguity:
+            raise ambiguity.with_advice(found) from None
         if found.only_starts:
             self._say_once("The events have starts and no ends, so each lasts until the next one starts.")
         is_own_table = not (found.nested or found.keyed or layout.when or self._request.predictions)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.types import Event
-from eventcap.datasets.annotations import doubts
+from eventcap.datasets.annotations import ambiguities
 from eventcap.datasets.annotations.fields import LISTS, Located, is_filled
 from eventcap.datasets.annotations.layout import Layout, Record, plain
 from eventcap.datasets.annotations.record import RawVideo, merge_pieces, with_ends
@@ -23,10 +23,10 @@ _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNOR
 
 def read_batch(batch: Batch, found: Located, file_id: str | None, predictions: bool) -> list[RawVideo]:
     """The videos of one batch. `file_id` is the id of a video that its record does not name."""
-    doubts.check_unused(found)
+    ambiguities.check_unused(found)
     rows = list(_read_records(batch, found, file_id, predictions))
-    doubts.check_frames(found, rows)
-    doubts.check_durations(found, rows)
+    ambiguities.check_frames(found, rows)
+    ambiguities.check_durations(found, rows)
     pieces = defaultdict(list)
     for row in rows:
         pieces[row.id].append(row)

@@ -34,7 +34,7 @@ def match_space(
         remedy = "If the extractor is the same, pass --ignore-feature-space."
     elif with_speech(space) not in map(with_speech, known):
         remedy = "Prepare the shards from the same extractor's features."
-    elif space.hears:
+    elif space.uses_speech:
         remedy = "To train without the speech, pass --set use_speech=false."
     else:
         remedy = "Prepare the shards with --speech."

@@ -48,8 +48,8 @@ class Mixture:
         """
         self.sources: list[Source] = []
         opened = [Shards([location]) for location in locations]
-        self.hears = use_speech and any(shards.has_speech for shards in opened)
-        opened = [shards.hearing(self.hears) for shards in opened]
+        self.uses_speech = use_speech and any(shards.has_speech for shards in opened)
+        opened = [shards.with_speech_features(self.uses_speech) for shards in opened]
         for number, name in enumerate(_short_names([shards.label for shards in opened])):
             shards, own = opened[number], opened[number].feature_space
             space = find_space(own, self.feature_spaces, any_name) or own

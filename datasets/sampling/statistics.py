@@ -15,7 +15,7 @@ _ANY_DURATION = 1e9  # seconds; without known durations, no video counts as long
 
 def feature_statistics(folders: Sequence[Shards], max_frames: int) -> tuple[Features, Features]:
     """`mean_and_std` of the sampled videos. Shards store it for the presets' numbers of frames."""
-    if folders[0].feature_space.hears:  # the shards store the speech as text, and no statistics of it
+    if folders[0].feature_space.uses_speech:  # the shards store the speech as text, and no statistics of it
         visual = folders[0].stored_space.width
         return mean_and_std(sample_frames(folders, max_frames), split_at=[visual] if visual else ())
     moments = RunningMoments()

@@ -8,8 +8,9 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.errors import EventcapError
 from eventcap.core.files import parse_json
+from eventcap.core.migrations import current_version, migrated
 from eventcap.core.settings import Settings
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.shards.storage import Folder, LocalFolder, StoredFile
@@ -18,7 +19,6 @@ MANIFEST_FILE = "manifest.json"
 INDEX_FILE = "index.jsonl"
 TABLE_FILE = "table.bin"
 SUMMARY_FILE = "summary.json"
-FORMAT_VERSION = 2
 
 _MOST_BYTES = 10**8
 # The name of each kind of file that `prepare` writes, then a line break and the file's first bytes.
@@ -37,7 +37,7 @@ class Shard(StoredFile):
 
 
 class Manifest(Settings):
-    format_version: int = FORMAT_VERSION
+    format_version: int = current_version("shards")
     feature_space: FeatureSpace
     videos: NonNegativeInt
     events: NonNegativeInt
@@ -70,10 +70,7 @@ def read_manifest(folder: Folder) -> Manifest:
         )
     folder.stream(MANIFEST_FILE, receive)
     content = parse_json(received.getvalue().decode(errors="replace"), where)
-    check_format_version(content, FORMAT_VERSION, where)
-    if "index" in content:  # format 1 has a single index
-        content["indexes"] = [content.pop("index")]
-    return Manifest.parse(content, where)
+    return Manifest.parse(migrated("shards", content, where), where)
 
 
 def shard_files(folder: Path) -> list[Path]:

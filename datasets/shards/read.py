@@ -96,10 +96,10 @@ class Shards:
     def has_timed_events(self) -> bool:
         return bool(((self.entries.events > 0) & ~self.entries.clip).any())
 
-    def hearing(self, hears: bool) -> Self:
+    def with_speech_features(self, wanted: bool = True) -> Self:
         """The same shards, whose `features` end in columns for the speech, or do not."""
         shards = copy.copy(self)
-        shards.feature_space = with_speech(self.stored_space) if hears else self.stored_space
+        shards.feature_space = with_speech(self.stored_space) if wanted else self.stored_space
         return shards
 
     @property
@@ -163,7 +163,7 @@ class Shards:
 
     def features(self, index: int) -> Features:
         """What a network trains on. A narrated video's speech is its target, so that video sounds silent."""
-        if not self.feature_space.hears:
+        if not self.feature_space.uses_speech:
             return self.stored_features(index)
         first = self.references(index)[0]
         return hear(self.stored_features(index), () if first.narrated else first.speech, first.video.duration)

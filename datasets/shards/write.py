@@ -16,6 +16,7 @@ from webdataset import TarWriter
 
 from eventcap.core.distributed.journal import Journal, read_journal
 from eventcap.core.files import json_bytes
+from eventcap.core.migrations import current_version, migrated
 from eventcap.core.settings import Settings
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.frames import Features
@@ -38,6 +39,7 @@ class Sample(NamedTuple):
 class WrittenShard(Settings):
     """A shard's record in the journal. The attachment is its videos' part of the table."""
 
+    format_version: int = current_version("shard record")
     shard: Shard
     index_size: int  # the bytes of the part's index, up to and including this shard's lines
     feature_space: FeatureSpace
@@ -47,7 +49,7 @@ class WrittenShard(Settings):
 
 def written_shards(folder: Path) -> Iterator[tuple[WrittenShard, Entries]]:
     for record, table in read_journal(folder):
-        written = WrittenShard.parse(record, folder)
+        written = WrittenShard.parse(migrated("shard record", {"format_version": 1} | record, folder), folder)
         yield written, Entries.from_bytes(table, written.shard.videos)
 
 

@@ -1,4 +1,4 @@
-"""Speech as further columns of a video's features, which is how a detector hears.
+"""Speech as further columns of a video's features, which is how a detector uses speech.
 
 A phrase becomes a random projection of its bag of words (feature hashing), laid on the rows during which it
 is spoken. That needs no weights, so shards store only text, and a model needs no download to hear.
@@ -27,17 +27,17 @@ _MOST_BLANK_ROWS = 20_000
 
 def with_speech(space: FeatureSpace) -> FeatureSpace:
     """The feature space of what `hear` returns."""
-    if space.hears:
+    if space.uses_speech:
         return space
-    return replace(space, name=space.name + _SUFFIX, width=space.width + SPEECH_WIDTH, hears=True)
+    return replace(space, name=space.name + _SUFFIX, width=space.width + SPEECH_WIDTH, uses_speech=True)
 
 
 def without_speech(space: FeatureSpace) -> FeatureSpace:
     """The feature space of the visual columns alone."""
-    if not space.hears:
+    if not space.uses_speech:
         return space
     return replace(
-        space, name=space.name.removesuffix(_SUFFIX), width=space.width - SPEECH_WIDTH, hears=False
+        space, name=space.name.removesuffix(_SUFFIX), width=space.width - SPEECH_WIDTH, uses_speech=False
     )
 
 

@@ -35,7 +35,7 @@ class CaptionerConfig(Settings):
     name: str
     settings: LanguageSettings
     frame_spaces: list[FeatureSpace]
-    hears: bool
+    uses_speech: bool
     transformers: dict[str, Any]  # the pretrained model's own config.json
 
 
@@ -46,7 +46,7 @@ class LanguageCaptioner:
     tokenizer: Subwords
     settings: LanguageSettings
     frame_spaces: tuple[FeatureSpace, ...] = ()  # one for each of the network's projections
-    hears: bool = False
+    uses_speech: bool = False
 
     def projection_for(self, space: FeatureSpace) -> int | None:
         """The number of the projection that reads these features, or None if their frames are not read."""
@@ -56,7 +56,9 @@ class LanguageCaptioner:
     def row(self, features: Features | None, speech: Speech, span: Seconds, duration: float) -> Row:
         """The input for one event. `features` are the whole video's, without the columns of its speech."""
         frames = None if features is None else event_frames(features, span, duration, self.settings.frames)
-        return Row(frames, event_prompt(speech if self.hears else (), span, self.tokenizer, self.settings))
+        return Row(
+            frames, event_prompt(speech if self.uses_speech else (), span, self.tokenizer, self.settings)
+        )
 
     @torch.no_grad()
     def describe(self, rows: Sequence[Row], projection: int, settings: DecodingSettings) -> list[Description]:
@@ -115,7 +117,7 @@ class LanguageCaptioner:
             name=self.name,
             settings=self.settings,
             frame_spaces=list(self.frame_spaces),
-            hears=self.hears,
+            uses_speech=self.uses_speech,
             transformers=_public(self.network.pretrained.config.to_dict()),
         )
 
@@ -135,7 +137,12 @@ class LanguageCaptioner:
                 raise ValueError(f"the network has no place for {name_some(unused, 2)}")
         tokenizer = Subwords.load(stem, config.eos_token_id, config.vocab_size)
         return cls(
-            stored.name, network.eval(), tokenizer, stored.settings, tuple(stored.frame_spaces), stored.hears
+            stored.name,
+            network.eval(),
+            tokenizer,
+            stored.settings,
+            tuple(stored.frame_spaces),
+            stored.uses_speech,
         )
 
     def rebuilt(self, settings: LanguageSettings) -> Any:

@@ -104,7 +104,7 @@ class LanguageModel(TrainedModel):
         if not videos:
             return []
         assert self.detector is not None
-        if not self.detector.feature_spaces[0].hears:  # it was trained before the captioner, without speech
+        if not self.detector.feature_spaces[0].uses_speech:  # only the captioner was trained with speech
             space = without_speech(space)
             videos = [replace(video, features=video.features[:, : space.width]) for video in videos]
         return self.detector.predict(videos, settings, space)
@@ -115,7 +115,7 @@ class LanguageModel(TrainedModel):
             "preset": self.preset,
             "language_model": captioner.name,
             "parameters": count_parameters(captioner.network),
-            "reads": ["frames"] * bool(captioner.frame_spaces) + ["speech"] * captioner.hears,
+            "reads": ["frames"] * bool(captioner.frame_spaces) + ["speech"] * captioner.uses_speech,
             "settings": captioner.settings.model_dump(),
             "detector": self.detector.describe() if self.detector else None,
         }

@@ -131,7 +131,7 @@ def test_a_setting_that_a_plan_of_version_1_lacks_is_not_compared(tmp_path):
 def test_a_lone_process_starts_again_with_other_settings(tmp_path):
     run(tmp_path / "out", Part(), finish=False)
     with pytest.raises(EventcapError, match="differs in: model"):
-        run(tmp_path / "out", Part(), model="b", precious=True)
+        run(tmp_path / "out", Part(), model="b", keep_partial_work=True)
     assert run(tmp_path / "out", Part(), model="b")
     assert (tmp_path / "out").read_text() == "b1"
 

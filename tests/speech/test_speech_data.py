@@ -60,7 +60,7 @@ def test_shards_store_speech_as_text_and_a_video_may_lack_speech_or_features(tmp
     shards = Shards([out])
     assert not shards.features(0).any()
     assert np.array_equal(shards.features(1), features["v_a"].astype(np.float16))
-    heard = shards.hearing(True)
+    heard = shards.with_speech_features(True)
     assert heard.features(1).shape == (10, heard.feature_space.width)
     assert heard.features(1)[:, -2].tolist() == [0, 1, 0, 0, 1, 1, 0, 0, 0, 0]
     assert not heard.features(2)[:, 6:].any()
@@ -70,7 +70,7 @@ def test_narration_becomes_events_that_a_detector_cannot_hear_and_no_one_is_scor
     speech = write_json(tmp_path / "s.json", {"a": PHRASES})
     features = write_hdf5(tmp_path / "f.h5", random_features(["a"]))
     out = eventcap.prepare(features=features, speech=speech, out=tmp_path / "s", accept=["missing-durations"])
-    shards = Shards([out]).hearing(True)
+    shards = Shards([out]).with_speech_features(True)
     [reference] = shards.references(0)
     assert reference.video.events == tuple(Event(start, end, (text,)) for start, end, text in SPOKEN)
     assert shards.is_narrated and shards.annotations()[0]["a"].events == ()

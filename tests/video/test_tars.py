@@ -261,7 +261,7 @@ def test_subtitles_are_narration_where_a_video_has_speech(tmp_path):
     speech = write_json(tmp_path / "s.json", dict.fromkeys(["heard", "bare", "titled"], phrases))
     tar = write_tar(tmp_path / "0.tar", members)
     out = eventcap.prepare(features=tar, speech=speech, out=tmp_path / "s", accept=["missing-durations"])
-    shards = Shards([out]).hearing(True)
+    shards = Shards([out]).with_speech_features(True)
     [heard], [silent], [bare], [titled] = shards.all_references()
     assert heard.narrated and not shards.features(0)[:, shards.stored_space.width :].any()
     assert heard.video.events == bare.video.events == (Event(1, 3, ("Add the salt.",)),)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 
-def start_on_lifeline(
+def start_with_parent_pipe(
     command: Sequence[str], request: str, log: BinaryIO, env: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
     """Start a child and send it the one-line `request`. Its own session shields the child from Ctrl-C."""
@@ -26,7 +26,7 @@ def start_on_lifeline(
     return child
 
 
-def hold_lifeline(last_act: Callable[[], None] = lambda: None) -> str:
+def watch_parent_pipe(last_act: Callable[[], None] = lambda: None) -> str:
     """In the child: return the parent's request, and from now on exit as soon as the parent does."""
 
     def watch() -> None:
