@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from eventcap.core.console import say, warn
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
+from eventcap.core.refusals import refuse
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.spaces import find_space, match_space
 from eventcap.datasets.sampling.mixture import Data, Mixture
@@ -32,6 +33,7 @@ from eventcap.pretrain.task import Pretraining
 from eventcap.training.task import Task
 
 _CAPTIONS_CHECKED = 2_000  # for characters that the language model cannot write
+_FEW = 0.05  # the share of them that may have a stray one, such as an emoji
 
 
 def language_pretraining(config: Config, data: Data) -> SideBySide:
@@ -175,9 +177,10 @@ class _Start:
         if not (lacking := [text for text in captions if not captioner.tokenizer.can_write(text)]):
             return
         fault = (
-            f"{captioner.name} lacks characters of {len(lacking):,} of the first {len(captions):,} captions "
+            f"{captioner.name} lacks characters of {len(lacking):,} of {counted(len(captions), 'caption')} checked "
             f"in {self._train.label}, such as {lacking[0]!r:.60}"
         )
-        if 2 * len(lacking) > len(captions):
-            raise EventcapError(f"{fault}. Give --language-model a model of their language.")
-        warn(f"{fault}. It learns them without those characters.")
+        if len(lacking) > _FEW * len(captions):
+            refuse("unwritable-captions", f"{fault}.", "Give --language-model a model of their language.")
+        else:
+            warn(f"{fault}. It learns them without those characters.")

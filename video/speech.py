@@ -35,9 +35,10 @@ _WINDOW = 30 * SAMPLE_RATE  # Whisper hears this many samples at a time
 _SECONDS_PER_TIMESTAMP = 0.02
 _MAX_TOKENS = 224
 _REACH = 1.0  # seconds by which a phrase may reach beyond the sound that its words attend to
-_FEWEST_LETTERS, _MOST_LETTERS = 2, 25  # that anyone speaks in a second
-# Below this probability of the likeliest language, Whisper tries a few, and its own confidence chooses.
-_SURE = 0.9
+_FEWEST_LETTERS, _MOST_LETTERS = 6, 25  # that anyone speaks in a second
+# If the likeliest language's probability lies between these, Whisper tries a few, and its confidence chooses.
+# Below them the sound is often music, where the surest text would be an invented one.
+_GUESS, _SURE = 0.5, 0.9
 _TRIED_LANGUAGES = 3
 _LEAST_LANGUAGE = 0.03
 _TEXT_WEIGHT = 10  # of the tokens' mean log-probability, against the language's own
@@ -104,7 +105,6 @@ class Transcriber:
             no_timestamps = self._model.generation_config.no_timestamps_token_id
             self._no_speech, self._first_timestamp = no_timestamps - 1, no_timestamps + 1
         settings = self._model.generation_config
-        settings.max_initial_timestamp_index = None  # it would stamp the first words within the first second
         ids = settings.lang_to_id if getattr(settings, "is_multilingual", False) else {}
         self._languages = {token.strip("<|>"): number for token, number in ids.items()}
         settings.suppress_tokens = [
@@ -179,7 +179,7 @@ class Transcriber:
         if chances.max() < _SURE:
             chances = votes / votes.sum()
         likeliest = sorted(zip(chances.tolist(), self._languages, strict=True), reverse=True)
-        if likeliest[0][0] >= _SURE or likeliest[1][0] < _LEAST_LANGUAGE:
+        if not _GUESS <= likeliest[0][0] < _SURE or likeliest[1][0] < _LEAST_LANGUAGE:
             return self._generate(encoded, likeliest[0][1])
         tried = [
             (chance, self._generate(encoded, code))

@@ -38,7 +38,9 @@ def run(tmp_path_factory, t5, stories):
     """`train`, from a copy of the T5 that is then deleted, so that every test shows the model to be whole."""
     folder = tmp_path_factory.mktemp("language")
     copy, val = shutil.copytree(t5, folder / "tiny-t5"), story_shards(folder, [CAPTIONS])
-    eventcap.run_recipe(with_t5(copy, stories, 80, val=val, pretrain__steps=2), folder / "run")
+    eventcap.run_recipe(
+        with_t5(copy, stories, 80, val=val, pretrain__steps=2, accept=["val-overlap"]), folder / "run"
+    )
     shutil.rmtree(copy)
     return folder / "run"
 
@@ -155,7 +157,9 @@ def test_narration_pretraining_cannot_copy_its_target(t5, tmp_path):
 
 def test_train_pretrains_on_narration_and_fine_tunes_on_annotations(t5, stories, tmp_path):
     _, features, speech = write_stories(tmp_path, permutations(CAPTIONS))
-    narrated = eventcap.prepare(features=features, speech=speech, out=tmp_path / "narrated")
+    narrated = eventcap.prepare(
+        features=features, speech=speech, out=tmp_path / "narrated", accept=["missing-durations"]
+    )
     model = eventcap.run_recipe(with_t5(t5, [narrated, stories], 2), tmp_path / "run")
     assert [each.name for each in load_model(model).trained_on] == ["narrated", "shards"]
     assert str(narrated) not in (tmp_path / "run/finetune/config.yaml").read_text()
@@ -190,6 +194,8 @@ def test_the_commands_take_speech_and_plan_a_sweep_of_the_language_model(t5, tmp
     flags = [
         "--train",
         shards,
+        "--accept",
+        "val-overlap",
         "--val",
         shards,
         "--preset",
@@ -283,7 +289,15 @@ def losses(run):
 @pytest.mark.slow
 def test_two_ranks_at_zero_3_learn_what_one_process_does(t5, stories, tmp_path):
     val = story_shards(tmp_path, [CAPTIONS])  # one video, so that one rank validates while the other waits
-    config = with_t5(t5, stories, 4, val=val, finetune__micro_batch_size=2, finetune__validate_every=2)
+    config = with_t5(
+        t5,
+        stories,
+        4,
+        val=val,
+        accept=["val-overlap"],
+        finetune__micro_batch_size=2,
+        finetune__validate_every=2,
+    )
     eventcap.run_finetuning(config, tmp_path / "one")
     flags = [
         "--zero-stage",
