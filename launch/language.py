@@ -177,8 +177,8 @@ class _Start:
         if not (lacking := [text for text in captions if not captioner.tokenizer.can_write(text)]):
             return
         fault = (
-            f"{captioner.name} lacks characters of {len(lacking):,} of {counted(len(captions), 'caption')} checked "
-            f"in {self._train.label}, such as {lacking[0]!r:.60}"
+            f"{captioner.name} lacks characters of {len(lacking):,} of {counted(len(captions), 'caption')} "
+            f"checked in {self._train.label}, such as {lacking[0]!r:.60}"
         )
         if len(lacking) > _FEW * len(captions):
             refuse("unwritable-captions", f"{fault}.", "Give --language-model a model of their language.")

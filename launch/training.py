@@ -39,6 +39,7 @@ from eventcap.training.settings import FREE_ON_RESUME
 _FREE_ON_RESUME = FREE_ON_RESUME | {"meteor", "compile"}
 # These refusals stop a run from beginning. One that has begun, perhaps in an earlier release, can finish.
 _AT_THE_START: tuple[Case, ...] = (
+    "unwritable-captions",
     "val-overlap",
     "draft-references",
     "missing-speech",

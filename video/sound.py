@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import av
 import numpy as np
@@ -92,7 +93,7 @@ def _frames(path: Path) -> Iterator[tuple[av.AudioFrame, float | None, float]]:
                 shown += min(float((packet.duration or 0) * (packet.time_base or 0)), _LONGEST_PICTURE)
                 continue
             try:
-                frames = packet.decode()
+                frames = cast(list[av.AudioFrame], packet.decode())
             except av.FFmpegError:
                 bad += 1
                 continue
