@@ -1,11 +1,16 @@
-"""Getting a batch from the host to the device, without making the host wait for the device."""
+"""Moving tensors: to the device without making the host wait for it, and to a safetensors file."""
 
+import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -111,3 +116,16 @@ class Standardizing(nn.Module):
 
     def standardize(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.std
+
+
+def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
+    """Write straight from the tensors. Making bytes of them first would hold the GIL, stalling training."""
+    file.touch()
+    mode = file.stat().st_mode  # safetensors makes its files private, whatever the umask
+    try:
+        safetensors.torch.save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file)
+    except safetensors.SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))
+        raise OSError(os.strerror(int(code[1])) if code else str(error)) from None
+    with suppress(OSError):  # some file systems have no permissions to set
+        file.chmod(mode)

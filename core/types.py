@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 AnyPath = str | PathLike[str]
+Precision = Literal["float32", "bf16", "fp16"]
+InferencePrecision = Literal["auto", "float32", "bf16"]
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from eventcap.core.errors import EventcapError
+from eventcap.core.precision import FIRST_SCALE_POWER, SMALLEST_SCALE, STEPS_TO_DOUBLE_SCALE
 from eventcap.core.settings import flatten, nest
-from eventcap.training.precision import FIRST_SCALE_POWER, SMALLEST_SCALE, STEPS_TO_DOUBLE_SCALE
+from eventcap.core.types import Precision
 from eventcap.training.settings import LoopSettings
 
 # The keys that a user may set, which tune memory, traffic and logs. DeepSpeed ignores misspelt keys, and
@@ -27,7 +28,7 @@ _TUNABLE = (
     "steps_per_print",
     "wall_clock_breakdown",
 )
-_OF_REDUCTION = (
+_REDUCTION_KEYS = (
     "communication_data_type",
     "gradient_predivide_factor",
     "prescale_gradients",
@@ -76,8 +77,13 @@ def implied_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in implied.items() if value is not None}
 
 
-def disables_bf16(config: dict[str, Any]) -> bool:
-    return _given(config).get("bf16.enabled") is False
+def asked_precision(config: dict[str, Any]) -> tuple[Precision, str] | None:
+    """What a user's config makes of `--precision auto`, and the reason. It overrides `choose_precision`."""
+    if asked := implied_settings(config).get("precision"):
+        return asked, "the DeepSpeed config enables it"
+    if _given(config).get("bf16.enabled") is False:
+        return "float32", "the DeepSpeed config disables bf16"
+    return None
 
 
 def sets_micro_batches(config: dict[str, Any]) -> bool:
@@ -91,11 +97,11 @@ def sets_micro_batches(config: dict[str, Any]) -> bool:
 def tunes_reduction(config: dict[str, Any]) -> bool:
     """Whether a user's config says how gradients are to be reduced, which only DeepSpeed's own code obeys."""
     given = _given(config)
-    return given.get("zero_optimization.overlap_comm") is False or any(map(given.get, _OF_REDUCTION))
+    return given.get("zero_optimization.overlap_comm") is False or any(map(given.get, _REDUCTION_KEYS))
 
 
 def _half_precision(settings: LoopSettings) -> dict[str, tuple[object, str]]:
-    """Describe precision.py's behaviour in DeepSpeed's keys, only to check a user's config against it."""
+    """Describe core/precision.py's behaviour in DeepSpeed's keys, to check a user's config against it."""
     scaling = {
         "loss_scale": 0,
         "initial_scale_power": FIRST_SCALE_POWER,

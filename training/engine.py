@@ -14,53 +14,21 @@ from torch import Tensor, nn
 
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.precision import has_fast_bf16
+from eventcap.core.precision import (
+    SMALLEST_SCALE,
+    LossScale,
+    choose_precision,
+    computing_in,
+    has_fast_bf16,
+    is_wide,
+)
+from eventcap.core.types import Precision
 from eventcap.training import zero
-from eventcap.training.deepspeed_config import deepspeed_config, tunes_reduction
-from eventcap.training.layers import GatheredLayer, gathering, layer_by_layer
-from eventcap.training.micro_batches import USUAL_MOST_ROWS
-from eventcap.training.precision import SMALLEST_SCALE, LossScale, computing_in
-from eventcap.training.precision_choice import choose_precision, is_wide
+from eventcap.training.deepspeed_config import asked_precision, tunes_reduction
+from eventcap.training.loader import BatchPlan
 from eventcap.training.reduction import Reduction
-from eventcap.training.settings import LoopSettings, Precision
+from eventcap.training.settings import LoopSettings
 from eventcap.training.task import Batch, ParameterGroup, Result, Task
-
-
-@dataclass(frozen=True)
-class BatchPlan:
-    """How a global batch is cut into micro-batches, and which of them are this rank's."""
-
-    micro_batch_size: int
-    micro_batches: range  # the indices of this rank's micro-batches in the global batch
-    deepspeed_config: dict[str, Any]  # a config that agrees with these sizes
-
-    @classmethod
-    def make(
-        cls,
-        settings: LoopSettings,
-        world: World,
-        earlier_size: int | None = None,
-        most_rows: int = USUAL_MOST_ROWS,
-    ) -> "BatchPlan":
-        """Plan the batch. A resumed run keeps its `earlier_size` if it can, since dropout depends on it."""
-        share, left_over = divmod(settings.batch_size, world.size)
-        if left_over:
-            raise EventcapError(
-                f"--batch-size {settings.batch_size} must be a multiple of the {world.size} ranks."
-            )
-        choices = (earlier_size, *range(min(most_rows, share), 0, -1))
-        size = settings.micro_batch_size or next(size for size in choices if size and share % size == 0)
-        if share % size:
-            raise EventcapError(
-                f"--batch-size {settings.batch_size} must be a multiple of --micro-batch-size {size} "
-                f"times the number of ranks, {world.size}."
-            )
-        config = deepspeed_config(settings, size, share // size)
-        return cls(size, world.share(settings.batch_size // size), config)
-
-    def rows(self) -> list[range]:
-        size = self.micro_batch_size
-        return [range(number * size, (number + 1) * size) for number in self.micro_batches]
 
 
 @dataclass(frozen=True)
@@ -105,7 +73,7 @@ def _definite_precision(settings: LoopSettings, network: nn.Module, world: World
     if settings.precision != "auto":
         return settings.precision
     fast = all(world.gather(has_fast_bf16(world.device)))
-    return choose_precision(settings, world.device, fast, is_wide(network))[0]
+    return (asked_precision(settings.deepspeed) or choose_precision(world.device, fast, is_wide(network)))[0]
 
 
 class _Objective(nn.Module):
@@ -119,8 +87,8 @@ class _Objective(nn.Module):
     def __init__(self, weights: dict[str, nn.Parameter], layers: Sequence[nn.Module]) -> None:
         super().__init__()
         self._layers = [layer for layer in layers if any(w.requires_grad for w in layer.parameters())]
-        self.stand_ins = nn.ModuleList(map(GatheredLayer, self._layers))
-        in_layers = set(self.stand_ins.parameters())
+        self.proxies = nn.ModuleList(map(zero.GatheredLayer, self._layers))
+        in_layers = set(self.proxies.parameters())
         for name, weight in weights.items():
             if weight not in in_layers:
                 self.register_parameter(name.replace(".", "/"), weight)
@@ -132,7 +100,7 @@ class _Objective(nn.Module):
         """
         weights = self.parameters(recurse=False)  # a layer's weights all get gradients anyway
         zero_term = torch.cat([w.flatten()[:0] for w in weights]).sum() if reach_all else 0
-        with gathering(self._layers, self.stand_ins):
+        with zero.gathering(self._layers, self.proxies):
             return loss() + zero_term
 
 
@@ -155,7 +123,7 @@ class Engine:
         self._optimizer = torch.optim.AdamW(groups, lr=0, weight_decay=settings.weight_decay, fused=True)
         objective = _Objective(self._weights, task.layers() if settings.zero_stage == 3 else [])
         outside_layers = sum(weight.numel() for weight in objective.parameters(recurse=False))
-        config = layer_by_layer(plan.deepspeed_config, objective.stand_ins, outside_layers)
+        config = zero.layer_by_layer(plan.deepspeed_config, objective.proxies, outside_layers)
         try:
             self._engine, *_ = zero.start_deepspeed(world).initialize(
                 model=objective, optimizer=self._optimizer, config=config

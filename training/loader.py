@@ -1,23 +1,95 @@
-"""Feeding a rank its micro-batches, from worker processes if it has any."""
+"""A rank's micro-batches: choosing their size, and loading them, in worker processes if it has any."""
 
 import gc
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from eventcap.core.distributed.environment import cores_of_rank
 from eventcap.core.distributed.stopping import shielding_children
-from eventcap.core.errors import EventcapError
+from eventcap.core.distributed.world import World
+from eventcap.core.errors import EventcapError, counted
 from eventcap.core.memory import keep_freed_memory
+from eventcap.training.deepspeed_config import deepspeed_config, sets_micro_batches
+from eventcap.training.settings import LoopSettings
 from eventcap.training.task import Batch, Task
 
+_USUAL_MOST_ROWS = 32  # on a CPU, more rows are no faster
+_USABLE_SHARE = 0.8  # of a GPU's memory; the rest is for the allocator's gaps, CUDA and NCCL
+_STATE_BYTES_A_WEIGHT = 20  # the weight, its gradient, the gradient's copy for other ranks, and two moments
+# A row's activations grow with the network. These estimates are about twice what `base` takes in float32.
+_ROW_BYTES_A_WEIGHT = 4
+_LEAST_ROW_BYTES = 2**26
 _MOST_CHOSEN_WORKERS = 8
 # A forked worker inherits the task. Python 3.14's default, forkserver, would pickle it with its network,
 # which fails at ZeRO 2 and 3. Other systems keep their default, since forking is unsafe there.
 _START_METHOD = "fork" if sys.platform == "linux" else None
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """How a global batch is cut into micro-batches, and which of them are this rank's."""
+
+    micro_batch_size: int
+    micro_batches: range  # the indices of this rank's micro-batches in the global batch
+    deepspeed_config: dict[str, Any]  # a config that agrees with these sizes
+
+    @classmethod
+    def make(
+        cls,
+        settings: LoopSettings,
+        world: World,
+        earlier_size: int | None = None,
+        most_rows: int = _USUAL_MOST_ROWS,
+    ) -> "BatchPlan":
+        """Plan the batch. A resumed run keeps its `earlier_size` if it can, since dropout depends on it."""
+        share, left_over = divmod(settings.batch_size, world.size)
+        if left_over:
+            raise EventcapError(
+                f"--batch-size {settings.batch_size} must be a multiple of the {world.size} ranks."
+            )
+        choices = (earlier_size, *range(min(most_rows, share), 0, -1))
+        size = settings.micro_batch_size or next(size for size in choices if size and share % size == 0)
+        if share % size:
+            raise EventcapError(
+                f"--batch-size {settings.batch_size} must be a multiple of --micro-batch-size {size} "
+                f"times the number of ranks, {world.size}."
+            )
+        config = deepspeed_config(settings, size, share // size)
+        return cls(size, world.share(settings.batch_size // size), config)
+
+    def rows(self) -> list[range]:
+        size = self.micro_batch_size
+        return [range(number * size, (number + 1) * size) for number in self.micro_batches]
+
+
+def most_rows(network: nn.Module, settings: LoopSettings, world: World) -> int:
+    """The most rows that are expected to fit the smallest of the ranks' GPUs. All ranks call this."""
+    # The sizes in a user's DeepSpeed config are checked before the network exists, against the usual limit.
+    if world.device.type != "cuda" or sets_micro_batches(settings.deepspeed):
+        return _USUAL_MOST_ROWS
+    # The total memory is used and not the free memory, so that the same command repeats its losses.
+    memory = min(world.gather(torch.cuda.get_device_properties(world.device).total_memory))
+    weights = sum(weight.numel() for weight in network.parameters())
+    room = _USABLE_SHARE * memory - _STATE_BYTES_A_WEIGHT * weights
+    return max(1, int(room // max(_ROW_BYTES_A_WEIGHT * weights, _LEAST_ROW_BYTES)))
+
+
+@contextmanager
+def explaining_full_memory(micro_batch_size: int) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise EventcapError(
+            f"The GPU ran out of memory, with micro-batches of {counted(micro_batch_size, 'row')}. "
+            "Pass a smaller --micro-batch-size or a higher --zero-stage, and the run resumes."
+        ) from None
 
 
 class _Steps(Dataset[Any]):
@@ -32,7 +104,7 @@ class _Steps(Dataset[Any]):
 
 
 def choose_workers(device: torch.device) -> int:
-    """One for each core that the rank itself leaves free. On a CPU, the network uses them all."""
+    """One worker for each core that the rank leaves free. On a CPU the network leaves none free."""
     return min(_MOST_CHOSEN_WORKERS, max(1, cores_of_rank() - 1)) if device.type == "cuda" else 0
 
 
@@ -52,7 +124,7 @@ def load_steps(
     )
     # A batch makes many small objects. Each full collection that they set off would walk all the
     # libraries' objects too, for a fifth of a second, and in a worker would copy their pages.
-    gc.collect()  # or an earlier stage's engine, which is garbage by now, would be frozen too
+    gc.collect()  # collect first, or an earlier stage's engine would be frozen too and never freed
     gc.freeze()
     with shielding_children():
         loaded = iter(loader)

@@ -13,12 +13,11 @@ from eventcap.core.console import say, warn
 from eventcap.core.distributed.stopping import stop_requests
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError, RunStopped, counted
-from eventcap.core.precision import has_fast_bf16
+from eventcap.core.memory import steady_memory
+from eventcap.core.precision import has_fast_bf16, matrix_rate, using_tf32
 from eventcap.training.checkpoints import Checkpoints, RunState
-from eventcap.training.engine import BatchPlan, Engine, OptimizerState, learning_rate
-from eventcap.training.loader import load_steps
-from eventcap.training.micro_batches import explaining_full_memory, most_rows
-from eventcap.training.precision import matrix_rate, steady_memory, using_tf32
+from eventcap.training.engine import Engine, OptimizerState, learning_rate
+from eventcap.training.loader import BatchPlan, explaining_full_memory, load_steps, most_rows
 from eventcap.training.reporter import Record, Report, reporting
 from eventcap.training.run_folder import START, RunFolder
 from eventcap.training.saving import Saver
@@ -45,17 +44,17 @@ def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, s
         using_tf32(world.device),
         restoring_linear(),
     ):
-        job = _Job(task, settings, run, world, seed, progress)
-        with reporting(run, job.state.step, settings, world) as report:
-            job.train(report)
-        job.engine.release()
+        trainer = _Trainer(task, settings, run, world, seed, progress)
+        with reporting(run, trainer.state.step, settings, world) as report:
+            trainer.train(report)
+        trainer.engine.release()
 
-    if job.out_of_patience and job.state.step < settings.steps:
+    if trainer.out_of_patience and trainer.state.step < settings.steps:
         say(
-            f"Stopped early at step {job.state.step} of {settings.steps}, since validation {task.best_by} "
-            f"has not improved. To train on, raise --patience from {settings.patience}."
+            f"Stopped early at step {trainer.state.step} of {settings.steps}, since validation "
+            f"{task.best_by} has not improved. To train on, raise --patience from {settings.patience}."
         )
-    best = job.state.best_step
+    best = trainer.state.best_step
     if best == 0:
         start = "the model that it started from" if run.identity.get("init") else "an untrained network"
         warn(
@@ -71,8 +70,8 @@ def require_validation(settings: LoopSettings, has_validation: bool) -> None:
         raise EventcapError("--patience stops a run by its validation scores. Pass --val SHARDS.")
 
 
-class _Job:
-    """One stretch of a run: from its newest checkpoint to its end, or to a stop."""
+class _Trainer:
+    """Trains a run from its newest checkpoint to its end, or to a stop."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """Reporting a run's progress to metrics.jsonl, to MLflow and to the terminal."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -13,7 +13,6 @@ from eventcap.core.console import progress_bar, say
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import RunStopped
 from eventcap.core.numbers import format_score
-from eventcap.training.pace import Pace
 from eventcap.training.run_folder import START, RunFolder
 from eventcap.training.settings import LoopSettings
 from eventcap.training.task import CaptionPair
@@ -26,6 +25,44 @@ _VIDEOS_SHOWN = 4  # the terminal shows the first event of each, and MLflow gets
 Record = dict[str, Any]
 Report = Callable[[Record, Sequence[CaptionPair]], None]
 _stage: ContextVar[tuple[str | None, int]] = ContextVar("stage", default=(None, 0))
+
+
+class Pace:
+    """The speed of training and the time that is left, with saves and validations counted.
+
+    It averages over the whole job, since a window of recent steps would mostly miss the rare long ones.
+    """
+
+    def __init__(self, settings: LoopSettings, earlier: Sequence[Record]) -> None:
+        """`earlier` holds the records of the run's earlier jobs, which tell how long a validation takes."""
+        self._settings, self._records = settings, 0
+        self._totals: Counter[str] = Counter()
+        times = [record["validation_seconds"] for record in earlier if "validation_seconds" in record]
+        self._validation_seconds: float = times[-1] if times else 0
+
+    def add(self, record: Record) -> None:
+        self._records += 1
+        if self._records == 2:  # forget the first step, which also starts workers and compiles
+            self._totals.clear()
+        seconds = record["seconds"]
+        self._validation_seconds = record.get("validation_seconds", self._validation_seconds)
+        self._totals.update(
+            rows=self._settings.batch_size,
+            captions=record["captions_per_second"] * seconds,
+            seconds=seconds,
+            training_seconds=seconds - record.get("validation_seconds", 0),
+        )
+
+    def per_second(self, unit: str) -> float:
+        """The "rows" or "captions" a second."""
+        return self._totals[unit] / self._totals["seconds"]
+
+    def seconds_left(self, step: int) -> float:
+        """The time of the steps after `step`, and of their validations once one has been timed."""
+        steps, every = self._settings.steps, self._settings.validate_every
+        validations = -(-steps // every) - step // every if step < steps else 0
+        a_row = self._totals["training_seconds"] / self._totals["rows"]
+        return (steps - step) * self._settings.batch_size * a_row + validations * self._validation_seconds
 
 
 @contextmanager

@@ -1,15 +1,17 @@
-"""Gathering full tensors from ZeRO's shards, and sharding them again. Every rank takes part in each call."""
+"""Starting DeepSpeed, and gathering ZeRO's shards of weights and moments. All ranks make each call."""
 
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from eventcap.core.distributed.world import World, start_process_group
 
@@ -81,3 +83,49 @@ def set_moment(
     else:  # at ZeRO 3, the call above fails on a size that the number of ranks doesn't divide
         shards = F.pad(whole.flatten(), (0, -whole.numel() % world.size)).view(world.size, -1)
         safe_set_local_optimizer_state(weight, shards[world.rank], moment)
+
+
+class GatheredLayer(nn.Module):
+    """A proxy that holds one layer's weights, so that ZeRO 3 gathers them only while that layer runs.
+
+    DeepSpeed's hooks are on this proxy and not on the layer. So outside `gathering`, as in validation,
+    each rank can run the layer as often as it likes without waiting for the others.
+    """
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        for name, weight in layer.named_parameters():
+            if weight.requires_grad:
+                self.register_parameter(name.replace(".", "/"), weight)
+
+    def forward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Autograd and autocast would both keep the gathered weights alive until the pass ends. So the layer
+        # saves nothing, and runs again in the backward pass, for which DeepSpeed gathers it again.
+        output = checkpoint(run, *args, use_reentrant=False, **kwargs)
+        torch.clear_autocast_cache()
+        return output
+
+
+def layer_by_layer(config: dict[str, Any], proxies: nn.ModuleList, others: int) -> dict[str, Any]:
+    """DeepSpeed's config, made to release each layer and to fetch one ahead, unless the user says otherwise.
+
+    By default DeepSpeed keeps up to a billion weights gathered, which is the whole of most language models.
+    `others` counts the weights outside the layers, which stay gathered throughout.
+    """
+    if not proxies:
+        return config
+    largest = max(sum(weight.numel() for weight in each.parameters()) for each in proxies)
+    ours = {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": others + 2 * largest}
+    return config | {"zero_optimization": ours | config["zero_optimization"]}
+
+
+@contextmanager
+def gathering(layers: Sequence[nn.Module], proxies: nn.ModuleList) -> Iterator[None]:
+    """Within the block, each layer runs through its proxy."""
+    for layer, proxy in zip(layers, proxies, strict=True):
+        vars(layer)["forward"] = partial(proxy, layer.forward)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]

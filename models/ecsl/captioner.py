@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from eventcap.core.precision import LSTM
 from eventcap.datasets.text import PAD, START
 from eventcap.models.ecsl.settings import PAPER_FRAMES, EcslSettings
-from eventcap.training.precision import LSTM
 
 LstmState = tuple[Tensor, Tensor]  # an LSTM's hidden state and cell
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from eventcap.core.precision import LSTM
 from eventcap.core.tensors import Standardizing, Tensors
 from eventcap.datasets.text import END, PAD
 from eventcap.models.ecsl.captioner import EventCaptioner, confidence, log_mask
 from eventcap.models.ecsl.induced_set import AttentionBlock, Gate, InducedSetAttention, top_frames
 from eventcap.models.ecsl.localiser import ComponentMatcher, ConceptLearner, Match, Matcher
 from eventcap.models.ecsl.settings import EcslSettings
-from eventcap.training.precision import LSTM
 
 
 class Videos(NamedTuple):

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eventcap.core.precision import captioning_in
 from eventcap.core.types import Prediction
 from eventcap.datasets.frames import Span, resample, to_seconds, to_span
 from eventcap.datasets.text import START, Tokenizer, Vocabulary
 from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.consensus import describe_by_consensus
-from eventcap.models.decoding.precision import captioning_in
 from eventcap.models.decoding.sequences import Decoder, Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.ecsl.captioner import LstmState, log_mask

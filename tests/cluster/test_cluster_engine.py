@@ -8,8 +8,8 @@ from helpers import records, write_json
 
 import eventcap
 from eventcap.core.errors import EventcapError, RunStopped
+from eventcap.core.precision import LossScale
 from eventcap.launch.cli import main
-from eventcap.training.precision import LossScale
 
 
 @pytest.mark.parametrize("train", [eventcap.run_pretraining, eventcap.run_finetuning])

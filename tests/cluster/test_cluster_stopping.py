@@ -31,7 +31,7 @@ import eventcap
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError, RunStopped
 from eventcap.launch.cli import main
-from eventcap.training.engine import BatchPlan
+from eventcap.training.loader import BatchPlan
 from eventcap.training.settings import LoopSettings
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)

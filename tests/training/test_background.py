@@ -14,7 +14,7 @@ import eventcap
 from eventcap import EventcapError
 from eventcap.training.checkpoints import Checkpoints
 from eventcap.training.engine import Engine
-from eventcap.training.pace import Pace
+from eventcap.training.reporter import Pace
 from eventcap.training.run_folder import RunFolder
 from eventcap.training.saving import Saver
 from eventcap.training.settings import LoopSettings

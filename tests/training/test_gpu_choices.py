@@ -12,10 +12,9 @@ import eventcap
 from eventcap import EventcapError
 from eventcap.core.distributed.environment import MEETING_FILE
 from eventcap.core.distributed.world import World
-from eventcap.training.engine import BatchPlan, Engine
-from eventcap.training.loader import choose_workers
-from eventcap.training.micro_batches import most_rows
-from eventcap.training.precision import using_tf32
+from eventcap.core.precision import using_tf32
+from eventcap.training.engine import Engine
+from eventcap.training.loader import BatchPlan, choose_workers, most_rows
 from eventcap.training.reduction import Reduction
 from eventcap.training.settings import LoopSettings
 

@@ -10,11 +10,12 @@ from torch._subclasses import FakeTensorMode
 
 import eventcap
 from eventcap import EventcapError
+from eventcap.core.memory import steady_memory
+from eventcap.core.precision import LSTM, computing_in
 from eventcap.models.concept_tagger import ConceptNetwork, ConceptNetworkSettings
 from eventcap.models.ecsl.network import ECSL
 from eventcap.models.ecsl.settings import EcslSettings
 from eventcap.training.engine import Engine
-from eventcap.training.precision import LSTM, computing_in, steady_memory
 
 
 @pytest.mark.parametrize(
