@@ -33,6 +33,7 @@ Case = Literal[
     "failed-trials",
     "no-negatives",
     "unused-settings",
+    "unwritable-captions",
     "val-overlap",
     # Predicting and scoring
     "draft-references",
