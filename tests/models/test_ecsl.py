@@ -1,12 +1,12 @@
 """EC-SL's modules and losses, each against its equation in plain arithmetic."""
 
 import math
-import runpy
 from itertools import product
 
 import pytest
 import torch
-from helpers import ROOT, WIDTH, WORDS
+from helpers import WIDTH, WORDS
+from plain_ecsl import WAYS
 from torch.testing import assert_close
 
 from eventcap.core.types import FeatureSpace
@@ -210,7 +210,7 @@ def test_only_embeddings_hide_the_proposal_from_the_localiser(word_features, ech
 def test_scoring_together_gives_the_plain_loops_losses_and_gradients(design):
     network, found = ecsl(**design), []
     rows = UntimedRows(FEATURES, torch.eye(2, CONCEPTS).bool(), SENTENCES, None, SENTENCES.rows.tolist())
-    for way in runpy.run_path(ROOT / "benchmarks/proposals.py")["WAYS"].values():
+    for way in WAYS.values():
         videos, choice = way(network, rows, SPANS)
         terms, _ = all_losses(network, videos, rows, choice, torch.ones(CONCEPTS), WeaklySettings())
         found.append(
