@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 EDITABLE := $(VENV)/editable
-SOURCES := __init__.py __main__.py py.typed core datasets training models video evaluation inference registry pretrain finetune weakly tune launch
+SOURCES := __init__.py __init__.pyi __main__.py py.typed core datasets training models video evaluation inference registry pretrain finetune weakly tune launch
 
 # The tests start many processes, each of which would compile eventcap again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -13,6 +13,7 @@ from eventcap.models.stored import PYFUNC_ARTIFACT
 # The packages that serving imports. Training and raw video need more.
 REQUIREMENTS = (
     "filelock",
+    "lazy_loader",
     "mlflow",
     "numpy",
     "pillow",
@@ -64,7 +65,9 @@ def _copy_package(copy: Path) -> Path:
         folders += [file.parent for file in folder.glob("*/__init__.py")]
         target = copy / folder.relative_to(_PACKAGE)
         target.mkdir(parents=True)
-        for pattern in ["__init__.py", "__main__.py"] if folder == _PACKAGE else _SOURCE_FILES:
+        for pattern in (
+            ["__init__.py", "__init__.pyi", "__main__.py"] if folder == _PACKAGE else _SOURCE_FILES
+        ):
             for file in folder.glob(pattern):
                 shutil.copyfile(file, target / file.name)
     return copy
