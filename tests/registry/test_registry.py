@@ -112,7 +112,7 @@ def test_a_version_records_where_it_came_from(trained, pyfunc):
 
 
 def test_the_requirements_are_what_serving_imports():
-    waiting, seen = ["eventcap.registry.pyfunc_model"], set()
+    waiting, seen = ["eventcap.__init__", "eventcap.registry.pyfunc_model"], set()
     while waiting:
         module = waiting.pop()
         file = ROOT.joinpath(*module.split(".")[1:]).with_suffix(".py")
