@@ -24,7 +24,7 @@ from eventcap.models.folder import save_model
 from eventcap.models.language.model import LanguageModel
 from eventcap.models.language.rows import IGNORED, Row, Rows
 from eventcap.pretrain.settings import MaskedLoopSettings
-from eventcap.training.task import Batch, ForwardPass, ParameterGroup, Task
+from eventcap.training.task import Batch, ForwardPass, ParameterGroup, RowLabels, Task, label_outputs
 
 _LOSS = "language"
 # An epoch takes this many random sentences of a narrated video. The order of an epoch's rows is kept in
@@ -67,7 +67,18 @@ class LanguageCaptioning(Task[Rows]):
             reduction="sum",
             label_smoothing=self._captioner.settings.label_smoothing,
         )
+        # A row is one event, whose frames come first. Without frames, its speech stands for the event.
+        ends = inputs.lengths if inputs.frames is None else [inputs.frames.shape[1]] * len(inputs.lengths)
+        labels = [RowLabels(name, [(0, end)], [0]) for name, end in zip(inputs.video_ids, ends, strict=True)]
+        present = inputs.captions != IGNORED
+        own = label_outputs(labels) | {
+            "frames": encoded.states,
+            "frame_mask": encoded.attention_mask,
+            "text": F.embedding(inputs.captions * present, network.embeddings()[0]) * present[..., None],
+            "text_mask": present,
+        }
         outputs = {
+            "language": own,  # a detector reads other videos in the same step, so their outputs stay apart
             "encoder_states": encoded.states,
             "encoder_mask": encoded.attention_mask,
             "token_logits": logits,
@@ -143,4 +154,5 @@ class LanguageCaptioning(Task[Rows]):
         """`rows` holds each row with its video's id."""
         video_ids, laid_out = zip(*rows, strict=True)
         targets = {_LOSS: sum(len(row.caption) for row in laid_out)}
-        return Batch(_LOSS, video_ids, len(rows), targets, Rows.stack(laid_out, projection or 0))
+        stacked = replace(Rows.stack(laid_out, projection or 0), video_ids=video_ids)
+        return Batch(_LOSS, video_ids, len(rows), targets, stacked)

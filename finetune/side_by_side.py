@@ -46,7 +46,7 @@ class SideBySide(Task[Parts]):
         passes = [self._tasks[name].forward(each) for name, each in inputs.inputs.items()]
         outputs = {name: output for each in passes for name, output in each.outputs.items()}
         if "detector" not in self._tasks:  # then the language model's encoder is the one that reads the video
-            outputs |= {"frames": outputs["encoder_states"], "frame_mask": outputs["encoder_mask"]}
+            outputs |= outputs["language"]
         return ForwardPass({name: loss for each in passes for name, loss in each.losses.items()}, outputs)
 
     def loss(self, inputs: Parts) -> dict[str, Tensor]:

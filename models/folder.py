@@ -18,10 +18,12 @@ from eventcap.models.ecsl.model import EcslModel
 from eventcap.models.files import ModelConfig, TrainingSet
 from eventcap.models.language.captioner import LanguageCaptioner
 from eventcap.models.language.model import LanguageModel
+from eventcap.models.plugin import PluginModel
 from eventcap.models.protocol import TrainedModel
 from eventcap.models.stored import look_up
 from eventcap.models.uedvc.model import UedvcModel
 
+# Any other name is looked up among the installed packages, which therefore cannot replace one of these.
 METHODS: dict[str, type[TrainedModel]] = {
     kind.method: kind for kind in (UedvcModel, LanguageModel, EcslModel, ConceptModel, Describer)
 }
@@ -47,18 +49,13 @@ def load_model(path: AnyPath, device: torch.device | str = "cpu") -> TrainedMode
     """Load a model of any method from a model folder, a run folder or a registry address."""
     folder = find_model(Path(path))  # once, since an alias may move between two look-ups
     content, config = read_config(folder)
-    if config.method not in METHODS:
-        raise EventcapError(
-            f"{path} holds weights of the method '{config.method}', and eventcap can only load those of "
-            f"{', '.join(METHODS)}."
-        )
     for name, checksum in config.sha256.items():
         if file_checksum(folder / name) != checksum:
             raise EventcapError(
                 f"{folder / name} is altered or damaged: its checksum is not the one in {CONFIG_FILE}. "
                 "Copy the model again."
             )
-    model = METHODS[config.method].load(folder, content, device)
+    model = METHODS.get(config.method, PluginModel).load(folder, content, device)
     model.trained_on = config.trained_on
     return model
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 import torch
 
 from eventcap.core.errors import EventcapError
+from eventcap.core.tensors import Standardizing
 from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import Features, Seconds
 from eventcap.models.decoding.settings import DecodingSettings
@@ -26,9 +27,7 @@ class VideoInput:
     duration: float
     spans: Sequence[Seconds] | None = None  # the events to describe; None detects them
     clip: bool = False  # a trimmed clip is one event, so it needs no detection
-    numbers: Sequence[int] | None = (
-        None  # each span's position among the video's events; by default, by start
-    )
+    numbers: Sequence[int] | None = None  # each span's position among the events; by default, by start
     # Only a raw video has these two. `pictures` decodes the pictures of some rows, given in rising order.
     pictures: "Callable[[Sequence[int]], Iterable[Image]] | None" = None
     speech: Sequence[Prediction] = ()  # what is said, if it was transcribed
@@ -63,6 +62,22 @@ class TrainedModel(Protocol):
     @property
     def usage(self) -> str:
         """A sentence for error messages, which says what the model is good for."""
+
+    @property
+    def trained_on_windows(self) -> bool:
+        """Whether to read a long video in windows. The papers' own preset reads every video whole."""
+        return self.preset != "paper"
+
+    def standardizer(self, space: FeatureSpace) -> Standardizing | None:
+        """The module that keeps the training statistics of these visual features, if one does."""
+        return None
+
+    def training_statistics(self, space: FeatureSpace) -> tuple[Features, Features] | None:
+        """The mean and standard deviation of these visual features in training, if they were measured."""
+        if not space.width or (module := self.standardizer(space)) is None:
+            return None
+        mean, std = (each[: space.width].float().cpu().numpy() for each in (module.mean, module.std))
+        return (mean, std) if mean.any() or (std != 1).any() else None
 
     def predict(
         self, videos: Sequence[VideoInput], settings: DecodingSettings, space: FeatureSpace

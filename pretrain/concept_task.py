@@ -22,7 +22,7 @@ from eventcap.models.files import TrainingSet
 from eventcap.models.folder import save_model
 from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.settings import ConceptSettings
-from eventcap.training.task import Batch, ForwardPass, Task
+from eventcap.training.task import Batch, ForwardPass, RowLabels, Task, label_outputs
 
 _ALL = 10**9  # as a limit on words or on captions, it means no limit
 
@@ -67,11 +67,10 @@ class ConceptTagging(Task[Labelled]):
     def forward(self, inputs: Labelled) -> ForwardPass:
         rows, network = inputs.rows, self._model.module
         present = send(rows.present, rows.features.device)
+        outputs = label_outputs(rows.labels) | {"frame_mask": present}
         if inputs.folds is None or network.settings.folds == 1:
             states = network(rows.features, present)
-            return ForwardPass(
-                self._losses(states, inputs, present), {"frames": states, "frame_mask": present}
-            )
+            return ForwardPass(self._losses(states, inputs, present), outputs | {"frames": states})
         # Each BiLSTM learns from the videos outside its fold, so a video counts for all but one of them.
         by_fold, parts = [], []
         for fold in range(network.settings.folds):
@@ -81,7 +80,7 @@ class ConceptTagging(Task[Labelled]):
         losses = {
             name: torch.stack([part[name] for part in parts]).sum() / (len(parts) - 1) for name in parts[0]
         }
-        return ForwardPass(losses, {"frames": torch.stack(by_fold).mean(dim=0), "frame_mask": present})
+        return ForwardPass(losses, outputs | {"frames": torch.stack(by_fold).mean(dim=0)})
 
     def validation_batches(self, world: World, size: int) -> Iterator[Batch[Labelled]]:
         assert self._val
@@ -107,7 +106,8 @@ class ConceptTagging(Task[Labelled]):
         }
 
     def _batch(self, examples: Sequence[Example], folds: Tensor | None) -> Batch[Labelled]:
-        rows = Rows.stack([Row(example.features) for example in examples])
+        labels = [RowLabels(example.id, example.spans) for example in examples]
+        rows = replace(Rows.stack([Row(example.features) for example in examples]), labels=labels)
         concepts = np.zeros((*rows.present.shape, len(self._model.concepts)), dtype=bool)
         boundaries = np.zeros((*rows.present.shape, len(BOUNDARIES)), dtype=bool)
         for row, example in enumerate(examples):

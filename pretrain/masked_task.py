@@ -30,7 +30,7 @@ from eventcap.models.uedvc.network import Role
 from eventcap.models.uedvc.planner import Planner
 from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.settings import MaskedLoopSettings
-from eventcap.training.task import Batch, ForwardPass, ParameterGroup, Task
+from eventcap.training.task import Batch, ForwardPass, ParameterGroup, RowLabels, Task, label_outputs
 
 
 @dataclass(frozen=True)
@@ -124,11 +124,15 @@ class MaskedTask(Task[Rows]):
         return replace(batch, source=self._mixture.logged_name(source), operations=operations)
 
     def forward(self, inputs: Rows) -> ForwardPass:
-        return self._forward(inputs, with_frames=True)
+        losses, outputs = self._forward(inputs, with_states=True)
+        if any(layout.has_captions for layout in self._layouts.values()):
+            # A batch without captions has text states of length 0, so a loss needs no special case for it.
+            outputs = {"text": outputs["frames"][:0], "text_mask": outputs["frame_mask"][:0]} | outputs
+        return ForwardPass(losses, outputs | label_outputs(inputs.labels))
 
     def loss(self, inputs: Rows) -> dict[str, Tensor]:
-        """Only a user's own losses read the frames' states, so without those a batch may skip them."""
-        return self._forward(inputs, with_frames=False).losses
+        """Only a user's own losses read the encoders' states, so without any they are not gathered."""
+        return self._forward(inputs, with_states=False).losses
 
     def parameter_groups(self) -> list[ParameterGroup]:
         """Adam's best learning rate goes as 1 / width, so the narrow span scorer gets a higher one."""
@@ -153,9 +157,9 @@ class MaskedTask(Task[Rows]):
     def save_model(self, folder: Path) -> None:
         save_model(self._model, folder)
 
-    def _forward(self, inputs: Rows, with_frames: bool) -> ForwardPass:
+    def _forward(self, inputs: Rows, with_states: bool) -> ForwardPass:
         rows = self._network.with_concepts(inputs)
-        sums, outputs = row_losses(self._network.module, rows, self._settings.label_smoothing, with_frames)
+        sums, outputs = row_losses(self._network.module, rows, self._settings.label_smoothing, with_states)
         return ForwardPass({name: sums[key] for name, key in self._losses.items()}, outputs)
 
     def _batch(
@@ -167,7 +171,11 @@ class MaskedTask(Task[Rows]):
         fold_rows: tuple[Tensor, ...] | None = None,
     ) -> Batch[Rows]:
         laid_out = [layout.row(example, rng) for example, rng in zip(examples, rngs, strict=True)]
-        rows = Rows.stack(laid_out, self._network.input_for(space))
+        labels = [
+            RowLabels(example.id, example.spans, [c.event for c in example.captions if layout.has_captions])
+            for example in examples
+        ]
+        rows = replace(Rows.stack(laid_out, self._network.input_for(space)), labels=labels)
         module, half = self._network.module, self._settings.precision in ("bf16", "fp16")
         rows = Planner(module.settings, rows, module.device, half).planned(fold_rows)
         counts = row_targets(rows, module.settings)

@@ -1,37 +1,28 @@
 """A user's own network and losses, as a task of the loop."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.outputs import new_folder
 from eventcap.core.store.contents import model_files
-from eventcap.core.tensors import Tensors
-from eventcap.core.types import Event
+from eventcap.core.tensors import Standardizing
 from eventcap.datasets.frames import to_frames
 from eventcap.datasets.sampling.feed import BatchKind, Feed
-from eventcap.datasets.sampling.mixture import Data
+from eventcap.datasets.sampling.mixture import Data, Mixture
+from eventcap.datasets.sampling.statistics import feature_statistics
 from eventcap.datasets.shards.read import Shards
-from eventcap.models.files import ModelConfig, write_weights
-from eventcap.models.folder import write_config
+from eventcap.models.files import ModelConfig, TrainingSet, write_weights
+from eventcap.models.folder import METHODS, save_model, write_config
+from eventcap.models.plugin import Network, PluginModel, Sample, build_network, find_entry_point
 from eventcap.training.settings import LoopSettings
 from eventcap.training.task import Batch, ForwardPass, ParameterGroup, Task
-
-
-@dataclass(frozen=True)
-class Sample(Tensors):
-    """A video, as a network that `run_task` trains is given it."""
-
-    id: str
-    features: Tensor  # (frames, width) in float32, on the network's device
-    duration: float  # in seconds, over which the frames are spread evenly
-    events: tuple[Event, ...]  # each with its start, end and captions
 
 
 class _Samples(list[Sample]):
@@ -59,6 +50,11 @@ class OwnTask(Task[_Samples]):
             )
         self.module, self.loss_weights, self.best_by = module, loss_weights, "loss" if data.val else None
         self._learning_rates, self._data, self._max_frames = learning_rates, data, max_frames
+        self._model = _as_model(module, data.train, max_frames) if isinstance(module, Network) else None
+        # A run resumes only if these are the same.
+        self.identity: dict[str, Any] = {"losses": dict(loss_weights), "learning_rates": dict(learning_rates)}
+        if self._model:
+            self.identity["network"] = self._model.network.settings
         every_video = BatchKind("own", 1, lambda source: [1] * len(source.shards))
         self._feed = Feed(
             data.train, [every_video], seed=seed, steps=settings.steps, batch_size=settings.batch_size
@@ -90,6 +86,9 @@ class OwnTask(Task[_Samples]):
             yield self._batch(self._data.val, videos[first : first + size])
 
     def save_model(self, folder: Path) -> None:
+        if self._model:
+            save_model(self._model, folder)
+            return
         with new_folder(folder, model_files) as staging:
             write_weights(self.module, staging / "network")
             write_config(ModelConfig(method=type(self.module).__name__), staging)
@@ -97,11 +96,33 @@ class OwnTask(Task[_Samples]):
     def _batch(self, shards: Shards, numbers: Sequence[int]) -> Batch[_Samples]:
         samples = _Samples()
         for number in numbers:
-            video, frames = (
-                shards.references(number)[0].video,
-                to_frames(shards.features(number), self._max_frames),
-            )
+            video = shards.references(number)[0].video
+            frames = to_frames(shards.features(number), self._max_frames)
             samples.append(Sample(video.id, torch.from_numpy(frames), video.duration, video.events))
         captions = sum(len(event.captions) for sample in samples for event in sample.events)
         targets = dict.fromkeys(self.loss_weights, len(samples))
         return Batch("own", [sample.id for sample in samples], captions, targets, samples)
+
+
+def _as_model(network: Network, train: Mixture, max_frames: int) -> PluginModel:
+    """Wrap the network as a model, and check before any training that its folder will load."""
+    name = type(network).__name__
+    if (method := getattr(network, "method", None)) in (None, *METHODS):
+        raise EventcapError(
+            f"Set {name}.method to the name of its entry point, which cannot be {name_some(METHODS, 10)}."
+        )
+    moments = nn.ModuleList()
+    for space in train.feature_spaces:
+        mean, std = map(torch.from_numpy, feature_statistics(train.shards_in(space), max_frames))
+        moments.append(Standardizing(space.width))
+        moments[-1].load_state_dict({"mean": mean, "spread": std})
+    model = PluginModel(network, tuple(train.feature_spaces), moments, max_frames, TrainingSet.all_of(train))
+    rebuilt = build_network(find_entry_point(method, name), model.config().settings)
+    try:
+        rebuilt.load_state_dict(network.state_dict())
+    except RuntimeError:
+        raise EventcapError(
+            f"{name} has other weights when it is built again from its settings. "
+            "Pass each of its arguments on to super().__init__, by name."
+        ) from None
+    return model

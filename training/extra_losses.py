@@ -1,10 +1,11 @@
 """A user's own losses, added to those of a task."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from eventcap.core.distributed.world import World
@@ -23,8 +24,27 @@ class Loss:
     """
 
     name: str
-    function: Callable[[Mapping[str, Tensor]], Tensor]
+    function: Callable[[Mapping[str, Any]], Tensor]
     weight: float = 1.0
+
+
+class _MissingOutput(EventcapError, KeyError):
+    __str__ = EventcapError.__str__  # a KeyError would quote the message
+
+
+class _Outputs(dict[str, Any]):
+    """A network's outputs on the device. Asking for one that is not there says which ones are."""
+
+    def __init__(self, outputs: Mapping[str, Any], device: torch.device) -> None:
+        for name, value in outputs.items():
+            moved = send(value, device) if isinstance(value, Tensor) else value
+            self[name] = _Outputs(value, device) if isinstance(value, dict) else moved
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise _MissingOutput(
+            f"A loss of your own reads outputs[{name!r}], which this batch lacks. It has {', '.join(self)}. "
+            f"Use a stage that has this output, or test `{name!r} in outputs` first."
+        )
 
 
 class WithLosses(Task[Inputs]):
@@ -32,7 +52,7 @@ class WithLosses(Task[Inputs]):
         self._task, self._losses = task, losses
         self._heads = nn.ModuleList(loss.function for loss in losses if isinstance(loss.function, nn.Module))
         self.module, self.best_by = nn.ModuleDict({"task": task.module, "heads": self._heads}), task.best_by
-        self.few_shapes = task.few_shapes
+        self.few_shapes, self.vocabulary = task.few_shapes, task.vocabulary
         names = [*task.loss_weights, *(loss.name for loss in losses)]
         if len(set(names)) < len(names):
             raise EventcapError(f"Each loss needs a name of its own, and these are {', '.join(names)}.")
@@ -40,12 +60,14 @@ class WithLosses(Task[Inputs]):
 
     def forward(self, inputs: Inputs) -> ForwardPass:
         losses, outputs = self._task.forward(inputs)
-        device = next(self.module.parameters()).device
-        outputs = {name: send(tensor, device) for name, tensor in outputs.items()}
+        outputs = _Outputs(outputs, next(self.module.parameters()).device)
         for loss in self._losses:
-            # Networks that train side by side validate one at a time, so a loss may lack its outputs there.
-            with nullcontext() if self.module.training else suppress(KeyError):
+            try:
                 losses = losses | {loss.name: loss.function(outputs).sum()}
+            except _MissingOutput:
+                # Networks that train side by side validate one at a time, so a loss may lack outputs there.
+                if self.module.training:
+                    raise
         return ForwardPass(losses, outputs)
 
     def batch(self, step: int, rows: range) -> Batch[Inputs]:

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from eventcap.core.distributed.world import World
+from eventcap.datasets.frames import Span
 from eventcap.datasets.text import Vocabulary
 
 
@@ -51,7 +52,32 @@ class Batch(Generic[Inputs]):
 
 class ForwardPass(NamedTuple):
     losses: dict[str, Tensor]  # each summed over its targets
-    outputs: dict[str, Tensor]  # what a user's own losses may read; docs/extending.md lists the names
+    outputs: dict[str, Any]  # what a user's own losses may read; docs/architecture.md lists the names
+
+
+class RowLabels(NamedTuple):
+    """What a user's own losses are told about one row of a batch."""
+
+    video_id: str
+    spans: Sequence[Span]  # of its events, in frames
+    caption_events: Sequence[int] = ()  # for each of its captions, an index into `spans`
+
+
+def label_outputs(rows: Sequence[RowLabels]) -> dict[str, Any]:
+    """The outputs that say which video, event and caption the network's states belong to."""
+    event_rows: list[int] = []
+    caption_events: list[int] = []
+    for number, row in enumerate(rows):
+        caption_events += [len(event_rows) + event for event in row.caption_events]
+        event_rows += [number] * len(row.spans)
+    return {
+        "video_ids": [row.video_id for row in rows],
+        "event_rows": torch.tensor(event_rows, dtype=torch.long),
+        "event_spans": torch.tensor([span for row in rows for span in row.spans], dtype=torch.long).view(
+            -1, 2
+        ),
+        "caption_events": torch.tensor(caption_events, dtype=torch.long),
+    }
 
 
 class ParameterGroup(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from pydantic import Field
 
 from eventcap.core.store.contents import CONFIG_FILE
+from eventcap.core.tensors import Standardizing
 from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.speech.features import without_speech
 from eventcap.models.decoding.precision import captioning_in
@@ -57,6 +58,15 @@ class LanguageModel(TrainedModel):
     @property
     def usage(self) -> str:
         return "Predict with it, or train on from it with --init."
+
+    @property
+    def trained_on_windows(self) -> bool:
+        return self.detector is not None and self.detector.trained_on_windows
+
+    def standardizer(self, space: FeatureSpace) -> Standardizing | None:
+        if (number := self.captioner.projection_for(space)) is not None:
+            return self.captioner.network.projections[number]  # type: ignore[return-value]
+        return self.detector and self.detector.standardizer(space)
 
     def predict(
         self, videos: Sequence[VideoInput], settings: DecodingSettings, space: FeatureSpace

@@ -34,6 +34,7 @@ class Rows(Tensors):
     prompts: Tensor  # (rows, tokens, 2), padded with 0
     lengths: tuple[int, ...]  # of the prompts
     captions: Tensor  # (rows, tokens), padded with IGNORED
+    video_ids: Sequence[str] = ()  # in training
 
     @classmethod
     def stack(cls, rows: Sequence[Row], projection: int) -> Self:

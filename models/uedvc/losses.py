@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eventcap.core.tensors import take
+from eventcap.core.tensors import send, take
+from eventcap.models.uedvc.lanes import places
 from eventcap.models.uedvc.network import UEDVC
 from eventcap.models.uedvc.planner import Planner
-from eventcap.models.uedvc.rows import NO_TARGET, EventToken, Rows, inside
+from eventcap.models.uedvc.rows import NO_TARGET, UNSEEN, EventToken, Rows, inside
 from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.models.uedvc.span_scorer import span_loss
 from eventcap.training.task import ForwardPass
@@ -17,11 +18,11 @@ from eventcap.training.task import ForwardPass
 _LOSSES = ("words", "frames", "events", "stops", "spans")
 
 
-def row_losses(network: UEDVC, rows: Rows, label_smoothing: float, with_frames: bool = True) -> ForwardPass:
+def row_losses(network: UEDVC, rows: Rows, label_smoothing: float, with_states: bool = False) -> ForwardPass:
     """The sums over the words, frames, events, stop decisions and timelines that the rows ask for.
 
-    Rows that come without a plan are planned here. `with_frames` adds the frames' states to the outputs.
-    Without it, rows that have only timelines skip the transformer.
+    Rows that come without a plan are planned here. `with_states` adds the states of the frames and of the
+    text to the outputs. Without it, rows that have only timelines skip the transformer.
     """
     if rows.plan is None:
         rows = Planner(network.settings, rows, network.device).planned().to(network.device)
@@ -29,17 +30,21 @@ def row_losses(network: UEDVC, rows: Rows, label_smoothing: float, with_frames: 
     plan, losses = rows.plan.content, dict.fromkeys(_LOSSES, rows.features.new_zeros(()))
     for group in plan.timelines:
         losses["spans"] = losses["spans"] + span_loss(network.score_spans(rows, group), group.events)
-    if not (plan.captions or plan.sequences or with_frames):
+    if not (plan.captions or plan.sequences or with_states):
         return ForwardPass(losses, {})
 
     video, outputs = network.encode_video(rows, plan.video), {"frame_mask": plan.present}
-    if with_frames:
+    if with_states:
         outputs["frames"] = F.embedding(plan.frame_places, video.states) * plan.present[..., None]
     if captions := plan.captions:
-        logits, features, _ = network.read_captions(video, captions)
+        logits, features, _, text = network.read_captions(video, captions)
         words, count = captions.word_targets, captions.word_count
         losses["words"] = word_loss(logits, words, label_smoothing)
         outputs |= {"word_logits": logits[:count], "words": words[:count]}
+        if with_states and rows.captions:
+            slots = rows.captions.words  # those that no other slot attends to are padding, or an added [MASK]
+            shown, packed = (send(a, text.device) for a in (slots.order != UNSEEN, places(slots.present)))
+            outputs |= {"text": F.embedding(packed * shown, text) * shown[..., None], "text_mask": shown}
         if len(features):
             originals = take(rows.features.flatten(0, 1), captions.frame_targets)
             losses["frames"] = frame_loss(features, network.video.input(rows.space).standardize(originals))

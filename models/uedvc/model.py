@@ -1,4 +1,4 @@
-"""A trained UEDVC model: one network for both jobs, or one for each."""
+"""A trained UEDVC model: one network for detection and captioning, or one for each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ from pydantic import Field, PositiveFloat
 
 from eventcap.core.settings import Settings
 from eventcap.core.store.contents import CONFIG_FILE
+from eventcap.core.tensors import Standardizing
 from eventcap.core.types import FeatureSpace, Prediction
+from eventcap.datasets.speech.features import with_speech
 from eventcap.datasets.text import Vocabulary
 from eventcap.models.concept_tagger import ConceptModel, TaggerConfig
 from eventcap.models.decoding.settings import DecodingSettings
@@ -31,6 +33,7 @@ class _Config(ModelConfig):
     preset: str
     training_duration: PositiveFloat
     generative: bool = False
+    predict_on_windows: bool = False
     networks: Annotated[dict[Role, _NetworkConfig], Field(min_length=1)]
 
 
@@ -44,6 +47,7 @@ class UedvcModel(TrainedModel):
     training_duration: float
     trained_on: tuple[TrainingSet, ...] = ()
     generative: bool = False  # whether it was last pretrained on the very objectives of fine-tuning
+    predict_on_windows: bool = False  # whether prediction uses windows even if training did not
 
     @property
     def detector(self) -> Network | None:
@@ -60,14 +64,25 @@ class UedvcModel(TrainedModel):
 
     @property
     def abilities(self) -> frozenset[Ability]:
-        jobs: dict[Ability, Network | None] = {"detect": self.detector, "caption": self.captioner}
-        return frozenset(ability for ability, network in jobs.items() if network)
+        roles: dict[Ability, Network | None] = {"detect": self.detector, "caption": self.captioner}
+        return frozenset(ability for ability, network in roles.items() if network)
 
     @property
     def usage(self) -> str:
         if self.abilities:
             return "Predict with it, or train on from it with --init."
         return "It is only pretrained. Fine-tune it first: eventcap finetune --init MODEL"
+
+    @property
+    def trained_on_windows(self) -> bool:
+        network = self.detector or self.captioner
+        return self.predict_on_windows or bool(network and network.module.settings.train_on_windows)
+
+    def standardizer(self, space: FeatureSpace) -> Standardizing | None:
+        if (network := self.detector or self.captioner) is None:
+            return None
+        read = with_speech(space) if network.feature_spaces[0].uses_speech else space
+        return network.module.video.input(network.input_for(read))
 
     def predict(
         self, videos: Sequence[VideoInput], settings: DecodingSettings, space: FeatureSpace
@@ -85,6 +100,7 @@ class UedvcModel(TrainedModel):
             preset=self.preset,
             training_duration=self.training_duration,
             generative=self.generative,
+            predict_on_windows=self.predict_on_windows,
             networks=networks,
         )
 
@@ -97,6 +113,7 @@ class UedvcModel(TrainedModel):
             preset=stored.preset,
             training_duration=stored.training_duration,
             generative=stored.generative,
+            predict_on_windows=stored.predict_on_windows,
         )
 
 

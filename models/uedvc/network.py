@@ -47,6 +47,7 @@ class CaptionOutputs(NamedTuple):
     word_logits: Tensor  # (targets, vocabulary)
     features: Tensor  # (targets, feature width), standardised
     kv_cache: KVCache
+    text: Tensor  # the text encoder's packed states at all slots, which have not seen the video
 
 
 class EventOutputs(NamedTuple):
@@ -125,7 +126,8 @@ class UEDVC(nn.Module):
             features = reader.regress(take(final, plan.frame_outputs))
         else:
             features = final.new_empty(0, reader.projection.in_features)
-        return CaptionOutputs(self.text.logits(take(final, plan.word_outputs)), features, KVCache(own, cross))
+        logits = self.text.logits(take(final, plan.word_outputs))
+        return CaptionOutputs(logits, features, KVCache(own, cross), words)
 
     def read_events(
         self, video: EncodedVideo, plan: SequencesPlan, cache: KVCache | None = None

@@ -30,6 +30,7 @@ from eventcap.core.tensors import Array, Bundle, Tensors
 from eventcap.datasets.frames import Features, Span, in_float32
 from eventcap.datasets.sampling.examples import Timeline
 from eventcap.models.uedvc.plan import Plan
+from eventcap.training.task import RowLabels
 
 UNSEEN = 2**30  # an order beyond every horizon, for a slot that no other attends to
 NO_TARGET = -1
@@ -162,6 +163,7 @@ class Rows(Tensors):
     space: int = 0  # which of the network's input projections reads the features
     timelines: Timelines | None = None
     plan: Bundle[Plan] | None = None  # from `Planner.planned`
+    labels: Sequence[RowLabels] = ()  # of each row, for a user's own losses
 
     @classmethod
     def stack(cls, rows: Sequence[Row], space: int = 0) -> Self:

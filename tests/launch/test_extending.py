@@ -6,13 +6,14 @@ import sys
 import pytest
 import safetensors.torch
 import torch
-from helpers import ROOT, records, tiny
+from helpers import ROOT, entry, make_shards, records, tiny
 from torch import nn
 
 import eventcap
 from eventcap import EventcapError, Loss
 
 EventCounter = runpy.run_path(ROOT / "examples/own_task.py")["EventCounter"]
+contrastive = runpy.run_path(ROOT / "examples/extra_loss.py")["contrastive"]
 
 
 def run_example(monkeypatch, name, *arguments):
@@ -25,12 +26,45 @@ def test_the_example_of_an_extra_loss_lowers_it(toy, tmp_path, monkeypatch):
     run_example(monkeypatch, "extra_loss.py", toy / "train", tmp_path, 10)
     first, *_, last = records(tmp_path)
     ours = first["loss_captioning"] + 0.2 * first["loss_detection"]
-    assert first["loss"] == pytest.approx(ours + 0.1 * first["loss_roughness"])
-    watched = Loss("roughness", runpy.run_path(ROOT / "examples/extra_loss.py")["roughness"], weight=0)
+    assert first["loss"] == pytest.approx(ours + 0.1 * first["loss_contrastive"])
+    watched = Loss("contrastive", contrastive, weight=0)
     config = eventcap.load_config(file=tmp_path / "config.yaml")
     without = eventcap.run_finetuning(config, tmp_path / "without", losses=[watched]).parent
-    assert last["loss_roughness"] < records(without)[-1]["loss_roughness"]
+    assert last["loss_contrastive"] < records(without)[-1]["loss_contrastive"]
     assert len(eventcap.predict(tmp_path, toy / "val")) == 9
+
+
+@pytest.mark.parametrize(
+    ("stage", "preset"), [("finetuning", "tiny"), ("pretraining", "paper"), ("finetuning", "paper")]
+)
+def test_a_loss_is_told_whose_states_it_has(tmp_path, stage, preset):
+    # Each caption has as many words as its event has seconds, and there is a frame a second.
+    spans = {"a": [(0, 2), (4, 9)], "b": [(1, 4)], "c": [(0, 1), (2, 8), (6, 10)]}
+    videos = {name: entry(events=[(s, e, "go " * (e - s)) for s, e in each]) for name, each in spans.items()}
+    captioned = []
+
+    def watch(outputs):
+        found = [outputs["event_spans"][outputs["event_rows"] == row].tolist() for row in range(8)]
+        assert found == [[list(span) for span in spans[name]] for name in outputs["video_ids"]]
+        seconds = outputs["event_spans"][outputs["caption_events"]].diff()[:, 0]
+        markers = outputs["text_mask"].sum(dim=1) - seconds
+        assert set(markers.tolist()) <= {1, 2} and len(markers.unique()) <= 1
+        assert outputs["text"].any(dim=2).equal(outputs["text_mask"])
+        captioned.append(len(seconds) > 0)
+        return contrastive(outputs)
+
+    config = tiny(make_shards(tmp_path, videos), 4, preset)
+    run = getattr(eventcap, f"run_{stage}")(config, tmp_path / "run", losses=[Loss("watch", watch)]).parent
+    assert [record["loss_watch"] > 0 for record in records(run)] == captioned
+    assert set(captioned) == ({True} if preset == "tiny" else {True, False})
+
+
+def test_a_missing_output_is_named(toy, tmp_path):
+    config = tiny(toy / "train", 1, finetune__task="detection")
+    with pytest.raises(
+        EventcapError, match=r"^A loss .* outputs\['text'\], which this batch lacks.* event_spans"
+    ):
+        eventcap.run_finetuning(config, tmp_path, losses=[Loss("contrastive", contrastive)])
 
 
 def test_the_example_of_an_own_task_learns_and_resumes(toy, tmp_path, monkeypatch, capsys):

@@ -75,7 +75,7 @@ def test_lanes_and_groups_equal_each_slot_attending_on_its_own(blocks, slots, in
 
 def losses_and_gradients(model, rows):
     torch.manual_seed(0)
-    losses, outputs = row_losses(model, rows, 0.1)
+    losses, outputs = row_losses(model, rows, 0.1, with_states=True)
     gradients = torch.autograd.grad(sum(losses.values()), list(model.parameters()), materialize_grads=True)
     return losses, outputs, gradients
 
@@ -127,7 +127,9 @@ def test_a_pass_reads_nothing_back_from_the_device(design, layout):
     """The meta device holds no values, so whatever would make the host wait for a GPU fails on it."""
     model = network(design, dropout=0.1, feature_noise=0.1).train().to("meta")
     with OnlyCopiesCross():
-        sum(row_losses(model, rows_for(layout).to(model.device), 0.1).losses.values()).backward()
+        sum(
+            row_losses(model, rows_for(layout).to(model.device), 0.1, with_states=True).losses.values()
+        ).backward()
     assert model.video.input(0).projection.weight.grad.is_meta
 
 

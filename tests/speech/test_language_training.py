@@ -16,13 +16,16 @@ from eventcap.launch.training import open_data
 @pytest.mark.parametrize("task", ["both", "captioning"])
 def test_extra_losses_are_trained_and_validated(t5, stories, tmp_path, task):
     losses = [
-        eventcap.Loss("roughness", runpy.run_path(ROOT / "examples/extra_loss.py")["roughness"]),
+        eventcap.Loss("contrastive", runpy.run_path(ROOT / "examples/extra_loss.py")["contrastive"]),
+        eventcap.Loss("frames", lambda outputs: outputs["frames"][outputs["frame_mask"]].square().mean()),
         eventcap.Loss("rows", lambda outputs: outputs["token_logits"][:, 0, 0] * 0 + 1),
     ]
     val = story_shards(tmp_path, [CAPTIONS])
     config = with_t5(t5, stories, 1, val=val, finetune__task=task)
     [record] = records(eventcap.run_finetuning(config, tmp_path / "run", losses=losses).parent)
-    assert record["loss_roughness"] > 0 and record["val_loss_roughness"] > 0
+    assert all(
+        record[f"{kind}_{name}"] > 0 for kind in ("loss", "val_loss") for name in ("contrastive", "frames")
+    )
     assert record["loss_rows"] == record["val_loss_rows"] == 1  # each is divided by the number of rows
 
 
