@@ -11,6 +11,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from eventcap.core.precision import LSTM
 from eventcap.core.settings import Dropout, Settings
 from eventcap.core.store.contents import CONFIG_FILE
 from eventcap.core.tensors import Standardizing
@@ -18,7 +19,6 @@ from eventcap.core.types import FeatureSpace
 from eventcap.datasets.text import read_words, write_words
 from eventcap.models.files import ModelConfig, TrainingSet, count_parameters, read_weights, write_weights
 from eventcap.models.protocol import Ability, TrainedModel
-from eventcap.training.precision import LSTM
 
 BOUNDARIES = ("start", "middle", "end")
 

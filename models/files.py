@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from eventcap.core.errors import EventcapError, counted
 from eventcap.core.migrations import current_version
 from eventcap.core.settings import Settings
-from eventcap.core.tensor_files import write_tensors
+from eventcap.core.tensors import write_tensors
 from eventcap.datasets.sampling.mixture import Mixture
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eventcap.core.errors import name_some
 from eventcap.core.settings import Settings
-from eventcap.core.tensor_files import write_tensors
+from eventcap.core.tensors import write_tensors
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.spaces import find_space
 from eventcap.datasets.frames import Features, Seconds

@@ -9,11 +9,11 @@ from typing import Annotated, Any, ClassVar, Self
 import torch
 from pydantic import Field
 
+from eventcap.core.precision import captioning_in
 from eventcap.core.store.contents import CONFIG_FILE
 from eventcap.core.tensors import Standardizing
 from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.speech.features import without_speech
-from eventcap.models.decoding.precision import captioning_in
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.files import ModelConfig, TrainingSet, count_parameters
 from eventcap.models.language.captioner import CaptionerConfig, LanguageCaptioner

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from eventcap.core.precision import captioning_in
 from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import to_frames, to_seconds, to_span
 from eventcap.datasets.sampling.examples import Timeline
 from eventcap.datasets.text import END, MASK, START, Tokenizer
 from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.consensus import describe_by_consensus
-from eventcap.models.decoding.precision import captioning_in
 from eventcap.models.decoding.sequences import Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.protocol import VideoInput
