@@ -53,7 +53,7 @@ def test_a_loss_is_told_whose_states_it_has(tmp_path, stage, preset):
         captioned.append(len(seconds) > 0)
         return contrastive(outputs)
 
-    config = tiny(make_shards(tmp_path, videos), 4, preset)
+    config = tiny(make_shards(tmp_path, videos), 10, preset)
     run = getattr(eventcap, f"run_{stage}")(config, tmp_path / "run", losses=[Loss("watch", watch)]).parent
     assert [record["loss_watch"] > 0 for record in records(run)] == captioned
     assert set(captioned) == ({True} if preset == "tiny" else {True, False})

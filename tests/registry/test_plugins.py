@@ -38,7 +38,7 @@ def example(site, monkeypatch):
 def trained(example, site, toy):
     """The run folder, in which the first test to ask trains the model."""
     if not (out := site.with_name("run")).exists():
-        example.main(toy / "train.json", toy / "train", out, 60)
+        example.main(toy / "train.json", toy / "train", out, 100)
     return out
 
 
