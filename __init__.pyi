@@ -20,7 +20,8 @@ from .launch.training import run_finetuning as run_finetuning
 from .launch.training import run_pretraining as run_pretraining
 from .launch.training import run_task as run_task
 from .launch.training import run_weakly as run_weakly
-from .pretrain.own_task import Sample as Sample
+from .models.plugin import Network as Network
+from .models.plugin import Sample as Sample
 from .registry.register import register as register
 from .training.extra_losses import Loss as Loss
 from .tune.space import Sweep as Sweep

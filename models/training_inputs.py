@@ -3,7 +3,6 @@
 from eventcap.core.tensors import Standardizing
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.frames import Features
-from eventcap.datasets.speech.features import with_speech
 from eventcap.models.ecsl.model import EcslModel
 from eventcap.models.language.model import LanguageModel
 from eventcap.models.protocol import TrainedModel
@@ -28,15 +27,5 @@ def training_statistics(model: TrainedModel, space: FeatureSpace) -> tuple[Featu
     return (mean, std) if mean.any() or (std != 1).any() else None
 
 
-def _standardizer(model: TrainedModel | None, space: FeatureSpace) -> Standardizing | None:
-    match model:
-        case UedvcModel() if network := model.detector or model.captioner:
-            heard = with_speech(space) if network.feature_spaces[0].uses_speech else space
-            return network.module.video.input(network.input_for(heard))
-        case LanguageModel():
-            if (number := model.captioner.projection_for(space)) is None:
-                return _standardizer(model.detector, space)
-            return model.captioner.network.projections[number]  # type: ignore[return-value]
-        case EcslModel():
-            return model.module
-    return None
+def _standardizer(model: TrainedModel, space: FeatureSpace) -> Standardizing | None:
+    return model.module if isinstance(model, EcslModel) else model.standardizer(space)

@@ -1,4 +1,4 @@
-"""A model of your own, which labels each frame with a common training caption. A run of one label is an event.
+"""A model of your own: it labels each frame with a common caption, and a run of one label is an event.
 
 pip install examples/frame_tagger
 python -m frame_tagger ANNOTATIONS.json SHARDS RUN [STEPS]

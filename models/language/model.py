@@ -23,7 +23,7 @@ from eventcap.models.uedvc.model import UedvcModel
 _STEM = "language"
 
 
-class _Config(ModelConfig):
+class LanguageConfig(ModelConfig):
     preset: str
     feature_spaces: Annotated[list[FeatureSpace], Field(min_length=1)]
     captioner: CaptionerConfig
@@ -131,7 +131,7 @@ class LanguageModel(TrainedModel):
         }
 
     def save(self, folder: Path) -> ModelConfig:
-        return _Config(
+        return LanguageConfig(
             method=self.method,
             preset=self.preset,
             feature_spaces=list(self.spaces),
@@ -141,7 +141,7 @@ class LanguageModel(TrainedModel):
 
     @classmethod
     def load(cls, folder: Path, config: dict[str, Any], device: torch.device | str) -> Self:
-        stored = _Config.parse(config, folder / CONFIG_FILE)
+        stored = LanguageConfig.parse(config, folder / CONFIG_FILE)
         captioner = LanguageCaptioner.read(folder / _STEM, stored.captioner)
         captioner.network.to(device)
         detector = UedvcModel.load(folder, stored.detector, device) if stored.detector else None

@@ -29,7 +29,7 @@ class _NetworkConfig(Settings):
     concepts: TaggerConfig | None = None
 
 
-class _Config(ModelConfig):
+class UedvcConfig(ModelConfig):
     preset: str
     training_duration: PositiveFloat
     generative: bool = False
@@ -95,7 +95,7 @@ class UedvcModel(TrainedModel):
 
     def save(self, folder: Path) -> ModelConfig:
         networks = {role: _write(network, folder / role) for role, network in self.networks.items()}
-        return _Config(
+        return UedvcConfig(
             method=self.method,
             preset=self.preset,
             training_duration=self.training_duration,
@@ -106,7 +106,7 @@ class UedvcModel(TrainedModel):
 
     @classmethod
     def load(cls, folder: Path, config: dict[str, Any], device: torch.device | str) -> Self:
-        stored = _Config.parse(config, folder / CONFIG_FILE)
+        stored = UedvcConfig.parse(config, folder / CONFIG_FILE)
         networks = {role: _read(each, folder / role, device) for role, each in stored.networks.items()}
         return cls(
             networks=networks,

@@ -87,7 +87,7 @@ def test_a_version_is_served_where_the_package_is_not_installed(trained, site, t
     address, expected = eventcap.register(trained, "tagger"), eventcap.predict(trained, toy / "val")
     monkeypatch.setattr(sys, "path", [each for each in sys.path if each != str(site)])
     del sys.modules["frame_tagger"]
-    with pytest.raises(EventcapError, match="method 'frame-tagger', which neither .* Install the package"):
+    with pytest.raises(EventcapError, match=r"method 'frame-tagger', which neither .* Install the package"):
         eventcap.predict(address, toy / "val")
 
     with h5py.File(toy / "features.h5") as file:
