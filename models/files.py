@@ -16,6 +16,7 @@ from eventcap.core.migrations import current_version
 from eventcap.core.settings import Settings
 from eventcap.core.tensors import write_tensors
 from eventcap.datasets.sampling.mixture import Mixture
+from eventcap.training.task import StateOf
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -64,9 +65,9 @@ def count_parameters(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def write_weights(module: nn.Module, stem: Path) -> None:
+def write_weights(module: nn.Module, stem: Path, state_of: StateOf = nn.Module.state_dict) -> None:
     # Tensors are copied, since a GPU keeps an LSTM's weights in one buffer, which safetensors refuses.
-    weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
+    weights = {name: tensor.to("cpu", copy=True) for name, tensor in state_of(module).items()}
     write_tensors(Path(f"{stem}.safetensors"), weights)
 
 

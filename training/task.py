@@ -23,6 +23,7 @@ class _Inputs(Protocol):
 Inputs = TypeVar("Inputs", bound=_Inputs)
 Result = TypeVar("Result")
 _Given = TypeVar("_Given", covariant=True)
+StateOf = Callable[[nn.Module], dict[str, Tensor]]  # gives the `state_dict` that is to be saved for a module
 
 
 class NoGradPass(Protocol[_Given]):

@@ -78,9 +78,8 @@ class UedvcModel(TrainedModel):
         network = self.detector or self.captioner
         return self.predict_on_windows or bool(network and network.module.settings.train_on_windows)
 
-    def standardizer(self, space: FeatureSpace) -> Standardizing | None:
-        if (network := self.detector or self.captioner) is None:
-            return None
+    def standardizer(self, space: FeatureSpace) -> Standardizing:
+        network = self.detector or self.captioner or self.networks["pretrained"]
         read = with_speech(space) if network.feature_spaces[0].uses_speech else space
         return network.module.video.input(network.input_for(read))
 
