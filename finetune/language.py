@@ -77,12 +77,8 @@ class LanguageCaptioning(Task[Rows]):
             "text": F.embedding(inputs.captions * present, network.embeddings()[0]) * present[..., None],
             "text_mask": present,
         }
-        outputs = {
-            "language": own,  # a detector reads other videos in the same step, so their outputs stay apart
-            "encoder_states": encoded.states,
-            "encoder_mask": encoded.attention_mask,
-            "token_logits": logits,
-        }
+        # A detector reads other videos in the same step, so outputs whose names it shares stay apart.
+        outputs = {"language": own, "encoder_states": encoded.states, "token_logits": logits}
         return ForwardPass({_LOSS: loss}, outputs)
 
     def parameter_groups(self) -> list[ParameterGroup]:

@@ -1,4 +1,4 @@
-"""What model folders of every method share: their config's common fields, and files of weights and words."""
+"""What model folders of every method share: the common fields of config.json, and files of weights."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -56,7 +56,6 @@ class ModelConfig(Settings):
 
     format_version: int = current_version("model")
     method: str
-    # Format 1 has neither of the fields below.
     trained_on: tuple[TrainingSet, ...] = ()
     sha256: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], str] = Field(default_factory=dict)  # by file
 

@@ -80,7 +80,7 @@ class CausalLayouts(NamedTuple):
 
 
 def causal_layouts(design: ModelSettings, mask_rate: float) -> CausalLayouts:
-    """The kinds of batch that teach a network of this design the jobs that it does when it predicts."""
+    """The kinds of batch that teach a network of this design to detect and to caption."""
     rows, captions = CausalRows(design.all_targets, mask_rate, design.next_word), {"captioning": "words"}
     events = {"detection": "spans" if design.span_scorer else "events"}
     if design.event_pointer and not design.span_scorer:

@@ -24,7 +24,7 @@ from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.settings import ConceptSettings
 from eventcap.training.task import Batch, ForwardPass, RowLabels, Task, label_outputs
 
-_ALL = 10**9  # as a limit on words or on captions, it means no limit
+_ALL = 10**9  # a limit on words that no caption or vocabulary reaches
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,7 @@ from eventcap.datasets.shards.index import Entries
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.text import tokenize
 from eventcap.models.folder import save_model
-from eventcap.models.uedvc.flops import useful_operations
-from eventcap.models.uedvc.losses import row_losses, row_targets
+from eventcap.models.uedvc.losses import row_losses, row_targets, useful_operations
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.network import Role
 from eventcap.models.uedvc.planner import Planner

@@ -34,7 +34,7 @@ def three_modality_row(
 ) -> Row:
     """MLM and MVFR: a block for each caption, with its event, its masked words and its hidden frames."""
     spans = [example.spans[caption.event] for caption in example.captions]
-    # Frames are masked once for the whole row. Once a caption would hide nearly all where events overlap.
+    # Frames are masked once for the row, since masking for each caption would hide most where events overlap.
     described = sorted({frame for span in spans for frame in range(*span)})
     hidden = choose(described, rate, rng, at_least=0) if mvfr else []
     blocks = [

@@ -24,7 +24,7 @@ class Pretraining(MaskedTask):
         _refuse_unused_settings(settings)
         design = network.module.settings
         causal = causal_layouts(design, settings.mask_rate)
-        # Where captions share their frames, the events come at little cost beside them.
+        # With shared frames, a batch of captions can train detection too at little extra cost.
         with_text = (
             causal.joint if design.shared_frames and data.train.has_timed_events else causal.captioning
         )

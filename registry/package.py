@@ -77,7 +77,7 @@ def _plugin(method: str, scratch: Path) -> tuple[list[str], list[str]]:
 
 
 def _copy_package(copy: Path) -> Path:
-    """Copy eventcap's source for a version to carry, since the name on a package index could be anyone's.
+    """Copy eventcap's source into a version, since `pip install eventcap` could fetch anyone's package.
 
     Only source files are copied: in a clone, the package's folder also holds tests, runs and environments.
     """

@@ -48,7 +48,7 @@ def register(model: AnyPath, name: str, *, alias: str | None = None) -> str:
             origin = _stored_provenance(stored) if stored else read_provenance(folder)
             number = _add_version(client, name, *_upload(client, experiment_id, folder, origin))
             if run:
-                _upload_run_model(client, run)  # only here does a sweep's parent run get its model
+                _upload_run_model(client, run)  # a sweep's parent run has not been sent its model before
         if alias:
             client.set_registered_model_alias(name, alias, str(number))
     address = str(VersionAddress(name, number))
@@ -154,6 +154,6 @@ def _add_version(client: Any, name: str, source: str, run_id: str | None, tags: 
         if if_exists(client.get_registered_model, name) is None:
             client.create_registered_model(name)
     except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another job has just created it
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another process has just created it
             raise
     return int(client.create_model_version(name, source, run_id, tags).version)

@@ -46,7 +46,7 @@ class Saver:
             saving.result()
 
     def close(self) -> None:
-        """Let a save finish, even if training has failed: the job holds the folder's lock only until then."""
+        """Let a save finish, even if training has failed: the folder's lock is held only until then."""
         self._thread.shutdown()
         self.wait()
 
@@ -59,7 +59,7 @@ class Saver:
             self._checkpoints.save(*self._start, OptimizerState())
         self._start = None
         best = self._checkpoints.weights(0) if state.best_step == 0 else weights
-        # Write the checkpoint last, so that this step runs again if the job dies in between. The first
+        # Write the checkpoint last, so that this step runs again if the process dies in between. The first
         # save is the exception, since a model without a checkpoint is taken for a finished run.
         first = not self._run.has_model
         if not first and state.best_step in (None, 0, state.step):

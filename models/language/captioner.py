@@ -28,7 +28,7 @@ from eventcap.models.language.settings import LanguageSettings
 from eventcap.models.language.tokenizer import Subwords
 
 _PRETRAINED = "pretrained."  # begins the stored names of the transformers model's weights
-_SEQUENCES = 64  # decoded at a time, which bounds the size of the KV cache
+_SEQUENCES = 64  # the most sequences that are decoded at a time, which bounds the size of the KV cache
 
 
 class CaptionerConfig(Settings):

@@ -32,17 +32,16 @@ class FrameProjection(Standardizing):
 
 
 class LanguageNetwork(nn.Module):
+    scale: Tensor  # the size of the word embeddings, far above 1 in T5, to which new inputs are scaled
+
     def __init__(self, pretrained: Any, projections: Sequence[FrameProjection]) -> None:
         """`pretrained` is a sequence-to-sequence model of transformers."""
         super().__init__()
         self.pretrained, self.projections = pretrained, nn.ModuleList(projections)
         words = self.embeddings()[0].detach()
-        # Added to the tokens of the speech before and after an event, which a word's position alone would
-        # tell from the event's own speech only after long training.
+        # Two vectors mark the speech before an event and after it. From positions alone, the model would take
+        # long to tell that speech from the event's own.
         self.context = nn.Parameter(0.5 * torch.randn(2, words.shape[1]))
-        self.scale: (
-            Tensor  # the size of the word embeddings, far above 1 in T5, to which new inputs are scaled
-        )
         self.register_buffer("scale", words.std())
 
     @property

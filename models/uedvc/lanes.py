@@ -21,7 +21,7 @@ _LANE_SLOTS = 64  # longer lanes copy the frames less often, but waste more work
 # and that saves _SLOTS_WORTH_A_CALL slots of padding. On a GPU, another call costs more than any padding.
 _SHORTER, _SLOTS_WORTH_A_CALL = 0.7, 128
 _FEW_WANTED = 0.75  # below this share of wanted slots, it pays to plan the last layer's attention apart
-_SMALLEST_STEP = 32  # between two rounded sizes
+_SMALLEST_STEP = 32  # the least distance between two rounded sizes
 _NOWHERE = -1  # the table index of a padding slot
 _PADDING = -2  # a table index that no query has, for keys that must not count as a query's own
 

@@ -58,7 +58,7 @@ class VideoModality(nn.Module):
         """Embed and pack the frames. The features of a hidden frame become all zeros."""
         reader = self.input(rows.space)
         features = reader.standardize(rows.features)
-        if self.training and self.noise:  # one offset a video: noise on each frame would be averaged away
+        if self.training and self.noise:  # a video gets one offset, since noise on each frame would cancel
             features = features + self.noise * torch.randn_like(features[:, :1])
         features = take(features.flatten(0, 1), plan.frames)
         states = reader.projection(features if plan.shown is None else features * plan.shown) + self.modality

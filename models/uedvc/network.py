@@ -23,7 +23,7 @@ from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.models.uedvc.span_scorer import ScoredSpans, SpanScorer, projected_noise
 from eventcap.models.uedvc.transformer import Encoder, Tables
 
-# What a network was trained for. A "joint" one both detects and captions.
+# What a network was trained for. A "joint" network both detects and captions.
 Role = Literal["pretrained", "detector", "captioner", "joint"]
 
 

@@ -31,7 +31,8 @@ from eventcap.models.uedvc.plan import (
 from eventcap.models.uedvc.rows import NO_TARGET, Blocks, EventToken, Rows, Slots
 from eventcap.models.uedvc.settings import ModelSettings
 
-_VIDEOS_A_GROUP = 8  # that the span scorer reads at a time on a CPU, which saves padding. A GPU reads all.
+# On a CPU the span scorer reads this many videos at a time, which saves padding. On a GPU it reads them all.
+_VIDEOS_A_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class _Crossing(NamedTuple):
     plan: CrossPlan
     cached: CacheIndex
     outputs: list[Array]  # for each part, (blocks, slots): where its wanted slots are among the outputs
-    size: int  # of the outputs
+    size: int  # the number of outputs
 
 
 class Planner:

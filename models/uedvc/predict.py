@@ -65,7 +65,7 @@ def detect_and_describe(
 
     device = captioner.module.device
     with captioning_in(settings.precision, device, captioner.module.settings.width):
-        # One network encodes a video once for both jobs, unless it detects in float32 and captions in bf16.
+        # One network encodes a video once to detect and to caption, unless only captioning is in bf16.
         if reader is None or captioner is not detector or torch.is_autocast_enabled(device.type):
             reader = _reader(captioner, inputs, space, for_events=False)
         frame_counts = reader.rows.present.sum(dim=1).tolist()

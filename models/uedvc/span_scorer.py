@@ -180,7 +180,7 @@ def _edge_priors(edge: Tensor, lengths: Tensor, source_rows: Tensor) -> Tensor:
 
 
 def _span_priors(first: Tensor, last: Tensor, lengths: Tensor, source_rows: Tensor) -> Tensor:
-    """Where each candidate lies and how long it is, scaled to about unit size. Noise leaves only these."""
+    """Where each candidate lies and how long it is, scaled to about unit size."""
     start, end = first / lengths, last / lengths
     share = end - start
     sizes = share.log() + 1.5, (share * source_rows / _TYPICAL_EVENT).log()

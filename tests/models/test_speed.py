@@ -18,13 +18,11 @@ import eventcap
 from eventcap.core.tensors import Bundle
 from eventcap.launch.starting_model import starting_model
 from eventcap.launch.training import open_data
-from eventcap.models.uedvc.attention import OUTSIDE_EVENT, Attention
-from eventcap.models.uedvc.flops import useful_operations
 from eventcap.models.uedvc.lanes import AttentionMask, CacheIndex, Packing, plan_attention
-from eventcap.models.uedvc.losses import row_losses
+from eventcap.models.uedvc.losses import row_losses, useful_operations
 from eventcap.models.uedvc.planner import Planner
 from eventcap.models.uedvc.rows import UNSEEN, Rows, inside
-from eventcap.models.uedvc.transformer import add_with_dropout
+from eventcap.models.uedvc.transformer import OUTSIDE_EVENT, Attention, add_with_dropout
 from eventcap.pretrain.causal_rows import CausalRows
 from eventcap.pretrain.masking import three_modality_row, two_modality_row
 from eventcap.pretrain.task import Pretraining
