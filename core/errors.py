@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 # A Path turns "https://" into "https:/", so one slash is enough after the schemes that users give.
 URL_PARTS = re.compile(
@@ -42,15 +41,3 @@ def name_some(names: Iterable[str], most: int = 5) -> str:
     names = list(names)
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
-
-
-def check_format_version(stored: object, supported: int, path: str | Path) -> None:
-    """Refuse a file that a later release wrote, or one that is not ours."""
-    version = stored.get("format_version") if isinstance(stored, dict) else None
-    if not isinstance(version, int) or version < 1:
-        raise EventcapError(f"{path} has no valid format_version: it is damaged, or not eventcap's.")
-    if version > supported:
-        raise EventcapError(
-            f"{path} has format version {version}, and this release reads up to {supported}. "
-            "Upgrade to a newer eventcap."
-        )

@@ -46,20 +46,13 @@ class Settings(pydantic.BaseModel):
         return read_number(value, kind)
 
 
-def differences(
-    before: dict[str, Any], after: dict[str, Any], prefix: str = "", defaults: Mapping[str, object] = {}
-) -> list[str]:
-    """Describe each value that differs between two nested mappings.
-
-    A setting that `before` is too old to have takes its value from `defaults`, keyed by dotted name.
-    """
+def differences(before: dict[str, Any], after: dict[str, Any], prefix: str = "") -> list[str]:
+    """Describe each value that differs between two nested mappings."""
     found = []
     for key in {**before, **after}:
-        old, new = before.get(key, defaults.get(prefix + key)), after.get(key)
-        if key not in before and isinstance(new, dict) and prefix and defaults:
-            old = {}  # a later release added this whole group of settings
+        old, new = before.get(key), after.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
-            found += differences(old, new, f"{prefix}{key}.", defaults)
+            found += differences(old, new, f"{prefix}{key}.")
         elif old != new:
             found.append(f"{prefix}{key} ({old}, now {new})")
     return found

@@ -18,7 +18,7 @@ _FINGERPRINT_BYTES = 2**16
 
 
 class Identity(Settings):
-    """Where a video came from, and what its file held. Older outputs know only some of this."""
+    """Where a video came from, and what its file held. Any of these facts may be unknown."""
 
     place: str | None = None  # from `place_of`: the video's file, or the tar or feature file that holds it
     fingerprint: str | None = None  # tells it from other videos

@@ -16,8 +16,9 @@ from urllib.parse import quote
 from filelock import FileLock
 
 from eventcap.core.console import say
-from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.errors import EventcapError
 from eventcap.core.files import json_bytes, read_json
+from eventcap.core.migrations import current_version, migrated
 from eventcap.core.outputs import (
     back_up,
     check_file,
@@ -40,7 +41,6 @@ from eventcap.video.io import SampledVideo, encode_mp4, plays_in_browsers
 
 CAPTIONS_FILE = "captions.json"
 REPORT_FILE = "report.html"
-FORMAT_VERSION = 3
 
 _RECORDS_FILE = ".report.json"
 _PENDING = ".pending"
@@ -52,7 +52,7 @@ _TEXT_FILES = {
     "chapters/{}.txt": to_chapter_list,
     "chapters/{}.vtt": to_chapter_vtt,
 }
-# Before format 3, files had no checksums. Such a file is unedited if it holds what these give.
+# A file without a checksum is unedited if it holds what these give for the folder's earlier captions.
 _UNRECORDED_TEXT_FILES = _TEXT_FILES | {"chapters/{}.txt": list_chapters}
 _LONGEST_NAME = 250  # bytes, of the 255 that a file's name may have with its extension
 
@@ -64,14 +64,13 @@ class _Record(Settings):
     duration: float
     references: list[list[Event]] = []  # noqa: RUF012 - pydantic copies a default
     address: str | None = None  # the video's URL for the player, relative to the report
-    # Format 1 has neither of these.
     key: str | None = None  # a digest of the video, the model and the settings that gave these events
     events: list[Prediction] = []  # noqa: RUF012
-    source: Identity | None = None  # since format 3
+    source: Identity | None = None
 
 
 class _Records(Settings):
-    format_version: int = FORMAT_VERSION
+    format_version: int = current_version("captions")
     videos: dict[str, _Record]
 
 
@@ -92,11 +91,11 @@ class CaptionFolder:
         earlier = {}
         for video_id in places:
             record = self._published.get(video_id) or self._pending(video_id)
-            if record and record.source:
-                earlier[video_id] = record.source
-            elif record and record.address and not record.address.startswith(_PREVIEWS):
-                file = file_at(record.address, self.path)
-                earlier[video_id] = Identity(place=record.address, fingerprint=fingerprint(file))
+            if record and (source := record.source):
+                if source.place and not source.fingerprint:  # then go by the file that is there now
+                    found = fingerprint(file_at(source.place, self.path))
+                    source = source.model_copy(update={"fingerprint": found})
+                earlier[video_id] = source
         refuse_namesakes(self.path, earlier, places, fingerprint_of)
 
     def source_of(self, video_id: str) -> Identity | None:
@@ -183,7 +182,7 @@ class CaptionFolder:
         drafts = {name: record.events for name, record in records.items() if record.key}
         if may_replace(file):
             return read_predictions(file) if is_own_predictions(file) else {}
-        # The file is edited, or older than checksums. In that case, the records tell whether it is edited.
+        # The file is edited, or has no checksum. In the second case, the records tell whether it is edited.
         listed: Predictions = {}
         with suppress(EventcapError):
             listed = read_predictions(file) if is_own_predictions(file) else {}
@@ -209,7 +208,7 @@ class CaptionFolder:
 
 
 def _section(video_id: str, events: list[Prediction], record: _Record | None) -> Section:
-    if record is None:  # the first release kept only captions.json
+    if record is None:  # captions.json may list videos that the folder has no record of
         return Section(video_id, max((event.end for event in events), default=0) or 1, events, [])
     return Section(video_id, record.duration, events, record.references)
 
@@ -217,8 +216,7 @@ def _section(video_id: str, events: list[Prediction], record: _Record | None) ->
 def _read_records(file: Path) -> dict[str, _Record]:
     if not file.exists():
         return {}
-    check_format_version(content := read_json(file), FORMAT_VERSION, file)
-    return _Records.parse(content, file).videos
+    return _Records.parse(migrated("captions", read_json(file), file), file).videos
 
 
 def _write_records(file: Path, records: dict[str, _Record]) -> None:

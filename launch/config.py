@@ -14,8 +14,9 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveFloat, PrivateAttr, model_validator
 
 from eventcap.core.console import say
-from eventcap.core.errors import EventcapError, check_format_version, counted, name_some
+from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.locations import Location
+from eventcap.core.migrations import current_version, migrated
 from eventcap.core.refusals import Case
 from eventcap.core.settings import Settings, flatten, nest
 from eventcap.core.settings_file import parse_yaml, read_settings_file
@@ -31,12 +32,9 @@ from eventcap.pretrain.settings import ConceptSettings, PretrainSettings
 from eventcap.training.run_folder import refuse_as_config, stored_identity, stored_versions
 from eventcap.weakly.settings import WeaklySettings
 
-FORMAT_VERSION = 2
 PRESETS = ("tiny", "small", "base", "paper")
 _MODELS = ("init", "concept_model")
 _FITTING = "fit_to_data"  # the section of a preset that launch/schedule.py reads
-# A file with all these keys is a run's own config.yaml, which held every setting of its day.
-_WRITTEN_BY_A_RUN = {"train_concepts", "ignore_feature_space", "new_feature_space", "concepts", "weakly"}
 # These settings suit one job and its machines, so the next job of the same run does not inherit them.
 _PER_JOB_SETTINGS = {
     "stop_after_minutes",
@@ -60,7 +58,7 @@ class _Origin:
 class Config(Settings):
     """Everything that decides a training run. Make one with `load_config`."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = current_version("config")
     preset: str
     train: list[str]  # folders of shards, by path or URL
     weights: list[PositiveFloat] | None = None  # one for each source in `train`; None weighs by size
@@ -210,7 +208,7 @@ def read_fitting(preset: str) -> dict[str, Any]:
 
 
 def class_defaults() -> dict[str, Any]:
-    """Every setting's default, by dotted name. A run that predates a setting behaved as its default says."""
+    """Every setting's default, by dotted name."""
     return flatten(Config(preset="base", train=[]).model_dump(mode="json", exclude={"preset", "train"}))
 
 
@@ -291,11 +289,7 @@ def _read_preset(name: str) -> dict[str, Any]:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    content = {"format_version": FORMAT_VERSION, **nest(read_settings_file(path), path)}
-    check_format_version(content, FORMAT_VERSION, path)
-    if content.keys() >= _WRITTEN_BY_A_RUN:  # settings that came later repeat that run, not today's preset
-        content = _merged(nest(class_defaults(), path), content)
-    return content | {"format_version": FORMAT_VERSION}  # format 1 only lacks settings that came later
+    return migrated("config", nest(read_settings_file(path), path), path)
 
 
 def _overridden(given: dict[str, Any], settings: Mapping[str, object]) -> dict[str, Any]:

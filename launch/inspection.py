@@ -7,8 +7,10 @@ from typing import Any
 from eventcap.core.console import say, track
 from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.files import read_json
 from eventcap.core.locations import Location
 from eventcap.core.store.addresses import is_address
+from eventcap.core.store.contents import CONFIG_FILE
 from eventcap.core.types import AnyPath
 from eventcap.datasets.shards.locations import open_folder
 from eventcap.datasets.shards.manifest import MANIFEST_FILE, read_manifest
@@ -76,7 +78,7 @@ def _describe_shards(shards: Shards) -> dict[str, Any]:
 
 
 def _describe_model(path: Path) -> dict[str, Any]:
-    from eventcap.models.folder import find_model, load_model, read_config
+    from eventcap.models.folder import find_model, load_model
     from eventcap.models.stored import look_up
 
     origin: dict[str, Any] = {}
@@ -93,7 +95,7 @@ def _describe_model(path: Path) -> dict[str, Any]:
     model = load_model(folder)
     return {
         "kind": "model",
-        "format_version": read_config(folder)[1].format_version,
+        "format_version": read_json(folder / CONFIG_FILE)["format_version"],
         "method": model.method,
         "feature_space": model.feature_spaces[0].name,
         "feature_width": model.feature_spaces[0].width,

@@ -22,7 +22,7 @@ from eventcap.datasets.features.spaces import match_space
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.datasets.shards.read import Shards
 from eventcap.launch.auto_precision import with_precision
-from eventcap.launch.config import Config, class_defaults, with_settings
+from eventcap.launch.config import Config, with_settings
 from eventcap.launch.schedule import announce, fitted_settings
 from eventcap.launch.stages import STAGES
 from eventcap.models.folder import find_model
@@ -288,9 +288,7 @@ def run_folder(
     inputs = [
         Path(place) for place in (*config.train, config.val, config.init, config.concept_model) if place
     ]
-    return RunFolder(
-        out, stage, settings, identity, config.versions, class_defaults(), inputs, overwrite=overwrite
-    )
+    return RunFolder(out, stage, settings, identity, config.versions, inputs, overwrite=overwrite)
 
 
 def stored_settings(config: Config) -> dict[str, Any]:

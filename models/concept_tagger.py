@@ -30,7 +30,7 @@ class ConceptNetworkSettings(Settings):
     folds: PositiveInt = 3  # 1 gives training videos the features of a tagger that has seen their labels
     # Whether a new video gets the mean of the folds' states, which is smoother than anything that the network
     # saw in training. Otherwise it gets the first fold's states, as that fold's training videos did.
-    average_folds: bool = True
+    average_folds: bool = False
 
 
 class Tags(NamedTuple):

@@ -31,10 +31,11 @@ class MaskedLoopSettings(LoopSettings):
 
 class PretrainSettings(MaskedLoopSettings):
     steps: NonNegativeInt = 20_000  # with 0, `train` skips the stage
-    lambda_: Probability = Field(default=0.5, alias="lambda")  # the share of three-modality batches
+    least_warmup_steps: NonNegativeInt = 150
+    lambda_: Probability = Field(default=1.0, alias="lambda")  # the share of three-modality batches
     # If set, `train` pretrains a second time, at this λ, and fine-tunes a separate detector from that.
     detector_lambda: Probability | None = None
-    generative: Probability = 0.0  # the share of batches that train fine-tuning's objectives, not masked ones
+    generative: Probability = 1.0  # the share of batches that train fine-tuning's objectives, not masked ones
     mvfr: bool = True  # without it, a three-modality batch trains MLM alone
     mlm_weight: NonNegativeFloat = 1.0
     mvfr_weight: NonNegativeFloat = 1.0
@@ -46,6 +47,10 @@ class PretrainSettings(MaskedLoopSettings):
 
 
 class ConceptSettings(LoopSettings):
+    steps: PositiveInt = 5000
+    learning_rate: PositiveFloat = 1e-3
+    validate_every: PositiveInt = 500
+
     network: ConceptNetworkSettings = ConceptNetworkSettings()
     fewest_captions: PositiveInt = 6  # a lemma in fewer captions than this is not a concept
     captions_an_event: PositiveInt = 5  # an event with more gets a new random choice in each epoch

@@ -34,7 +34,8 @@ def network(design="base", **settings):
     """A small untrained network, in evaluation mode."""
     torch.manual_seed(0)
     sizes = {"width": 16, "heads": 2, "feedforward": 32, "cross_layers": 2, "max_frames": 12, "max_words": 8}
-    return UEDVC(ModelSettings(**sizes | DESIGNS[design] | settings), [WIDTH], WORDS).eval()
+    plain = {"next_word": False, "unigram_start": False, "span_scorer": False, "span_noise": 0}
+    return UEDVC(ModelSettings(**sizes | plain | DESIGNS[design] | settings), [WIDTH], WORDS).eval()
 
 
 def causal(model):

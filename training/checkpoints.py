@@ -12,16 +12,16 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from eventcap.core.console import warn
-from eventcap.core.errors import EventcapError, check_format_version
-from eventcap.core.files import json_bytes, read_json
+from eventcap.core.errors import EventcapError
+from eventcap.core.files import json_bytes
+from eventcap.core.migrations import NewerFormatError, current_version, migrated
 from eventcap.core.outputs import delete, new_folder, writing
+from eventcap.core.precision import LossScale
 from eventcap.core.settings import Settings
-from eventcap.core.tensor_files import write_tensors
+from eventcap.core.tensors import write_tensors
 from eventcap.training.engine import OptimizerState
-from eventcap.training.precision import LossScale
 from eventcap.training.run_folder import CHECKPOINT, set_aside
 
-FORMAT_VERSION = 2  # format 1 has the same files, but its best value is from an earlier way of validating
 _STATE_FILE = "state.json"
 _WEIGHTS_FILE = "weights.safetensors"
 _MOMENTS_FILE = "optimizer.safetensors"
@@ -33,15 +33,16 @@ class RunState(Settings):
     step: int = 0
     micro_batch_size: int | None = None
     best_step: int | None = None  # None until a step after 0 has been validated
-    best_value: float | None = None  # until then, that of step 0
+    best_value: float | None = None  # step 0's score while `best_step` is None
 
 
 class _Stored(Settings):
-    format_version: int = FORMAT_VERSION
+    format_version: int = current_version("checkpoint")
     state: RunState
     updates: int
     loss_scale: LossScale | None
     crc32: dict[str, int]  # the checksum of each tensor file, by name
+    outdated_score: bool = False  # whether the best step must be validated again before the run goes on
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Checkpoints:
             if (stored := _verified(path)) is not None:
                 for each in damaged:
                     warn(f"The checkpoint {each} is damaged, so {path.name} is used.")
-                    set_aside(each, "damaged")  # or it could displace a whole one among those kept
+                    set_aside(each, "damaged")  # so that it does not count towards `keep`
                 self._link(stored.state)
                 return stored.state
             damaged.append(path)
@@ -72,7 +73,7 @@ class Checkpoints:
         return _verified(self._path(step)) is not None
 
     def has_outdated_score(self, step: int) -> bool:
-        return read_json(self._path(step) / _STATE_FILE)["format_version"] < 2
+        return _read_state(self._path(step)).outdated_score
 
     def weights(self, step: int) -> dict[str, Tensor]:
         return _read_tensors(self._path(step) / _WEIGHTS_FILE)
@@ -89,7 +90,7 @@ class Checkpoints:
     def load_optimizer(self, step: int) -> OptimizerState:
         path = self._path(step)
         moments = _read_tensors(path / _MOMENTS_FILE)
-        stored = _Stored.parse(read_json(path / _STATE_FILE), path / _STATE_FILE)
+        stored = _read_state(path)
         return OptimizerState(stored.updates, stored.loss_scale, moments)
 
     def save(self, state: RunState, weights: dict[str, Tensor], optimizer: OptimizerState) -> None:
@@ -118,27 +119,27 @@ class Checkpoints:
     def _link(self, state: RunState) -> None:
         for link, step in ((self.folder / "last", state.step), (self.folder / "best", state.best_step)):
             with writing(link):
-                delete(link)  # which is a folder if the run has been copied
+                delete(link)  # copying a run may have turned the link into a folder
             if step is not None:
                 with suppress(OSError):  # only people use the links, which Windows and some disks forbid
                     link.symlink_to(self._path(step).name)
 
 
+def _read_state(path: Path) -> _Stored:
+    file = path / _STATE_FILE
+    return _Stored.parse(migrated("checkpoint", json.loads(file.read_bytes()), file), file)
+
+
 def _verified(path: Path) -> _Stored | None:
     """Return a checkpoint's state, or None if it is damaged. A read error may be temporary, so it raises."""
-    file = path / _STATE_FILE
     try:
-        content = json.loads(file.read_bytes())
-        if isinstance(content, dict) and isinstance(content.get("format_version"), int):
-            check_format_version(content, FORMAT_VERSION, file)  # a newer format is an error, not damage
-        try:
-            stored = _Stored.parse(content, file)
-        except EventcapError:
-            return None
+        stored = _read_state(path)
         if stored.state.step != int(path.name.removeprefix("step-")):
             return None
         return stored if all(_crc32(path / name) == crc for name, crc in stored.crc32.items()) else None
-    except (FileNotFoundError, ValueError):
+    except NewerFormatError:
+        raise
+    except (EventcapError, FileNotFoundError, ValueError):
         return None
     except OSError as error:
         raise EventcapError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None

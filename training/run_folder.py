@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from filelock import FileLock, Timeout
@@ -14,8 +14,9 @@ from filelock import FileLock, Timeout
 from eventcap.core.console import say, warn
 from eventcap.core.distributed.stopping import stop_requests
 from eventcap.core.distributed.world import World
-from eventcap.core.errors import EventcapError, check_format_version, counted, name_some
+from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.files import json_bytes, read_json, read_records
+from eventcap.core.migrations import current_version, migrated, short_model_digest
 from eventcap.core.outputs import (
     check_folder,
     delete,
@@ -28,9 +29,8 @@ from eventcap.core.outputs import (
 )
 from eventcap.core.settings import differences
 from eventcap.core.store.client import NOTE_FILE, read_note
-from eventcap.core.store.contents import CONFIG_FILE, replaceable_files
+from eventcap.core.store.contents import CONFIG_FILE, content_checksum, model_files, replaceable_files
 
-FORMAT_VERSION = 2
 _RUN_FILE = "run.json"
 _OUTPUTS = ("model", "checkpoints", "metrics.jsonl", "config.yaml", NOTE_FILE, _RUN_FILE)
 CHECKPOINT = "step-" + "[0-9]" * 8  # the pattern of a checkpoint's name
@@ -44,7 +44,6 @@ class RunFolder:
     config: dict[str, Any]  # complete, and reusable with --config
     identity: dict[str, Any]  # what must not change when the run resumes
     versions: dict[str, str] = field(default_factory=dict)  # the version that each model alias resolved to
-    defaults: dict[str, Any] = field(default_factory=dict)  # for settings that a stored identity predates
     inputs: Sequence[Path] = ()  # the data and the models that the run reads
     more_outputs: Sequence[str] = ()  # what this kind of run writes, besides `_OUTPUTS`
     overwrite: bool = False  # whether to delete another run, or a user's files, that are in the way
@@ -69,7 +68,7 @@ class RunFolder:
     def claimed(self, world: World) -> Iterator[None]:
         """Make the folder or check that it is this run's, and keep other jobs out of it.
 
-        While a job holds a folder, a signal doesn't end it, but asks the loop to save and stop.
+        While a job holds a folder, a signal does not end the job, but asks the loop to save and stop.
         """
         with stop_requests.heeded(), ExitStack() as held:
             world.on_leader(lambda: self._claim(held))
@@ -120,8 +119,8 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise EventcapError(f"Cannot write {self.path}: {error.strerror}.") from None
-        content = {"format_version": FORMAT_VERSION, "identity": identity}
-        if versions := stored_versions(self.path) | self.versions:
+        content = {"format_version": current_version("run"), "identity": identity}
+        if versions := stored_run(self.path).versions | self.versions:
             content["versions"] = versions
         write_file(self.path / _RUN_FILE, json_bytes(content, indent=2))
 
@@ -141,13 +140,13 @@ class RunFolder:
             ours = self.path / NOTE_FILE if read_note(self.path) else None
             if in_the_way := [path for path in outputs if os.path.lexists(path) and path != ours]:
                 raise not_ours(in_the_way)
-        elif (stored := stored_identity(self.path)) is None:
+        elif not (stored := stored_run(self.path).identity):
             if self.has_model:
                 raise EventcapError(
                     f"{self.path} holds a trained model, but no checkpoint to resume from. "
                     "Give --out a new folder, or pass --overwrite to train again."
                 )
-        elif changes := differences(stored, identity, defaults=self.defaults):
+        elif changes := differences(stored, identity):
             raise EventcapError(
                 f"{self.path} holds a run that differs in {name_some(changes, most=4)}. "
                 "Resume it with its own settings, give --out a new folder, or pass --overwrite to delete it."
@@ -160,16 +159,28 @@ class RunFolder:
             delete(path)
 
 
-def stored_identity(folder: Path) -> dict[str, Any] | None:
-    """The identity of the run that can be resumed in `folder`: None if it has no checkpoint yet."""
+class StoredRun(NamedTuple):
+    identity: dict[str, Any]
+    versions: dict[str, str]  # the version that each model alias resolved to when the run began
+
+
+def stored_run(folder: Path) -> StoredRun:
+    """The run that can be resumed in `folder`. Both fields are empty if there is no checkpoint yet."""
     if (stored := _read_run_file(folder)) is None:
-        return None
+        return StoredRun({}, {})
     # Look only where this kind of run saves, since a user may keep another run inside the folder.
     stage, saved = stored["identity"]["stage"], f"checkpoints/{CHECKPOINT}"
     work = [f"*/{saved}" if stage == "train" else saved]
     if stage.startswith("tune "):  # a sweep also resumes from finished trials that have no checkpoints left
         work = [f"trials/**/{saved}", "trials/*/model"]
-    return stored["identity"] if any(any(folder.glob(pattern)) for pattern in work) else None
+    if not any(any(folder.glob(pattern)) for pattern in work):
+        return StoredRun({}, {})
+    return StoredRun(stored["identity"], stored.get("versions", {}))
+
+
+def model_identity(model: Path, stored: str | None) -> str:
+    """The checksum of a run's starting model folder, of the same kind as `stored`, the one in run.json."""
+    return short_model_digest(stored, model_files(model)) or content_checksum(model)
 
 
 def refuse_as_config(file: Path, folder: Path) -> None:
@@ -207,7 +218,7 @@ def _read_run_file(folder: Path) -> dict[str, Any] | None:
         return None
     if not (isinstance(content, dict) and "format_version" in content and "identity" in content):
         return None
-    check_format_version(content, FORMAT_VERSION, file)
+    content = migrated("run", content, file)
     return content if isinstance(content["identity"], dict) and "stage" in content["identity"] else None
 
 
@@ -232,5 +243,8 @@ def set_aside(folder: Path, label: str = "earlier") -> Path:
 
 
 def stored_versions(folder: Path) -> dict[str, str]:
-    """The version that each model alias resolved to when the run began."""
-    return read_json(folder / _RUN_FILE).get("versions", {}) if stored_identity(folder) else {}
+    return stored_run(folder).versions
+
+
+def stored_identity(folder: Path) -> dict[str, Any] | None:
+    return stored_run(folder).identity or None

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from eventcap.core.settings import Probability, Settings, read_number
+from eventcap.core.types import Precision
 
-Precision = Literal["float32", "bf16", "fp16"]
 _SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 
@@ -30,7 +30,7 @@ class LoopSettings(Settings):
     timeout_minutes: PositiveFloat = 30  # a job of several ranks ends if one is stuck for this long
     workers: NonNegativeInt | None = None  # loader processes a rank; None chooses by the device
     # Of the forward and backward passes; weights are always float32. A run replaces "auto" when it starts.
-    precision: Literal["auto", Precision] = "float32"
+    precision: Literal["auto", Precision] = "auto"
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
     deepspeed: dict[str, Any] = Field(default_factory=dict)  # the user's own DeepSpeed config
 
@@ -65,5 +65,8 @@ FREE_ON_RESUME = frozenset(
         "workers",
         "zero_stage",
         "deepspeed",
+        "meteor",
+        "compile",
+        "predict_on_windows",
     }
 )

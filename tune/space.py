@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Discriminator, Field, PositiveInt, Tag, ValidationInfo, field_validator, model_validator
 
-from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.errors import EventcapError
+from eventcap.core.migrations import current_version, migrated
 from eventcap.core.settings import Settings, read_number
 from eventcap.core.settings_file import read_settings_file
 from eventcap.core.types import AnyPath
 
-FORMAT_VERSION = 1
 MOST_TRIALS = 10_000
 
 Point = dict[str, Any]  # a value for each swept setting
@@ -66,7 +66,7 @@ _Values = Annotated[
 class Sweep(Settings):
     """Which settings to vary, and how. Make one with `load_sweep`."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = current_version("sweep")
     command: str = "train"  # what a trial runs: train, or a stage that can be swept
     space: Annotated[dict[str, _Values], Field(min_length=1)]  # by dotted name
     search: Literal["grid", "random"] = "grid"
@@ -133,7 +133,7 @@ def load_sweep(
         content, source = read_settings_file(Path(sweep)), f"{sweep} and the flags"
     else:
         raise EventcapError(f"'{sweep}' is no sweep. Name lambda, induced-set, or a YAML file that exists.")
-    check_format_version({"format_version": FORMAT_VERSION} | content, FORMAT_VERSION, source)
+    content = migrated("sweep", content, source)
 
     if values:
         space = content.get("space")

@@ -182,12 +182,6 @@ def _sum_up(run: RunFolder, trials: Sequence[Trial]) -> Result:
     write("scores.json", json_bytes(best.scores, indent=2))
 
     show_table(standings)
-    earlier = [trial.name for trial in trials if trial.scored_by_first_release]
-    if 0 < len(earlier) < len(trials):
-        warn(
-            f"An earlier release validated {name_some(earlier)}. It scored given events and long videos "
-            "otherwise, so for a fair ranking on those, delete these trials' folders and run the sweep again."
-        )
     say(
         f"The best is {best.trial.name}, by validation {best.trial.judged['best_by']}, and its model is "
         f"{run.model}. Beside it are {RESULTS_FILE} and {PLOT_FILE}. To train it again:\n"

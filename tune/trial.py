@@ -8,14 +8,14 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from eventcap.core.errors import EventcapError, check_format_version
+from eventcap.core.errors import EventcapError
 from eventcap.core.files import json_bytes, read_json, read_records
+from eventcap.core.migrations import current_version, migrated
 from eventcap.core.outputs import write_file
 from eventcap.core.settings import Settings
 from eventcap.training.run_folder import set_aside
 from eventcap.tune.space import Point
 
-FORMAT_VERSION = 1
 _LONGEST_NAME = 100
 
 State = Literal["waiting", "running", "finished", "stopped", "failed"]  # "stopped" means stopped by ASHA
@@ -23,7 +23,7 @@ Scores = dict[str, float]
 
 
 class Outcome(Settings):
-    format_version: int = FORMAT_VERSION
+    format_version: int = current_version("trial")
     state: State = "waiting"
     steps: dict[str, int] = Field(default_factory=dict)  # the steps planned for each stage
     error: str | None = None
@@ -66,11 +66,6 @@ class Trial(Settings):
         """The validation records of the last stage, which judges the trial. Pretraining's never count."""
         return [record for record in read_records(self.metrics) if "val_loss" in record]
 
-    @property
-    def scored_by_first_release(self) -> bool:
-        run_file = self.metrics.with_name("run.json")
-        return run_file.exists() and read_json(run_file)["format_version"] == 1
-
     def merit(self, record: dict[str, Any]) -> float:
         """The score that judges the trial, signed so that higher is better."""
         best_by = self.judged["best_by"]
@@ -105,9 +100,7 @@ class Trial(Settings):
         file = self.folder / "trial.json"
         if not file.exists():
             return Outcome()
-        content = read_json(file)
-        check_format_version(content, FORMAT_VERSION, file)
-        return Outcome.parse(content, file)
+        return Outcome.parse(migrated("trial", read_json(file), file), file)
 
     def _steps(self) -> dict[str, int]:
         return {stage: self.config[stage]["steps"] for stage in self.stages}

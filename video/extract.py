@@ -20,7 +20,7 @@ from eventcap.core.refusals import Case, accepting
 from eventcap.core.types import AnyPath
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.features.write import (
-    HEARD_BY,
+    TRANSCRIBED_BY,
     Extracted,
     FeatureFile,
     Transcript,
@@ -121,7 +121,7 @@ def extract(
         features = FeatureFile(out, extraction, overwrite)
         job = _Job(extractor, whisper, features, attempts, files, tars, inputs)
         with Journal(work.folder) as journal:
-            features.resume(journal, work.folder, overwrite)
+            features.take_in_journals([work.folder])
             check_nesting({*files, *features.identities})
             job.do_part(mine, journal, work.folder)
         if mine.count > 1:
@@ -262,7 +262,7 @@ class _Job:
         record = Extracted(
             id=video.id,
             duration=duration,
-            fingerprint=f"{source.fingerprint}{HEARD_BY}{heard_by}" if heard_by else source.fingerprint,
+            fingerprint=f"{source.fingerprint}{TRANSCRIBED_BY}{heard_by}" if heard_by else source.fingerprint,
             source=source,
             tar=video.tar,
             text=text,

@@ -21,16 +21,16 @@ from filelock import FileLock, Timeout
 
 from eventcap.core.console import say, warn
 from eventcap.core.distributed.environment import find_place
-from eventcap.core.errors import EventcapError, check_format_version, name_some
+from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import json_bytes, read_json
+from eventcap.core.migrations import current_version, migrated
 from eventcap.core.outputs import delete, user_files, write_file
 from eventcap.core.refusals import refuse
 
 PARTS = ".parts"  # the work folder: inside an output that is a folder, and beside one that is a file
-FORMAT_VERSION = 2
 
 _PLAN_FILE = "plan.json"  # the number of parts, and the settings that all of them must have
-_HINTS = "hints"  # the key in the plan of what later parts may use, and need not match
+_HINTS = "hints"  # the plan's key for facts that later parts may use, and need not match
 _TURN = "turn"  # the lock that a part holds while it starts, finishes or joins
 
 
@@ -111,8 +111,7 @@ class Work:
         """Delete work that was done with other settings, or refuse to."""
         if (earlier := _read_plan(self._root)) is None:
             return
-        # Version 1 recorded fewer settings, and those that it lacks cannot be compared.
-        names = earlier if earlier["format_version"] == 1 else earlier | plan
+        names = earlier.get("compared", earlier | plan)  # a plan may limit which settings are compared
         differing = (name for name in names if earlier.get(name) != plan.get(name))
         if not (changed := name_some(name for name in differing if name not in ("format_version", _HINTS))):
             return
@@ -182,7 +181,7 @@ def working_on(
             except _InUse:
                 if part.count > 1 or keep_partial_work:
                     raise
-                # Both write the whole output, and the later one's stays. This one's work cannot be resumed.
+                # Another process is writing this output, so use a temporary folder. The last to finish wins.
                 beside = tempfile.TemporaryDirectory(".partial", ".", root.parent, ignore_cleanup_errors=True)
                 work = Work(out, Path(cleanup.enter_context(beside)), part, inputs)
                 work._start(plan, overwrite, keep_partial_work)
@@ -243,13 +242,16 @@ def _remove_if_empty(folder: Path) -> None:
 
 def _plan(count: int, settings: Mapping[str, object]) -> dict[str, Any]:
     """The plan as it reads back from JSON."""
-    return json.loads(json.dumps({"format_version": FORMAT_VERSION, "parts": count, **settings}, default=str))
+    plan = {"format_version": current_version("parts"), "parts": count, **settings}
+    return json.loads(json.dumps(plan, default=str))
 
 
 def _read_plan(root: Path) -> dict[str, Any] | None:
     if not os.path.isfile(file := root / _PLAN_FILE):  # noqa: PTH113 - Path.is_file raises on a bad name
         return None
-    check_format_version(plan := read_json(file), FORMAT_VERSION, file)
+    plan = migrated("parts", read_json(file), file)
+    if not isinstance(plan.get("parts"), int):
+        raise EventcapError(f"{file} is damaged. To start again, delete {root} once no part is running.")
     return plan
 
 
@@ -283,7 +285,7 @@ def _is_running(root: Path) -> bool:
 
 
 def _clear(root: Path) -> None:
-    """The marks go first, and folders are renamed before they are emptied, so no half of one is resumed."""
+    """Delete all parts' work. Folders are renamed first, so that a kill leaves none half emptied."""
     for mark in [*root.glob("part-*.*"), *root.glob("*lock"), *root.glob(".*.partial")]:
         delete(mark)
     folders = [folder.rename(root / f".{folder.name}.partial") for folder in list(root.glob("part-*"))]

@@ -14,16 +14,16 @@ import h5py
 import numpy as np
 
 from eventcap.core.distributed.parts import require_all_parts
-from eventcap.core.errors import EventcapError, check_format_version, name_some
+from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import parse_json
+from eventcap.core.migrations import current_version, migrated
 from eventcap.core.settings import Settings
 from eventcap.core.types import Extraction
 from eventcap.datasets.features.tars import NpyTars
 from eventcap.datasets.ids import match_ids
 
 MOST_VALUES = 250_000_000  # for one video: ten hours at two rows a second and width 3,072 are 221 million
-FORMAT_VERSION = 1  # of the header that `extract` writes
-HEADER = "eventcap"  # the HDF5 attribute that holds that header
+HEADER = "eventcap"  # the HDF5 attribute that holds the `Origin` of a file that `extract` wrote
 
 _TORCH_SUFFIXES = (".pt", ".pth")
 _ARCHIVE_SUFFIXES = (".npz", *_TORCH_SUFFIXES)  # such a file holds one video, or many
@@ -41,7 +41,7 @@ _ARRAY_NAMES = ("features", "feature", "feats", "feat")
 class Origin(Settings):
     """The attribute `eventcap` of an HDF5 file that `extract` wrote."""
 
-    format_version: int
+    format_version: int = current_version("features")
     feature_space: str
     extraction: Extraction
 
@@ -67,8 +67,8 @@ def open_sources(paths: Sequence[Path], video_ids: list[str], files: ExitStack) 
     # Files that are named one by one, as a shell pattern gives them, are the videos of one stream.
     loose = [path for path in paths if path.suffix in _ARRAY_SUFFIXES and not path.is_dir()]
     if archives := [path for path in loose if path.suffix in _ARCHIVE_SUFFIXES]:
-        with ExitStack() as trial:
-            inside = _archive_source(archives[0], trial).places
+        with ExitStack() as opened:
+            inside = _archive_source(archives[0], opened).places
         if match_ids(video_ids, inside) or (
             len(inside) > 1 and not _is_one_video(archives[0], inside, video_ids)
         ):
@@ -214,9 +214,7 @@ def _is_dataset(file: h5py.File, name: str) -> bool:
 def read_origin(attribute: object, path: Path) -> Origin:
     where = f"The attribute 'eventcap' of {path}"
     text = attribute.decode(errors="replace") if isinstance(attribute, bytes) else str(attribute)
-    content = parse_json(text, where)
-    check_format_version(content, FORMAT_VERSION, path)
-    return Origin.parse(content, where)
+    return Origin.parse(migrated("features", parse_json(text, where), path), where)
 
 
 def _load_file(path: Path) -> Any:

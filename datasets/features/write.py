@@ -16,23 +16,20 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.settings import Settings
 from eventcap.core.types import Extraction
 from eventcap.datasets.annotations.record import RawVideo
-from eventcap.datasets.features.files import FORMAT_VERSION, HEADER, Origin, read_origin, scan_hdf5
+from eventcap.datasets.features.files import HEADER, Origin, read_origin, scan_hdf5
 from eventcap.datasets.features.in_place import changed_in_place, needs_recovery, recover
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Features
 from eventcap.datasets.identity import Identity
 from eventcap.datasets.tars import Text
 
-HEARD_BY = ", transcribed by "  # in a stored fingerprint, comes before the transcriber's settings
-_LOOSE_VIDEOS = "[0-9a-f]" * 32 + ".h5"  # what a killed job of the first release left in the work folder
+TRANSCRIBED_BY = ", transcribed by "  # in a stored fingerprint, comes before the transcriber's settings
+_LAYOUT = ("v108", "latest")  # since HDF5 1.8, a group can keep its names in a tree, to find one of millions
 
 
 class Transcript(Settings):
     transcriber: str  # the Whisper model's name
     phrases: tuple[tuple[float, float, str], ...]  # each with its start and end
-
-
-_LAYOUT = ("v108", "latest")  # since HDF5 1.8, a group can keep its names in a tree, which suits a million
 
 
 class Extracted(Settings):
@@ -96,18 +93,7 @@ class FeatureFile:
         self.transcribers: dict[str, str] = {}  # of the same videos: "" for one that was not transcribed
         self._unchanged: dict[str, Unchanged] = {}
         recover(self._out)
-        self._is_kept = is_extracted(self._out) and self._take_in(self._out, overwrite)
-
-    def resume(self, journal: Journal, folder: Path, overwrite: bool) -> None:
-        """Note the videos that an earlier job has left in a part's folder."""
-        for loose in sorted(folder.parent.glob(_LOOSE_VIDEOS)) if folder.name == "part-1" else ():
-            if self._take_in(loose, overwrite):
-                with ExitStack() as files:
-                    file, [name], _ = scan_hdf5(loose, files)
-                    facts = {key: file[name].attrs.get(key) for key in ("duration", "fingerprint")}
-                    self.add(journal, Extracted(id=name, **facts), file[name][()])
-            loose.unlink()
-        self.take_in_journals([folder])
+        self._is_kept = is_extracted(self._out) and self._take_in(overwrite)
 
     def take_in_journals(self, parts: Sequence[Path]) -> None:
         """Note the parts' videos, in the order in which `join` stores them."""
@@ -141,7 +127,7 @@ class FeatureFile:
                 if (rival := came_from.get(video.id)) in tars and rival != video.tar:
                     if video.tar in tars:
                         raise shared_id(str(rival), str(video.tar), video.id)
-                    continue  # it is left from a tar that has since been taken off the list
+                    continue  # this video is left from a tar that has since been taken off the list
                 came_from[video.id] = video.tar
                 if file is None:
                     file = files.enter_context(self._opened(parts[0] / "joined.partial"))
@@ -158,6 +144,7 @@ class FeatureFile:
         """The file, open for adding. What is at `out` changes only if the block finishes."""
         if self._is_kept and not _is_shared(self._out):
             with changed_in_place(self._out) as stream, h5py.File(stream, "r+", libver=_LAYOUT) as file:
+                self._write_header(file)
                 yield file
             return
         if self._is_kept:
@@ -165,8 +152,7 @@ class FeatureFile:
         try:
             with staging.open("r+b" if self._is_kept else "w+b") as copy:
                 with h5py.File(copy, "r+" if self._is_kept else "w", libver=_LAYOUT) as file:
-                    if not self._is_kept:
-                        file.attrs[HEADER] = self._origin().model_dump_json()
+                    self._write_header(file)
                     yield file
                 copy.flush()
                 os.fsync(copy.fileno())
@@ -174,14 +160,16 @@ class FeatureFile:
         finally:
             staging.unlink(missing_ok=True)
 
-    def _origin(self) -> Origin:
-        name = space_name(self._extraction)
-        return Origin(format_version=FORMAT_VERSION, feature_space=name, extraction=self._extraction)
+    def _write_header(self, file: h5py.File) -> None:
+        """A kept file keeps its origin, but takes the current format version, as its new videos need it."""
+        new = Origin(feature_space=space_name(self._extraction), extraction=self._extraction)
+        origin = read_origin(file.attrs[HEADER], self._out) if self._is_kept else new
+        file.attrs[HEADER] = origin.model_dump_json()
 
-    def _take_in(self, path: Path, overwrite: bool) -> bool:
-        """Note the videos of an extracted file, and return True, if its features are of the same kind."""
+    def _take_in(self, overwrite: bool) -> bool:
+        """Note the videos in the file at `out`, and return True, if its features are of the same kind."""
         with ExitStack() as files:
-            file, video_ids, origin = scan_hdf5(path, files)
+            file, video_ids, origin = scan_hdf5(self._out, files)
             assert origin, "only `extract` writes these files"
             if origin.feature_space == space_name(self._extraction):
                 for name in video_ids:
@@ -190,7 +178,8 @@ class FeatureFile:
         if overwrite:
             return False
         raise EventcapError(
-            f"{path} holds features from {_describe(origin.extraction)}, not {_describe(self._extraction)}. "
+            f"{self._out} holds features from {_describe(origin.extraction)}, "
+            f"not {_describe(self._extraction)}. "
             "Give the same --backbone and --frame-rate as before, a new --out, or --overwrite."
         )
 
@@ -209,8 +198,8 @@ def shared_id(first: str, second: str, video_id: str) -> EventcapError:
 
 
 def _facts(fingerprint: str | None, source: Identity | None) -> tuple[Identity, str]:
-    """A video's identity and its transcriber's settings. Releases stored only the fingerprint."""
-    of_file, _, transcriber = (fingerprint or "").partition(HEARD_BY)
+    """A video's identity, which is its fingerprint if it has no `source`, and its transcriber's settings."""
+    of_file, _, transcriber = (fingerprint or "").partition(TRANSCRIBED_BY)
     return source or Identity(fingerprint=of_file or None), transcriber
 
 

@@ -37,7 +37,7 @@ class Shard(StoredFile):
 
 
 class Manifest(Settings):
-    format_version: int = current_version("shards")
+    format_version: int = current_version("shards")  # as it is stored, for `inspect`
     feature_space: FeatureSpace
     videos: NonNegativeInt
     events: NonNegativeInt
@@ -46,7 +46,8 @@ class Manifest(Settings):
     repairs: dict[str, int]
     skipped: list[str]  # videos left out for lack of features
     indexes: list[StoredFile]  # one for each part, and for each --append
-    table: StoredFile | None = None  # format 1 has neither a table nor a summary
+    # The table and the summary only save time. Without them, a reader goes through the indexes.
+    table: StoredFile | None = None
     summary: StoredFile | None = None
     shards: Annotated[list[Shard], Field(min_length=1)]
 
@@ -70,7 +71,8 @@ def read_manifest(folder: Folder) -> Manifest:
         )
     folder.stream(MANIFEST_FILE, receive)
     content = parse_json(received.getvalue().decode(errors="replace"), where)
-    return Manifest.parse(migrated("shards", content, where), where)
+    manifest = Manifest.parse(migrated("shards", content, where), where)
+    return manifest.model_copy(update={"format_version": content["format_version"]})
 
 
 def shard_files(folder: Path) -> list[Path]:

@@ -49,7 +49,7 @@ class WrittenShard(Settings):
 
 def written_shards(folder: Path) -> Iterator[tuple[WrittenShard, Entries]]:
     for record, table in read_journal(folder):
-        written = WrittenShard.parse(migrated("shard record", {"format_version": 1} | record, folder), folder)
+        written = WrittenShard.parse(migrated("shard record", record, folder), folder)
         yield written, Entries.from_bytes(table, written.shard.videos)
 
 

@@ -10,34 +10,26 @@ model:
   max_words: 20
   max_vocabulary: 2000
   captions_an_event: 4
-  next_word: true
-  unigram_start: true
-  span_scorer: true
-  span_noise: 2
-  train_on_windows: true
+  max_rows: 256
 concepts:
   network:
-    average_folds: false
     width: 128
-  precision: auto
   steps: 400
   batch_size: 32
   learning_rate: 5.0e-3
   validate_every: 100
 pretrain:
-  generative: 1
-  lambda: 1
-  precision: auto
   steps: 800
   batch_size: 32
   learning_rate: 2.0e-3
+  least_warmup_steps: 0
   weight_decay: 0.1
   validate_every: 400
 finetune:
-  precision: auto
   steps: 1000
   batch_size: 32
   learning_rate: 2.0e-3
+  least_warmup_steps: 0
   weight_decay: 0.1
   validate_every: 250
 weakly:
@@ -48,12 +40,8 @@ weakly:
     frames: 24
     max_words: 16
     max_vocabulary: 1000
-    proposals: 1
-    events: 16
     principal_components: 128
-    change_points: true
   max_concepts: 300
-  precision: auto
   steps: 900
   batch_size: 24
   learning_rate: 5.0e-3

@@ -7,29 +7,31 @@ model:
   dropout: 0
   max_frames: 32
   max_vocabulary: 2000
-  span_scorer: true
-  train_on_windows: true
+  max_rows: 256
+  span_noise: 0
+  next_word: false
+  unigram_start: false
 concepts:
   network:
-    average_folds: false
     width: 32
     dropout: 0
-  precision: auto
   steps: 200
   batch_size: 16
   learning_rate: 1.0e-2
   validate_every: 100
 pretrain:
-  precision: auto
+  generative: 0
+  lambda: 0.5
   steps: 300
   batch_size: 16
   learning_rate: 3.0e-3
+  least_warmup_steps: 0
   validate_every: 300
 finetune:
-  precision: auto
   steps: 600
   batch_size: 16
   learning_rate: 3.0e-3
+  least_warmup_steps: 0
   validate_every: 300
   meteor: false
 weakly:
@@ -40,12 +42,8 @@ weakly:
     frames: 24
     max_words: 12
     max_vocabulary: 2000
-    proposals: 1
-    events: 16
     principal_components: 32
-    change_points: true
     induced_set_size: 4
-  precision: auto
   steps: 200
   batch_size: 16
   learning_rate: 1.0e-2

@@ -1,12 +1,11 @@
 """The settings of decoding."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from eventcap.core.settings import Probability, Settings
-
-InferencePrecision = Literal["auto", "float32", "bf16"]
+from eventcap.core.types import InferencePrecision
 
 
 class DecodingSettings(Settings):
@@ -17,7 +16,7 @@ class DecodingSettings(Settings):
     no_repeat: NonNegativeInt = 3  # no run of this many words comes twice in a caption; 0 allows it
     max_events: PositiveInt = 100  # a guard against a model that never stops
     min_confidence: Probability = 0.0  # a detected event below this is dropped; a given one never is
-    # Whether a long video is read in overlapping windows. None means yes, except for the preset `paper`.
+    # Whether a long video is read in overlapping windows. None leaves it to the model.
     windows: bool | None = None
     batch_size: PositiveInt = 32  # videos or windows in one pass
     precision: InferencePrecision = "float32"  # of the captioner; commands and served models ask for auto

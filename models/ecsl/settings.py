@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from eventcap.core.settings import Dropout, Settings
 
-PAPER_FRAMES = 128  # the paper measures Eq. 9's edges and grouping's smoothing in these
+PAPER_FRAMES = 128  # the paper's frames a video, the unit of Eq. 9's edges and of grouping's smoothing
 
 Ranking = Literal["sum", "overlap"]
 
@@ -18,8 +18,8 @@ class EcslSettings(Settings):
     frames: Annotated[int, Field(ge=4, lt=2**15)] = PAPER_FRAMES  # every video is resampled to this many
     max_words: PositiveInt = 25
     max_vocabulary: PositiveInt = 10_000
-    proposals: PositiveInt = 4  # the most spans that the localiser proposes for a sentence
-    events: PositiveInt = 4  # the most events that are predicted for a video
+    proposals: PositiveInt = 1  # the most spans that the localiser proposes for a sentence
+    events: PositiveInt = 16  # the most events that are predicted for a video
 
     # The switches of Tables 3 and 4.
     induced_set: bool = True
@@ -28,13 +28,13 @@ class EcslSettings(Settings):
     inducing_points: Literal["top", "random"] = "top"
     word_features: Literal["hidden", "embedding", "logits"] = "embedding"
 
-    # The departures from the paper. docs/weak-supervision.md gives the reason for each.
+    # The departures from the paper. docs/method.md gives the reason for each.
     matching: Literal["sum", "mean", "cosine"] = "cosine"
     ranking: Ranking = "overlap"
     shortcuts: bool = True
     standardize_features: bool = True
-    principal_components: NonNegativeInt = 0  # the localiser matches words with this many; 0 is Eq. 4's way
-    change_points: bool = False  # proposals are the segments between change points, in place of grouping's
+    principal_components: NonNegativeInt = 256  # of the features, which the localiser reads; 0 follows Eq. 4
+    change_points: bool = True  # proposals are the segments between change points, in place of grouping's
     change_penalty: PositiveFloat | None = None  # None fits it to the training videos' numbers of sentences
 
     @model_validator(mode="after")

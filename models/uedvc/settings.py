@@ -35,10 +35,10 @@ class ModelSettings(Settings):
     # The standard deviation of a random offset that training adds to all frames of a video alike. It keeps a
     # network from learning a small data set's videos by heart.
     feature_noise: NonNegativeFloat = 0.0
-    span_noise: NonNegativeFloat = 0.0  # likewise for the span scorer, whose noise changes every few rows
+    span_noise: NonNegativeFloat = 2.0  # likewise for the span scorer, whose noise changes every few rows
 
     max_frames: PositiveInt = 100
-    max_rows: PositiveInt = 256  # the span scorer reads this many rows of features without averaging them
+    max_rows: PositiveInt = 512  # the span scorer reads this many rows of features without averaging them
     max_words: PositiveInt = 30
     max_vocabulary: PositiveInt = 10_000
     captions_an_event: PositiveInt = 5  # an event with more gets a new random choice in each epoch
@@ -49,12 +49,12 @@ class ModelSettings(Settings):
     event_focus: bool = True
     shared_frames: bool = True
     all_targets: bool = True
-    next_word: bool = False  # whether a word's own slot predicts the next word, with no [MASK] after it
-    unigram_start: bool = False  # whether a new network starts out predicting each word by its frequency
+    next_word: bool = True  # whether a word's own slot predicts the next word, with no [MASK] after it
+    unigram_start: bool = True  # whether a new network starts out predicting each word by its frequency
     standardize_features: bool = True
     clip_samples: NonNegativeInt = 64  # captions drawn for a consensus on a clip; 0 decodes it greedily
-    span_scorer: bool = False  # whether events are found by scoring spans, in place of generating them
-    train_on_windows: bool = False  # whether training cuts long videos into windows, as prediction does
+    span_scorer: bool = True  # whether events are found by scoring spans, in place of generating them
+    train_on_windows: bool = True  # whether training cuts long videos into windows, as prediction does
 
     @property
     def scorer_width(self) -> int:

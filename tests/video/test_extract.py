@@ -58,7 +58,7 @@ def decoded(monkeypatch):
 def test_the_file_records_how_it_was_made(folder, tmp_path):
     header, videos = extract(folder, tmp_path / "f.h5", frame_rate=4)
     assert {name: len(rows) for name, rows in videos.items()} == {"a": 4, "b": 6, "c": 8}
-    assert header["format_version"] == 1 and header["feature_space"].startswith("builtin-")
+    assert header["format_version"] == 2 and header["feature_space"].startswith("builtin-")
     assert (header["extraction"]["backbone"], header["extraction"]["frame_rate"]) == ("builtin", 4)
     with h5py.File(tmp_path / "f.h5") as file:
         assert [file[name].attrs["duration"] for name in "abc"] == pytest.approx([1, 1.5, 2])
@@ -229,12 +229,6 @@ def test_a_kill_loses_at_most_the_video_in_hand(folder, tmp_path, decoded, momen
     _, resumed = extract(folder, out)
     assert decoded == lost and all(np.array_equal(resumed[name], whole[name]) for name in "abc")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["f.h5", "videos", "whole.h5"]
-
-
-def test_the_videos_that_a_killed_job_of_the_first_release_left_are_kept(folder, tmp_path, decoded):
-    extract(folder / "a.mp4", tmp_path / "f.h5.parts" / f"{'0' * 32}.h5")
-    assert extract(folder, tmp_path / "f.h5")[1].keys() == set("abc")
-    assert decoded == ["a.mp4", "b.mp4", "c.mp4"] and not (tmp_path / "f.h5.parts").exists()
 
 
 def test_adding_a_video_writes_little_and_disturbs_no_reader(folder, tmp_path):
