@@ -82,7 +82,10 @@ def main() -> None:
 def _measure(world: World, width: int, layers: int, stage: int, by_layer: bool) -> tuple[int, float, float]:
     gc.collect()
     before = _restart_peak(world)
-    task, settings = _RandomT5(width, layers, by_layer), LoopSettings(batch_size=world.size, zero_stage=stage)
+    task, settings = (
+        _RandomT5(width, layers, by_layer),
+        LoopSettings(batch_size=world.size, zero_stage=stage, precision="float32"),
+    )
     weights, plan = count_parameters(task.module), BatchPlan.make(settings, world)
     engine = Engine(task, settings, plan, world, 0, OptimizerState())
     for step in range(3):

@@ -165,7 +165,8 @@ def test_a_checkpoint_has_the_layout_that_later_releases_must_read(unbroken):
     last = unbroken / "checkpoints/last"
     stored = json.loads((last / "state.json").read_text())
     assert stored == {
-        "format_version": 2,
+        "format_version": 3,
+        "outdated_score": False,
         "state": {
             "step": 8,
             "micro_batch_size": 2,

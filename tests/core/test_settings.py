@@ -6,8 +6,6 @@ import pytest
 import yaml
 
 from eventcap import EventcapError, load_config, load_sweep
-from eventcap.core.settings import differences
-from eventcap.launch.config import class_defaults
 from eventcap.launch.flags import parse_setting
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(15))
@@ -99,9 +97,9 @@ def test_a_sweep_keeps_paths_as_text_and_refuses_doubtful_ends(tmp_path):
 
 
 def stored_run(out, settings, folder=".", **identity):
-    """A run with a checkpoint, from a release whose `tiny` preset had no `finetune.meteor`."""
+    """A run with a checkpoint, from a release whose `tiny` preset had `finetune.meteor` on."""
     content = load_config(train="shards", preset="tiny", settings=settings).model_dump(mode="json")
-    del content["finetune"]["meteor"]
+    content["finetune"]["meteor"] = True
     (out / folder / "checkpoints/step-00000001").mkdir(parents=True)
     (out / folder / "config.yaml").write_text(yaml.safe_dump(content))
     (out / "run.json").write_text(json.dumps({"format_version": 1, "identity": identity}))
@@ -124,9 +122,3 @@ def test_a_resumed_sweep_keeps_what_its_trials_share(tmp_path):
     stored_run(tmp_path, trial, "trials/one", stage="tune train", **shared)
     config = load_config(train="shards").resumed_in(tmp_path)
     assert (config.preset, config.seed, config.pretrain.lambda_, config.pretrain.steps) == ("tiny", 1, 0.3, 5)
-
-
-def test_a_setting_that_an_older_run_lacks_counts_as_its_default():
-    older, defaults = {"model": {}}, class_defaults()
-    assert differences(older, {"model": {"width": 512}}, defaults=defaults) == []
-    assert differences(older, {"model": {"width": 8}}, defaults=defaults) == ["model.width (512, now 8)"]

@@ -35,7 +35,8 @@ PAPER = {"word_features": "hidden", "matching": "sum", "shortcuts": False}
 def ecsl(**settings):
     torch.manual_seed(0)
     sizes = {"width": 16, "heads": 2, "frames": FRAMES, "max_words": 6, "induced_set_size": 3, "dropout": 0}
-    return ECSL(EcslSettings(**sizes | settings), WIDTH, WORDS, CONCEPTS).eval()
+    grouping = {"proposals": 4, "events": 4, "principal_components": 0, "change_points": False}
+    return ECSL(EcslSettings(**sizes | grouping | settings), WIDTH, WORDS, CONCEPTS).eval()
 
 
 def cosine(one, other):

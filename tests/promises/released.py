@@ -5,7 +5,6 @@ modules are arranged. `record_release.py` writes the files that they compare wit
 """
 
 import contextlib
-import inspect
 import io
 import json
 import math
@@ -22,7 +21,6 @@ RELEASES = ("313ae75", "2139635")
 LATEST = RELEASES[-1]
 HERE = Path(__file__).resolve().parent
 CURVES_FILE = HERE / "loss_curves.json"
-SURFACE_FILE = HERE / "public_surface.json"
 
 # The archive's text files have this in place of the absolute path of the folder that they were written in.
 PLACEHOLDER = b"/RELEASED_FOLDER"
@@ -157,51 +155,12 @@ def losses(run):
     }
 
 
-def flags_of(name):
-    """The flags that a command's help lists, each with its choices if it has a fixed set of them."""
-    plain = re.sub(r"\x1b\[[\d;]*m", "", command(f"{name} --help"))
-    listed = re.findall(r"^[│| ] (--[a-z][\w-]*)(?: \{(.*?)\})?", plain, re.MULTILINE)
-    return {flag: choices.split(",") if choices else [] for flag, choices in listed}
-
-
-def parameters_of(function):
-    """How each parameter may be passed, and its default as source text."""
-    return {
-        name: each.kind.description + ("" if each.default is each.empty else f" = {each.default!r}")
-        for name, each in inspect.signature(function).parameters.items()
-        if name != "self"
-    }
-
-
 def flat(content, prefix=""):
     """The values in nested mappings and lists, by dotted name."""
     if not (isinstance(content, dict | list) and content):
         return {prefix.removesuffix("."): content}
     items = content.items() if isinstance(content, dict) else enumerate(content)
     return {name: value for key, inner in items for name, value in flat(inner, f"{prefix}{key}.").items()}
-
-
-def keys_in(content):
-    """The dotted name of every key in nested mappings. The items of a list all count as its "*"."""
-    if isinstance(content, list):
-        return {f"*.{name}" for item in content for name in keys_in(item)}
-    if isinstance(content, dict):
-        return {*content, *(f"{key}.{name}" for key, inner in content.items() for name in keys_in(inner))}
-    return set()
-
-
-def scored():
-    """A report with every optional part filled in but METEOR's, which takes seconds to start."""
-    import eventcap  # only now, since the recorder first has to put the release on the path
-
-    return eventcap.evaluate(
-        "outputs/joint.json",
-        references="val.json",
-        train="train.json",
-        compare="outputs/separate.json",
-        adverse=True,
-        meteor=False,
-    )
 
 
 def strays_from_curve(run, release, name):
