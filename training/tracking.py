@@ -11,6 +11,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from eventcap.core.migrations import current_version
 from eventcap.core.console import say, warn
 from eventcap.core.errors import EventcapError, RunStopped, hide_secrets
 from eventcap.core.files import json_bytes
@@ -95,7 +96,7 @@ class Tracker:
         note, earlier, local = run.path / NOTE_FILE, read_note(run.path), self._store.local_uri
         # Save a search key first, so that the MLflow run is found again if the job dies before saving its id.
         key = earlier.get("key") or uuid.uuid4().hex
-        noted = {"key": key, "default_uri": local}
+        noted = {"format_version": current_version("mlflow note"), "key": key, "default_uri": local}
         write_file(note, json_bytes(earlier | noted, indent=2))
         self._client, experiment_id = self._store.open_for_runs()
         from mlflow.entities import Param, RunTag  # imported only after MLflow's environment is set

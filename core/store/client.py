@@ -15,6 +15,7 @@ from urllib.parse import unquote
 
 from filelock import FileLock
 
+from eventcap.core.migrations import migrated
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import read_json
 
@@ -112,7 +113,8 @@ class Store:
 def read_note(run: Path) -> dict[str, Any]:
     """Read the run folder's mlflow.json. It is empty if there is none, or if another program wrote it."""
     note = read_json(run / NOTE_FILE) if (run / NOTE_FILE).is_file() else None
-    return note if isinstance(note, dict) and "default_uri" in note else {}
+    is_ours = isinstance(note, dict) and "default_uri" in note
+    return migrated("mlflow note", note, run / NOTE_FILE) if is_ours else {}
 
 
 def find_run(client: Any, run_id: str | None) -> Any:

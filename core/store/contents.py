@@ -6,21 +6,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from eventcap.core.migrations import unlisted_model_files
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import read_json
 
 CONFIG_FILE = "config.json"
-_UNLISTED = (
-    ".safetensors",
-    ".vocabulary.json",
-)  # the endings of the files of format 1, whose config lists none
-_FORMAT_1_NETWORKS = ("pretrained", "joint", "detector", "captioner", "concepts", "ecsl")
 
 
-def model_files(folder: Path, stems: Iterable[str] = ("*",)) -> list[Path]:
+def model_files(folder: Path, *, skip_users_files: bool = False) -> list[Path]:
     """List the files that belong to the model, leaving out anything else that a user keeps in the folder."""
-    patterns = [stem + ending for stem in stems for ending in _UNLISTED]
-    names: Iterable[str] = [file.name for pattern in patterns for file in folder.glob(pattern)]
+    names: Iterable[str] = unlisted_model_files(folder, skip_users_files)
     with suppress(EventcapError, LookupError, TypeError):
         names = set(read_json(folder / CONFIG_FILE)["sha256"])
     return sorted(file for file in folder.glob("*") if file.name in {CONFIG_FILE, *names})
@@ -28,7 +23,7 @@ def model_files(folder: Path, stems: Iterable[str] = ("*",)) -> list[Path]:
 
 def replaceable_files(folder: Path) -> list[Path]:
     """The files that a new model replaces. Unlike `model_files`, they never include a user's weights."""
-    return model_files(folder, [name + part for name in _FORMAT_1_NETWORKS for part in ("", ".concepts")])
+    return model_files(folder, skip_users_files=True)
 
 
 def file_checksum(file: Path) -> str:

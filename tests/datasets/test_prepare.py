@@ -195,7 +195,7 @@ def test_extracted_features_bring_their_space_and_their_durations(tmp_path):
     with pytest.raises(EventcapError, match=r"f\.h5 and .*day2\.h5 both hold a .*repeated-features"):
         prepared(features=[features, extracted(tmp_path / "day2.h5")])
     with pytest.raises(EventcapError, match=r"new\.h5 has format version 2"):
-        prepared(features=extracted(tmp_path / "new.h5", version=2))
+        prepared(features=extracted(tmp_path / "new.h5", version=3))
 
 
 def test_unknown_durations_and_untimed_captions_are_recorded(tmp_path, capsys):

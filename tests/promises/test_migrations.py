@@ -13,6 +13,7 @@ import eventcap
 from eventcap import EventcapError
 from eventcap.core.migrations import current_version, migrated
 from eventcap.models.folder import load_model
+from eventcap.core.store.client import read_note
 from eventcap.training.checkpoints import Checkpoints
 from eventcap.training.run_folder import stored_run
 
@@ -35,9 +36,10 @@ FILES = {
     "model": ("models/joint/config.json", lambda: load_model("models/joint"), {"networks": {"joint": {}}}),
     "captions": (
         "outputs/captions/.report.json",
-        lambda: eventcap.caption("videos", model="models/joint", out="outputs/captions"),
+        lambda: eventcap.caption("models/joint", "videos", out="outputs/captions"),
         {"videos": {"a": 1}},
     ),
+    "mlflow note": ("stopped/pretrain/mlflow.json", lambda: read_note(Path("stopped/pretrain")), {"format_version": ""}),
     "parts": ("parts/shards/.parts/plan.json", lambda: eventcap.inspect("parts/shards"), {"parts": None}),
 }
 
