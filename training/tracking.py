@@ -11,10 +11,10 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from eventcap.core.migrations import current_version
 from eventcap.core.console import say, warn
 from eventcap.core.errors import EventcapError, RunStopped, hide_secrets
 from eventcap.core.files import json_bytes
+from eventcap.core.migrations import current_version
 from eventcap.core.outputs import write_file
 from eventcap.core.settings import flatten
 from eventcap.core.store.client import NOTE_FILE, Store, find_run, read_note

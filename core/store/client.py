@@ -15,9 +15,9 @@ from urllib.parse import unquote
 
 from filelock import FileLock
 
-from eventcap.core.migrations import migrated
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import read_json
+from eventcap.core.migrations import migrated
 
 NOTE_FILE = "mlflow.json"  # the file in a run folder that records its MLflow run and store
 _SQLITE = "sqlite:///"

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from eventcap.core.migrations import unlisted_model_files
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import read_json
+from eventcap.core.migrations import unlisted_model_files
 
 CONFIG_FILE = "config.json"
 

@@ -194,7 +194,7 @@ def test_extracted_features_bring_their_space_and_their_durations(tmp_path):
     assert prepared(features=[features, features]) == ("tiny-2fps+tiny-2fps", None, 5.5)
     with pytest.raises(EventcapError, match=r"f\.h5 and .*day2\.h5 both hold a .*repeated-features"):
         prepared(features=[features, extracted(tmp_path / "day2.h5")])
-    with pytest.raises(EventcapError, match=r"new\.h5 has format version 2"):
+    with pytest.raises(EventcapError, match=r"new\.h5 has format version 3"):
         prepared(features=extracted(tmp_path / "new.h5", version=3))
 
 

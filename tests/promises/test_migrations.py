@@ -12,8 +12,8 @@ from released import RELEASES, read_json
 import eventcap
 from eventcap import EventcapError
 from eventcap.core.migrations import current_version, migrated
-from eventcap.models.folder import load_model
 from eventcap.core.store.client import read_note
+from eventcap.models.folder import load_model
 from eventcap.training.checkpoints import Checkpoints
 from eventcap.training.run_folder import stored_run
 
@@ -39,7 +39,11 @@ FILES = {
         lambda: eventcap.caption("models/joint", "videos", out="outputs/captions"),
         {"videos": {"a": 1}},
     ),
-    "mlflow note": ("stopped/pretrain/mlflow.json", lambda: read_note(Path("stopped/pretrain")), {"format_version": ""}),
+    "mlflow note": (
+        "stopped/pretrain/mlflow.json",
+        lambda: read_note(Path("stopped/pretrain")),
+        {"format_version": ""},
+    ),
     "parts": ("parts/shards/.parts/plan.json", lambda: eventcap.inspect("parts/shards"), {"parts": None}),
 }
 
