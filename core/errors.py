@@ -7,7 +7,7 @@ from collections.abc import Iterable
 URL_PARTS = re.compile(
     r"""(?P<scheme>\b\w[\w+]{0,30}://|\b(?:https?|s3|ftp):/)
     (?:[^\s/?]*@  # the user and the password
-      |[^\s/?:\[]*:(?!\d+[/?])\S*@)?  # the same with an unescaped / or ?, unless the colon starts a port
+      |(?!localhost:\d|[\d.]{7,}:\d)[^\s/?:\[]*:\S*@)?  # the same with a / or ?, unless it is surely a port
     (?P<place>[^\s?]*)
     (?:\?\S*?(?=[.,:;)'"]*(?:\s|$)))?  # the query, which may be a signature, up to the sentence's punctuation
     """,

@@ -34,9 +34,12 @@ class Location:
         try:
             url = urlsplit(self.given)
             _ = url.port  # raises if it is no number
+            if urlsplit(str(self)).hostname != url.hostname:  # what looks like a port may begin a password
+                raise ValueError
         except ValueError:
             raise EventcapError(
-                f"{self} has a malformed host or port. In a password, write / ? # as %2F %3F %23."
+                f"{self} has a malformed host or port. In a password, write / ? # as %2F %3F %23. "
+                "After the host, write @ as %40."
             ) from None
         return url
 

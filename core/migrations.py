@@ -157,6 +157,7 @@ def _complete_model(model: Content) -> Content:
             _complete_network(model["concepts"], "concepts")
         case "ecsl":
             _complete_network(model, "weakly")
+            model["predict_on_windows"] = windows
     return model
 
 

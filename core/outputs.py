@@ -107,10 +107,22 @@ def publish(
 def publish_or_keep(path: Path, content: bytes, *, earlier: bytes = b"", overwrite: bool = False) -> None:
     """Publish a file, unless a person's version is there. `earlier` is another content known to be ours."""
     with writing(path):
-        if overwrite or may_replace(path) or path.read_bytes() in (content, earlier):
-            publish(path, content, lambda _: True, overwrite=True)
-        else:
-            say(f"Kept your version of {path}. Delete it to have it written again.")
+        if not (may_replace(path) or path.read_bytes() in (content, earlier)):
+            if not overwrite:
+                say(f"Kept your version of {path}. Delete it to have it written again.")
+                return
+            say(f"Your version of {path} is kept as {back_up(path)}.")
+        publish(path, content, lambda _: True, overwrite=True)
+
+
+def note_origin(path: Path, digest: str) -> None:
+    """Record a digest of what made a published file. It lasts until the file is published again."""
+    if recorded := _recorded(path):
+        write_file(_record_of(_target(path)), "\n".join([*recorded, digest]).encode())
+
+
+def has_origin(path: Path, digest: str) -> bool:
+    return path.is_file() and digest in _recorded(path)
 
 
 def back_up(file: Path) -> Path:

@@ -155,7 +155,9 @@ class CaptionFolder:
             models = ", ".join(dict.fromkeys(record.model for record in records.values()))
             addresses = {name: record.address for name, record in records.items() if record.address}
             report = render_report(models, sections, addresses).encode(errors="replace")
-            publish(self.path / REPORT_FILE, report, is_own_report, overwrite=True)
+            if not may_replace(page := self.path / REPORT_FILE, is_own_report):
+                say(f"Your version of {page} is kept as {back_up(page)}.")
+            publish(page, report, is_own_report, overwrite=True)
             for name in new:
                 delete(pending[name])
         return predictions

@@ -65,8 +65,8 @@ class TrainedModel(Protocol):
 
     @property
     def trained_on_windows(self) -> bool:
-        """Whether to read a long video in windows. The papers' own preset reads every video whole."""
-        return self.preset != "paper"
+        """Whether to read a long video in windows."""
+        return True
 
     def standardizer(self, space: FeatureSpace) -> Standardizing | None:
         """The module that keeps the training statistics of these visual features, if one does."""

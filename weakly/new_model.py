@@ -58,6 +58,7 @@ def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) 
         concepts=tuple(concepts),
         feature_space=space,
         preset=preset,
+        predict_on_windows=settings.predict_on_windows,
         training_duration=long_duration(train),
         trained_on=TrainingSet.all_of(train),
     )

@@ -24,7 +24,7 @@ from eventcap.core.distributed.environment import find_place
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import json_bytes, read_json
 from eventcap.core.migrations import current_version, migrated
-from eventcap.core.outputs import delete, user_files, write_file
+from eventcap.core.outputs import delete, has_origin, note_origin, user_files, write_file
 from eventcap.core.refusals import refuse
 
 PARTS = ".parts"  # the work folder: inside an output that is a folder, and beside one that is a file
@@ -88,10 +88,14 @@ class Work:
             write_file(self.folder.with_suffix(".done"), self._inputs.encode())
             self._lock.release()
             if missing := _missing(self._root, self._part.count, self._inputs):
-                say(f"Part {self._part} is done. {self._out} still needs {_name(missing, self._part.count)}.")
+                needs = f"still needs {_name(missing, self._part.count)}"
+                state = "was complete already" if _repeats(self._out, self._root) else needs
+                say(f"Part {self._part} is done. {self._out} {state}.")
                 self._awaits_others = True
                 return False
             join([self._root / f"part-{number}" for number in range(1, self._part.count + 1)])
+            if self._part.count > 1:
+                note_origin(self._out, _digest(self._root))
             _clear(self._root)
         return True
 
@@ -116,7 +120,9 @@ class Work:
         if not (changed := name_some(name for name in differing if name not in ("format_version", _HINTS))):
             return
         lone = earlier["parts"] == plan["parts"] == 1 and not keep_partial_work
-        running, has_results = _is_running(self._root), _has_results(self._root)
+        # Parts that hold no work lose nothing if the same job is split in another way.
+        has_results = _holds_work(self._root) if changed == "parts" else _has_results(self._root)
+        running, has_results = _is_running(self._root), has_results and not _repeats(self._out, self._root)
         if running and lone:
             raise self._in_use()
         if running or (has_results and not (overwrite or lone)):
@@ -210,7 +216,7 @@ def require_all_parts(out: Path) -> None:
     so that a run which trains on them goes on while videos are appended.
     """
     root = _work_folder(out, is_folder=os.path.isdir(out))  # noqa: PTH112 - Path.is_dir raises on a bad name
-    if (plan := _read_plan(root)) is None:
+    if (plan := _read_plan(root)) is None or _repeats(out, root):
         return
     count = plan["parts"]
     if count == 1:
@@ -253,6 +259,17 @@ def _read_plan(root: Path) -> dict[str, Any] | None:
     if not isinstance(plan.get("parts"), int):
         raise EventcapError(f"{file} is damaged. To start again, delete {root} once no part is running.")
     return plan
+
+
+def _digest(root: Path) -> str:
+    """A digest of the plan, and of the videos that its finished parts were given."""
+    inputs = sorted({file.read_text() for file in root.glob("part-*.done")} - {""})
+    return hashlib.sha256(json.dumps([_read_plan(root), inputs], sort_keys=True).encode()).hexdigest()
+
+
+def _repeats(out: Path, root: Path) -> bool:
+    """Whether the unfinished parts only repeat those that made `out`, as a requeued task does."""
+    return has_origin(out, _digest(root))
 
 
 def _missing(root: Path, count: int, inputs: str | None = None) -> list[int]:

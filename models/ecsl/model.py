@@ -24,6 +24,7 @@ class _Config(ModelConfig):
     training_duration: PositiveFloat
     feature_space: FeatureSpace
     settings: EcslSettings
+    predict_on_windows: bool
 
 
 @dataclass(kw_only=True)
@@ -37,6 +38,7 @@ class EcslModel(TrainedModel):
     feature_space: FeatureSpace
     preset: str
     training_duration: float
+    predict_on_windows: bool = True
     trained_on: tuple[TrainingSet, ...] = ()
 
     @property
@@ -53,6 +55,10 @@ class EcslModel(TrainedModel):
             "No training can start from it. "
             "To train UEDVC with what it has learned, time your captions with `eventcap align`."
         )
+
+    @property
+    def trained_on_windows(self) -> bool:
+        return self.predict_on_windows
 
     def predict(
         self, videos: Sequence[VideoInput], settings: DecodingSettings, space: FeatureSpace
@@ -91,6 +97,7 @@ class EcslModel(TrainedModel):
             training_duration=self.training_duration,
             feature_space=self.feature_space,
             settings=self.module.settings,
+            predict_on_windows=self.predict_on_windows,
         )
 
     @classmethod
@@ -105,4 +112,5 @@ class EcslModel(TrainedModel):
             feature_space=stored.feature_space,
             preset=stored.preset,
             training_duration=stored.training_duration,
+            predict_on_windows=stored.predict_on_windows,
         )

@@ -11,6 +11,7 @@ import eventcap
 from eventcap.core.distributed.journal import Journal, read_journal
 from eventcap.core.distributed.parts import Part, find_part, require_all_parts, working_on
 from eventcap.core.errors import EventcapError
+from eventcap.core.outputs import publish
 from eventcap.core.refusals import accepting
 from eventcap.datasets.annotations.read import read_annotations
 
@@ -19,7 +20,8 @@ def run(out, part, model="a", finish=True, **options):
     """A command whose part appends its own name to its journal, once."""
 
     def join(folders):
-        out.write_text(" ".join(record for folder in folders for record, _ in read_journal(folder)))
+        text = " ".join(record for folder in folders for record, _ in read_journal(folder))
+        publish(out, text.encode(), Path.exists)
 
     with working_on(out, part, {"model": model}, **options) as work:
         with Journal(work.folder) as journal:
@@ -80,7 +82,7 @@ def test_the_last_part_joins_and_until_then_the_missing_are_named(tmp_path):
     assert not run(out, Part(2, 3))
     assert run(out, Part(1, 3))
     assert out.read_text() == "a1 a2 a3"
-    assert list(tmp_path.iterdir()) == [out]
+    assert list(tmp_path.glob("[!.]*")) == [out]
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda journal: journal.write_bytes(bytes(30))])
@@ -108,6 +110,22 @@ def test_an_earlier_file_does_not_pass_for_the_one_whose_parts_are_missing(tmp_p
     with accepting(["unfinished-parts"]):
         require_all_parts(out)
     assert "is the earlier one" in capsys.readouterr().err
+
+
+def test_running_a_part_of_a_complete_output_again_blocks_nothing(tmp_path, capsys):
+    for number in (1, 2, 2):
+        run(out := tmp_path / "out", Part(number, 2))
+    assert "was complete already" in capsys.readouterr().err
+    require_all_parts(out)
+    assert not run(out, Part(1, 2), model="b")
+    with pytest.raises(EventcapError, match="lacks part 2/2"):
+        require_all_parts(out)
+
+
+def test_a_part_that_had_nothing_to_do_does_not_block_a_lone_process(tmp_path):
+    with working_on(out := tmp_path / "out", Part(2, 2), {"model": "a"}) as work:
+        assert not work.finish(pytest.fail)
+    assert run(out, Part(), keep_partial_work=True)
 
 
 def test_work_with_other_settings_is_never_mixed_in(tmp_path):

@@ -221,6 +221,7 @@ def test_an_edited_file_is_kept_and_the_rest_is_done(caption, videos, tmp_path, 
     assert (out / "a.srt").read_text() == "Mine" and "green" in (out / "a.vtt").read_text()
     caption(videos, overwrite=True)
     assert "green" in (out / "a.srt").read_text()
+    assert {copy.name: copy.read_text() for copy in out.glob("a.*.bak")} == {"a.srt.bak": "Mine"}
 
 
 @pytest.mark.parametrize("released", [False, True])
