@@ -11,7 +11,7 @@ from typing import Any, ClassVar, get_args
 import numpy as np
 
 from eventcap.core.types import Prediction, Video
-from eventcap.evaluation.folds import Example
+from eventcap.evaluation.folds import AnnotatedVideo
 from eventcap.evaluation.metrics.detection import THRESHOLDS
 from eventcap.evaluation.metrics.localisation import LOCALISATION_THRESHOLDS
 from eventcap.evaluation.metrics.overlap import spans, tiou
@@ -35,13 +35,13 @@ class BlindBaseline:
     caption: str  # empty if it was fitted on times alone
 
     @classmethod
-    def fit(cls, examples: Sequence[Example], task: ScoredTask) -> "BlindBaseline":
+    def fit(cls, examples: Sequence[AnnotatedVideo], task: ScoredTask) -> "BlindBaseline":
         videos = [example.video for example in examples]
-        if task == "localisation":  # no one window is good at all the thresholds
+        if task == "localisation":  # each threshold gets its own window, since none suits them all
             return cls(tuple(_best_single_window(videos, at) for at in LOCALISATION_THRESHOLDS.values()), "")
         return cls((), _fit_caption(videos)) if task == "given_events" else fit_baseline(videos)
 
-    def answer(self, examples: Sequence[Example]) -> list[list[Prediction]]:
+    def answer(self, examples: Sequence[AnnotatedVideo]) -> list[list[Prediction]]:
         return [self.predict(example.video) for example in examples]
 
     def predict(self, video: Video) -> list[Prediction]:

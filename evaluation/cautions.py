@@ -38,7 +38,7 @@ def about_counts(references: References, predictions: Predictions) -> Iterator[s
 
 
 def about_given_spans(references: References, predictions: Predictions, path: Path) -> Iterator[str]:
-    """Warn of missing spans and of extra ones. A file where most are both holds detected events: an error."""
+    """Warn of missing and extra spans. If most spans are such, the events were detected: that is an error."""
     annotated = 0
     unanswered: list[str] = []  # the video's id, for each span without a prediction
     unused: list[str] = []  # the video's id, for each prediction that is on no span
@@ -69,7 +69,7 @@ def about_given_spans(references: References, predictions: Predictions, path: Pa
 
 
 def about_pooled_spans(references: References, predictions: Predictions) -> Iterator[str]:
-    """Without --given-events, one reference file's spans would count as guesses at another's events."""
+    """Warn of given events scored as detected ones, where one file's spans count as guesses at another's."""
     if len(references.files) > 1 and all(
         {(event.start, event.end) for event in events}
         == {(event.start, event.end) for video in references.versions(video_id) for event in video.events}
@@ -84,7 +84,7 @@ def about_missing_captions(references: References) -> Iterator[str]:
         return
     captioned = references.captioned()
     if left_out := len(references.files) - len(captioned.files):
-        yield (f"The caption scores leave out {counted(left_out, 'reference file')} with no captions.")
+        yield f"The caption scores leave out {counted(left_out, 'reference file')} with no captions."
     blank = [video.id for video in captioned.videos() for event in video.events if not has_caption(event)]
     if blank:
         yield (

@@ -17,8 +17,14 @@ from eventcap.core.types import AnyPath, Predictions
 from eventcap.evaluation.adverse import OPERATIONS
 from eventcap.evaluation.baseline import BlindBaseline
 from eventcap.evaluation.bootstrap import Estimate, estimate
-from eventcap.evaluation.folds import Contest
-from eventcap.evaluation.inputs import predictions_file, read_references, read_submissions, read_train
+from eventcap.evaluation.folds import RivalData
+from eventcap.evaluation.inputs import (
+    predictions_file,
+    read_references,
+    read_systems,
+    read_train,
+    refuse_own_subtitles,
+)
 from eventcap.evaluation.metrics.detection import scores_by_threshold
 from eventcap.evaluation.metrics.localisation import (
     LOCALISATION_THRESHOLDS,
@@ -28,7 +34,7 @@ from eventcap.evaluation.metrics.localisation import (
 from eventcap.evaluation.metrics.tally import Array, Scores, Tallies
 from eventcap.evaluation.protocols.challenge import Protocol
 from eventcap.evaluation.report import Comparison, Report, Results, RivalFit, RivalResults
-from eventcap.evaluation.rivals import enter_rivals
+from eventcap.evaluation.rivals import run_rivals
 from eventcap.evaluation.scorer import Scorer
 
 
@@ -51,24 +57,8 @@ def evaluate(
 ) -> Report:
     """Score a predictions file. Warnings go to standard error, and into the report.
 
-    Args:
-        predictions: A file in the ActivityNet challenge's layout or near it, or a run folder of `train`.
-        references: Annotation files, or shards on disk or at a URL. Shards have features, so with them
-            change points or nearest neighbours are scored too, beside the blind baseline.
-        train: Annotation files or shard folders to fit those rivals on. Without them, each is fitted
-            on each half of the references and scored on the other.
-        split: The references' split, for files that have several.
-        train_split: The same for `train`.
-        protocol: The year of the challenge whose caption scores to give.
-        meteor: Whether to compute METEOR and SODA, which take most of the time.
-        given_events: The predictions describe the annotated spans: score each reference file on its own
-            spans, and take the mean. It changes nothing for clips.
-        localisation: The predictions place the references' own sentences in time: give R@1.
-        compare: A second predictions file or run folder, for a paired comparison.
-        adverse: Also score the predictions after each operation of UEDVC's Table 1.
-        seed: For the bootstrap, the adverse operations and the 2021 protocol's random words.
-        layout: A YAML file that says where the ids, times and captions are, in files of your own layout.
-        accept: The cases of refusal to go on despite.
+    The arguments are the flags of `eventcap evaluate`, with `meteor=False` for --no-meteor. Rivals are fitted
+    on `train`, or without it on each half of the references, and scored on the other half.
     """
     if seed < 0:
         raise EventcapError(f"--seed should be 0 or more, not {seed}.")
@@ -89,10 +79,11 @@ def evaluate(
         )
     with accepting(accept):
         training = read_train(_listed(train), train_split, layout)
-        submitted = read_submissions(paths, truth, localisation, given_events, layout)
-    systems, task, warnings = submitted.systems, submitted.task, submitted.warnings
-    entries, absent = enter_rivals(Contest(task, truth, stored, training))
-    blind_fits = [fit for entry in entries.values() for fit in entry.fits if isinstance(fit, BlindBaseline)]
+        systems, task, warnings = read_systems(paths, truth, localisation, given_events, layout)
+        for path, system in zip(paths, systems, strict=True):
+            refuse_own_subtitles(_listed(references), truth, path, system)
+    rival_runs, absent = run_rivals(RivalData(task, truth, stored, training))
+    blind_fits = [fit for run in rival_runs.values() for fit in run.fits if isinstance(fit, BlindBaseline)]
     if task not in ("detection", "localisation") and not all(fit.caption for fit in blind_fits):
         warnings.append(
             "The blind baseline had no captions to fit on, so its caption scores say nothing. "
@@ -101,13 +92,13 @@ def evaluate(
     for warning in warnings:
         warn(warning)
 
-    answers = {name: entry.predictions for name, entry in entries.items()}
+    answers = {name: run.predictions for name, run in rival_runs.items()}
     if localisation:
         tallies = [localisation_tallies(truth, system) for system in systems]
         windows = {name: fixed_window_tallies(truth, answer) for name, answer in answers.items()}
         board, tokenizer = _Scoreboard(list(LOCALISATION_THRESHOLDS), tallies, windows, {}, seed), None
     else:
-        runs = {name: operation.runs(systems[0], seed) for name, operation in OPERATIONS.items() if adverse}
+        worse = {name: operation.runs(systems[0], seed) for name, operation in OPERATIONS.items() if adverse}
         with Scorer(
             truth.files,
             meteor=meteor,
@@ -116,7 +107,7 @@ def evaluate(
             protocol=protocol,
             seed=seed,
         ) as scorer:
-            board, tokenizer = _tally(scorer, systems, answers, runs, seed), scorer.tokenizer
+            board, tokenizer = _tally(scorer, systems, answers, worse, seed), scorer.tokenizer
 
     everything = np.ones(len(truth.ids))
     listed = np.array([video_id in systems[0] for video_id in truth.ids], dtype=float)
@@ -127,11 +118,11 @@ def evaluate(
         tokenizer=None if task == "detection" else tokenizer,
         covered_videos=len(systems[0]),
         covered=None if listed.all() else board.results(listed),
-        baseline_source=entries[BlindBaseline.name].source if blind_fits else None,
+        baseline_source=rival_runs[BlindBaseline.name].source if blind_fits else None,
         baseline_fits=blind_fits,
         rival_fits={
-            name: RivalFit(entry.source, [fit.summary(task) for fit in entry.fits])
-            for name, entry in entries.items()
+            name: RivalFit(run.source, [fit.summary(task) for fit in run.fits])
+            for name, run in rival_runs.items()
         },
         absent_rivals=absent,
         comparison=None if compare is None else board.comparison(paths[1], everything),
@@ -147,9 +138,9 @@ def _listed(places: AnyPath | Sequence[AnyPath]) -> list[AnyPath]:
 
 @dataclass(frozen=True)
 class _Scoreboard:
-    """Everyone's tallies on the same videos. `included` is 1 for the videos to score and 0 for the rest."""
+    """The tallies of the predictions and of the rivals. `included` is 1 for each video to score, else 0."""
 
-    names: list[str]  # the headline scores
+    names: list[str]  # the scores to report; the tallies also hold those at each threshold
     systems: list[Tallies]  # the predictions, then any to compare with
     rivals: dict[str, Tallies]
     adverse_runs: Mapping[str, Sequence[Tallies]]

@@ -16,7 +16,7 @@ FittedOn = Literal["train", "train_and_references", "held_out_references"]
 
 
 @dataclass(frozen=True)
-class Example:
+class AnnotatedVideo:
     """One annotation of a video. If it came from shards, its features can be read when they are needed."""
 
     video: Video
@@ -39,18 +39,18 @@ class Example:
 
 @dataclass(frozen=True)
 class Fold:
-    fitted_on: list[Example]
-    answers_for: list[Example]  # these have no events, or only the times of given ones
+    train: list[AnnotatedVideo]
+    test: list[AnnotatedVideo]  # these have no events, or only the times of given ones
 
 
 @dataclass(frozen=True)
-class Contest:
-    """The data that the rivals get. Where it allows no folds, planning them raises an error that says why."""
+class RivalData:
+    """The videos that rivals are fitted and scored on. If they allow no folds, an error says why."""
 
     task: ScoredTask
     references: References
-    stored: dict[str, Example]  # the reference videos that came from shards, by id
-    train: Sequence[Example]
+    stored: dict[str, AnnotatedVideo]  # the reference videos that came from shards, by id
+    train: Sequence[AnnotatedVideo]
 
     def folds(self) -> tuple[FittedOn, list[Fold]]:
         """The folds for a rival that reads annotations alone."""
@@ -58,7 +58,8 @@ class Contest:
         if not train:
             return "held_out_references", self._halves()
         seen = any(self.references.versions(each.video.id) for each in train)
-        return "train_and_references" if seen else "train", [Fold(train, self._asked(self.references.ids))]
+        fold = Fold(train, self._unlabelled(self.references.ids))
+        return "train_and_references" if seen else "train", [fold]
 
     def folds_with_features(self) -> tuple[FittedOn, list[Fold]]:
         """The folds for a rival that reads features, with the videos to fit on in sampling order.
@@ -81,34 +82,32 @@ class Contest:
             and each.video.id not in self.stored
             and (each.has_captions or self.task == "detection")
         ]
-        folds = [Fold(train, self._asked(self.references.ids))] if train else self._halves()
+        folds = [Fold(train, self._unlabelled(self.references.ids))] if train else self._halves()
         for fold in folds:
-            fold.fitted_on.sort(key=lambda each: sampling_order(each.shards, each.index))
+            fold.train.sort(key=lambda each: sampling_order(each.shards, each.index))
         return "train" if train else "held_out_references", folds
 
     def _halves(self) -> list[Fold]:
-        """Each half of the references answers for the other."""
+        """Two folds, each fitted on one half of the references and scored on the other."""
         folds, ids = [], self.references.ids
         for half, other_half in permutations([ids[::2], ids[1::2]]):
-            versions = (
-                self._example(video) for name in other_half for video in self.references.versions(name)
-            )
-            folds.append(Fold([each for each in versions if each.can_be_fitted_on], self._asked(half)))
-        if not all(fold.fitted_on for fold in folds):
+            train = (self._with_features(v) for name in other_half for v in self.references.versions(name))
+            folds.append(Fold([each for each in train if each.can_be_fitted_on], self._unlabelled(half)))
+        if not all(fold.train for fold in folds):
             raise EventcapError("The references are too few to fit on. Give --train of the same kind.")
         return folds
 
-    def _asked(self, video_ids: Sequence[str]) -> list[Example]:
-        """The videos without their answers. Given events and clips keep their times."""
-        asked = []
+    def _unlabelled(self, video_ids: Sequence[str]) -> list[AnnotatedVideo]:
+        """The reference videos as a rival sees them. Only given events and clips keep their times."""
+        videos = []
         for versions in map(self.references.versions, video_ids):
             given = {"given_events": versions, "clip_captioning": versions[:1]}.get(self.task, [])
             events = tuple(replace(event, captions=()) for video in given for event in video.events)
-            asked.append(self._example(replace(versions[0], events=events)))
-        return asked
+            videos.append(self._with_features(replace(versions[0], events=events)))
+        return videos
 
-    def _example(self, video: Video) -> Example:
-        return replace(self.stored[video.id], video=video) if video.id in self.stored else Example(video)
+    def _with_features(self, video: Video) -> AnnotatedVideo:
+        return replace(self.stored.get(video.id, AnnotatedVideo(video)), video=video)
 
 
 def sampling_order(shards: Shards | None, index: int) -> tuple[int, int]:

@@ -1,8 +1,8 @@
 """Reading the files that `evaluate` is given, and working out which task the predictions answer."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from heapq import nsmallest
 from pathlib import Path
@@ -11,43 +11,31 @@ from eventcap.core.distributed.parts import PARTS
 from eventcap.core.errors import EventcapError, counted
 from eventcap.core.locations import Location
 from eventcap.core.refusals import refuse
-from eventcap.core.types import AnyPath, Predictions
-from eventcap.datasets.annotations.predictions import read_predictions
+from eventcap.core.types import AnyPath, Event, Prediction, Predictions
+from eventcap.datasets.annotations.names import SUBTITLE_SUFFIXES
+from eventcap.datasets.annotations.predictions import is_own_predictions, read_predictions
 from eventcap.datasets.annotations.read import read_references as read_reference_file
 from eventcap.datasets.annotations.read import warn_untimed
 from eventcap.datasets.shards.manifest import MANIFEST_FILE
 from eventcap.datasets.shards.read import Shards
 from eventcap.evaluation import cautions
-from eventcap.evaluation.folds import Example, sampling_order
+from eventcap.evaluation.folds import AnnotatedVideo, sampling_order
 from eventcap.evaluation.metrics.java import INSTALL_JAVA, java_available
 from eventcap.evaluation.references import References, ScoredTask
 
-PREDICTIONS_FILE = "predictions.json"  # in a run folder
+PREDICTIONS_FILE = "predictions.json"  # the file in which `train` leaves its predictions
 _MOST_TRAIN = 50_000  # the most videos whose annotations are read from one folder of training shards
-
-
-@dataclass(frozen=True)
-class Submissions:
-    systems: list[Predictions]  # each file's predictions for the reference videos, under the references' ids
-    task: ScoredTask
-    warnings: list[str]
 
 
 def read_references(
     paths: list[AnyPath], split: str | None, layout: Path | None
-) -> tuple[References, dict[str, Example]]:
+) -> tuple[References, dict[str, AnnotatedVideo]]:
     """The references, and by id, those of their videos whose features are at hand."""
     if not paths:
         raise EventcapError("Give at least one annotation file or shard folder with --references.")
-    files = [
-        file
-        for path in paths
-        for file in _read_source(path, split, "--split", layout, on_drafts=partial(_refuse_drafts, path))
-    ]
-    try:
-        references = References([{each.video.id: each.video for each in file} for file in files])
-    except EventcapError as error:
-        raise EventcapError(f"{', '.join(str(Location(path)) for path in paths)}: {error}") from None
+    files = [file for path in paths for file in _read_source(path, split, layout, for_training=False)]
+    source = ", ".join(str(Location(path)) for path in paths)
+    references = References([{each.video.id: each.video for each in file} for file in files], source)
     return references, {each.video.id: each for file in files for each in file if each.shards}
 
 
@@ -60,18 +48,43 @@ def _refuse_drafts(path: AnyPath, videos: int) -> None:
     )
 
 
-def read_train(paths: list[AnyPath], split: str | None, layout: Path | None) -> list[Example]:
+def refuse_own_subtitles(
+    paths: list[AnyPath], references: References, file: Path, system: Predictions
+) -> None:
+    """Refuse subtitles that repeat our own predictions. Unlike JSON, they carry no mark of being drafts."""
+    subtitles = next(filter(_holds_subtitles, paths), None)
+    if subtitles is None or not is_own_predictions(file):
+        return
+    drafts = 0
+    for video_id, events in system.items():
+        predicted = {_cue(event, event.sentence) for event in events if event.sentence.strip()}
+        annotated = (
+            {_cue(event, caption) for event in video.events for caption in event.captions}
+            for video in references.versions(video_id)
+        )
+        drafts += bool(predicted) and predicted in annotated
+    if drafts:
+        _refuse_drafts(subtitles, drafts)
+
+
+def _holds_subtitles(path: AnyPath) -> bool:
+    files = [] if _is_shards(path) else [Path(path), *Path(path).rglob("*")]
+    return any(file.suffix.lower() in SUBTITLE_SUFFIXES for file in files)
+
+
+def _cue(event: Event | Prediction, text: str) -> tuple[object, ...]:
+    """What a subtitle keeps of an event: its times in milliseconds, and its words."""
+    return round(1000 * event.start), round(1000 * event.end), *re.findall(r"\w+", text)
+
+
+def read_train(paths: list[AnyPath], split: str | None, layout: Path | None) -> list[AnnotatedVideo]:
     """The training videos that rivals can be fitted on. Very large shard folders are sampled."""
     if split is not None and not paths:
         raise EventcapError("--train-split needs --train, the annotation file to take that split from.")
-    files = [
-        file for path in paths for file in _read_source(path, split, "--train-split", layout, _MOST_TRAIN)
-    ]
+    files = [file for path in paths for file in _read_source(path, split, layout, for_training=True)]
     usable = [example for file in files for example in file if example.can_be_fitted_on]
     if paths and not usable:
-        raise EventcapError(
-            "The annotations given with --train hold no captioned events to fit on, and no timed ones."
-        )
+        raise EventcapError("--train has no captions or times to fit the rivals on. Is it a test set?")
     return usable
 
 
@@ -88,9 +101,10 @@ def predictions_file(place: AnyPath) -> Path:
     return path
 
 
-def read_submissions(
+def read_systems(
     paths: Sequence[Path], references: References, localisation: bool, given_events: bool, layout: Path | None
-) -> Submissions:
+) -> tuple[list[Predictions], ScoredTask, list[str]]:
+    """Each file's predictions under the references' ids, the task that they answer, and any warnings."""
     durations = {video.id: video.duration for video in references.videos()}
     as_read = [
         read_predictions(path, timed=not references.clips, layout=layout, durations=durations)
@@ -127,7 +141,7 @@ def read_submissions(
             warnings.append(
                 f"Without Java there is no METEOR or SODA, and the rest use NLTK's tokenizer. {INSTALL_JAVA}"
             )
-    return Submissions(systems, task if references.has_captions else "detection", warnings)
+    return systems, task if references.has_captions else "detection", warnings
 
 
 def _task_answered(references: References, predictions: Predictions, given_events: bool) -> ScoredTask:
@@ -140,40 +154,35 @@ def _task_answered(references: References, predictions: Predictions, given_event
 
 
 def _read_source(
-    path: AnyPath,
-    split: str | None,
-    split_flag: str,
-    layout: Path | None,
-    most_videos: int | None = None,
-    on_drafts: Callable[[int], None] = lambda videos: None,
-) -> list[list[Example]]:
+    path: AnyPath, split: str | None, layout: Path | None, for_training: bool
+) -> list[list[AnnotatedVideo]]:
     """The videos of each annotation file. Shards give the files that they were prepared from, unrepaired."""
+    split_flag = "--train-split" if for_training else "--split"
     if not _is_shards(path):
         videos = read_reference_file(Path(path), split, split_flag, layout)
-        if drafts := sum(video.model_labelled for video in videos):
-            on_drafts(drafts)
-        return [[Example(video.video()) for video in videos]]
+        if not for_training and (drafts := sum(video.model_labelled for video in videos)):
+            _refuse_drafts(path, drafts)
+        return [[AnnotatedVideo(video.video()) for video in videos]]
     if split is not None:
         raise EventcapError(
             f"{Location(path)} is a folder, and shards have no splits. Leave out {split_flag}."
         )
     shards = Shards([path])
-    if shards.drafts:
-        on_drafts(shards.drafts)
+    if not for_training and shards.drafts:
+        _refuse_drafts(path, shards.drafts)
     if untimed := list(map(shards.entries.id, shards.entries.untimed.nonzero()[0].tolist())):
         warn_untimed(shards.label, untimed)
-    sample = sorted(
-        nsmallest(most_videos or len(shards), range(len(shards)), key=partial(sampling_order, shards))
-    )
+    most = _MOST_TRAIN if for_training else len(shards)
+    sample = sorted(nsmallest(most, range(len(shards)), key=partial(sampling_order, shards)))
     files = defaultdict(list)
     for index, references in zip(sample, shards.all_references(sample), strict=True):
         for reference in references:
-            files[reference.file].append(Example(reference.original, shards, index))
+            files[reference.file].append(AnnotatedVideo(reference.original, shards, index))
     return list(files.values())
 
 
 def _is_shards(path: AnyPath) -> bool:
-    """Any other folder holds annotation files. An empty one counts as shards, for the clearer error."""
+    """Tell shards from annotation files. An empty folder counts as shards, whose error is the clearer."""
     if Location(path).is_url or not Path(path).is_dir():
         return Location(path).is_url
     names = [file.name for file in Path(path).iterdir()]

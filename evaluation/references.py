@@ -18,20 +18,20 @@ def has_caption(event: Event) -> bool:
 class References:
     """One or more annotation files, in an order that does not depend on the one they were given in."""
 
-    def __init__(self, files: Sequence[Annotations]) -> None:
+    def __init__(self, files: Sequence[Annotations], source: str = "the references") -> None:
         self.files = sorted(files, key=repr)
         self.ids = sorted({video_id for file in files for video_id in file})
         self.has_captions = any(map(has_caption, self.events()))
         self.clips = all(video.clip for video in self.videos())
         if not self.has_captions and not any(video.events and not video.clip for video in self.videos()):
             raise EventcapError(
-                "The references hold no captioned events and no timed ones, like a test set's. "
+                f"There are no captions or times to score against in {source}. Is it a test set? "
                 "Give annotated videos."
             )
         if not self.clips and (clips := [video.id for video in self.videos() if video.clip]):
             raise EventcapError(
-                f"The references mix untrimmed videos with clips ({name_some(clips)}), whose scores differ. "
-                "Evaluate each kind on its own."
+                f"There are both untrimmed videos and clips ({name_some(clips)}) in {source}, and they are "
+                "scored differently. Evaluate each kind on its own."
             )
 
     def videos(self) -> Iterator[Video]:

@@ -15,11 +15,12 @@ from eventcap.core.numbers import format_score
 from eventcap.evaluation.baseline import BlindBaseline
 from eventcap.evaluation.bootstrap import Difference, Interval
 from eventcap.evaluation.folds import FittedOn
-from eventcap.evaluation.metrics.detection import DESCRIPTIVE_NAMES
+from eventcap.evaluation.metrics.detection import DESCRIPTIVE_NAMES, DETECTION_NAMES
+from eventcap.evaluation.metrics.localisation import LOCALISATION_THRESHOLDS
 from eventcap.evaluation.metrics.tally import Scores
 from eventcap.evaluation.metrics.tokenizer import TokenizerName
 from eventcap.evaluation.protocols.challenge import Protocol
-from eventcap.evaluation.protocols.given import REPORTED_THRESHOLD
+from eventcap.evaluation.protocols.given import CORPUS_NAMES, REPORTED_THRESHOLD
 from eventcap.evaluation.references import ScoredTask
 
 _FEW_VIDEOS = 30
@@ -29,6 +30,14 @@ _TASKS = {
     "detection": "Event detection",
     "clip_captioning": "Clip captioning, as one corpus with many references",
     "localisation": "Sentence localisation, R@1",
+}
+# The scores that papers report for each task. Only these are printed, unless all are asked for.
+_HEADLINE_SCORES = {
+    "dense_captioning": (*DETECTION_NAMES, "bleu_4", "meteor", "cider", "soda_c", "soda_c_all"),
+    "given_events": ("bleu_4", "meteor", "cider", *CORPUS_NAMES),
+    "detection": DETECTION_NAMES,
+    "clip_captioning": ("bleu_4", "meteor", "rouge_l", "cider"),
+    "localisation": tuple(LOCALISATION_THRESHOLDS),
 }
 _TOKENIZERS = {"ptb": "PTB tokenizer", "nltk": "NLTK's tokenizer, so not the official numbers"}
 _SOURCES = {
@@ -98,73 +107,67 @@ class Report(Results):
         fields = json.loads(json.dumps(asdict(self)))  # tuples become lists
         return fields.pop("scores") | fields
 
-    def show(self) -> None:
-        """Print the tables to standard output."""
+    def show(self, *, all: bool = False) -> None:
+        """Print the scores that papers report. `all` adds the others, and what the rivals answer."""
+        names = [name for name in self.scores if all or name in _HEADLINE_SCORES[self.task]]
         console = Console(markup=False, emoji=False, highlight=False)
-        for part in _parts(self):
+        for part in (*_tables(self, names, by_threshold=all), *_notes(self, names, fits=all)):
             console.print(part, soft_wrap=not isinstance(part, Table))
 
 
-def _parts(report: Report) -> Iterator[RenderableType]:
-    heading = [_TASKS[report.task]]
-    if report.protocol:
-        heading.append(f"ActivityNet challenge {report.protocol} protocol")
-    if report.tokenizer:
-        heading.append(_TOKENIZERS[report.tokenizer])
-    yield Text("; ".join(heading), style="bold")
-    yield "Scores are times 100" + (
-        ", apart from events_per_video." if "events_per_video" in report.scores else "."
-    )
+def _tables(report: Report, names: list[str], by_threshold: bool) -> Iterator[RenderableType]:
+    protocol = report.protocol and f"ActivityNet challenge {report.protocol} protocol"
+    heading = _TASKS[report.task], protocol, report.tokenizer and _TOKENIZERS[report.tokenizer]
+    yield Text("; ".join(filter(None, heading)), style="bold")
+    # The official SODA scores skip missing videos, and soda_c_all counts them as 0.
+    official = [name for name in names if name != "soda_c_all"]
+    if report.covered:
+        coverage = f"{report.covered_videos:,} of {report.videos:,} videos"
+        yield Text(f"INCOMPLETE COVERAGE: predictions for only {coverage}", style="bold red")
+        unskipped = [name for name in names if name == "soda_c_all" or not name.startswith("soda")]
+        yield from _scores(f"All {report.videos:,} videos, the missing ones scoring 0", report, unskipped)
+        covered = f"Only the {counted(report.covered_videos, 'covered video')}"
+        yield from _scores(covered, report.covered, official)
+    else:
+        title = f"All {report.videos:,} videos" if report.videos > 1 else "The one video"
+        yield from _scores(title, report, official)
+    if by_threshold and report.by_tiou:
+        yield from _by_threshold(report)
+    if report.comparison:
+        yield from _comparison(report.scores, report.comparison, names)
+    if report.adverse:
+        columns = {"original": report.scores, **report.adverse}
+        rows = ([name, *(format_score(scores[name]) for scores in columns.values())] for name in official)
+        yield from _table("After operations that make the predictions worse", list(columns), rows)
+
+
+def _notes(report: Report, names: list[str], fits: bool) -> Iterator[str]:
+    """What a reader needs to judge the tables."""
+    unit = "Scores are times 100" + (", apart from events_per_video." if "events_per_video" in names else ".")
+    yield unit + (" `eventcap evaluate --all` prints more." if len(names) < len(report.scores) else "")
     if report.task == "given_events":
         yield f"They are the mean of the reference files, each on its own spans at tIoU {REPORTED_THRESHOLD}."
         yield "The corpus scores take all of a file's segments as one corpus."
-
-    coverage = f"{report.covered_videos:,} of {counted(report.videos, 'video')}"
-    if report.covered:
-        yield Text(f"INCOMPLETE COVERAGE: predictions for only {coverage}", style="bold red")
-        yield from _scores(f"All {report.videos:,} videos, the missing ones scoring 0", report, partial=True)
-        if "soda_c" in report.scores:
-            yield "The official SODA scores skip the missing videos, so they are in the next table."
-        yield from _scores(f"Only the {counted(report.covered_videos, 'covered video')}", report.covered)
-    else:
-        yield f"Coverage: {coverage}"
-        yield from _scores(f"All {report.videos:,} videos" if report.videos > 1 else "The one video", report)
     if report.covered_videos < _FEW_VIDEOS:
         yield f"With fewer than {_FEW_VIDEOS} videos, the intervals are too narrow to trust."
-    if report.by_tiou:
-        yield from _by_threshold(report)
-    if report.comparison:
-        yield from _comparison(report.scores, report.comparison)
-    if report.adverse:
-        columns = {"original": report.scores, **report.adverse}
-        rows = (
-            [name, *(format_score(scores[name]) for scores in columns.values())] for name in report.scores
-        )
-        yield from _table("After operations that make the predictions worse", list(columns), rows)
-
-    for name, fit in report.rival_fits.items():
-        why = (
-            "no --train given"
-            if name == BlindBaseline.name
-            else "no --train shards of other videos like them"
-        )
-        note = f" ({why})" if fit.source == "held_out_references" else ""
-        yield f"\n{_title(name).capitalize()}, {_SOURCES[fit.source]}{note}:"
-        yield from dict.fromkeys(f"  {each['description']}" for each in fit.fits)
+    for name, rival in report.rival_fits.items():
+        lacking = "given" if name == BlindBaseline.name else "shards of other videos like them"
+        why = f" (no --train {lacking})" if rival.source == "held_out_references" else ""
+        yield f"{_title(name).capitalize()}, {_SOURCES[rival.source]}{why}."
+        if fits:
+            yield from dict.fromkeys(f"  {fit['description']}" for fit in rival.fits)
     for name, reason in report.absent_rivals.items():
-        yield f"\nNo {_title(name)} to compare with. {reason}"
+        yield f"No {_title(name)} to compare with. {reason}"
 
 
 def _title(rival: str) -> str:
     return rival.replace("_", " ")
 
 
-def _scores(title: str, results: Results, partial: bool = False) -> Iterator[RenderableType]:
+def _scores(title: str, results: Results, names: list[str]) -> Iterator[RenderableType]:
     rows = []
-    for name, score in results.scores.items():
-        if name.startswith("soda") and (name == "soda_c_all") != partial:
-            continue  # the official SODA scores skip missing videos; where none is, soda_c_all adds nothing
-        row = [name, format_score(score), _span(results.intervals[name])]
+    for name in names:
+        row = [name, format_score(results.scores[name]), _span(results.intervals[name])]
         for rival in results.rivals.values():
             low, high = rival.differences[name].interval
             verdict = "yes" if low > 0 else "NO" if high <= 0 else "unclear"
@@ -189,18 +192,13 @@ def _by_threshold(results: Results) -> Iterator[RenderableType]:
     yield from _table(title, list(results.by_tiou), rows)
 
 
-def _comparison(scores: Scores, other: Comparison) -> Iterator[RenderableType]:
-    rows = (
-        [
-            name,
-            format_score(scores[name]),
-            format_score(other.scores[name]),
-            format_score(gap.difference, signed=True),
-            _span(gap.interval),
-            f"{gap.p_value:.3f}",
-        ]
-        for name, gap in other.differences.items()
-    )
+def _comparison(scores: Scores, other: Comparison, names: list[str]) -> Iterator[RenderableType]:
+    rows = []
+    for name in names:
+        gap = other.differences[name]
+        both = format_score(scores[name]), format_score(other.scores[name])
+        difference = format_score(gap.difference, signed=True)
+        rows.append([name, *both, difference, _span(gap.interval), f"{gap.p_value:.3f}"])
     columns = ["this", "other", "difference", "95% interval", "p"]
     yield from _table(f"Paired comparison with {other.file}", columns, rows)
 

@@ -15,7 +15,7 @@ from eventcap.core.errors import EventcapError, counted
 from eventcap.core.types import Event, Prediction, Predictions, Video
 from eventcap.datasets.frames import Features, Span, to_seconds, to_span
 from eventcap.evaluation.baseline import BlindBaseline
-from eventcap.evaluation.folds import Contest, Example, FittedOn
+from eventcap.evaluation.folds import AnnotatedVideo, FittedOn, RivalData
 from eventcap.evaluation.metrics.detection import detection_tallies
 from eventcap.evaluation.metrics.overlap import line_up
 from eventcap.evaluation.references import References, ScoredTask, has_caption
@@ -35,11 +35,11 @@ class Rival(Protocol):
     reads_features: ClassVar[bool]
 
     @classmethod
-    def fit(cls, examples: Sequence[Example], task: ScoredTask) -> "Rival":
+    def fit(cls, examples: Sequence[AnnotatedVideo], task: ScoredTask) -> "Rival":
         """Fit on annotated videos. An `EventcapError` leaves the rival out, and is shown as the reason."""
 
-    def answer(self, examples: Sequence[Example]) -> list[list[Prediction]]:
-        """Each video's events. A video has no annotations but the times of its given events."""
+    def answer(self, examples: Sequence[AnnotatedVideo]) -> list[list[Prediction]]:
+        """Predict each video's events. The videos hold no annotations, except given events' times."""
 
     def summary(self, task: ScoredTask) -> dict[str, Any]:
         """What was fitted, for the JSON, with a sentence for the tables under "description"."""
@@ -58,7 +58,7 @@ class NearestNeighbours:
     captions: list[tuple[str, ...]]
 
     @classmethod
-    def fit(cls, examples: Sequence[Example], task: ScoredTask) -> Self:
+    def fit(cls, examples: Sequence[AnnotatedVideo], task: ScoredTask) -> Self:
         means, captions = [], []
         for video, features in _sample(examples, most_videos=10_000, most_values=500_000_000):
             for event in filter(has_caption, video.events):
@@ -74,7 +74,7 @@ class NearestNeighbours:
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
         return cls(centre, vectors, captions)
 
-    def answer(self, examples: Sequence[Example]) -> list[list[Prediction]]:
+    def answer(self, examples: Sequence[AnnotatedVideo]) -> list[list[Prediction]]:
         means = []
         for example in examples:
             video, features = example.video, example.features()
@@ -111,11 +111,11 @@ class ChangePoints:
     neighbours: NearestNeighbours | None  # None if only detection is scored
 
     @classmethod
-    def fit(cls, examples: Sequence[Example], task: ScoredTask) -> Self:
+    def fit(cls, examples: Sequence[AnnotatedVideo], task: ScoredTask) -> Self:
         truth: dict[str, Video] = {}
         found: list[Predictions] = [{} for _ in _PENALTIES]
         for video, features in _sample(examples, most_videos=200, most_values=50_000_000):
-            name = str(len(truth))  # several annotations of a video each count
+            name = str(len(truth))  # not the video's id, since a video may be here once for each annotator
             truth[name] = video
             for predictions, spans in zip(found, segmentations(features, _PENALTIES), strict=True):
                 predictions[name] = _as_events(spans, video, len(features))
@@ -124,7 +124,7 @@ class ChangePoints:
         neighbours = None if task == "detection" else NearestNeighbours.fit(examples, task)
         return cls(_PENALTIES[int(np.argmax(f1))], len(truth), neighbours)
 
-    def answer(self, examples: Sequence[Example]) -> list[list[Prediction]]:
+    def answer(self, examples: Sequence[AnnotatedVideo]) -> list[list[Prediction]]:
         answers, means = [], []
         for example in examples:
             features = example.features()
@@ -148,7 +148,7 @@ RIVALS: list[type[Rival]] = [BlindBaseline, ChangePoints, NearestNeighbours]
 
 
 @dataclass(frozen=True)
-class Entry:
+class RivalRun:
     """A rival's answers for all the reference videos."""
 
     source: FittedOn
@@ -156,31 +156,31 @@ class Entry:
     predictions: Predictions
 
 
-def enter_rivals(contest: Contest) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The entry of each rival for the task, and for each that could not take part, the reason."""
-    entries, absent = {}, {}
+def run_rivals(data: RivalData) -> tuple[dict[str, RivalRun], dict[str, str]]:
+    """Fit and run each rival for the task. Also returns the reason for each one that could not be run."""
+    runs, absent = {}, {}
     for rival in RIVALS:
-        if contest.task in rival.tasks:
+        if data.task in rival.tasks:
             try:
-                entries[rival.name] = _enter(rival, contest)
-            except EventcapError as reason:  # even a damaged shard leaves the predictions' own scores valid
+                runs[rival.name] = _run(rival, data)
+            except EventcapError as reason:  # the predictions' own scores are valid without this rival
                 absent[rival.name] = str(reason)
-    return entries, absent
+    return runs, absent
 
 
-def _enter(rival: type[Rival], contest: Contest) -> Entry:
-    source, folds = contest.folds_with_features() if rival.reads_features else contest.folds()
-    entry = Entry(source, [rival.fit(fold.fitted_on, contest.task) for fold in folds], {})
-    for fit, fold in zip(entry.fits, folds, strict=True):
-        remaining = iter(fold.answers_for)
+def _run(rival: type[Rival], data: RivalData) -> RivalRun:
+    source, folds = data.folds_with_features() if rival.reads_features else data.folds()
+    run = RivalRun(source, [rival.fit(fold.train, data.task) for fold in folds], {})
+    for fit, fold in zip(run.fits, folds, strict=True):
+        remaining = iter(fold.test)
         while batch := list(islice(remaining, _QUERIES_A_BATCH)):
             for example, events in zip(batch, fit.answer(batch), strict=True):
-                entry.predictions[example.video.id] = events
-    return entry
+                run.predictions[example.video.id] = events
+    return run
 
 
 def _sample(
-    examples: Sequence[Example], most_videos: int, most_values: int
+    examples: Sequence[AnnotatedVideo], most_videos: int, most_values: int
 ) -> Iterator[tuple[Video, Features]]:
     """Read the first videos one at a time, until either limit is reached."""
     values = 0

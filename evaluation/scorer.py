@@ -81,7 +81,7 @@ class Scorer:
         return [*DETECTION_NAMES, *captions, *soda, *DESCRIPTIVE_NAMES]
 
     def score(self, predictions: Predictions) -> Scores:
-        """The headline scores over all the reference videos, as percentages."""
+        """The scores in `score_names` over all the reference videos, as percentages."""
         [tallies] = self.tally([self.references.match(predictions)])
         return scores_of(
             {name: tallies[name] for name in self.score_names}, np.ones(len(self.references.ids))
@@ -152,7 +152,7 @@ def check_java(meteor: bool) -> None:
 
 @cache
 def _try_java(java: str, meteor: bool) -> None:
-    """METEOR is loaded whole, since its paraphrase table is what may be missing or not fit in memory."""
+    """Score one sentence. That loads METEOR's paraphrase table, which may be missing or not fit in memory."""
     try:
         tokenize([_SENTENCE], "ptb")
         if meteor:

@@ -42,12 +42,9 @@ class JavaProcess:
                 self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
         except OSError as error:
             raise EventcapError(f"Cannot start Java for {name}: {error.strerror}. {INSTALL_JAVA}") from None
-        assert self._process.stdin and self._process.stdout and self._process.stderr
-        self._stdin, self._stdout, self._stderr = (
-            self._process.stdin,
-            self._process.stdout,
-            self._process.stderr,
-        )
+        java = self._process
+        assert java.stdin and java.stdout and java.stderr
+        self._stdin, self._stdout, self._stderr = java.stdin, java.stdout, java.stderr
         os.set_blocking(self._stdin.fileno(), False)
 
     def ask(self, lines: Sequence[str], *, last: bool = False) -> list[str]:
@@ -107,5 +104,5 @@ class JavaProcess:
     def _send(self, unsent: memoryview) -> memoryview:
         try:
             return unsent[os.write(self._stdin.fileno(), unsent[:_PIPE_BYTES]) :]
-        except BrokenPipeError:  # the program has gone, and the end of its output will say so
+        except BrokenPipeError:  # Java has exited, which `ask` reports when its output ends
             return unsent[:0]

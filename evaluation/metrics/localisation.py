@@ -26,7 +26,9 @@ def fixed_window_tallies(references: References, windows: Predictions) -> Tallie
         predictions: Predictions = defaultdict(list)
         for video in references.videos():
             window = windows[video.id][place]
-            predictions[video.id] += [replace(window, sentence=event.captions[0]) for event in _asked(video)]
+            predictions[video.id] += [
+                replace(window, sentence=event.captions[0]) for event in _queries(video)
+            ]
         tallies[name] = _recall(references, predictions, least)
     return tallies
 
@@ -35,7 +37,7 @@ def count_answered(references: References, predictions: Predictions) -> int:
     return sum(1 for video in references.videos() for _ in _answers(video, predictions.get(video.id, [])))
 
 
-def _asked(video: Video) -> list[Event]:
+def _queries(video: Video) -> list[Event]:
     """The events whose sentences are to be found: those that have a caption."""
     return list(filter(has_caption, video.events))
 
@@ -44,7 +46,7 @@ def _recall(references: References, predictions: Predictions, threshold: float) 
     hits, sentences = np.zeros((2, len(references.ids)))
     for number, video_id in enumerate(references.ids):
         for video in references.versions(video_id):
-            sentences[number] += len(_asked(video))
+            sentences[number] += len(_queries(video))
             if answers := list(_answers(video, predictions.get(video_id, []))):
                 events, predicted = zip(*answers, strict=True)
                 hits[number] += (paired_tiou(spans(predicted), spans(events)) >= threshold).sum()
@@ -57,7 +59,7 @@ def _answers(video: Video, predictions: Sequence[Prediction]) -> Iterator[tuple[
     A sentence annotated n times takes its n most confident answers, in the file's order.
     """
     events, candidates = defaultdict(list), defaultdict(list)
-    for event in _asked(video):
+    for event in _queries(video):
         events[_spelling(event.captions[0])].append(event)
     for prediction in predictions:
         candidates[_spelling(prediction.sentence)].append(prediction)

@@ -12,7 +12,7 @@ from eventcap.evaluation.metrics.tally import Array, ratio
 
 Pair = tuple[str, tuple[str, ...]]  # a hypothesis and its references, tokenised
 
-# A row of statistics. Where there are two of a kind, the hypothesis's comes before the reference's.
+# The columns of METEOR's statistics. In each pair of columns, the hypothesis's precedes the reference's.
 _WORDS = slice(0, 2)
 _FUNCTION_WORDS = slice(2, 4)
 _MATCHES = slice(4, 20)
@@ -78,7 +78,7 @@ class Meteor:
                     java.kill()
                     raise
         except BaseException:
-            self.close()  # its next answers would be to the old questions
+            self.close()  # a process that was interrupted would next answer the old questions
             raise
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ def tiou(first: Array, second: Array) -> Array:
 
 
 def paired_tiou(first: Array, second: Array) -> Array:
-    """The same, of each span with its counterpart: (n, 2) and (n, 2) give (n,)."""
+    """The tIoU of each span with its counterpart: (n, 2) and (n, 2) give (n,)."""
     start, end, other_start, other_end = first[..., 0], first[..., 1], second[..., 0], second[..., 1]
     overlap = np.minimum(end, other_end) - np.maximum(start, other_start)
     hull = np.maximum(end, other_end) - np.minimum(start, other_start)

@@ -24,7 +24,7 @@ class CorpusScorer:
         counts = np.array([bleu_counts(pair) for pair in self._corpus], dtype=float)
         return {
             **{name: _bleu_tally(counts, order) for order, name in enumerate(BLEU_NAMES)},
-            # ROUGE-L takes two empty sentences for a perfect match.
+            # pycocoevalcap's ROUGE-L would give an empty caption full marks against an empty reference.
             "rouge_l": mean_tally([rouge_l(pair) if pair[0] else 0.0 for pair in self._corpus]),
             "cider": mean_tally(cider(self._corpus)),
         }
