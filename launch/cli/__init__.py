@@ -1,16 +1,17 @@
 """The `eventcap` command. Each subcommand is a thin call of a public function, imported when it is used."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
 
 import tyro
 
 import eventcap
+from eventcap.core.errors import hide_secrets
 from eventcap.launch.cli.caption import caption
-from eventcap.launch.cli.data import inspect, prepare
-from eventcap.launch.cli.evaluate import evaluate_command
-from eventcap.launch.cli.extract import extract
+from eventcap.launch.cli.data import extract, inspect, prepare
+from eventcap.launch.cli.evaluate import evaluate as evaluate_command
 from eventcap.launch.cli.models import align, predict, register
 from eventcap.launch.cli.slurm import slurm
 from eventcap.launch.cli.training import TRAINERS
@@ -43,13 +44,19 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 
 def run_command(arguments: Sequence[str]) -> None:
+    # DeepSpeed's launcher adds --local_rank. Drop it, since the environment has the same number.
+    words = [word for word in arguments if not word.startswith("--local_rank=")] or ["--help"]
+    # A usage error repeats the words, so look for one first with the URLs' secrets taken out.
+    if (without_secrets := list(map(hide_secrets, words))) != words:
+        parse_only = {name: wraps(command)(lambda *_, **__: None) for name, command in COMMANDS.items()}
+        _dispatch(parse_only, without_secrets)
+    _dispatch(COMMANDS, words)
+
+
+def _dispatch(commands: Mapping[str, Callable[..., None]], words: list[str]) -> None:
+    config = tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName
     tyro.extras.subcommand_cli_from_dict(
-        COMMANDS,
-        prog="eventcap",
-        description=eventcap.__doc__,
-        # DeepSpeed's launcher adds --local_rank. Drop it, since the environment has the same number.
-        args=[word for word in arguments if not word.startswith("--local_rank=")] or ["--help"],
-        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
+        dict(commands), prog="eventcap", description=eventcap.__doc__, args=words, config=config
     )
 
 

@@ -17,8 +17,7 @@ from eventcap.core.console import say, warn
 from eventcap.core.errors import URL_PARTS, EventcapError, hide_secrets
 from eventcap.core.locations import Location
 from eventcap.launch.cli.caption import caption
-from eventcap.launch.cli.data import prepare
-from eventcap.launch.cli.extract import extract
+from eventcap.launch.cli.data import extract, prepare
 from eventcap.launch.cli.models import align, predict
 from eventcap.launch.cli.training import TRAINERS
 from eventcap.launch.stages import STAGES

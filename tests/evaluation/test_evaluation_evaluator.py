@@ -132,8 +132,8 @@ def test_detection_alone_starts_nothing(monkeypatch):
 @pytest.mark.parametrize(
     ("references", "options", "message"),
     [
-        ([annotations(a=[])], {}, "no captioned events"),
-        ([annotations(a=STORY), clips(b=["x"])], {}, r"mix untrimmed videos with clips \(b\)"),
+        ([annotations(a=[])], {}, "no captions or times"),
+        ([annotations(a=STORY), clips(b=["x"])], {}, r"both untrimmed videos and clips \(b\)"),
         ([clips(b=["x"])], {"captions": False}, "no events to detect"),
         ([annotations(a=STORY)], {"protocol": 2019}, "2018 or 2021"),
     ],

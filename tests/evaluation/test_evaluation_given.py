@@ -6,7 +6,6 @@ import random
 from statistics import fmean
 
 import pytest
-import tyro
 from evaluation_cases import annotation_file, predictions_file, random_videos, sentence, video_ids
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,7 +18,7 @@ from eventcap.core.types import Event, Prediction, Video
 from eventcap.evaluation.evaluate import evaluate
 from eventcap.evaluation.metrics.tokenizer import tokenize
 from eventcap.evaluation.protocols.given import answers_for
-from eventcap.launch.cli.evaluate import evaluate_command
+from eventcap.launch.cli import run_command
 
 IDS = video_ids(24)
 FILES = [random_videos(0, IDS[:20]), random_videos(1, IDS[3:])]  # some spans are shared, and some repeated
@@ -81,7 +80,7 @@ def test_the_blind_baseline_gets_the_same_spans(no_java, run, write, capsys):
     report = run(described(*FILES), train=train, compare=write("blind.json", predictions_file(blind)))
     assert report.baseline == report.comparison.scores == run(blind).scores
     assert report.baseline["rouge_l"] > 0
-    report.show()
+    report.show(all=True)
     shown = capsys.readouterr().out
     assert "Scores are times 100" in shown and "the annotated spans, each captioned" in shown
 
@@ -90,7 +89,7 @@ def test_the_command_in_either_order_of_files(no_java, write, capsys):
     files = [str(write(f"{number}.json", annotation_file(file))) for number, file in enumerate(FILES)]
     guesses, outputs = str(write("p.json", predictions_file(described(*FILES)))), []
     for order in (files, files[::-1]):
-        tyro.cli(evaluate_command, args=[guesses, "--references", *order, "--given-events", "--json"])
+        run_command(["evaluate", guesses, "--references", *order, "--given-events", "--json"])
         outputs.append(json.loads(capsys.readouterr().out))
     assert outputs[0] == outputs[1]
     assert outputs[0]["task"] == "given_events" and outputs[0]["corpus_cider"] > 0

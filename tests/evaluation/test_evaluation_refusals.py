@@ -7,6 +7,7 @@ from servers import serve
 import eventcap
 from eventcap import EventcapError, Prediction
 from eventcap.datasets.annotations.predictions import write_predictions
+from eventcap.inference.subtitles import to_srt, to_vtt
 from eventcap.launch.cli import run_command
 
 
@@ -26,6 +27,19 @@ def test_a_models_own_output_is_no_reference(drafts, tmp_path):
             eventcap.evaluate(drafts, references=references)
         report = eventcap.evaluate(drafts, references=references, accept=["draft-references"])
         assert report.scores["f1"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(("suffix", "write"), [("vtt", to_vtt), ("srt", to_srt)])
+def test_its_own_subtitles_are_no_reference_until_they_are_corrected(tmp_path, no_java, suffix, write):
+    events = [Prediction(0.12345, 4, "A <b> & c."), Prediction(5, 10, "A dog barks.")]
+    write_predictions({"a": events}, file := tmp_path / "captions.json")
+    (folder := tmp_path / "subtitles").mkdir()
+    (subtitles := folder / f"a.{suffix}").write_text(write(events))
+    for references in (folder, subtitles):
+        with pytest.raises(EventcapError, match=r"drafts of 1 video.* --accept draft-references"):
+            eventcap.evaluate(file, references=references)
+    subtitles.write_text(write(events).replace("dog", "fox"))
+    assert eventcap.evaluate(file, references=folder).scores["f1"] == pytest.approx(100)
 
 
 def test_rivals_may_be_fitted_on_drafts(drafts, tmp_path):

@@ -2,10 +2,10 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
-import tyro
 from evaluation_cases import annotation_file, predictions, predictions_file, random_videos, video_ids
 
 from eventcap.core.errors import EventcapError
@@ -14,7 +14,7 @@ from eventcap.evaluation.adverse import OPERATIONS
 from eventcap.evaluation.bootstrap import estimate
 from eventcap.evaluation.evaluate import evaluate
 from eventcap.evaluation.metrics.tally import mean_tally
-from eventcap.launch.cli.evaluate import evaluate_command
+from eventcap.launch.cli import run_command
 
 IDS = video_ids(40)
 TRUTH = random_videos(0, IDS)
@@ -34,9 +34,9 @@ def run(write):
     return run
 
 
-def shown(report, capsys):
+def shown(report, capsys, **options):
     capsys.readouterr()
-    report.show()
+    report.show(**options)
     return capsys.readouterr().out
 
 
@@ -45,7 +45,7 @@ def test_the_command_prints_json_alone_and_the_same_twice(meteor, write, capsys)
     guesses = write("p.json", predictions_file(random_videos(2, IDS)))
     outputs = []
     for references in (files, files[::-1]):
-        tyro.cli(evaluate_command, args=[str(guesses), "--references", *map(str, references), "--json"])
+        run_command(["evaluate", str(guesses), "--references", *map(str, references), "--json"])
         outputs.append(capsys.readouterr().out)
     assert outputs[0] == outputs[1]
     content = json.loads(outputs[0])
@@ -56,6 +56,28 @@ def test_the_command_prints_json_alone_and_the_same_twice(meteor, write, capsys)
         assert low < content[name] < high and name in content["baseline"]
 
 
+def rows(text):
+    """The names and first cells of the tables' rows."""
+    return re.findall(r"^([a-z][\w.]+) +(\d+\.\d\d) ", text, re.MULTILINE)
+
+
+def test_the_papers_scores_are_printed_and_the_rest_on_request(meteor, write, capsys):
+    truth = write("truth.json", annotation_file(TRUTH))
+    guesses = write("p.json", predictions_file(random_videos(2, IDS)))
+    report = evaluate(guesses, references=truth)
+    short, full = shown(report, capsys), shown(report, capsys, all=True)
+    names = ("recall", "precision", "f1", "bleu_4", "meteor", "cider", "soda_c")
+    assert rows(short) == [(name, f"{report.scores[name]:.2f}") for name in names]
+    assert len(short.splitlines()) <= 15 and "--all" in short and "--all" not in full
+    assert dict(rows(full)).keys() == report.scores.keys() - {"soda_c_all"}
+    assert report.baseline_fits[0].caption in full
+
+    for flags in ([], ["--all"]):
+        run_command(["evaluate", str(guesses), "--references", str(truth), "--no-meteor", *flags])
+        printed = capsys.readouterr().out
+        assert ("rouge_l" in printed) == ("by tIoU" in printed) == bool(flags)
+
+
 def test_partial_coverage_is_loud_and_scored_both_ways(meteor, run, capsys):
     some = {name: TRUTH[name] for name in IDS[:10]}
     report, alone = run(some, train={"t": HALVES}), run(some, truth=some, train={"t": HALVES})
@@ -63,9 +85,10 @@ def test_partial_coverage_is_loud_and_scored_both_ways(meteor, run, capsys):
     assert (report.scores["recall"], report.covered.scores["recall"]) == (25, 100)
     assert report.covered.scores == pytest.approx(alone.scores)
     assert report.covered.baseline == pytest.approx(alone.baseline)
-    everything, covered = shown(report, capsys).split("Only the 10 covered videos")
+    everything, covered = shown(report, capsys, all=True).split("Only the 10 covered videos")
     assert "INCOMPLETE COVERAGE" in everything and "All 40 videos" in everything
     assert "soda_c_all" in everything and "soda_c_old" in covered and "soda_c_old" not in everything
+    assert [name for name, _ in rows(shown(report, capsys)) if "soda" in name] == ["soda_c_all", "soda_c"]
     assert alone.covered is None
 
 
@@ -242,8 +265,8 @@ def test_shards_score_as_the_unrepaired_files_they_came_from(write, tmp_path, no
     [
         ({"seed": -1}, "--seed"),
         ({"train_split": "train"}, "needs --train"),
-        ({"train": {"t": []}}, "no captioned events to fit on"),
-        ({"truth": {"v_000": []}}, r"truth\.json: The references hold no captioned events"),
+        ({"train": {"t": []}}, "no captions or times to fit the rivals on"),
+        ({"truth": {"v_000": []}}, r"no captions or times to score against in .*truth\.json"),
         ({"localisation": True, "adverse": True}, "Leave out either"),
         ({"localisation": True}, "repeats no sentence"),
     ],
