@@ -1,17 +1,21 @@
 """`demo`: the real commands on short videos of shapes, from the files to the report."""
 
 import shlex
+import shutil
+import sys
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
+from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from eventcap.core.console import say
+from eventcap.core.console import console, say
 from eventcap.core.errors import EventcapError
 from eventcap.core.outputs import check_folder, user_files, write_file
 from eventcap.core.store.client import default_store_in
-from eventcap.core.types import Annotations, AnyPath, Predictions
+from eventcap.core.types import AnyPath, Prediction, Video
 from eventcap.datasets.annotations.predictions import read_predictions
 from eventcap.datasets.annotations.read import read_annotations
 from eventcap.inference.caption_folder import CAPTIONS_FILE, REPORT_FILE
@@ -19,7 +23,8 @@ from eventcap.launch.cli import run_command
 from eventcap.launch.demo.videos import render_videos
 
 _VIDEOS = {"train": 250, "val": 20, "test": 50}
-_VIDEOS_SHOWN = 5
+_VIDEOS_IN_REPORT = 5
+_LOG_FILE = "demo.log"
 _MARKER = ".eventcap-demo"
 
 
@@ -33,45 +38,53 @@ def run_demo(out: AnyPath = "eventcap-demo", *, overwrite: bool = False) -> None
         )
     write_file(out / _MARKER, b"")
     data, features, shards = out / "data", out / "features.h5", out / "shards"
-    model, predictions = out / "finetune/model", out / "predictions.json"
+    model, predictions, report = out / "finetune/model", out / "predictions.json", out / "report"
+    training = ("--train", shards / "train", "--val", shards / "val", "--preset", "tiny")
+    run = partial(_run, out / _LOG_FILE, overwrite)
 
-    def run(*words: str | Path) -> None:
-        _run(*words, *["--overwrite"] * overwrite)
-
-    say(f"Rendering {sum(_VIDEOS.values())} videos to {data / 'videos'}.")
+    say(f"Rendering {sum(_VIDEOS.values())} videos. The commands that follow are in {out / _LOG_FILE}.")
     render_videos(data, _VIDEOS, overwrite=overwrite)
-
+    say("Extracting their features, and packing those into shards.")
     run("extract", data / "videos", "--backbone", "builtin", "--out", features)
     for split in _VIDEOS:
         run("prepare", data / f"{split}.json", "--features", features, "--out", shards / split)
-    training = ("--train", shards / "train", "--val", shards / "val", "--preset", "tiny")
+    say("Pretraining and fine-tuning a tiny model.")
     with default_store_in(out):
         run("pretrain", *training, "--out", out / "pretrain")
         run("finetune", *training, "--init", out / "pretrain/model", "--out", out / "finetune")
+    say(f"Captioning the {_VIDEOS['test']} test videos, and scoring the captions.\n")
     run("predict", model, shards / "test", "--out", predictions)
-    _run("evaluate", predictions, "--references", shards / "test", "--train", shards / "train")
+    shown = sorted((data / "videos").glob("test_*"))[:_VIDEOS_IN_REPORT]
+    run("caption", model, *shown, "--references", data / "test.json", "--out", report)
+    run("evaluate", predictions, "--references", shards / "test", "--train", shards / "train")
 
-    shown = sorted((data / "videos").glob("test_*"))[:_VIDEOS_SHOWN]
-    run("caption", model, *shown, "--references", data / "test.json", "--out", out / "report")
-    _show_events(read_annotations(data / "test.json"), read_predictions(out / "report" / CAPTIONS_FILE))
-    say("\nThese videos are made up and easy. The scores show that the system works, and no more.")
-    say(f"Watch them with their captions: {(out / 'report' / REPORT_FILE).resolve().as_uri()}")
-
-
-def _run(*words: str | Path) -> None:
-    arguments = [str(word) for word in words]
-    say(f"\n$ eventcap {shlex.join(arguments)}")
-    run_command(arguments)
+    first = shown[0].stem
+    _show_events(read_annotations(data / "test.json")[first], read_predictions(report / CAPTIONS_FILE)[first])
+    program = "eventcap" if shutil.which("eventcap") else f"{shlex.quote(sys.executable)} -m eventcap"
+    say("These videos are made up and easy. The scores show that the system works, and no more.")
+    say(f"Watch them with their captions: {(report / REPORT_FILE).resolve().as_uri()}")
+    say("Now try a video of your own. That needs no training, and downloads a 2 GB model:")
+    say(f"  {program} caption YOUR_VIDEO.mp4 --out captions")
 
 
-def _show_events(truth: Annotations, predictions: Predictions) -> None:
-    table = Table("Seconds", "True event", "Seconds", "Predicted event", title="The first test videos")
-    for video_id, events in predictions.items():
-        true = [(f"{event.start:.1f}-{event.end:.1f}", event.captions[0]) for event in truth[video_id].events]
-        found = [(f"{event.start:.1f}-{event.end:.1f}", event.sentence) for event in events]
-        for left, right in zip_longest(true, found, fillvalue=("", "")):
-            table.add_row(*left, *right)
-        table.add_section()
-    console = Console(highlight=False)
-    console.width = console.width if console.is_terminal else 110  # a log file needs no wrapping
-    console.print(table)
+def _run(log_file: Path, overwrite: bool, command: str, *words: str | Path) -> None:
+    """Run a command with its messages going to the log. Its results and any error reach the terminal."""
+    arguments = [command, *map(str, words), *["--overwrite"] * (overwrite and command != "evaluate")]
+    with log_file.open("a", encoding="utf-8", errors="backslashreplace") as log:
+        console.file = log
+        try:
+            say(f"$ eventcap {shlex.join(arguments)}")
+            run_command(arguments)
+        finally:
+            console.file = None  # type: ignore[assignment]  # rich then writes to standard error again
+
+
+def _show_events(truth: Video, predictions: list[Prediction]) -> None:
+    table = Table("Seconds", f"True event in {truth.id}", "Seconds", "Predicted event", box=box.SIMPLE_HEAD)
+    true = [(f"{event.start:.1f}-{event.end:.1f}", event.captions[0]) for event in truth.events]
+    found = [(f"{event.start:.1f}-{event.end:.1f}", event.sentence) for event in predictions]
+    for left, right in zip_longest(true, found, fillvalue=("", "")):
+        table.add_row(*left, *right)
+    stdout = Console(highlight=False)
+    stdout.width = stdout.width if stdout.is_terminal else 110  # a file needs no wrapping
+    stdout.print(table)

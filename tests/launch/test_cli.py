@@ -1,6 +1,8 @@
+import inspect
 import json
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -43,6 +45,10 @@ def test_the_demo_learns_its_videos(tmp_path):
         re.search(f"{first} .* {first}", done.stdout) and first in (demo / "report/report.html").read_text()
     )
 
+    assert len((done.stdout + done.stderr).splitlines()) <= 35
+    assert done.stderr.endswith("eventcap caption YOUR_VIDEO.mp4 --out captions\n")
+    assert re.search(r"\$ eventcap finetune .*validation", (demo / "demo.log").read_text(), re.DOTALL)
+
     # The demo's is the one model in the tests that is good enough to judge the windows by.
     render_videos(tmp_path, {"long": 1}, seed=1, events=range(50, 51))
     command("caption", demo / "finetune", tmp_path / "videos", "--out", tmp_path / "long")
@@ -54,6 +60,47 @@ def test_help_imports_nothing_heavy():
     imports = run(sys.executable, "-X", "importtime", "-m", "eventcap", "--help")
     assert all(name in imports.stdout for name in ("prepare", "pretrain", "finetune", "predict", "evaluate"))
     assert not re.search(r"\| +(torch|mlflow|deepspeed|h5py)$", imports.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["extract a.mp4", "prepare a.json", "predict model shards", "align model shards", "caption a.mp4"],
+)
+def test_a_command_passes_its_flags_and_its_functions_own_defaults(words, monkeypatch, capsys):
+    name, calls = words.split()[0], []
+    signature = inspect.signature(getattr(eventcap, name))
+    monkeypatch.setattr(eventcap, name, lambda *args, **flags: calls.append(signature.bind(*args, **flags)))
+    monkeypatch.setenv("GOMP_SPINCOUNT", "1000")  # so that what `extract` sets is undone
+    windows = {"windows": False} if "windows" in signature.parameters else {}
+    command(*words.split(), "--out", "out", "--part", "2/3", *["--windows", "off"] * len(windows))
+    [passed] = (call.arguments for call in calls)
+    assert passed.keys() == signature.parameters.keys()
+    changed = {
+        flag: passed[flag]
+        for flag, parameter in signature.parameters.items()
+        if parameter.kind == parameter.KEYWORD_ONLY and passed[flag] != parameter.default
+    }
+    assert changed == {"out": Path("out"), "part": "2/3", **windows}
+
+    with pytest.raises(SystemExit):
+        command(name, "--help")
+    assert "--part I/N" in capsys.readouterr().out.partition("cluster options")[2]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "evaluate p.json {url}",
+        "train --train shards --vall {url} --out run",
+        "train --train shards --val={url} --steps {url} --out run",
+        "{url}",
+    ],
+)
+def test_a_usage_error_shows_no_secret_of_a_url(words, capsys):
+    with pytest.raises(SystemExit) as stop:
+        command(*words.format(url=f"http://me:hunter2@127.0.0.1:1/x?sig={'hunter2' * 40}").split())
+    printed = "".join(capsys.readouterr())
+    assert stop.value.code == 2 and "127.0.0.1" in printed and "hunter" not in printed
 
 
 def test_flags_override_the_file_which_overrides_the_preset(toy, tmp_path):
