@@ -18,7 +18,7 @@ from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.locations import Location
 from eventcap.core.refusals import Case, accepting
 from eventcap.core.store.contents import model_files
-from eventcap.core.types import AnyPath, Prediction, Predictions, as_paths
+from eventcap.core.types import AnyPath, InferencePrecision, Prediction, Predictions, as_paths
 from eventcap.datasets.annotations.read import Request, read_whole
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.splits import take_split
@@ -34,7 +34,6 @@ from eventcap.inference.caption_folder import CAPTIONS_FILE, REPORT_FILE, Captio
 from eventcap.inference.html_report import Section
 from eventcap.inference.pipeline import Pipeline, check_span
 from eventcap.inference.predictor import Predictor
-from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.files import external_data
 from eventcap.models.protocol import VideoInput
 from eventcap.video.files import Attempts, OnProgress, UnreadableVideo, find_videos, identify_video

@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.refusals import Case, accepting
-from eventcap.core.types import AnyPath, Prediction
+from eventcap.core.types import AnyPath, InferencePrecision, Prediction
 from eventcap.datasets.frames import Features
 from eventcap.datasets.speech.read import read_phrases
 from eventcap.inference.pipeline import Pipeline, check_span
-from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.protocol import VideoInput
 
 

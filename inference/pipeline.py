@@ -16,13 +16,13 @@ from PIL import Image
 
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
-from eventcap.core.store.contents import file_checksum
+from eventcap.core.files import file_checksum
+from eventcap.core.precision import check_precision
 from eventcap.core.types import AnyPath, Prediction
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Seconds
 from eventcap.datasets.speech.phrases import Speech
 from eventcap.inference.predictor import Predictor
-from eventcap.models.decoding.precision import check_precision
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.describer.colours import COLOURS
 from eventcap.models.describer.model import DEFAULT_DESCRIBER, Describer

@@ -9,13 +9,12 @@ from eventcap.core.console import say, warn
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError, counted
 from eventcap.core.refusals import Case, accepting
-from eventcap.core.types import AnyPath, Prediction, Predictions
+from eventcap.core.types import AnyPath, InferencePrecision, Prediction, Predictions
 from eventcap.datasets.annotations.predictions import is_own_predictions, write_predictions
 from eventcap.datasets.frames import Seconds
 from eventcap.datasets.shards.read import Shards
 from eventcap.inference.job import Job, Results, over_all_videos
 from eventcap.inference.predictor import Predictor
-from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.files import external_data
 from eventcap.models.protocol import VideoInput, places_by_start
 

@@ -10,6 +10,7 @@ from typing import Self
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
 from eventcap.core.numbers import round_span
+from eventcap.core.precision import check_precision
 from eventcap.core.refusals import refuse
 from eventcap.core.types import AnyPath, FeatureSpace, Prediction
 from eventcap.datasets.features.spaces import find_space, how_unlike, match_space, same_extraction
@@ -18,7 +19,6 @@ from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.speech.features import NO_FEATURES, blank_rows, hear, with_speech, without_speech
 from eventcap.datasets.speech.phrases import indexed, shifted
 from eventcap.inference.windows import merge, plan_windows, window_around
-from eventcap.models.decoding.precision import check_precision
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_model
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput

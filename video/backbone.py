@@ -8,9 +8,8 @@ import numpy as np
 from PIL.Image import Image
 
 from eventcap.core.errors import EventcapError
-from eventcap.core.types import Extraction
+from eventcap.core.types import Extraction, InferencePrecision
 from eventcap.datasets.frames import Features
-from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.describer.colours import COLOURS, ColourBackbone
 from eventcap.video.builtin import BuiltinBackbone
 from eventcap.video.files import OnProgress

@@ -16,8 +16,9 @@ from eventcap.core.errors import EventcapError, counted
 from eventcap.core.files import read_text
 from eventcap.core.locations import Location
 from eventcap.core.outputs import check_file
+from eventcap.core.precision import check_precision
 from eventcap.core.refusals import Case, accepting
-from eventcap.core.types import AnyPath
+from eventcap.core.types import AnyPath, InferencePrecision
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.features.write import (
     TRANSCRIBED_BY,
@@ -33,8 +34,6 @@ from eventcap.datasets.features.write import (
 from eventcap.datasets.identity import fingerprint, place_of, refuse_namesakes, stamp_of
 from eventcap.datasets.speech.phrases import as_stored
 from eventcap.datasets.tars import find_tars, local_tar, read_samples, read_text_files
-from eventcap.models.decoding.precision import check_precision
-from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.hub import DEFAULT_TRANSCRIBER
 from eventcap.video.backbone import Extractor
 from eventcap.video.files import (

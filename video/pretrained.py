@@ -17,9 +17,9 @@ from eventcap.core.distributed.world import default_device, share_cores
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import read_json
 from eventcap.core.memory import keep_freed_memory
+from eventcap.core.precision import choose_dtype
+from eventcap.core.types import InferencePrecision
 from eventcap.datasets.frames import Features
-from eventcap.models.decoding.precision import choose_dtype
-from eventcap.models.decoding.settings import InferencePrecision
 from eventcap.models.hub import LOCAL_AND_SAFE, explained, find_pretrained, load_weights
 from eventcap.video.ahead import working_ahead
 

@@ -18,9 +18,8 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
-from eventcap.core.types import Prediction
-from eventcap.models.decoding.precision import choose_dtype
-from eventcap.models.decoding.settings import InferencePrecision
+from eventcap.core.precision import choose_dtype
+from eventcap.core.types import InferencePrecision, Prediction
 from eventcap.models.hub import (
     DEFAULT_TRANSCRIBER,
     LOCAL_AND_SAFE,

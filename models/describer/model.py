@@ -13,13 +13,13 @@ import torch
 from PIL import Image
 
 from eventcap.core.errors import EventcapError
+from eventcap.core.precision import choose_dtype
 from eventcap.core.store.contents import CONFIG_FILE
 from eventcap.core.types import Extraction, FeatureSpace, Prediction
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Features, Seconds, Span, to_seconds, to_span
 from eventcap.datasets.speech.phrases import overlapping
 from eventcap.models.change_points import change_points
-from eventcap.models.decoding.precision import choose_dtype
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.describer.colours import COLOURS, WIDTH, ColourBackbone
 from eventcap.models.files import ModelConfig

@@ -8,12 +8,12 @@ from helpers import WIDTH, WORDS, example, network, tiny
 
 import eventcap
 from eventcap.core.files import read_json
+from eventcap.core.precision import captioning_in
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.text import Vocabulary
 from eventcap.inference.serving import ServedModel, Video
 from eventcap.launch.cli import main
-from eventcap.models.decoding.precision import captioning_in
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import find_model
 from eventcap.models.protocol import VideoInput
@@ -23,7 +23,7 @@ from eventcap.models.uedvc.network import Network
 
 @pytest.fixture(autouse=True)
 def fast_bf16(monkeypatch):
-    monkeypatch.setattr("eventcap.models.decoding.precision.has_fast_bf16", lambda _: True)
+    monkeypatch.setattr("eventcap.core.precision.has_fast_bf16", lambda _: True)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def test_auto_is_bf16_only_for_a_wide_captioner_and_serving_agrees(toy, model, m
 
     exact, rounded = confidence(precision="float32"), confidence(precision="bf16")
     assert confidence() == exact != rounded
-    monkeypatch.setattr("eventcap.models.decoding.precision.LEAST_WIDTH_FOR_BF16", 0)
+    monkeypatch.setattr("eventcap.core.precision.LEAST_WIDTH_FOR_BF16", 0)
     [served] = ServedModel(find_model(model))([Video(features=features, duration=9, spans=[[1, 5]])])
     assert served.events[0].confidence == confidence() == rounded
 

@@ -331,7 +331,7 @@ def test_auto_is_bf16_only_for_a_large_backbone_on_fit_hardware(folder, tmp_path
     backbone, names = save_backbone(tmp_path / "backbone"), (tmp_path / f"{n}.h5" for n in range(9))
 
     def rows(has_bf16, **options):
-        monkeypatch.setattr("eventcap.models.decoding.precision.has_fast_bf16", lambda _: has_bf16)
+        monkeypatch.setattr("eventcap.core.precision.has_fast_bf16", lambda _: has_bf16)
         return extract(folder / "a.mp4", next(names), backbone, **options)[1]["a"].tolist()
 
     exact, rounded = rows(True), rows(False, precision="bf16")
