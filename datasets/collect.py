@@ -9,6 +9,7 @@ from typing import IO
 from eventcap.core.distributed.parts import Part
 from eventcap.core.errors import EventcapError
 from eventcap.datasets.annotations.record import RawVideo, merge_pieces
+from eventcap.datasets.annotations.sources import naming
 
 _NOWHERE = -1
 _HEADER = struct.Struct("<qII")  # where the same video's previous piece starts, its source, and its size
@@ -58,10 +59,8 @@ class Collected:
             pieces.setdefault(source, []).append(pickle.loads(self._scratch.read(size)))  # our own bytes
         merged = {}
         for source in sorted(pieces):
-            try:
+            with naming(self.sources[source]):
                 merged[source] = merge_pieces(pieces[source][::-1])
-            except EventcapError as error:
-                raise EventcapError(f"{self.sources[source]}: {error}.") from None
         # Training draws any one reference, and would take a clip's whole length for a timed event.
         kinds = {each.captions is None: self.sources[source] for source, each in merged.items()}
         if len(kinds) > 1:

@@ -1,13 +1,11 @@
-"""Other people's WebDataset tars: finding them, reading their samples, and the text beside each video.
+"""Other people's WebDataset tars: finding them, and reading their samples. `tar_text` reads the labels.
 
 WebDataset's own reader runs a shell to open a URL, unpickles, and needs a sample's files to be neighbours.
 So a remote tar is downloaded as remote shards are, and its members are grouped by name and stay bytes.
 """
 
 import gzip
-import html
 import os
-import re
 import shutil
 import tarfile
 import tempfile
@@ -16,33 +14,22 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import inf
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from braceexpand import braceexpand
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, counted, name_some
-from eventcap.core.files import decode, parse_json
 from eventcap.core.locations import Location
-from eventcap.core.settings import Settings
-from eventcap.core.types import AnyPath, Event
-from eventcap.datasets.annotations.cues import has_cues
-from eventcap.datasets.annotations.names import SUBTITLE_SUFFIXES, choose_language, split_language
-from eventcap.datasets.annotations.read import read_content, read_videos
-from eventcap.datasets.annotations.record import RawVideo
-from eventcap.datasets.annotations.times import read_seconds
-from eventcap.datasets.shards.locations import open_folder
+from eventcap.core.types import AnyPath
+from eventcap.datasets.annotations.names import SUBTITLE_SUFFIXES, split_language
+from eventcap.datasets.shards.read import open_folder
+from eventcap.datasets.tar_text import Text as Text
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _TEXT_SUFFIXES = (".json", ".txt", *SUBTITLE_SUFFIXES)
-_STARTS_WITH_TIME = re.compile(r"\d+:\d\d|[\d.]+\t[\d.]+\t")  # as chapters and Audacity's labels do
-_CAPTION_KEYS = ("caption", "captions", "sentence", "sentences", "events")
 _END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
-_SCROLL, _LONGEST_LINE = 0.02, 5.0  # seconds
-
-Cue = tuple[float, float, str]
 
 
 class Member(NamedTuple):
@@ -68,28 +55,6 @@ class TarSample:
     @property
     def content(self) -> bytes:
         return self.member.read(self.tar)
-
-
-class Text(Settings):
-    """What a tar says about a video. Times are seconds from the start of the video that the tar holds."""
-
-    events: tuple[tuple[float, float | None, tuple[str, ...]], ...] = ()  # an end may be left open
-    captions: tuple[str, ...] = ()
-    subtitles: tuple[Cue, ...] = ()
-    duration: float | None = None
-
-    def as_annotations(self, video_id: str, measured: float | None = None) -> RawVideo:
-        """Timed events win over a clip's captions, and both over subtitles."""
-        duration = measured or self.duration
-        if self.events:
-            events = (Event(start, inf if end is None else end, texts) for start, end, texts in self.events)
-            return RawVideo(video_id, duration, tuple(events))
-        if self.captions:
-            return RawVideo(video_id, duration, captions=self.captions)
-        # Subtitles often run past the end, and a clip may carry those of the whole video that it is cut from.
-        spans = [(max(start, 0), min(end, duration or end), text) for start, end, text in self.subtitles]
-        events = (Event(start, end, (text,)) for start, end, text in spans if start < end)
-        return RawVideo(video_id, duration, tuple(events), unannotated=True)
 
 
 def find_tars(location: AnyPath, unless: Collection[str] = ()) -> list[str]:
@@ -152,7 +117,7 @@ def list_members(path: Path, label: str) -> dict[tuple[str, str], Member]:
                     members[_split_name(each.name)] = Member(each.offset_data, each.size)
                 elif each.islnk() and (target := members.get(_split_name(each.linkname))):
                     members[_split_name(each.name)] = target
-            # tarfile takes a cut or a damaged header for the end of the tar, without a word.
+            # tarfile takes a cut or a damaged header for the end of the tar, and raises no error.
             file.seek(tar.offset)
             if file.read(len(_END_OF_TAR)) != _END_OF_TAR:
                 raise _damaged(label, f"it breaks off at byte {tar.offset:,}")
@@ -195,105 +160,6 @@ def group_texts(
             else:
                 unused.append(name + suffix)
     return texts, unused
-
-
-def read_text_files(texts: Mapping[str, bytes], where: str) -> Text:
-    """Read a sample's .txt, its .json as video2dataset and Panda-70M write it, and its subtitle files."""
-    with _facts_in(texts.get(".json", b"{}"), where) as facts:
-        labels, duration = _labels(texts.get(".txt", b""), facts, where), _duration(facts, where)
-        if timed := next((each.events for each in labels if each.events), None):
-            events = tuple(
-                (each.start, None if each.end == inf else each.end, each.captions) for each in timed
-            )
-            return Text(events=events, duration=duration)
-        captions, cut = next((each.captions for each in labels if each.captions), ()), _cut(facts, where)
-        of_upload = (facts.get("yt_meta_dict") or {}).get("subtitles")
-        if captions and (cut or not of_upload):  # the caption of an uncut upload is only its title
-            return Text(captions=captions, duration=duration)
-        cues = facts.get("clip_subtitles") or facts.get("subtitles") or of_upload or []
-        subtitles = _json_subtitles(cues, cut[0] if cut else 0, where) or _subtitle_file(texts, where)
-        return Text(captions=() if subtitles else captions, subtitles=tuple(subtitles), duration=duration)
-
-
-def read_duration(content: bytes, where: str) -> float | None:
-    """The duration that a sample's .json gives."""
-    with _facts_in(content, where) as facts:
-        return Text(duration=_duration(facts, where)).duration
-
-
-@contextmanager
-def _facts_in(content: bytes, where: str) -> Iterator[dict[str, Any]]:
-    """Parse a sample's .json, and blame it if the block finds a value of another type than it expects."""
-    facts = parse_json(decode(content, name := f"The JSON of {where}"), name)
-    try:
-        yield {"captions": facts} if isinstance(facts, list) else facts
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise EventcapError(f"{name} is not laid out as video2dataset's is. See docs/shards.md.") from None
-
-
-def _cut(facts: dict[str, Any], where: str) -> list[float]:
-    """A clip's start and end in the video that it was cut from. Panda-70M writes them as a string."""
-    times = re.findall(r"\d[\d:.e-]*", str(facts.get("clips")))
-    return [read_seconds(time, f"A time of {where}") for time in times] if len(times) == 2 else []
-
-
-def _duration(facts: dict[str, Any], where: str) -> Any:
-    if cut := _cut(facts, where):  # the other lengths are those of the uncut video
-        return cut[1] - cut[0]
-    lengths = (
-        ((facts.get("video_metadata") or {}).get("format") or {}).get("duration"),
-        facts.get("duration") if isinstance(facts.get("duration"), int | float) else None,
-        ((facts.get("yt_meta_dict") or {}).get("info") or {}).get("duration"),
-    )
-    return next(filter(None, lengths), None)
-
-
-def _labels(txt: bytes, facts: dict[str, Any], where: str) -> list[RawVideo]:
-    """What the .txt says, and then what each key of the JSON does, lists first."""
-    plain = decode(txt, name := f"The .txt of {where}").strip()
-    lines = tuple(line.strip() for line in plain.split("\n") if line.strip())
-    # video2dataset fills the .txt with Python's text of the caption, or of the clip's first subtitle.
-    copies = (facts.get("caption"), (facts.get("clip_subtitles") or [{}])[0].get("lines"))
-    if plain in map(str, filter(None, copies)):
-        labels = []
-    elif has_cues(plain) or (len(lines) > 1 and all(map(_STARTS_WITH_TIME.match, lines))):
-        labels = read_content(txt, name, where)
-    else:
-        labels = [RawVideo(where, captions=lines)]
-    for key in sorted(filter(facts.get, _CAPTION_KEYS), key=lambda key: isinstance(facts[key], str)):
-        record = {"video": where, key: facts[key]}
-        if "timestamps" in facts and not isinstance(facts[key], str):
-            record["timestamps"] = facts["timestamps"]
-        labels += read_videos([record])
-    return labels
-
-
-def _json_subtitles(cues: Any, origin: float, where: str) -> list[Cue]:
-    """The cues keep the times of the video that a clip was cut from, in which it starts at `origin`."""
-    if isinstance(cues, dict):
-        cues = cues[choose_language(filter(cues.get, cues), where)] if any(cues.values()) else []
-    cues = [cue for cue in cues if isinstance(cue, dict)]
-    languages = {name for cue in cues if isinstance(cue.get("lines"), dict) for name in cue["lines"]}
-    language, subtitles, latest = languages and choose_language(languages, where), [], 0.0
-    for cue in cues:
-        start, end = (read_seconds(cue[edge], f"A subtitle's time in {where}") for edge in ("start", "end"))
-        # Of YouTube's automatic subtitles, video2dataset keeps only the instant at which a line scrolls up.
-        start, latest = max(latest, end - _LONGEST_LINE) if end - start < _SCROLL else start, end
-        lines = cue["lines"] if "lines" in cue else cue["text"]
-        if lines := lines.get(language) if isinstance(lines, dict) else lines:
-            text = lines if isinstance(lines, str) else " ".join(lines)
-            subtitles.append((start - origin, end - origin, html.unescape(text)))
-    return subtitles
-
-
-def _subtitle_file(texts: Mapping[str, bytes], where: str) -> list[Cue]:
-    files = (PurePosixPath(f"video{ending}") for ending in texts if ending.endswith(SUBTITLE_SUFFIXES))
-    endings = {split_language(file.stem).language: file.name.removeprefix("video") for file in files}
-    if not endings:
-        return []
-    ending = endings[choose_language(endings, where)]
-    videos = read_content(texts[ending], f"The {ending} file of {where}", where)
-    return [(each.start, each.end, " ".join(each.captions)) for video in videos for each in video.events]
 
 
 def _split_name(member: str) -> tuple[str, str]:

@@ -18,8 +18,6 @@ from eventcap.core.files import json_bytes, read_json
 PAD, START, END, MASK, UNKNOWN = range(5)
 SPECIAL_TOKENS = ("[PAD]", "[SOS]", "[EOS]", "[MASK]", "[UNK]")
 
-_WORDS_COUNTED_AT_ONCE = 500_000  # a Counter takes one long list much faster than many short ones
-
 # Chinese and Japanese leave no space between words, so each character is a token.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]"
 _LETTERS = rf"(?:(?!{_UNSPACED})\w)+"
@@ -55,15 +53,11 @@ class CaptionCounts:
     def of(cls, captions: "Iterable[str] | CaptionCounts") -> "CaptionCounts":
         if isinstance(captions, CaptionCounts):
             return captions
-        counts, words, concepts = cls(), list[str](), list[str]()
+        counts = cls()
         for caption in captions:
             counts.captions += 1
-            words += (tokens := tokenize(caption))
-            concepts += filter(None, set(map(concept_of, tokens)))
-            if len(words) > _WORDS_COUNTED_AT_ONCE:
-                counts.add(cls(0, Counter(words), Counter(concepts)))
-                words, concepts = [], []
-        counts.add(cls(0, Counter(words), Counter(concepts)))
+            counts.words.update(words := tokenize(caption))
+            counts.concepts.update(filter(None, set(map(concept_of, words))))
         return counts
 
     def add(self, other: "CaptionCounts") -> None:

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from eventcap.core.console import say, track, warn
+from eventcap.core.console import say, warn
 from eventcap.core.distributed.parts import find_part, require_settings_of_parts, working_on
 from eventcap.core.distributed.world import share_cores
 from eventcap.core.errors import EventcapError, counted, name_some
@@ -21,22 +20,16 @@ from eventcap.core.store.contents import model_files
 from eventcap.core.types import AnyPath, InferencePrecision, Prediction, Predictions, as_paths
 from eventcap.datasets.annotations.read import Request, read_whole
 from eventcap.datasets.annotations.record import RawVideo
-from eventcap.datasets.annotations.splits import take_split
-from eventcap.datasets.features import unannotated as stored_features
-from eventcap.datasets.features.spaces import space_name
-from eventcap.datasets.features.unannotated import StoredFeatures
-from eventcap.datasets.features.write import stored_identities
 from eventcap.datasets.frames import Seconds
 from eventcap.datasets.identity import Identity, fingerprint, place_of
 from eventcap.datasets.ids import match_ids
-from eventcap.datasets.speech.read import Transcripts
 from eventcap.inference.caption_folder import CAPTIONS_FILE, REPORT_FILE, CaptionFolder
 from eventcap.inference.html_report import Section
+from eventcap.inference.inputs import find_inputs
 from eventcap.inference.pipeline import Pipeline, check_span
-from eventcap.inference.predictor import Predictor
 from eventcap.models.files import external_data
 from eventcap.models.protocol import VideoInput
-from eventcap.video.files import Attempts, OnProgress, UnreadableVideo, find_videos, identify_video
+from eventcap.video.files import Attempts, OnProgress, UnreadableVideo, identify_video
 
 _SAY_EVERY = 60  # seconds between two lines about the time left
 _PUBLISH_EVERY = 300  # seconds between two updates of the folder, while a long run goes on
@@ -83,7 +76,7 @@ def caption(
         raise EventcapError("Give one model and then the videos, or only the videos, as one list.")
     out, mine = Location(out).local("--out"), find_part(part)
     with accepting(accept):
-        files, stored, ids = _find_inputs([Location(path).local("caption") for path in as_paths(videos)])
+        files, stored, ids = find_inputs([Location(path).local("caption") for path in as_paths(videos)])
     if stored and model is None:
         raise EventcapError(
             f"{stored[0].path} holds features, which only a trained model reads. Name one first."
@@ -100,7 +93,7 @@ def caption(
         inputs += model_files(Path(model)) + model_files(Path(model, "model"))
     folder = CaptionFolder(out, ids, inputs, overwrite)
     places = {video_id: place_of(file, out) for video_id, file in files.items()}
-    sources = {video_id: source for each in stored for video_id, source in _sources_in(each, out).items()}
+    sources = {video_id: source for each in stored for video_id, source in each.identities(out).items()}
     with accepting(accept):
         folder.refuse_namesakes(
             places | {video_id: str(source.place) for video_id, source in sources.items()},
@@ -142,16 +135,16 @@ def caption(
     if model is None:
         declared = {"used": True, "details": f"Described by the pretrained model {predictor.name}."}
 
-    job = _Job(pipeline, folder, truth, span, clip, _digest(settings))
+    captioner = _FolderCaptioner(pipeline, folder, truth, span, clip, _digest(settings))
     attempts = Attempts("caption", is_only_video=len(ids) == 1)
 
     def results(wanted: set[str]) -> Iterator[tuple[str, list[Prediction]]]:
         for each in stored:
-            for video_id, video in _read_stored(each, wanted, durations, predictor, ignore_feature_space):
-                yield video_id, job.from_features(video_id, video, sources[video_id])
+            for video_id, video in each.read(wanted, durations, predictor, ignore_feature_space):
+                yield video_id, captioner.from_features(video_id, video, sources[video_id])
         for video_id in attempts.track([video_id for video_id in files if video_id in wanted]):
             with attempts.at(video_id, files[video_id]) as on_progress:
-                yield video_id, job.from_file(video_id, files[video_id], places[video_id], on_progress)
+                yield video_id, captioner.from_file(video_id, files[video_id], places[video_id], on_progress)
 
     def publish() -> None:
         if len(attempts.unreadable) == len(ids):
@@ -181,7 +174,7 @@ def caption(
         published_at = time.monotonic()
         for video_id, events in results(own):
             found[video_id] = events
-            job.say_time_left(len(found), len(own))
+            captioner.say_time_left(len(found), len(own))
             if mine.count == 1 and time.monotonic() > published_at + _PUBLISH_EVERY:
                 publish()
                 published_at = time.monotonic()
@@ -191,8 +184,8 @@ def caption(
                 f"The model found no event{floor} in {len(empty):,} of {counted(len(found), 'video')}: "
                 f"{name_some(empty)}."
             )
-        if job.reused:
-            say(f"{job.reused:,} of {counted(len(found), 'video')} had these captions already.")
+        if captioner.reused:
+            say(f"{captioner.reused:,} of {counted(len(found), 'video')} had these captions already.")
         if mine.count == 1:
             publish()
         else:
@@ -204,7 +197,7 @@ def caption(
 
 
 @dataclass
-class _Job:
+class _FolderCaptioner:
     """Captions one video after another into the folder, skipping those that it holds already."""
 
     pipeline: Pipeline
@@ -257,27 +250,6 @@ class _Job:
         return events
 
 
-def _find_inputs(paths: list[Path]) -> tuple[dict[str, Path], list[StoredFeatures], list[str]]:
-    """The video files by id, the feature files, and the ids of all the videos in both."""
-    stored = [StoredFeatures(path) for path in paths if path.suffix in stored_features.EXTENSIONS]
-    others = [path for path in paths if path.suffix not in stored_features.EXTENSIONS]
-    files = find_videos(others) if others or not stored else {}
-    ids = [*(video_id for each in stored for video_id in each.ids), *files]
-    if repeated := [video_id for video_id, count in Counter(ids).items() if count > 1]:
-        raise EventcapError(f"Several inputs hold {name_some(repeated)}. Give each video once.")
-    return files, stored, ids
-
-
-def _sources_in(stored: StoredFeatures, out: Path) -> dict[str, Identity]:
-    """Features from `extract` have their videos' fingerprints. For other tools', their file's stands in."""
-    place, of_file = place_of(stored.path, out), fingerprint(stored.path)
-    known = stored_identities(stored.path) if stored.extraction else {}
-    return {
-        name: Identity(place=place, fingerprint=known[name].fingerprint if known else of_file)
-        for name in stored.ids
-    }
-
-
 def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
@@ -288,8 +260,8 @@ def _read_references(
     """Each video's annotations, one for each of the files that lists the video."""
     truth: dict[str, list[RawVideo]] = {video_id: [] for video_id in ids}
     for path in paths:
-        whole = read_whole(path, Request(layout=Path(layout) if layout else None, layout_is_optional=True))
-        annotations = {video.id: video for video in take_split(whole, path, split, "--split", read_whole)}
+        videos = read_whole(path, Request(split, layout=layout, layout_is_optional=True))
+        annotations = {video.id: video for video in videos}
         if not (matches := match_ids(ids, annotations)):
             raise EventcapError(
                 f"No video of {path} ({name_some(annotations, 3)}) is among those to caption "
@@ -298,32 +270,3 @@ def _read_references(
         for video_id, theirs in matches.items():
             truth[video_id].append(annotations[theirs])
     return truth
-
-
-def _read_stored(
-    stored: StoredFeatures, own: set[str], durations: dict[str, float], predictor: Predictor, any_name: bool
-) -> Iterator[tuple[str, VideoInput]]:
-    space = predictor.feature_spaces[0]
-    mismatch = f"but {predictor.name} has features from {space}."
-    # Shards may have been given a name of the user's own, so the extraction decides where there is one.
-    expected = space_name(space.extraction) if space.extraction else space.name
-    name = space_name(stored.extraction) if stored.extraction else None
-    if name not in (None, expected) and not (any_name or predictor.uses_only_speech):
-        raise EventcapError(
-            f"{stored.path} holds features from '{name}', {mismatch} "
-            "If the extractor is the same, pass --ignore-feature-space."
-        )
-    with ExitStack() as files:
-        transcripts = Transcripts([stored.path] if predictor.uses_speech and stored.extraction else [], files)
-        transcribed = set(transcripts.ids)
-        unheard = [video_id for video_id in stored.ids if video_id not in transcribed]
-        holder = f"{name_some(unheard, 3)} in {stored.path}" if transcribed else str(stored.path)
-        predictor.check_speech(not unheard, holder, "Extract it with --speech.")
-        ids = [video_id for video_id in stored.ids if video_id in own]
-        for video_id, features, duration in track(stored.read(ids, durations), "caption", len(ids)):
-            if features.shape[1] != space.width and not predictor.uses_only_speech:
-                raise EventcapError(f"{stored.path} holds features of width {features.shape[1]}, {mismatch}")
-            if name != expected and not predictor.uses_only_speech:
-                predictor.check_features(features, f"{video_id} in {stored.path}")
-            speech = transcripts.read(video_id) if video_id in transcribed else ()
-            yield video_id, VideoInput(features, duration, speech=speech)

@@ -133,9 +133,8 @@ class Captioner:
             raise EventcapError("An array has no sound. Give a video file, or load without speech.")
         if (array := np.asarray(video)).size and array.shape[3:] == (3,) and array.dtype == np.uint8:
             return replace(pipeline.read_frames(array, duration), speech=speech or ())
-        return VideoInput(
-            array if predictor.uses_only_speech else self._checked(array), duration, speech=speech or ()
-        )
+        features = array if predictor.uses_only_speech else self._checked(array)
+        return VideoInput(features, duration, speech=speech or ())
 
     def _checked(self, features: NDArray[Any]) -> Features:
         predictor = self._pipeline.predictor

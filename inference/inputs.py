@@ -1,15 +1,107 @@
-"""Telling the model from the videos in `eventcap caption [MODEL] VIDEO...`."""
+"""What `caption` is given: perhaps a model, and then video files or feature files."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
-from eventcap.core.errors import EventcapError
+from eventcap.core.console import track
+from eventcap.core.distributed.parts import require_all_parts
+from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.locations import Location
 from eventcap.core.store.addresses import is_address
 from eventcap.core.store.contents import CONFIG_FILE
-from eventcap.datasets.features import unannotated
-from eventcap.video import files
+from eventcap.core.types import Extraction
+from eventcap.datasets.features.files import scan_hdf5
+from eventcap.datasets.features.read import FeatureReader
+from eventcap.datasets.features.spaces import space_name
+from eventcap.datasets.features.write import stored_identities
+from eventcap.datasets.identity import Identity, fingerprint, place_of
+from eventcap.datasets.ids import VIDEO_EXTENSIONS
+from eventcap.datasets.speech.read import Transcripts
+from eventcap.inference.predictor import Predictor
+from eventcap.models.protocol import VideoInput
+from eventcap.video.files import UnreadableVideo, find_videos
 from eventcap.video.io import opened
+
+_FEATURE_SUFFIXES = (".h5", ".hdf5", ".npy")
+
+
+class StoredFeatures:
+    """An HDF5 file of videos, or a .npy file of one. No annotations say which videos it holds."""
+
+    def __init__(self, path: Path) -> None:
+        require_all_parts(path)
+        if not path.exists():
+            raise EventcapError(f"The features {path} do not exist.")
+        self.path, self.ids = path, [path.stem]
+        self._extraction: Extraction | None = None
+        if path.suffix != ".npy":
+            with ExitStack() as files:
+                _, self.ids, origin = scan_hdf5(path, files)
+            self._extraction = origin.extraction if origin else None
+            groups = [name.rpartition("/")[0] for name in self.ids]
+            if origin is None and all(groups) and len(set(groups)) == len(groups):
+                self.ids = groups  # as in C3D's <id>/c3d_features
+        if not self.ids:
+            raise EventcapError(f"{path} holds no features.")
+
+    def identities(self, out: Path) -> dict[str, Identity]:
+        """`extract` stores each video's fingerprint. For other tools' features, the whole file's is used."""
+        place, of_file = place_of(self.path, out), fingerprint(self.path)
+        known = stored_identities(self.path) if self._extraction else {}
+        return {
+            name: Identity(place=place, fingerprint=known[name].fingerprint if known else of_file)
+            for name in self.ids
+        }
+
+    def read(
+        self, wanted: Collection[str], known: Mapping[str, float], predictor: Predictor, any_name: bool
+    ) -> Iterator[tuple[str, VideoInput]]:
+        """The wanted videos, checked against the model. `known` has the durations that the file lacks."""
+        path, space = self.path, predictor.feature_spaces[0]
+        mismatch = f"but {predictor.name} has features from {space}."
+        # Shards may have been given a name of the user's own, so the extraction decides where there is one.
+        expected = space_name(space.extraction) if space.extraction else space.name
+        name = space_name(self._extraction) if self._extraction else None
+        if name not in (None, expected) and not (any_name or predictor.uses_only_speech):
+            raise EventcapError(
+                f"{path} holds features from '{name}', {mismatch} "
+                "If the extractor is the same, pass --ignore-feature-space."
+            )
+        with ExitStack() as files:
+            transcripts = Transcripts([path] if predictor.uses_speech and self._extraction else [], files)
+            transcribed = set(transcripts.ids)
+            lacking = [video_id for video_id in self.ids if video_id not in transcribed]
+            holder = f"{name_some(lacking, 3)} in {path}" if transcribed else str(path)
+            predictor.check_speech(not lacking, holder, "Extract it with --speech.")
+
+            reader = files.enter_context(FeatureReader([path], self.ids))
+            durations = {each: reader.duration(each) or known[each] for each in self.ids if each in wanted}
+            if unknown := [video_id for video_id, duration in durations.items() if duration <= 0]:
+                raise EventcapError(
+                    f"{path} does not say how long {name_some(unknown)} lasts. "
+                    "Pass --duration SECONDS, or annotations with --references."
+                )
+            for video_id, duration in track(durations.items(), "caption", len(durations)):
+                features = reader.read(video_id, Counter())
+                if features.shape[1] != space.width and not predictor.uses_only_speech:
+                    raise EventcapError(f"{path} holds features of width {features.shape[1]}, {mismatch}")
+                if name != expected and not predictor.uses_only_speech:
+                    predictor.check_features(features, f"{video_id} in {path}")
+                speech = transcripts.read(video_id) if video_id in transcribed else ()
+                yield video_id, VideoInput(features, duration, speech=speech)
+
+
+def find_inputs(paths: list[Path]) -> tuple[dict[str, Path], list[StoredFeatures], list[str]]:
+    """The video files by id, the feature files, and the ids of all the videos in both."""
+    stored = [StoredFeatures(path) for path in paths if path.suffix in _FEATURE_SUFFIXES]
+    others = [path for path in paths if path.suffix not in _FEATURE_SUFFIXES]
+    files = find_videos(others) if others or not stored else {}
+    ids = [*(video_id for each in stored for video_id in each.ids), *files]
+    if repeated := [video_id for video_id, count in Counter(ids).items() if count > 1]:
+        raise EventcapError(f"Several inputs hold {name_some(repeated)}. Give each video once.")
+    return files, stored, ids
 
 
 def split_model(words: Sequence[str]) -> tuple[str | None, list[str]]:
@@ -30,7 +122,7 @@ def split_model(words: Sequence[str]) -> tuple[str | None, list[str]]:
         if not others:
             raise EventcapError(f"{first} is a model. Give at least one video after it, or a folder of them.")
         return first, others
-    if others and path.suffix.lower() not in (*files.EXTENSIONS, *unannotated.EXTENSIONS):
+    if others and path.suffix.lower() not in (*VIDEO_EXTENSIONS, *_FEATURE_SUFFIXES):
         _require_videos(path)
     return None, list(words)
 
@@ -62,9 +154,9 @@ def _require_videos(path: Path) -> None:
 
 def _holds_videos(path: Path) -> bool:
     if path.is_dir():
-        return any(file.suffix.lower() in files.EXTENSIONS for file in path.rglob("*"))
+        return any(file.suffix.lower() in VIDEO_EXTENSIONS for file in path.rglob("*"))
     try:
         with opened(path):
             return True
-    except files.UnreadableVideo:
+    except UnreadableVideo:
         return False

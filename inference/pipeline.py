@@ -42,7 +42,7 @@ _ROUNDING = 0.5  # seconds by which a span may pass the end of its video
 @dataclass
 class Pipeline:
     predictor: Predictor
-    folders: list[Path]  # of the models that it uses
+    folder: Path  # of the trained model, or of the describer's pretrained one
     backbone: AnyPath | None = None  # a copy of the model's backbone
     transcriber: str | None = None  # the Whisper model, if speech is read
     language: str | None = None  # the code of the spoken language, unless Whisper is to detect it
@@ -64,7 +64,7 @@ class Pipeline:
         settings = DecodingSettings.parse(decoding, "The settings of decoding")
         check_precision(settings.precision, default_device())
         if spoken_language is not None:
-            from eventcap.video.speech import language_code  # takes seconds
+            from eventcap.video.speech import language_code  # importing transformers takes seconds
 
             spoken_language = language_code(spoken_language)
         speech_flags = {
@@ -73,36 +73,31 @@ class Pipeline:
             "--spoken-language": spoken_language,
         }
         asks_for_speech = next((flag for flag, value in speech_flags.items() if value is not None), None)
-        if model is not None:
-            flags = {"describer": describer, "detail": detail}
-            if given := [name for name, value in flags.items() if value is not None]:
-                raise EventcapError(
-                    f"--{given[0]} is for captions without a model. Leave out that, or {model}."
-                )
-            folder = find_model(Path(model))
-            predictor = Predictor(load_model(folder, default_device()), settings, str(model))
-            predictor.require("caption")
-            if predictor.uses_speech:
-                whisper = str(transcriber or predictor.feature_spaces[0].transcriber or DEFAULT_TRANSCRIBER)
-                return cls(predictor, [folder], backbone, whisper, spoken_language)
-            if asks_for_speech:
-                raise EventcapError(
-                    f"{asks_for_speech} is for a model that uses speech, and {model} was trained without it."
-                )
-            return cls(predictor, [folder], backbone)
+        if model is None:
+            if backbone is not None:
+                raise EventcapError("--backbone is for a trained model. Give one, or choose a --describer.")
+            source = DEFAULT_DESCRIBER if describer is None else str(describer)
+            untrained = Describer(source, 1.0 if detail is None else detail, default_device())
+            predictor = Predictor(untrained, settings, Path(source).absolute().name)
+            whisper = str(transcriber or DEFAULT_TRANSCRIBER) if asks_for_speech else None
+            return cls(predictor, untrained.folder, None, whisper, spoken_language)
 
-        if backbone is not None:
-            raise EventcapError("--backbone is for a trained model. Give one, or choose a --describer.")
-        source = DEFAULT_DESCRIBER if describer is None else str(describer)
-        untrained = Describer(source, 1.0 if detail is None else detail, default_device())
-        predictor, folders = Predictor(untrained, settings, Path(source).absolute().name), [untrained.folder]
-        if not asks_for_speech:
-            return cls(predictor, folders)
-        return cls(predictor, folders, None, str(transcriber or DEFAULT_TRANSCRIBER), spoken_language)
+        if describer is not None or detail is not None:
+            flag = "--detail" if describer is None else "--describer"
+            raise EventcapError(f"{flag} is for captions without a model. Leave out that, or {model}.")
+        folder = find_model(Path(model))
+        predictor = Predictor(load_model(folder, default_device()), settings, str(model))
+        predictor.require("caption")
+        if asks_for_speech and not predictor.uses_speech:
+            raise EventcapError(
+                f"{asks_for_speech} is for a model that uses speech, and {model} was trained without it."
+            )
+        whisper = str(transcriber or predictor.feature_spaces[0].transcriber or DEFAULT_TRANSCRIBER)
+        return cls(predictor, folder, backbone, whisper if predictor.uses_speech else None, spoken_language)
 
     def checksum(self, transcribing: bool) -> str:
         """A value that changes with the models' files, and not with where they are kept."""
-        folders = [*self.folders, self._whisper.folder] if self.transcriber and transcribing else self.folders
+        folders = [self.folder, self._whisper.folder] if self.transcriber and transcribing else [self.folder]
         files = [file for folder in folders for file in sorted(folder.glob("[!.]*")) if file.is_file()]
         return hashlib.sha256("".join(map(file_checksum, files)).encode()).hexdigest()
 
@@ -141,7 +136,7 @@ class Pipeline:
 
     @cached_property
     def _whisper(self) -> "Transcriber":
-        from eventcap.video.speech import Transcriber  # takes seconds
+        from eventcap.video.speech import Transcriber  # importing transformers takes seconds
 
         assert self.transcriber
         return Transcriber(self.transcriber, self.predictor.settings.precision, self.language)

@@ -1,24 +1,21 @@
 """`predict`: from a model folder and shards to a file in the ActivityNet challenge's layout."""
 
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from eventcap.core.console import say, warn
 from eventcap.core.distributed.world import World
-from eventcap.core.errors import EventcapError, counted
+from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.refusals import Case, accepting
 from eventcap.core.types import AnyPath, InferencePrecision, Prediction, Predictions
 from eventcap.datasets.annotations.predictions import is_own_predictions, write_predictions
 from eventcap.datasets.frames import Seconds
 from eventcap.datasets.shards.read import Shards
-from eventcap.inference.job import Job, Results, over_all_videos
 from eventcap.inference.predictor import Predictor
+from eventcap.inference.shard_pass import Results, ShardPass, over_all_videos
 from eventcap.models.files import external_data
 from eventcap.models.protocol import VideoInput, places_by_start
-
-_EXAMPLES = 5
 
 
 def predict(
@@ -52,7 +49,7 @@ def predict(
     """
     if given_events and clip:
         raise EventcapError("A clip is described whole. Give either --given-events or --clip.")
-    job = Job(model, shards, out, part, overwrite)
+    shard_pass = ShardPass(model, shards, out, part, overwrite)
     predictor = Predictor.load(
         model,
         beam_size=beam_size,
@@ -62,31 +59,26 @@ def predict(
         precision=precision,
         windows=windows,
     )
-    job.check_out(is_own_predictions)
-    videos = counted(len(job.shards), "video")
+    videos = shard_pass.shards
     nothing = "No event is annotated" if given_events else "The model found no event"
     if min_confidence and not given_events:
         nothing += f" with --min-confidence {min_confidence:g}"
 
-    def finish(results: Results) -> None:
-        tally = _Tally()
-        if out is None:
-            deque(tally.counting(results), maxlen=0)
-        else:
-            trained_on = external_data(predictor.model.trained_on)
-            write_predictions(tally.counting(results), out, trained_on, overwrite=overwrite)
-        if tally.empty:
-            more = f" and {tally.empty - len(tally.examples):,} more" * (tally.empty > len(tally.examples))
-            warn(f"{nothing} in {tally.empty:,} of {videos}: {', '.join(tally.examples)}{more}.")
+    def finish(results: Callable[[], Results]) -> None:
+        total = counted(len(videos), "video")
+        if empty := [video_id for video_id, events in results() if not events]:
+            warn(f"{nothing} in {len(empty):,} of {total}: {name_some(empty)}.")
         if out is not None:
-            say(f"Wrote {counted(tally.events, 'event')} of {videos} to {out}.")
+            write_predictions(results(), out, external_data(predictor.model.trained_on), overwrite=overwrite)
+            say(f"Wrote {counted(sum(len(each) for _, each in results()), 'event')} of {total} to {out}.")
 
-    predict_batch = partial(_predict_batch, predictor, job.shards, given_events, clip)
-    options = {"--given-events": given_events, "--clip": clip}
     with accepting(accept):
-        predictor.space_of(job.shards, ignore_feature_space)
-        _check_request(predictor, job.shards, given_events, clip)
-        return job.run("predict", predictor, predict_batch, finish, options)
+        predictor.space_of(videos, ignore_feature_space)
+        _check_request(predictor, videos, given_events, clip)
+        work = partial(_predict_batch, predictor, videos, given_events, clip)
+        return shard_pass.run(
+            "predict", predictor, work, finish, is_own_predictions, given_events=given_events, clip=clip
+        )
 
 
 def predict_shards(
@@ -95,22 +87,6 @@ def predict_shards(
     """All ranks call this, and each gets every video's events."""
     predict_batch = partial(_predict_batch, predictor, shards, given_events, as_clips)
     return over_all_videos(predict_batch, shards, world, predictor.settings.batch_size)
-
-
-@dataclass
-class _Tally:
-    """What the closing message says, counted while the predictions pass on their way to the file."""
-
-    events: int = 0
-    empty: int = 0  # videos without an event
-    examples: list[str] = field(default_factory=list)  # the first few of those
-
-    def counting(self, results: Results) -> Results:
-        for video_id, events in results:
-            self.events, self.empty = self.events + len(events), self.empty + (not events)
-            if not events and len(self.examples) < _EXAMPLES:
-                self.examples.append(video_id)
-            yield video_id, events
 
 
 def _predict_batch(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import islice
-from typing import Self
+from typing import Self, TypeVar
 
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
@@ -16,7 +16,13 @@ from eventcap.core.types import AnyPath, FeatureSpace, Prediction
 from eventcap.datasets.features.spaces import find_space, how_unlike, match_space, same_extraction
 from eventcap.datasets.frames import Features, Seconds, Span, to_seconds
 from eventcap.datasets.shards.read import Shards
-from eventcap.datasets.speech.features import NO_FEATURES, blank_rows, hear, with_speech, without_speech
+from eventcap.datasets.speech.features import (
+    NO_FEATURES,
+    append_speech,
+    blank_rows,
+    with_speech,
+    without_speech,
+)
 from eventcap.datasets.speech.phrases import indexed, shifted
 from eventcap.inference.windows import merge, plan_windows, window_around
 from eventcap.models.decoding.settings import DecodingSettings
@@ -24,6 +30,7 @@ from eventcap.models.folder import load_model
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
 from eventcap.models.training_inputs import trained_on_windows, training_statistics
 
+Item = TypeVar("Item")
 Window = tuple[Seconds, VideoInput]  # where it lies in its video, and its content as a video of its own
 
 
@@ -85,9 +92,9 @@ class Predictor:
             refuse("missing-speech", fault, remedy)
 
     def check_features(self, features: Features, holder: str, space: FeatureSpace | None = None) -> None:
-        """Refuse a video's features if they are far from those of training, and their extractor is unproven.
+        """Refuse a video's features if they are far from those of training, unless `extract` made both alike.
 
-        They claim to be from `space`, by default the model's main one.
+        `space` is the one that the features are said to be from, by default the model's main one.
         """
         known = find_space(space, self.feature_spaces, any_name=True) if space else self.feature_spaces[0]
         if known is None or known in self._warned_of or (space and same_extraction(space, known)):
@@ -112,12 +119,8 @@ class Predictor:
         """Each video's events. The features are from `space`, by default the model's main one."""
         videos, space = self._with_speech(videos, space or self.feature_spaces[0])
         windows = [self._windows(video) for video in videos]
-        parts, size = [part for each in windows for _, part in each], self.settings.batch_size
-        found = (
-            events
-            for first in range(0, len(parts), size)
-            for events in self.model.predict(parts[first : first + size], self.settings, space)
-        )
+        batches = self._batches([part for each in windows for _, part in each])
+        found = (events for batch in batches for events in self.model.predict(batch, self.settings, space))
         return [
             [
                 event
@@ -133,19 +136,17 @@ class Predictor:
         """Where each video shows each of its sentences. In a long video, the surest window answers."""
         videos, _ = self._with_speech(videos, self.feature_spaces[0])
         windows = [self._windows(video) for video in videos]
-        asked = [
-            (part, sentences) for each, sentences in zip(windows, texts, strict=True) for _, part in each
-        ]
-        size = self.settings.batch_size
-        found = (
-            events
-            for first in range(0, len(asked), size)
-            for events in self.model.localise(*zip(*asked[first : first + size], strict=True))
-        )
+        pairs = zip(windows, texts, strict=True)
+        batches = self._batches([(part, sentences) for each, sentences in pairs for _, part in each])
+        found = (events for batch in batches for events in self.model.localise(*zip(*batch, strict=True)))
         return [
             _rounded(reduce(_surer, _in_video_time(each, found)), video.duration)
             for video, each in zip(videos, windows, strict=True)
         ]
+
+    def _batches(self, items: list[Item]) -> Iterator[list[Item]]:
+        size = self.settings.batch_size
+        return (items[first : first + size] for first in range(0, len(items), size))
 
     def _with_speech(
         self, videos: Sequence[VideoInput], space: FeatureSpace
@@ -154,12 +155,9 @@ class Predictor:
         if not self.uses_speech:
             return videos, space
         if self.uses_only_speech:
-            videos, space = (
-                [replace(each, features=blank_rows(each.duration)) for each in videos],
-                NO_FEATURES,
-            )
-        heard = [replace(each, features=hear(each.features, each.speech, each.duration)) for each in videos]
-        return heard, with_speech(space)
+            videos, space = [replace(v, features=blank_rows(v.duration)) for v in videos], NO_FEATURES
+        videos = [replace(v, features=append_speech(v.features, v.speech, v.duration)) for v in videos]
+        return videos, with_speech(space)
 
     def _windows(self, video: VideoInput) -> list[Window]:
         """One window for each given span, or overlapping ones to detect in. A short video is one window."""

@@ -49,9 +49,7 @@ def merge(windows: Sequence[Seconds], found: Sequence[Sequence[Prediction]]) -> 
     pieces = _follow_across_edges(windows, found)
     pieces.sort(key=lambda each: (each.cut_start or each.cut_end, -each.event.confidence))
     events, edges = [], [start for start, _ in windows]
-    taken: defaultdict[int, list[_Piece]] = defaultdict(
-        list
-    )  # by stretch from one window's start to the next
+    taken = defaultdict[int, list[_Piece]](list)  # by the stretch from one window's start to the next
     for piece in pieces:
         start, end = piece.event.start, piece.event.end
         stretches = range(bisect_right(edges, start), bisect_right(edges, end) + 1)
@@ -92,7 +90,7 @@ def _follow_across_edges(windows: Sequence[Seconds], found: Sequence[Sequence[Pr
 
 
 def _continues(earlier: Prediction, later: Prediction) -> bool:
-    """Windows overlap, so two pieces of one event do too. Captions alone cannot tell: all may be empty."""
+    """Whether two pieces are one event. They must overlap too, since a detector's captions are all empty."""
     return earlier.sentence == later.sentence and later.end >= earlier.start
 
 

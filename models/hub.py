@@ -108,7 +108,7 @@ def load_weights(model_class: Any, folder: Path | None, optional: str | None = N
 
 @contextmanager
 def explained(failure: str, remedy: str) -> Iterator[None]:
-    """Run transformers quietly, and word whatever it raises, since each architecture raises its own."""
+    """Run transformers quietly, and turn any error into ours, since each architecture raises its own."""
     try:
         with quiet():
             yield
@@ -182,7 +182,7 @@ def _download(
     """The folder of a model in the hub's cache. Whatever is there already needs no network."""
     from eventcap.models import downloads  # a served model's environment may lack huggingface_hub
 
-    # A whole copy is kept to, so that results don't change when the hub's model does.
+    # A complete copy in the cache is used, so that results don't change when the hub's model does.
     if (cached := downloads.cached_folder(name, revision, flag)) and not _lacking(cached):
         revision = cached.name
     folder = downloads.fetch_settings(name, revision, flag, [*files, _INDEX])

@@ -10,7 +10,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Prepared = TypeVar("Prepared")
 
-_PATIENCE = 1.0  # seconds that Ctrl-C waits for the thread. After that, the thread ends by itself.
+_JOIN_TIMEOUT = 1.0  # seconds that Ctrl-C waits for the thread. It then ends by itself.
 
 
 @contextmanager
@@ -47,4 +47,4 @@ def working_ahead(
     finally:
         stopped.set()
         room.release()
-        thread.join(_PATIENCE)
+        thread.join(_JOIN_TIMEOUT)

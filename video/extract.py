@@ -32,18 +32,13 @@ from eventcap.datasets.features.write import (
     stored_extraction,
 )
 from eventcap.datasets.identity import fingerprint, place_of, refuse_namesakes, stamp_of
+from eventcap.datasets.ids import VIDEO_EXTENSIONS
 from eventcap.datasets.speech.phrases import as_stored
-from eventcap.datasets.tars import find_tars, local_tar, read_samples, read_text_files
+from eventcap.datasets.tar_text import read_text_files
+from eventcap.datasets.tars import find_tars, local_tar, read_samples
 from eventcap.models.hub import DEFAULT_TRANSCRIBER
 from eventcap.video.backbone import Extractor
-from eventcap.video.files import (
-    EXTENSIONS,
-    Attempts,
-    OnProgress,
-    UnreadableVideo,
-    find_videos,
-    identify_video,
-)
+from eventcap.video.files import Attempts, OnProgress, UnreadableVideo, find_videos, identify_video
 
 if TYPE_CHECKING:
     from eventcap.video.speech import Transcriber
@@ -56,10 +51,10 @@ _LIST_SUFFIXES = (".txt", ".list")
 class _Video:
     id: str
     file: Path  # for a video from a tar, a temporary copy
-    label: str
-    place: str
+    label: str  # what messages call it
+    place: str  # from `place_of`
     tar: str | None = None
-    texts: dict[str, bytes] = field(default_factory=dict)
+    texts: dict[str, bytes] = field(default_factory=dict)  # the text files beside it in its tar
 
 
 def extract(
@@ -118,11 +113,11 @@ def extract(
         ) as work,
     ):
         features = FeatureFile(out, extraction, overwrite)
-        job = _Job(extractor, whisper, features, attempts, files, tars, inputs)
+        writer = _JournalWriter(extractor, whisper, features, attempts, files, tars, inputs)
         with Journal(work.folder) as journal:
             features.take_in_journals([work.folder])
             check_nesting({*files, *features.identities})
-            job.do_part(mine, journal, work.folder)
+            writer.do_part(mine, journal, work.folder)
         if mine.count > 1:
             attempts.save(work.folder)
         elif not features.identities:
@@ -131,7 +126,7 @@ def extract(
         def join(parts: list[Path]) -> None:
             check_file(out, is_extracted, overwrite=overwrite)  # a file may have been put there meanwhile
             if mine.count > 1:
-                job.catch_up(parts)
+                writer.catch_up(parts)
             added, total = features.join(parts, tars)
             if not total:
                 raise attempts.none_readable()
@@ -161,7 +156,7 @@ def _settings_of(whisper: "Transcriber | None") -> str | None:
 
 
 @dataclass
-class _Job:
+class _JournalWriter:
     """Goes through the videos, and adds to a journal those that are new or have changed."""
 
     extractor: Extractor
@@ -183,9 +178,8 @@ class _Job:
         whole_tars = len(self.tars) >= part.count
         tars = list(self.tars)[part.number - 1 :: part.count] if whole_tars else list(self.tars)
         finished = {tar for tar, state in self._tars_in(folder).items() if state == "finished"}
-        self._run(
-            journal, files, [tar for tar in tars if tar not in finished], Part() if whole_tars else part
-        )
+        unfinished = [tar for tar in tars if tar not in finished]
+        self._run(journal, files, unfinished, Part() if whole_tars else part)
 
     def catch_up(self, parts: list[Path]) -> None:
         """Before the join, redo the files and tars that have changed since their own parts read them."""
@@ -224,7 +218,7 @@ class _Job:
             for video in _videos_in(self.tars[tar], place, share, attempts):
                 attempt(video)
             state = "finished" if len(attempts.unreadable) == faults else "tried"
-            if features.identities:  # or else a job that read nothing would leave a work folder behind
+            if features.identities:  # or else a run that read nothing would leave a work folder behind
                 journal.append({state: tar, "inputs": self.inputs, "stamp": stamp})
 
     def _add(self, video: _Video, journal: Journal, on_progress: OnProgress) -> None:
@@ -243,14 +237,13 @@ class _Job:
             except EventcapError as error:
                 raise UnreadableVideo(video.file, str(error).rstrip(".")) from None
             digest = text and hashlib.sha256(text.model_dump_json().encode()).hexdigest()[:16]
-            source = source.model_copy(
-                update={"stamp": None, "text": digest}
-            )  # a temporary copy's times tell nothing
+            # The stamp is dropped, since it describes the temporary copy.
+            source = source.model_copy(update={"stamp": None, "text": digest})
 
-        heard_by = _settings_of(self.whisper)
+        settings = _settings_of(self.whisper)
         if earlier and not earlier.has_content_of(source):
             say(f"{video.label} has changed since it was extracted, and replaces the earlier {video.id}.")
-        elif earlier and heard_by in (None, features.transcribers[video.id]):
+        elif earlier and settings in (None, features.transcribers[video.id]):
             if source != earlier:
                 features.add(journal, Unchanged(unchanged=video.id, source=source, text=text))
             return
@@ -261,7 +254,7 @@ class _Job:
         record = Extracted(
             id=video.id,
             duration=duration,
-            fingerprint=f"{source.fingerprint}{TRANSCRIBED_BY}{heard_by}" if heard_by else source.fingerprint,
+            fingerprint=f"{source.fingerprint}{TRANSCRIBED_BY}{settings}" if settings else source.fingerprint,
             source=source,
             tar=video.tar,
             text=text,
@@ -272,11 +265,12 @@ class _Job:
 
 def _find_inputs(given: Sequence[AnyPath]) -> tuple[dict[str, Path], dict[str, str], list[Path]]:
     """The video files by id, the tars' locations by their names without secrets, and the lists of paths."""
-    lists = [Path(each) for each in given if str(each).endswith(_LIST_SUFFIXES) and os.path.isfile(each)]  # noqa: PTH113 - Path.is_file raises on a long URL
+    is_file = os.path.isfile  # Path.is_file raises on a long URL
+    lists = [Path(each) for each in given if str(each).endswith(_LIST_SUFFIXES) and is_file(each)]
     listed = [location for file in lists for location in _read_list(file)]
     paths, found = [], []
-    for location in (*(each for each in given if not lists or Path(each) not in lists), *listed):
-        if its_tars := find_tars(location, unless=EXTENSIONS):
+    for location in (*(each for each in given if Path(each) not in lists), *listed):
+        if its_tars := find_tars(location, unless=VIDEO_EXTENSIONS):
             found += its_tars
         elif Location(location).is_url:
             raise EventcapError(f"{Location(location)} is not a tar. Download single videos first.")
@@ -304,12 +298,11 @@ def _videos_in(location: str, place: str, part: Part, attempts: Attempts) -> Ite
     label = str(Location(location))
     with local_tar(location) as tar, tempfile.TemporaryDirectory(prefix="eventcap-") as folder:
         number = -1
-        for number, sample in enumerate(read_samples(tar, label, EXTENSIONS)):
+        for number, sample in enumerate(read_samples(tar, label, VIDEO_EXTENSIONS)):
             if number % part.count == part.number - 1:
                 (file := Path(folder, f"video{sample.suffix}")).write_bytes(sample.content)
-                yield _Video(
-                    sample.id, file, f"{sample.id}{sample.suffix} in {label}", place, label, sample.texts
-                )
+                name = f"{sample.id}{sample.suffix} in {label}"
+                yield _Video(sample.id, file, name, place, label, sample.texts)
         if number < 0:
             attempts.unreadable.append(label)
-            warn(f"{label} holds no videos. Their names should end in {', '.join(EXTENSIONS)}.")
+            warn(f"{label} holds no videos. Their names should end in {', '.join(VIDEO_EXTENSIONS)}.")

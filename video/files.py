@@ -4,20 +4,20 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from eventcap.core.console import progress_bar, say, warn
 from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.files import json_bytes, read_json
 from eventcap.core.outputs import delete, write_file
 from eventcap.core.refusals import refuse
+from eventcap.datasets.files import visible_files
 from eventcap.datasets.identity import Identity, identify
 from eventcap.datasets.ids import VIDEO_EXTENSIONS
 
-EXTENSIONS = VIDEO_EXTENSIONS
-_UNREADABLE = ".unreadable"  # the suffix of a list beside a part's folder, for the part that joins
+_UNREADABLE = ".unreadable"  # the suffix of the file in which a part lists its unreadable videos
 
-OnProgress = Callable[[float], None]  # is told how many seconds of a video are done
+OnProgress = Callable[[float], None]  # is called with how many seconds of a video are done
 
 
 class UnreadableVideo(EventcapError):
@@ -33,10 +33,10 @@ def find_videos(paths: Sequence[Path]) -> dict[str, Path]:
     for path in paths:
         if not path.exists():
             raise EventcapError(f"The video {path} does not exist.")
-        files = _videos_in(path) if path.is_dir() else {PurePosixPath(path.name): path}
+        files = _videos_in(path) if path.is_dir() else {Path(path.name): path}
         for name, file in files.items():
             # Ids go into HDF5, JSON and HTML, which a name in another encoding than UTF-8 would break.
-            video_id = os.fsencode(name.with_suffix("")).decode(errors="backslashreplace")
+            video_id = os.fsencode(name.with_suffix("").as_posix()).decode(errors="backslashreplace")
             if videos.setdefault(video_id, file).resolve() != file.resolve():
                 raise EventcapError(
                     f"{videos[video_id]} and {file} would share the id {video_id}. Rename one."
@@ -109,20 +109,13 @@ class Attempts:
             )
 
 
-def _videos_in(folder: Path) -> dict[PurePosixPath, Path]:
-    # Hidden files include the "._" stubs that macOS leaves beside each video.
-    files = {
-        name: file
-        for file in sorted(folder.rglob("*"))
-        for name in [PurePosixPath(file.relative_to(folder).as_posix())]
-        if not file.is_dir() and not any(part.startswith(".") for part in name.parts)
-    }
-    found = {name: file for name, file in files.items() if file.suffix.lower() in EXTENSIONS}
+def _videos_in(folder: Path) -> dict[Path, Path]:
+    files = visible_files(folder)
+    found = {name: file for name, file in files.items() if file.suffix.lower() in VIDEO_EXTENSIONS}
     if not found:
-        raise EventcapError(f"{folder} holds no videos. They should end in {', '.join(EXTENSIONS)}.")
-    if skipped := Counter(
-        name.suffix.lower() or "without an extension" for name in files if name not in found
-    ):
+        raise EventcapError(f"{folder} holds no videos. They should end in {', '.join(VIDEO_EXTENSIONS)}.")
+    skipped = Counter(name.suffix.lower() or "without an extension" for name in files if name not in found)
+    if skipped:
         kinds = name_some(f"{count:,} {kind}" for kind, count in skipped.most_common())
         say(f"Skipped {counted(skipped.total(), 'file')} in {folder} without a video's extension: {kinds}.")
     return found

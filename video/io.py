@@ -10,7 +10,6 @@ from functools import lru_cache
 from itertools import chain, pairwise, repeat
 from pathlib import Path
 from threading import Lock
-from typing import Any
 
 import av
 import av.filter
@@ -23,20 +22,16 @@ from PIL import Image
 from eventcap.core.console import warn
 from eventcap.core.errors import counted
 from eventcap.core.refusals import Case, is_accepted
+from eventcap.datasets.files import open_container
 from eventcap.video.files import UnreadableVideo
 from eventcap.video.skipping import CannotSkip, SkippingDecoder, has_hole, plan_skipping
 
-# FFmpeg goes by content, and without this list it would draw a text file or follow a playlist's links.
-_FORMATS = "mov,matroska,avi,gif,mpegts,mpeg,mpegvideo,asf,flv,ogg,mxf,dv"
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG, by their numbers in ITU-T H.273
 _MOST_BAD_PACKETS = 0.25  # the share of a video's packets that may be damaged, if damage is accepted
 JITTER = 1.0  # seconds by which timestamps may run backwards in an undamaged file
-_MAY_BE_MISSING = 1.0  # seconds, of the length that a file's header states
-_LARGE = 360  # lines of a video that is worth decoding on every core
+_MAY_BE_MISSING = 1.0  # seconds by which a file may be shorter than its header states
+_LARGE = 360  # the height from which a video is decoded on every core
 _BROWSER_CODECS = ("h264", "vp8", "vp9", "av1")
-# PyAV 18 must be told to open a file whose title or other tags are not UTF-8. PyAV 19 opens it anyway, and
-# no longer has the argument.
-_TOLERATE_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _TONE_MAPPING = Lock()  # threads share the filter graphs
 
 
@@ -151,9 +146,9 @@ class SampledVideo:
                             damaged.append(frame.pts)
                         yield frame
                 except av.FFmpegError:
-                    if has_begun:
+                    if has_begun:  # a recording may start before a keyframe
                         damaged.append(packet.pts)
-        # A recorded broadcast starts before its first keyframe and ends within a packet, and is whole.
+        # The last packet is excused, since a recording of a broadcast often ends in the middle of one.
         bad = len(set(damaged) - {last, None}) + damaged.count(None)
         reason = f"it is damaged in {bad:,} of {counted(packets, 'frame')}"
         if bad > _MOST_BAD_PACKETS * packets:
@@ -163,7 +158,7 @@ class SampledVideo:
 
 
 def refuse_damage(path: Path, case: Case, reason: str) -> None:
-    """As `refuse`, but the error makes this one video unreadable, so that a job goes on with the others."""
+    """As `refuse`, but the error makes this one video unreadable, and the command goes on with the others."""
     if not is_accepted(case):
         raise UnreadableVideo(
             path, f"{reason}. Copy or encode it again. If you mean it, pass --accept {case}"
@@ -269,10 +264,8 @@ def encode_mp4(pictures: Iterable[Image.Image], frame_rate: int, max_height: int
 
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    options = {"format_whitelist": _FORMATS}
     try:
-        # An absolute path cannot be mistaken for a protocol, as "take:1.mp4" would be.
-        container = av.open(str(path.absolute()), container_options=options, **_TOLERATE_TAGS)
+        container = open_container(path)
     except OSError as error:
         raise UnreadableVideo(path, str(error.strerror)) from None
     except av.FFmpegError:

@@ -49,8 +49,7 @@ class PretrainedBackbone:
         self._shrink_to: tuple[int, int] | None = None
         self._load_processor(folder, is_from_hub=bool(found.revision))
         self._load_model(folder)
-        self._refuse_random_features()
-        self._shrink_to = self._plain_size()
+        self._shrink_to = self._early_resize()
         self.preprocessing: dict[str, Any] = {
             "model_type": self._model.config.model_type,
             "sha256": found.checksum,
@@ -78,7 +77,7 @@ class PretrainedBackbone:
             picture = picture.resize(self._shrink_to, self._processor.resample)
         return self._processor(images=picture, return_tensors="np")["pixel_values"]
 
-    def _plain_size(self) -> tuple[int, int] | None:
+    def _early_resize(self) -> tuple[int, int] | None:
         """The processor's width and height, if shrinking a picture to them beforehand changes no pixel.
 
         The processor would copy a large picture several times first, which takes longer than shrinking it.
@@ -88,11 +87,8 @@ class PretrainedBackbone:
             return None
         sides = size["width"], size["height"]
         noise = _noise(3 * sides[0], 2 * sides[1])
-        return (
-            sides
-            if np.array_equal(self._pixels(noise), self._pixels(noise.resize(sides, resample)))
-            else None
-        )
+        is_same = np.array_equal(self._pixels(noise), self._pixels(noise.resize(sides, resample)))
+        return sides if is_same else None
 
     @torch.inference_mode()
     def _pool(self, pixels: Tensor) -> Tensor:
@@ -123,14 +119,15 @@ class PretrainedBackbone:
             if hasattr(model, "text_model"):
                 del model.text_model
             self._model = model.to(self._device)
-            next(self.embed([Image.new("RGB", (64, 48))]))  # whatever is no image model fails here
+            if self._is_random():  # this first use also refuses a model that takes no pictures
+                raise ValueError("its output is random, so a picture gives different features each time")
 
     def _explained(self) -> AbstractContextManager[None]:
         return explained(
             f"Cannot use {self._name} as a backbone", "Choose another, such as SigLIP or DINOv2."
         )
 
-    def _refuse_random_features(self) -> None:
+    def _is_random(self) -> bool:
         """ViT-MAE, for one, hides most of a picture's patches at random, even in evaluation mode."""
         noise = _noise(64, 48)
         answers = []
@@ -139,13 +136,8 @@ class PretrainedBackbone:
                 torch.default_generator.manual_seed(seed)
                 answers.append(next(self.embed([noise])))
         first, *others = answers
-        if any(
-            np.linalg.norm(other - first) > _ROUNDING[self._dtype] * np.linalg.norm(first) for other in others
-        ):
-            with self._explained():
-                raise ValueError(
-                    "its output is random, so the same picture gives different features each time"
-                )
+        allowed = _ROUNDING[self._dtype] * np.linalg.norm(first)
+        return any(np.linalg.norm(other - first) > allowed for other in others)
 
 
 def _noise(width: int, height: int) -> Image.Image:

@@ -66,14 +66,9 @@ class SkippingDecoder:
 
     def _check(self, frame: av.VideoFrame) -> None:
         # The two fields of an interlaced frame may be two packets, of which the plan wants only one.
-        if (
-            frame.is_corrupt
-            or frame.interlaced_frame
-            or frame.pts is None
-            or self._found == len(self._wanted)
-        ):
+        if frame.is_corrupt or frame.interlaced_frame or frame.pts is None:
             raise CannotSkip
-        if not self._newest < frame.pts <= self._wanted[self._found]:
+        if self._found == len(self._wanted) or not self._newest < frame.pts <= self._wanted[self._found]:
             raise CannotSkip
         self._newest, self._found = frame.pts, self._found + int(frame.pts == self._wanted[self._found])
 
@@ -81,7 +76,7 @@ class SkippingDecoder:
 def plan_skipping(
     container: InputContainer, stream: av.VideoStream, pictures_before: Callable[[float], int]
 ) -> SkippingDecoder | None:
-    """Read the container to its end. Returns None if nothing can be skipped, or the packets are in doubt.
+    """Read the container to its end. Returns None if nothing can be skipped, or the packets look wrong.
 
     `pictures_before` counts the pictures that are to be taken before a time, in seconds from the start.
     """
@@ -89,6 +84,7 @@ def plan_skipping(
     syntax, header = _SYNTAXES.get(codec.canonical_name), stream.codec_context.extradata or b""
     if not (syntax or codec.canonical_name == "vp9" or codec.intra_only) or not stream.time_base:
         return None
+    # A fresh start is a keyframe after which no frame depends on any earlier packet.
     stamps, is_shown, is_fresh_start = array("q"), bytearray(), bytearray()
     parameter_sets, header_holds = syntax.parameter_sets if syntax else set(), True
     for packet in container.demux(stream):
@@ -131,7 +127,7 @@ def plan_skipping(
 
 
 def _actions(is_wanted: NDArray[np.bool_], is_fresh_start: bytearray, if_unwanted: str) -> list[str | None]:
-    """Going backwards, packets are dropped from each fresh start until a wanted one is met."""
+    """Drop the packets between a wanted frame and the next fresh start, since no wanted frame uses them."""
     actions: list[str | None] = []
     may_be_needed = False
     for wanted, fresh_start in zip(is_wanted[::-1], reversed(is_fresh_start), strict=True):

@@ -19,12 +19,12 @@ SILENCE = 1e-3  # the largest amplitude that counts as silence, 60 dB below full
 Sound = NDArray[np.float32]  # mono samples at SAMPLE_RATE
 
 _GAP = 0.2  # a longer gap in a sound track, in seconds, is filled with silence
-_LONGEST_PICTURE = 60.0  # seconds
+_LONGEST_PICTURE = 60.0  # seconds that a single picture may count for
 _MAY_BE_LOST = 2  # packets, since a recording or a cut often starts and ends in the middle of one
 _LOUD = 0.05  # a level that is never taken for the background's
 _STEP = SAMPLE_RATE // 20  # loudness is measured over this many samples
-_PAUSE = 7  # steps
-_ASIDES = Disposition.comment | Disposition.visual_impaired | Disposition.descriptions
+_PAUSE = 7  # the steps over which loudness is averaged to find a pause
+_COMMENTARY = Disposition.comment | Disposition.visual_impaired | Disposition.descriptions
 
 
 def read_sound(path: Path) -> Iterator[Sound]:
@@ -63,7 +63,7 @@ def quietest(sound: Sound, first: int, last: int) -> int:
 
 
 def loud_part(sound: Sound, start: float, end: float) -> Seconds:
-    """A span without its ends that are as quiet as the sound's background. It is empty if all of it is."""
+    """Trim from a span the ends that are no louder than the background. A quiet span becomes empty."""
     levels, step = _levels(sound), _STEP / SAMPLE_RATE
     times = np.flatnonzero(levels > np.clip(1.5 * np.percentile(levels, 5), SILENCE, _LOUD)) * step
     times = times[(times >= start) & (times < end - step / 2)]
@@ -81,7 +81,7 @@ def _frames(path: Path) -> Iterator[tuple[av.AudioFrame, float | None, float]]:
             return
         track = max(
             container.streams.audio,
-            key=lambda each: (Disposition.default in each.disposition, not each.disposition & _ASIDES),
+            key=lambda each: (Disposition.default in each.disposition, not each.disposition & _COMMENTARY),
         )
         if track.codec_context is None:
             refuse_damage(path, "damaged-sound", "its sound is in a format that FFmpeg cannot decode")

@@ -30,16 +30,16 @@ from eventcap.models.hub import (
 )
 from eventcap.video.sound import SAMPLE_RATE, SILENCE, Sound, loud_part, quietest, read_sound
 
-_WINDOW = 30 * SAMPLE_RATE  # Whisper hears this many samples at a time
+_WINDOW = 30 * SAMPLE_RATE  # Whisper reads this many samples at a time
 _SECONDS_PER_TIMESTAMP = 0.02
 _MAX_TOKENS = 224
 _REACH = 1.0  # seconds by which a phrase may reach beyond the sound that its words attend to
-_FEWEST_LETTERS, _MOST_LETTERS = 6, 25  # that anyone speaks in a second
+_FEWEST_LETTERS, _MOST_LETTERS = 6, 25  # the slowest and the fastest speech, in letters a second
 # If the likeliest language's probability lies between these, Whisper tries a few, and its confidence chooses.
 # Below them the sound is often music, where the surest text would be an invented one.
 _GUESS, _SURE = 0.5, 0.9
 _TRIED_LANGUAGES = 3
-_LEAST_LANGUAGE = 0.03
+_LEAST_LANGUAGE = 0.03  # a less probable language is not tried
 _TEXT_WEIGHT = 10  # of the tokens' mean log-probability, against the language's own
 _LATIN_WEIGHT = 0.01  # Whisper takes many a flat or synthetic voice for Latin, which hardly anyone speaks
 # Whisper invents text where nobody speaks. These are its paper's three signs of that.
@@ -97,19 +97,16 @@ class Transcriber:
         self.folder, self._processor = found.folder, load_processor(found.folder)
         with explained(failure, remedy):
             dtype = choose_dtype(precision, device)
-            self._model = load_weights(transformers.AutoModelForSpeechSeq2Seq, self.folder, dtype=dtype).to(
-                device
-            )
+            self._model = load_weights(transformers.AutoModelForSpeechSeq2Seq, self.folder, dtype=dtype)
+            self._model.to(device)
             # The vocabulary ends in the special tokens <|nospeech|>, <|notimestamps|> and the timestamps.
             no_timestamps = self._model.generation_config.no_timestamps_token_id
             self._no_speech, self._first_timestamp = no_timestamps - 1, no_timestamps + 1
         settings = self._model.generation_config
         ids = settings.lang_to_id if getattr(settings, "is_multilingual", False) else {}
         self._languages = {token.strip("<|>"): number for token, number in ids.items()}
-        settings.suppress_tokens = [
-            *(settings.suppress_tokens or ()),
-            *ids.values(),
-        ]  # one would end the text
+        # A language's token in the middle of the text would end it.
+        settings.suppress_tokens = [*(settings.suppress_tokens or ()), *ids.values()]
         if self.language and self.language not in (self._languages or ["en"]):
             raise EventcapError(
                 f"{source} does not know {LANGUAGES[self.language].title()}. "
@@ -135,13 +132,13 @@ class Transcriber:
             window = np.concatenate(gathered)
             # A window ends in a pause, so that no word is cut in two.
             end = size if size <= _WINDOW else quietest(window, 2 * _WINDOW // 3, _WINDOW)
-            found, heard = self._transcribe(window[:end], votes)
+            found, done = self._transcribe(window[:end], votes)
             offset = position / SAMPLE_RATE
             phrases += [
                 replace(each, start=round(offset + each.start, 3), end=round(offset + each.end, 3))
                 for each in found
             ]
-            window, position = window[heard:], position + heard
+            window, position = window[done:], position + done
 
     def _transcribe(self, sound: Sound, votes: Tensor) -> tuple[list[Prediction], int]:
         """The phrases of one window, and the sample at which the next window should start."""
@@ -154,15 +151,15 @@ class Transcriber:
                 return self._transcribe(sound[: quietest(sound, len(sound) // 3, 2 * len(sound) // 3)], votes)
         if not (found := [phrase for phrase in _without_echoes(found) if _is_speech(phrase, sound)]):
             return [], len(sound)
-        # Whisper often stops before the sound does, so what follows its last phrase is heard again.
+        # Whisper often stops before the sound does, so the next window starts after its last phrase.
         end = round(found[-1].end * SAMPLE_RATE)
-        heard = quietest(sound, max(end - SAMPLE_RATE // 4, SAMPLE_RATE // 2), end + SAMPLE_RATE // 2)
-        first, last = loud_part(sound, max(heard, end) / SAMPLE_RATE, len(sound) / SAMPLE_RATE)
-        return [_trimmed(phrase, sound) for phrase in found], heard if last - first > 0.3 else len(sound)
+        done = quietest(sound, max(end - SAMPLE_RATE // 4, SAMPLE_RATE // 2), end + SAMPLE_RATE // 2)
+        first, last = loud_part(sound, max(done, end) / SAMPLE_RATE, len(sound) / SAMPLE_RATE)
+        return [_trimmed(phrase, sound) for phrase in found], done if last - first > 0.3 else len(sound)
 
     @torch.inference_mode()
     def _decode(self, sound: Sound, votes: Tensor) -> Tokens:
-        """Whisper's tokens, or none if it hears no speech. Adds the window's share to `votes`."""
+        """Whisper's tokens, or none if it detects no speech. Adds the window's share to `votes`."""
         model = self._model
         spectrum = self._processor.feature_extractor(sound, sampling_rate=SAMPLE_RATE, return_tensors="pt")
         encoded = model.get_encoder()(spectrum.input_features.to(model.device, model.dtype))
@@ -235,8 +232,8 @@ class Transcriber:
     def _phrase(self, words: Tokens, start: float, end: float) -> Prediction:
         decode = partial(self._processor.tokenizer.decode, clean_up_tokenization_spaces=False)
         text = _NOT_SPEECH.sub(" ", decode([word.id for word in words]))
-        # Whisper's timestamps stretch a phrase over the music around it, so attention narrows them. That of
-        # the first token follows the timestamp, and that of punctuation goes anywhere.
+        # Whisper's timestamps stretch a phrase over the music around it, so attention narrows them. The
+        # first token attends to where the timestamp points, and punctuation to anywhere, so neither counts.
         times = [word.time for word in words[1:] if not re.fullmatch(r"[^\w\ufffd]+", decode([word.id]))]
         if times and start < max(times) and min(times) < end:
             start, end = max(start, min(times) - _REACH), min(end, max(times) + _REACH)
@@ -245,19 +242,17 @@ class Transcriber:
 
 
 def _plausibility(language_chance: float, tokens: Tokens) -> float:
-    if len(tokens) == _MAX_TOKENS:  # a text that repeats itself is very sure of each token
-        return np.log(language_chance) + _TEXT_WEIGHT * _MIN_LOG_PROBABILITY
-    return np.log(language_chance) + _TEXT_WEIGHT * np.mean([token.log_probability for token in tokens])
+    """Score a transcript in one language. Text that repeats without end is very sure, but scores low."""
+    sureness = np.mean([token.log_probability for token in tokens])
+    is_endless = len(tokens) == _MAX_TOKENS
+    return np.log(language_chance) + _TEXT_WEIGHT * (_MIN_LOG_PROBABILITY if is_endless else sureness)
 
 
 def _trimmed(phrase: Prediction, sound: Sound) -> Prediction:
     """The phrase without the quiet around it, unless that leaves too little time to speak it."""
     start, end = loud_part(sound, phrase.start, phrase.end)
-    return (
-        replace(phrase, start=start, end=end)
-        if (end - start) * _MOST_LETTERS >= len(phrase.sentence)
-        else phrase
-    )
+    has_time = (end - start) * _MOST_LETTERS >= len(phrase.sentence)
+    return replace(phrase, start=start, end=end) if has_time else phrase
 
 
 def _without_echoes(phrases: list[Prediction]) -> Iterator[Prediction]:
@@ -270,15 +265,10 @@ def _without_echoes(phrases: list[Prediction]) -> Iterator[Prediction]:
 
 def _is_speech(phrase: Prediction, sound: Sound) -> bool:
     first, last = loud_part(sound, phrase.start, phrase.end)
-    return bool(
-        any(map(str.isalnum, phrase.sentence))
-        and first < last
-        and phrase.confidence >= np.exp(_MIN_LOG_PROBABILITY)
-        # People repeat themselves too, as in a drill, but no faster than they can speak.
-        and not (
-            _is_repetitive(phrase) and len(phrase.sentence) > _MOST_LETTERS * (phrase.end - phrase.start)
-        )
-    )
+    # People repeat themselves too, as in a drill, but no faster than they can speak.
+    is_loop = _is_repetitive(phrase) and len(phrase.sentence) > _MOST_LETTERS * (phrase.end - phrase.start)
+    is_sure = phrase.confidence >= math.exp(_MIN_LOG_PROBABILITY)
+    return any(map(str.isalnum, phrase.sentence)) and first < last and is_sure and not is_loop
 
 
 def _is_repetitive(phrase: Prediction) -> bool:

@@ -19,7 +19,7 @@ _ABOUT_TIME = re.compile(
 _DATE = re.compile(r"\d{4}-\d\d-|\d+/\d+/")
 _ABOUT_LENGTH = re.compile(r"dur|^len|length$")
 # Fields with these names hold neither times nor captions.
-_OTHER = re.compile(
+_IRRELEVANT = re.compile(
     r"(ids?|idx|index|url|link|path|width|height|size|resolution|scores?|count|fps)$|^(num|category)"
 )
 
@@ -43,32 +43,26 @@ class Ambiguous(EventcapError):
 
 def check_unused(found: Located) -> None:
     """Refuse a file that lacks times, ends, captions or ids while an unused field could hold them."""
-    events, sources, spare = found.events.records, found.events.sources, unused_fields(found)
+    events, sources, unused = found.events.records, found.events.sources, found.unused()
     timed = list(map(is_filled, found.events.column("times" if "times" in sources else "start")))
-    worded = list(map(is_filled, found.events.column("caption")))
+    captioned = list(map(is_filled, found.events.column("caption")))
     if "end" in sources and "start" not in sources:
         raise Ambiguous(f"it has {sources['end']}, but no 'start'")
 
-    lists_videos_apart = found.layout.clips and any(worded)  # as MSR-VTT does, in records without captions
-    checked = [place for place in range(len(events)) if worded[place] or not lists_videos_apart]
-    if timeless := [events[place] for place in checked if not timed[place]]:
-        _refuse_unused_times(timeless, spare, any(timed) or sources.get("start") in found.events.names)
+    lists_videos_apart = found.layout.clips and any(captioned)  # as MSR-VTT does, in records without captions
+    checked = [place for place in range(len(events)) if captioned[place] or not lists_videos_apart]
+    if untimed := [events[place] for place in checked if not timed[place]]:
+        _refuse_unused_times(untimed, unused, any(timed) or sources.get("start") in found.events.names)
     if found.only_starts and any(timed):
-        _refuse_unused_ends(events, spare, sources["start"])
-    if wordless := [events[place] for place in checked if not worded[place]]:
-        _refuse_unused_captions(wordless, spare, nested_only=any(worded))
+        _refuse_unused_ends(events, unused, sources["start"])
+    if uncaptioned := [events[place] for place in checked if not captioned[place]]:
+        _refuse_unused_captions(uncaptioned, unused, nested_only=any(captioned))
     empty = [record for record, own in zip(found.videos.records, found.event_lists, strict=True) if not own]
     _refuse_unused_times(empty, found.videos.unused(), nested_only=True)
 
     is_one_video = found.in_folder or (found.nested and len(found.videos.records) == 1)
     if "id" not in found.videos.sources and not is_one_video:
-        _refuse_unused_ids(found.videos.unused() if found.nested else spare)
-
-
-def unused_fields(found: Located) -> list[str]:
-    return [
-        name for name in found.events.unused() if found.nested or name not in found.videos.sources.values()
-    ]
+        _refuse_unused_ids(found.videos.unused() if found.nested else unused)
 
 
 def check_frames(found: Located, rows: list[RawVideo]) -> None:
@@ -107,12 +101,8 @@ def check_durations(found: Located, rows: list[RawVideo]) -> None:
         raise Ambiguous(f"its '{name}' is each event's length, and not the video's, so `ignore` it")
     if found.only_starts:
         # The column is shown to be the video's when each video's rows agree on it, and start within it.
-        videos = {video_id for video_id, _, _ in timed}
-        agree = (
-            len({(video_id, duration) for video_id, _, duration in timed})
-            == len(videos)
-            < sum(len(row.events) for row in rows)
-        )
+        durations = {(video_id, duration) for video_id, _, duration in timed}
+        agree = len(durations) == len(dict(durations)) < sum(len(row.events) for row in rows)
         if not agree or any(event.start >= duration for _, event, duration in timed):
             raise Ambiguous(
                 f"it has no ends, and its '{name}' could be each event's `length` or the video's `duration`"
@@ -124,8 +114,7 @@ def _refuse_unused_times(records: list[Record], unused: list[str], nested_only: 
     columns = _columns(records, unused)
     if nested := [name for name, values in columns.items() if any(map(_holds_times, values))]:
         holder = next(record for record in records if _holds_times(record.get(nested[0])))
-        lists = [name for name in columns if isinstance(holder.get(name), list | dict)]
-        raise _refusal(lists or nested, "times", holder.get("_key") if nested_only else None)
+        raise _refusal(nested, "times", holder.get("_key") if nested_only else None)
     if nested_only:
         return
     named = [name for name in columns if _ABOUT_TIME.search(plain(name)) or _is_clock(columns[name][0])]
@@ -148,13 +137,13 @@ def _refuse_unused_ends(records: list[Record], unused: list[str], start: str) ->
 
 
 def _refuse_unused_captions(records: list[Record], unused: list[str], nested_only: bool) -> None:
-    """`records` gave no captions."""
+    """`records` gave no captions. With `nested_only`, only lists and objects are suspected of holding any."""
     if names := [
         name
         for name, values in _columns(records, unused).items()
         for value in values[:20]
         if isinstance(value, list | dict) or not nested_only
-        for path, leaf in _telling_leaves(value)
+        for path, leaf in _relevant_leaves(value)
         if isinstance(leaf, str) and re.search(r"[^\W\d]", leaf) and "://" not in leaf
         # In a mapping of ids to videos, a title or a single word is a fact about the video.
         if path or "_key" not in records[0] or (" " in leaf and name != "title")
@@ -184,7 +173,7 @@ def _holds_times(value: Any) -> bool:
     return isinstance(value := split_span(value), list | dict) and any(
         as_seconds(leaf) is not None
         and ("[]" in path or _is_clock(leaf) or _ABOUT_TIME.search(plain(path.rpartition(".")[2])))
-        for path, leaf in _telling_leaves(value)
+        for path, leaf in _relevant_leaves(value)
     )
 
 
@@ -193,15 +182,15 @@ def _columns(records: list[Record], names: list[str]) -> dict[str, list[Any]]:
     columns = {
         name: [record[name] for record in records if record.get(name) not in (None, "", [], {})]
         for name in names
-        if not _OTHER.search(plain(name))
+        if not _IRRELEVANT.search(plain(name))
     }
     return {name: values for name, values in columns.items() if values}
 
 
-def _telling_leaves(value: Any) -> Iterator[tuple[str, Any]]:
+def _relevant_leaves(value: Any) -> Iterator[tuple[str, Any]]:
     """The leaves that are not under a name such as `id` or `url`."""
     for path, leaf in _leaves(value):
-        if not any(_OTHER.search(plain(key)) for key in path.split(".")):
+        if not any(_IRRELEVANT.search(plain(key)) for key in path.split(".")):
             yield path, leaf
 
 

@@ -11,6 +11,7 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.types import Event
 from eventcap.datasets.annotations.names import choose_language
 from eventcap.datasets.annotations.times import read_seconds
+from eventcap.datasets.files import open_container
 
 SUBTITLED_VIDEOS = (".mkv", ".webm", ".mp4", ".m4v", ".mov")
 
@@ -45,9 +46,8 @@ def read_subtitle_track(video: Path) -> list[Event]:
     """As `read_cues`, for the subtitles inside a video file."""
     import av  # slow to import, and seldom needed
 
-    options = {"format_whitelist": "matroska,webm,mov"}  # never a playlist, which could name other places
     try:
-        with av.open(str(video.absolute()), container_options=options, metadata_errors="ignore") as file:
+        with open_container(video) as file:
             tracks = {
                 track.language or "und": track
                 for track in reversed(file.streams.subtitles)  # so that a language's first track is taken
@@ -73,7 +73,7 @@ def read_subtitle_track(video: Path) -> list[Event]:
 
 
 def _is_sbv(head: str) -> bool:
-    """A title may stand above the first cue. Above a table of times, such a line would be its header."""
+    """Whether a line holds only two times. If a comma comes before that line, the text is a CSV table."""
     first = _SBV_TIMING.search(head)
     return first is not None and "," not in head[: first.start()]
 
@@ -102,7 +102,7 @@ def _ass_cues(text: str) -> list[_Cue]:
     if short := re.search(r"^[^\S\n]*Dialogue:(?!([^,\n]*,){9}).*", text, re.MULTILINE):
         raise EventcapError(f"{short[0]!r:.60} lacks some of ASS's ten fields. Convert the file to SRT")
     try:
-        with warnings.catch_warnings(action="ignore"):  # they are about styles
+        with warnings.catch_warnings(action="ignore"):  # pysubs2 warns about styles, which are not read
             events = pysubs2.SSAFile.from_string(text, "ssa" if "[V4 Styles]" in text else "ass")
     except (ValueError, LookupError) as error:
         raise EventcapError(f"it is a damaged ASS file ({error}). Correct that line") from None
@@ -134,9 +134,9 @@ def _without_highlights(cues: list[_Cue]) -> list[_Cue]:
 
 
 def _is_scroll(before: _Cue, cue: _Cue) -> bool:
-    """YouTube's automatic subtitles time each word with a <c> tag, which a conversion to SRT drops.
+    """Whether a cue only repeats a finished line for 10 ms, as YouTube's automatic subtitles do to scroll.
 
-    They still show each finished line alone for 10 ms, as it scrolls up.
+    Their other sign, a <c> tag for each word, is lost in a conversion to SRT.
     """
     return cue.end - cue.start < 0.02 and cue.lines == before.lines[-1:]
 

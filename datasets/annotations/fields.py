@@ -57,7 +57,7 @@ class Fields:
         if source not in self._columns:
             is_name = source in self.names
             values = [each.get(source) if is_name else search(source, each) for each in self.records]
-            may_hold_lists = "_line" in self.names and field in ("times", "caption")
+            may_hold_lists = "_line" in self.names and field in ("times", "caption")  # cells of a table
             self._columns[source] = list(map(_list_in, values)) if may_hold_lists else values
         return self._columns[source]
 
@@ -66,7 +66,10 @@ class Fields:
 
 
 class Located:
-    """A record describes a video. If it is `nested`, it holds a list of events, and otherwise it is one."""
+    """Where a batch of records keeps the fields of its videos and of its events.
+
+    If the records are `nested`, each holds a list of events. Otherwise each record is itself an event.
+    """
 
     def __init__(self, records: list[Record], layout: Layout, in_folder: bool) -> None:
         self.layout, self.in_folder = layout, in_folder
@@ -75,7 +78,7 @@ class Located:
         sources = self.events.sources
         if not layout.length and not (self.nested and "start" in sources and "end" not in sources):
             sources.pop("length", None)
-        if "times" in sources and not layout.times:  # a single time is a start
+        if "times" in sources and not layout.times:  # a `time` that is never a pair is a start
             times = [split_span(each) for each in self.events.column("times") if is_filled(each)]
             if times and not any(isinstance(each, LISTS) for each in times):
                 sources["start"] = sources.pop("times")
@@ -87,9 +90,14 @@ class Located:
         self.keyed = "_key" in self.videos.names
         self.only_starts = sources.keys() & {"start", "end", "length"} == {"start"}
 
+    def unused(self) -> list[str]:
+        """The events' fields from which nothing is read."""
+        of_video = () if self.nested else self.videos.sources.values()
+        return [name for name in self.events.unused() if name not in of_video]
+
     def _find_events(self, records: list[Record]) -> None:
-        # In a folder of label files, a plain `id` numbers the rows.
-        videos = self.videos = Fields(records, self.layout, VIDEO_FIELDS, hidden="id" * self.in_folder)
+        # In a folder, a file's name gives the video, and a column `id` only numbers the rows.
+        videos = self.videos = Fields(records, self.layout, VIDEO_FIELDS, "id" if self.in_folder else "")
         videos.sources.pop("events", None)
         if source := self.layout.events or _list_of_events(videos, self.layout):
             videos.sources["events"] = source

@@ -22,7 +22,7 @@ from eventcap.core.files import read_text
 from eventcap.core.settings import Settings
 from eventcap.core.settings_file import parse_yaml
 
-Record = dict[str, Any]
+Record = dict[str, Any]  # a JSON object, or a row of text with its number in `_line`
 Positive = Annotated[float, Field(gt=0)]
 
 VIDEO_FIELDS = ("id", "duration", "split", "fps", "model_labelled", "events")
@@ -95,7 +95,7 @@ def _built_in() -> Any:
 
 @lru_cache(maxsize=256)
 def recognise(names: tuple[str, ...]) -> dict[str, str]:
-    """For each field that one of `names` usually stands for, that name."""
+    """Map each field, such as `start`, to the first of its usual names that is among `names`."""
     found: dict[str, str] = {}
     plain_names = [(name, plain(name)) for name in names]
     for field, patterns in _built_in()["names"].items():
@@ -107,6 +107,7 @@ def recognise(names: tuple[str, ...]) -> dict[str, str]:
 
 
 def plain(name: str) -> str:
+    """A field's name in lower case, without spaces or punctuation."""
     return name if name in ("_key", "_value") else re.sub(r"[\W_]", "", name.casefold())
 
 

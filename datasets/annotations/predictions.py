@@ -1,8 +1,10 @@
-"""Predictions files: written in the ActivityNet challenge's layout, and read in any layout."""
+"""Files of a model's events: written in ActivityNet's two layouts, and read in any layout."""
 
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +16,13 @@ from eventcap.datasets.annotations.read import Request, read_whole
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.ids import match_ids
 
-_OPENING = b'{\n "version": "VERSION 1.0",\n "results": {'
-_BYTES_CHECKED = 2**20  # at each end of a file, to tell whether eventcap wrote it
+_OPENING = b'{\n "version": "VERSION 1.0",\n "results": '
+_ALIGNMENT_FIELDS = ("duration", "timestamps", "sentences", "confidences")
 
 
 def is_own_predictions(path: Path) -> bool:
-    """Whether it looks like eventcap's. Other tools share its layout, but not its fields and spacing."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(_BYTES_CHECKED)
-            file.seek(max(path.stat().st_size - _BYTES_CHECKED, 0))
-            tail = file.read()
-    except OSError:
-        return False
+    """Whether eventcap wrote the file. Other tools share its layout, but not its fields and spacing."""
+    head, tail = _ends(path, 2**20)
     sections = set(re.findall(rb'\n "(.*?)": ', head + tail))
     fields = set(re.findall(rb'\n    "(.*?)": ', head.partition(b'\n "external_data": ')[0]))
     return (
@@ -54,24 +50,58 @@ def write_predictions(
     if durations is not None:
         closing["durations"] = dict(durations)
 
-    def chunks() -> Iterator[bytes]:
-        yield _OPENING
-        separator = b""
-        for video_id, events in pairs:
-            entries = [
-                {
-                    "sentence": each.sentence,
-                    "timestamp": [each.start, each.end],
-                    "confidence": each.confidence,
-                }
-                for each in events
-            ]
-            member = json_bytes({video_id: entries}, indent=1).removeprefix(b"{").removesuffix(b"\n}\n")
-            yield separator + member.replace(b"\n", b"\n ")
-            separator = b","
-        yield (b"\n }," if separator else b"},") + json_bytes(closing, indent=1).removeprefix(b"{")
+    def entry(event: Prediction) -> dict[str, Any]:
+        times = [event.start, event.end]
+        return {"sentence": event.sentence, "timestamp": times, "confidence": event.confidence}
 
-    publish(Path(path), chunks(), is_own_predictions, overwrite=overwrite)
+    results = _streamed_object((video_id, list(map(entry, events))) for video_id, events in pairs)
+    indented = (chunk.replace(b"\n", b"\n ") for chunk in results)
+    chunks = chain([_OPENING], indented, [b"," + json_bytes(closing, indent=1).removeprefix(b"{")])
+    publish(Path(path), chunks, is_own_predictions, overwrite=overwrite)
+
+
+def write_alignment(
+    videos: Iterable[tuple[str, Sequence[Prediction]]],
+    durations: Iterable[float],
+    path: Path,
+    overwrite: bool,
+) -> None:
+    """Write timed captions in the layout of ActivityNet's annotations, with their confidences."""
+
+    def entry(duration: float, events: Sequence[Prediction]) -> dict[str, Any]:
+        times = [[event.start, event.end] for event in events]
+        sentences, confidences = [each.sentence for each in events], [each.confidence for each in events]
+        return dict(zip(_ALIGNMENT_FIELDS, (duration, times, sentences, confidences), strict=True))
+
+    pairs = zip(videos, durations, strict=True)
+    chunks = _streamed_object((video_id, entry(duration, events)) for (video_id, events), duration in pairs)
+    publish(path, chain(chunks, [b"\n"]), is_own_alignment, overwrite=overwrite)
+
+
+def is_own_alignment(path: Path) -> bool:
+    """People's annotations share the layout, but have no confidences, or are spaced otherwise."""
+    head, tail = _ends(path, 2**24)
+    fields = [name.decode(errors="replace") for name in re.findall(rb'\n  "(.*?)": ', head)]
+    in_turn = len(fields) >= len(_ALIGNMENT_FIELDS) and all(map(str.__eq__, fields, cycle(_ALIGNMENT_FIELDS)))
+    return head.startswith(b'{\n "') and tail.endswith(b"]\n }\n}\n") and in_turn
+
+
+def _streamed_object(members: Iterable[tuple[str, Any]]) -> Iterator[bytes]:
+    """A JSON object with an indent of 1, one member at a time."""
+    before = b"{"
+    for name, value in members:
+        yield before + json_bytes({name: value}, indent=1).removeprefix(b"{").removesuffix(b"\n}\n")
+        before = b","
+    yield b"{}" if before == b"{" else b"\n}"
+
+
+def _ends(path: Path, size: int) -> tuple[bytes, bytes]:
+    """The first and the last `size` bytes of a file, which are empty if it cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        head = file.read(size)
+        file.seek(max(path.stat().st_size - size, 0))
+        return head, file.read()
+    return b"", b""
 
 
 def read_predictions(
@@ -85,9 +115,11 @@ def read_predictions(
     videos = read_whole(Path(path), request)
     if timed and (untimed := [video.id for video in videos if video.captions]):
         raise EventcapError(f"{path}: video {name_some(untimed)} has no 'timestamp' of [start, end].")
-    wordless = [video.id for video in videos if not all(event.captions for event in video.events)]
-    if wordless and any(event.captions for video in videos for event in video.events):
-        raise EventcapError(f"{path}: an event of video {wordless[0]} has no 'sentence', though others do.")
+    uncaptioned = [video.id for video in videos if not all(event.captions for event in video.events)]
+    if uncaptioned and any(event.captions for video in videos for event in video.events):
+        raise EventcapError(
+            f"{path}: an event of video {uncaptioned[0]} has no 'sentence', though others do."
+        )
     for video in videos:
         if any(len(each.captions) > 1 and " " not in "".join(each.captions) for each in video.events):
             raise EventcapError(

@@ -13,8 +13,8 @@ from eventcap.core.console import say, warn
 from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.refusals import refuse
-from eventcap.core.types import Annotations
-from eventcap.datasets.annotations.ambiguities import Ambiguous, unused_fields
+from eventcap.core.types import Annotations, AnyPath
+from eventcap.datasets.annotations.ambiguities import Ambiguous
 from eventcap.datasets.annotations.fields import Located, find_records
 from eventcap.datasets.annotations.layout import Layout, built_in_layouts, names_in, plain, read_layout
 from eventcap.datasets.annotations.names import SUBTITLE_SUFFIXES, split_language
@@ -33,6 +33,7 @@ from eventcap.datasets.ids import Spellings
 
 Format = Literal["activitynet", "youcook2", "msrvtt", "vatex", "tgif", "table"]
 Language = Literal["en", "zh"]
+Records = Iterable[Mapping[str, Any]]  # such as {"video": ..., "start": ..., "end": ..., "caption": ...}
 
 _RECORDS = Path("The records")  # what messages call an iterable, in place of a file
 
@@ -41,14 +42,22 @@ _RECORDS = Path("The records")  # what messages call an iterable, in place of a 
 class Request:
     """How the user asked for a file to be read."""
 
+    split: str | None = None
     format: Format | None = None
     language: Language | None = None
-    layout: Path | None = None
+    layout: AnyPath | None = None
     # `evaluate` has one --layout for all its files, and some may not need it.
     layout_is_optional: bool = False
     predictions: bool = False
     # Lists the videos that the file may describe. It is called only if a file's name could mean two.
     known_ids: Callable[[], Iterable[str]] = tuple
+
+    def __post_init__(self) -> None:
+        for flag, value, kind in (("--format", self.format, Format), ("--language", self.language, Language)):
+            if value not in (None, *get_args(kind)):
+                raise EventcapError(f"{flag} should be one of {', '.join(get_args(kind))}, not {value!r}.")
+        if self.format and self.layout:
+            raise EventcapError("Give either --format or --layout, not both.")
 
 
 def read_annotations(
@@ -61,8 +70,7 @@ def read_references(
     path: Path, split: str | None = None, split_flag: str = "--split", layout: Path | None = None
 ) -> list[RawVideo]:
     """Read a file to score against. Times, order and text stay exactly as annotated."""
-    whole = read_whole(path, Request(layout=layout, layout_is_optional=True))
-    videos = list(take_split(whole, path, split, split_flag, read_whole))
+    videos = read_whole(path, Request(split, layout=layout, layout_is_optional=True), split_flag)
     if untimed := [video.id for video in videos if video.untimed]:
         warn_untimed(path, untimed)
     unmeasured = [video for video in videos if video.events and video.duration is None]
@@ -85,36 +93,34 @@ def warn_untimed(source: object, video_ids: list[str]) -> None:
     warn(f"{source} has no times for {name_some(video_ids)}. Each is scored as a clip with several captions.")
 
 
-def read_videos(
-    source: Path | Iterable[Mapping[str, Any]],
-    split: str | None = None,
-    format: Format | None = None,
-    language: Language | None = None,
-    layout: Path | None = None,
-    split_flag: str = "--split",
-    known_ids: Callable[[], Iterable[str]] = tuple,
-) -> Iterator[RawVideo]:
+def read_videos(source: Path | Records, request: Request = Request()) -> Iterator[RawVideo]:
     """Yield the videos of a file, a folder or records. JSON Lines and records are streamed in flat memory.
 
     A video whose rows lie far apart in a stream comes in several pieces, which `merge_pieces` joins.
     """
-    for flag, value, kind in (("--format", format, Format), ("--language", language, Language)):
-        if value not in (None, *get_args(kind)):
-            raise EventcapError(f"{flag} should be one of {', '.join(get_args(kind))}, not {value!r}.")
-    if format and layout:
-        raise EventcapError("Give either --format or --layout, not both.")
     path = source if isinstance(source, Path) else _RECORDS
-    videos = _Reader(Request(format, language, layout, known_ids=known_ids)).read(source)
-    return take_split(videos, path, split, split_flag, read_whole)
+    return take_split(_Reader(request).read(source), path, request.split, "--split", _read_list)
 
 
-def read_whole(path: Path, request: Request = Request()) -> list[RawVideo]:
-    return _merged(_Reader(request).read(path), path, request)
+def read_whole(path: Path, request: Request = Request(), split_flag: str = "--split") -> list[RawVideo]:
+    """As `read_videos`, but each video comes in one piece. Predictions are read whatever their split."""
+    videos = _merged(_Reader(request).read(path), path, request)
+    if request.predictions:
+        return videos
+    return list(take_split(videos, path, request.split, split_flag, _read_list))
+
+
+def _read_list(path: Path) -> list[str]:
+    """The ids in a file that lists a split's videos."""
+    return list(dict.fromkeys(video.id for video in _Reader(Request()).read(path)))
 
 
 def read_content(content: bytes, name: str, video_id: str, request: Request = Request()) -> list[RawVideo]:
     """Read a file that is in memory, and may be empty. `video_id` is for records that name no video."""
-    return _merged(_Reader(request).read_content(content, Path(name), video_id), name, request)
+    reader, path = _Reader(request), Path(name)
+    return _merged(
+        reader.videos(path, content_batches(content, path, reader.layouts), video_id), name, request
+    )
 
 
 def _merged(pieces: Iterable[RawVideo], source: object, request: Request) -> list[RawVideo]:
@@ -130,42 +136,36 @@ class _Reader:
 
     def __init__(self, request: Request) -> None:
         self._request, self._said = request, set[str]()
-        self._own = read_layout(request.layout) if request.layout else None
+        self._users_layout = read_layout(Path(request.layout)) if request.layout else None
         built_in = built_in_layouts()
-        if self._own:
-            self._layouts = [self._own, *(built_in.values() if request.layout_is_optional else [])]
+        if self._users_layout:
+            self.layouts = [self._users_layout, *(built_in.values() if request.layout_is_optional else [])]
         elif request.format:
-            self._layouts = [built_in[request.format], *([built_in["ids"]] * (request.format == "table"))]
+            self.layouts = [built_in[request.format], *([built_in["ids"]] * (request.format == "table"))]
         else:
-            self._layouts = list(built_in.values())
+            self.layouts = list(built_in.values())
 
-    def read(self, source: Path | Iterable[Mapping[str, Any]]) -> Iterator[RawVideo]:
+    def read(self, source: Path | Records) -> Iterator[RawVideo]:
         if isinstance(source, Path):
             require_all_parts(source)
-        if not isinstance(source, Path):
-            videos, source = self._videos(_RECORDS, record_batches(source), None), _RECORDS
-        elif source.is_dir():
-            videos = self._folder(source)
+            videos = self._folder(source) if source.is_dir() else self._file(source, Path(source.name))
         else:
-            videos = self._videos(
-                source, file_batches(source, self._layouts), self._id_from(Path(source.name))
-            )
+            videos, source = self.videos(_RECORDS, record_batches(source), None), _RECORDS
         if (first := next(videos, None)) is None:
             raise EventcapError(f"{source}: it lists no videos.")
         yield from chain([first], videos)
 
-    def read_content(self, content: bytes, name: Path, video_id: str) -> Iterator[RawVideo]:
-        return self._videos(name, content_batches(content, name, self._layouts), video_id)
-
     def _folder(self, folder: Path) -> Iterator[RawVideo]:
         found_in: dict[str, Path] = {}
         for file in label_files(folder):
-            name = self._id_from(file.relative_to(folder))
-            videos = list(self._videos(file, file_batches(file, self._layouts), name, in_folder=True))
-            for video in videos or [RawVideo(name)]:
+            name = file.relative_to(folder)
+            for video in list(self._file(file, name, in_folder=True)) or [RawVideo(self._id_from(name))]:
                 if (other := found_in.setdefault(video.id, file)) != file:
                     raise EventcapError(f"{other} and {file} both describe {video.id}. Keep one of them.")
                 yield video
+
+    def _file(self, file: Path, name: Path, in_folder: bool = False) -> Iterator[RawVideo]:
+        return self.videos(file, file_batches(file, self.layouts), self._id_from(name), in_folder)
 
     def _id_from(self, name: Path) -> str:
         """A label file is named after its video, perhaps with yt-dlp's `.info` or the subtitles' language."""
@@ -178,16 +178,14 @@ class _Reader:
     def _known(self) -> Spellings:
         return Spellings(self._request.known_ids())
 
-    def _videos(
+    def videos(
         self, source: Path, batches: Iterable[Batch], file_id: str | None, in_folder: bool = False
     ) -> Iterator[RawVideo]:
         layout, last = None, list[RawVideo]()  # the last video of a batch may go on in the next
         for batch in batches:
             with naming(source):
                 layout = layout or batch.layout or self._choose_layout(batch.content, source)
-                videos = last + self._read_batch(
-                    batch, self._in_language(layout, batch.content), file_id, in_folder
-                )
+                videos = last + self._read_batch(batch, layout, file_id, in_folder)
                 if last and len(videos) > 1 and videos[0].id == videos[1].id:
                     videos[:2] = [merge_pieces(videos[:2], limited=not self._request.predictions)]
             yield from videos[:-1]
@@ -199,7 +197,7 @@ class _Reader:
             raise EventcapError("not a known annotation layout")
         sample = dict(islice(content.items(), 100)) if isinstance(content, dict) else content[:100]
         built_in = (each for each in built_in_layouts().values() if each.fits(sample))
-        if own := self._own:
+        if own := self._users_layout:
             absent = _absent(own, content)
             if not own.names():  # such as `fps: 30`, which adds to the layout that the file has
                 own = next(built_in).model_copy(update=own.model_dump(exclude_unset=True))
@@ -213,7 +211,7 @@ class _Reader:
             self._say_once(
                 f"{self._request.layout} does not fit {source}, so the built-in layouts are tried."
             )
-        return self._layouts[0] if self._request.format else next(built_in)
+        return self.layouts[0] if self._request.format else next(built_in)
 
     def _in_language(self, layout: Layout, content: Any) -> Layout:
         """Choose one language, where the layout has captions in several."""
@@ -236,6 +234,7 @@ class _Reader:
     def _read_batch(
         self, batch: Batch, layout: Layout, file_id: str | None, in_folder: bool
     ) -> list[RawVideo]:
+        layout = self._in_language(layout, batch.content)
         found = Located(find_records(batch.content, layout), layout, in_folder)
         try:
             videos = read_batch(batch, found, file_id, self._request.predictions)
@@ -243,8 +242,8 @@ class _Reader:
             raise ambiguity.with_advice(found) from None
         if found.only_starts:
             self._say_once("The events have starts and no ends, so each lasts until the next one starts.")
-        is_own_table = not (found.nested or found.keyed or layout.when or self._request.predictions)
-        if is_own_table and (unused := unused_fields(found)):
+        is_plain_table = not (found.nested or found.keyed or layout.when or self._request.predictions)
+        if is_plain_table and (unused := found.unused()):
             self._say_once(f"These columns are not used: {name_some(unused, 10)}.")
         return videos
 

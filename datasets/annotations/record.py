@@ -46,7 +46,7 @@ def with_ends(events: Sequence[Event], duration: float | None) -> tuple[Event, .
     if duration is None:  # the last event is given the mean length of the others
         duration = starts[-1] + ((starts[-1] - starts[0]) / (len(starts) - 1) if len(starts) > 1 else 1.0)
     ends = [*starts, max(duration, starts[-1])]
-    if any(event.end < math.inf for event in events):  # what is still open is each annotator's last event
+    if any(event.end < math.inf for event in events):  # only each annotator's last event is still open
         ends = ends[-1:] * len(ends)
     return tuple(
         replace(event, end=ends[bisect_right(starts, event.start)]) if event.end == math.inf else event
@@ -82,7 +82,7 @@ def merge_pieces(pieces: Sequence[RawVideo], limited: bool = True) -> RawVideo:
 
 
 def _agreed(pieces: Sequence[RawVideo], fact: str) -> Any:
-    """A fact about a video may stand in any of its rows, or in all."""
+    """The value that some or all of a video's rows give for a fact. Rows that disagree are refused."""
     agreed = None
     for piece in pieces:
         value = getattr(piece, fact)

@@ -17,6 +17,7 @@ from eventcap.datasets.annotations import tables
 from eventcap.datasets.annotations.cues import has_cues, read_cues
 from eventcap.datasets.annotations.layout import Layout
 from eventcap.datasets.annotations.names import SUBTITLE_SUFFIXES, refused_by_kind
+from eventcap.datasets.files import visible_files
 from eventcap.datasets.ids import VIDEO_EXTENSIONS
 
 _BATCH = 2_000  # records of a stream that are held at once
@@ -33,18 +34,14 @@ class Batch:
 
     content: Any
     rows_before: int = 0
-    decimal_mark: str = "."  # the usual one in this kind of file
-    layout: Layout | None = None  # the one whose pattern cut up the lines of text
+    decimal_mark: str = "."  # assumed where the file's own numbers don't show which mark it uses
+    layout: Layout | None = None  # for text without a header, the layout whose pattern read its lines
 
 
 def label_files(folder: Path) -> list[Path]:
     """The label files in a folder and its subfolders. The videos themselves may lie beside them."""
-    files = [
-        file
-        for file in sorted(filter(Path.is_file, folder.rglob("*")))
-        if not any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)
-        and not file.name.endswith(".live_chat.json")  # yt-dlp saves a stream's chat as if it were subtitles
-    ]
+    # yt-dlp saves a live stream's chat as if it were subtitles.
+    files = [file for file in visible_files(folder).values() if not file.name.endswith(".live_chat.json")]
     if others := [file.name for file in files if file.suffix.lower() not in _LABEL_FILES + VIDEO_EXTENSIONS]:
         say(f"Skipped {counted(len(others), 'file')} of other kinds in {folder}: {name_some(others)}.")
     return [file for file in files if file.suffix.lower() in _LABEL_FILES]
@@ -70,6 +67,7 @@ def file_batches(path: Path, layouts: list[Layout]) -> Iterable[Batch]:
 
 def content_batches(content: bytes, path: Path, layouts: list[Layout]) -> Iterable[Batch]:
     """As `file_batches`, for a file that is already in memory."""
+    # A header may name the fields of the user's layout, or VIA's `file_list`, in place of the usual ones.
     columns = {name for layout in layouts if layout.when is None for name in layout.names()} | {"file_list"}
     if path.suffix.lower() == ".parquet":
         return record_batches(_parquet_rows(io.BytesIO(content), path))

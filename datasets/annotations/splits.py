@@ -17,17 +17,17 @@ def take_split(
     path: Path,
     split: str | None,
     flag: str,
-    read: Callable[[Path], list[RawVideo]],
+    read: Callable[[Path], list[str]],
 ) -> Iterator[RawVideo]:
-    """Yield the videos of `split`, which messages call by its `flag`. `read` reads a list of videos."""
+    """Yield the videos of `split`, which messages call by its `flag`. `read` gives the ids in a list."""
     listing = split and (Path(split) if Path(split).is_file() else _list_beside(path, split))
-    listed = [video.id for video in read(listing)] if listing else []
+    listed = read(listing) if listing else []
     stems = set(map(loose_id, listed))
     beside = [name for name in ("train", "val", "test") if _list_beside(path, name)]
-    own, clips, taken = set[str](), set[str](), set[str]()
+    named, clips, taken = set[str](), set[str](), set[str]()
     unassigned, candidates = list[str](), list[RawVideo]()
     for video in videos:
-        own.add(name := _plain(video.split or ""))
+        named.add(name := _plain(video.split or ""))
         if beside and video.captions:
             clips.add(loose_id(video.id))
         if split is None:
@@ -40,14 +40,15 @@ def take_split(
         if listing and loose_id(video.id) in stems:
             candidates.append(video)
 
-    known = sorted(own - {""})
+    known = sorted(named - {""})
     if split is None:
+        # TGIF's one file holds the clips of every split, which only the lists beside it reveal.
         merged = known or [name for name in beside if clips and clips & _ids_beside(path, name, read)]
         if len(merged) > 1:
             fault = f"{path} holds the splits {name_some(merged)}, which would be mixed."
             refuse("merged-splits", fault, f"Choose one with {flag}.")
-    elif _plain(split) in own:
-        if torn := sorted(taken.intersection(unassigned)):  # a stream gives rows that lie far apart in pieces
+    elif _plain(split) in named:
+        if torn := sorted(taken.intersection(unassigned)):  # a streamed video may come in several pieces
             raise EventcapError(f"{path} gives no split in some rows of {name_some(torn)}. Give it in each.")
         if unassigned:
             warn(f"{path} gives no split for some videos, which are left out: {name_some(unassigned)}.")
@@ -65,11 +66,11 @@ def _plain(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().strip(". \t")
 
 
-def _ids_beside(path: Path, name: str, read: Callable[[Path], list[RawVideo]]) -> set[str]:
+def _ids_beside(path: Path, name: str, read: Callable[[Path], list[str]]) -> set[str]:
     """A train.txt beside the annotations may also be something else, and then it lists no videos."""
     with suppress(EventcapError):
         if (listing := _list_beside(path, name)) and listing != path:
-            return {loose_id(video.id) for video in read(listing)}
+            return set(map(loose_id, read(listing)))
     return set()
 
 

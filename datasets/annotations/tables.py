@@ -173,7 +173,7 @@ def _quoted_rows(text: str, delimiter: str, first_line: int) -> Iterator[tuple[i
 
 
 def _swallows_a_row(cells: list[str], delimiter: str) -> bool:
-    """Whether a later line of some cell is cut up like a row. In prose, a space follows a comma."""
+    """Whether a cell of several lines holds what looks like a row: delimiters with no space after them."""
     cut = re.compile(rf"{re.escape(delimiter)}(?! |$)")
     later_lines = ((place, line) for place, cell in enumerate(cells) for line in cell.split("\n")[1:])
     return any(len(cut.findall(line)) >= max(place, 1) for place, line in later_lines)

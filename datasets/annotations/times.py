@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -22,13 +23,9 @@ _SPAN = re.compile(r"([\d:.,]+) ?(?:-|–|-->|to) ?([\d:.,]+)|[\[(]([\d.]+), ?([
 
 def _read_number(value: object, what: str) -> float:
     """A finite number, which may be written as a string."""
-    try:
-        if isinstance(value, _NUMBER_TYPES) and not isinstance(value, bool):
-            number = float(value)
-            if math.isfinite(number):
-                return number
-    except (ValueError, OverflowError):
-        pass
+    with suppress(ValueError, OverflowError):
+        if isinstance(value, _NUMBER_TYPES) and not isinstance(value, bool) and math.isfinite(float(value)):
+            return float(value)
     raise EventcapError(f"{what} should be a number of seconds, not {value!r:.60}")
 
 

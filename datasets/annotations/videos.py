@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -49,7 +50,7 @@ def _read_records(batch: Batch, found: Located, file_id: str | None, predictions
     if found.videos.sources.get("id", "_file") == "_file":
         facts["id"] = [file_id] * len(blank)
     if predictions and not found.only_starts and "fps" not in found.videos.sources:
-        facts |= {"duration": blank, "split": blank}  # scoring goes by those of the references
+        facts |= {"duration": blank, "split": blank}  # scoring takes both from the references
     mark = find_decimal_mark((*cells.start, *cells.end, *facts["duration"]), batch.decimal_mark)
     reader = _EventReader(found.layout, sources, mark)
     has_room_for_times = "times" in sources or "start" in sources
@@ -65,23 +66,23 @@ def _read_records(batch: Batch, found: Located, file_id: str | None, predictions
         video_id, where = _identify(record, name, batch.rows_before + number)
         events: list[Event] = []
         confidences: list[float] = []
-        timeless: list[str] = []
+        untimed: list[str] = []
         for values in own_values:
             if "_line" in record and not values.caption and _SUMMARY.fullmatch(video_id):
                 raise EventcapError(f"line {record['_line']} is a row of totals, not a video. Delete it")
             timed, captions = reader.read(values, fps, where)
             events += timed
-            timeless += captions if "_line" not in record or values.caption else ()
+            untimed += captions if "_line" not in record or values.caption else ()
             if predictions:
                 confidences += [_read_confidence(values.confidence, where)] * len(timed)
-        if timeless and (events or needs_times):
-            raise _unequal(where, len(events), len(events) + len(timeless))
+        if untimed and (events or needs_times):
+            raise _unequal(where, len(events), len(events) + len(untimed))
         yield RawVideo(
             video_id,
             reader.duration(duration, where),
             with_ends(events, math.inf) if len(events) > 1 else tuple(events),
-            tuple(timeless) if timeless or (clips and not events) else None,
-            bool(timeless) and not clips,
+            tuple(untimed) if untimed or (clips and not events) else None,
+            bool(untimed) and not clips,
             str(split).strip() if is_filled(split) else None,
             by_model in (True, "true", "True", "TRUE"),
             tuple(confidences),
@@ -163,9 +164,8 @@ class _EventReader:
         for span in times if parallel else [times]:
             if not isinstance(span, LISTS) or len(span) != 2:
                 raise EventcapError(f"a timestamp of {where} should be [start, end], not {span!r:.60}")
-            spans.append(
-                (self._seconds(span[0], "times", fps, where), self._seconds(span[1], "times", fps, where))
-            )
+            start, end = (self._seconds(time, "times", fps, where) for time in span)
+            spans.append((start, end))
         return spans, parallel
 
     def _starts(self, values: _Values, fps: Any, where: str) -> tuple[list[tuple[float, float]], bool]:
@@ -184,9 +184,8 @@ class _EventReader:
 
     def _seconds(self, value: Any, field: str, fps: Any, where: str) -> float:
         unit = self._units[field]
-        time = read_seconds(
-            value, f"a time in {where}" if field == "times" else f"the {field} in {where}", self._mark
-        )
+        what = "a time" if field == "times" else f"the {field}"
+        time = read_seconds(value, f"{what} in {where}", self._mark)
         if unit == "seconds" or ":" in str(value):
             return time
         if unit == "milliseconds":
@@ -207,15 +206,12 @@ def _unequal(where: str, spans: int, captions: int) -> EventcapError:
 
 
 def _read_confidence(value: Any, where: str) -> float:
-    try:
-        confidence = (
-            float(value.replace(",", ".") if isinstance(value, str) else value) if is_filled(value) else 1.0
-        )
-    except (TypeError, ValueError, OverflowError):
-        confidence = math.nan
-    if math.isnan(confidence):
-        raise EventcapError(f"a confidence in {where} should be a number, not {value!r:.60}")
-    return confidence
+    if not is_filled(value):
+        return 1.0
+    with suppress(TypeError, ValueError, OverflowError):
+        if not math.isnan(confidence := float(value.replace(",", ".") if isinstance(value, str) else value)):
+            return confidence
+    raise EventcapError(f"a confidence in {where} should be a number, not {value!r:.60}")
 
 
 def _as_list(value: Any) -> Any:
@@ -224,10 +220,6 @@ def _as_list(value: Any) -> Any:
 
 def _unit_in(name: str) -> str:
     """The unit that a field's name states, as start_ms and stop_frame do."""
-    return (
-        "milliseconds"
-        if _MILLISECONDS.search(plain(name))
-        else "frames"
-        if "frame" in plain(name)
-        else "seconds"
-    )
+    if _MILLISECONDS.search(plain(name)):
+        return "milliseconds"
+    return "frames" if "frame" in plain(name) else "seconds"

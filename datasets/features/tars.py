@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from eventcap.core.errors import EventcapError, counted
-from eventcap.datasets.tars import Member, group_texts, list_members, read_duration
+from eventcap.datasets.tar_text import read_duration
+from eventcap.datasets.tars import Member, group_texts, list_members
 
 
 class NpyTars:

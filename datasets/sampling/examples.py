@@ -73,7 +73,7 @@ class Examples:
         captions = [
             (number, event.captions[choice])
             for number, event in enumerate(video.events)
-            for choice in _shuffled(len(event.captions), draw.rng)[:captions_an_event]
+            for choice in draw.rng.permutation(len(event.captions))[:captions_an_event]
         ]
         return self._example(video, features, captions, draw.rng if place is None else None, may_be_empty)
 
@@ -115,7 +115,7 @@ class Examples:
         rng: Generator | None,
         may_be_empty: bool = False,
     ) -> Example:
-        """`rng` places a long video's window. A stitched video needs none, and its times are not seconds."""
+        """`rng` places a long video's window. It is None for a stitched video, which is read whole."""
         size = window_rows(self.window, len(features), video.duration)
         if rng and size < len(features) and not video.clip:
             wanted = [] if may_be_empty else [event for event, _ in captions] or range(len(video.events))
@@ -160,11 +160,6 @@ def _random_window(
     )
     numbers = {number: place for place, number in enumerate(kept)}
     return Video(video.id, end - start, events), features[first : first + size], numbers
-
-
-def _shuffled(count: int, rng: Generator) -> list[int]:
-    """`rng.permutation(count)`, without its cost for the usual single caption, where it draws nothing."""
-    return [0] if count == 1 else rng.permutation(count).tolist()
 
 
 def _shares(video: Video, rows: int) -> list[tuple[float, float]]:

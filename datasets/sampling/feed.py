@@ -67,5 +67,5 @@ class Feed:
         for each in coming:
             if each not in asked:
                 _, source = self._streams[self._order.batch_type(each)]
-                self._sources[source].shards.prefetch(self._order.videos(each, rows))
+                self._sources[source].shards.prefetch(draw.video for draw in self._order.draws(each, rows))
         self._prefetched[rows] = step, {each for each in (*asked, *coming) if each > step}

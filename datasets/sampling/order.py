@@ -60,19 +60,11 @@ class Order:
     def draws(self, step: int, rows: range) -> list[Draw]:
         """The given rows of a step's global batch. Steps count from 0."""
         kind, seed = self.batch_type(step), self._seed
+        first = int(self._earlier_of_type[step]) * self._batch_size  # in the type's endless run of epochs
         return [
             Draw(*self._row(kind, position), np.random.default_rng([seed, _Purpose.ROW, kind, position]))
-            for position in self._positions(step, rows)
+            for position in (first + row for row in rows)
         ]
-
-    def videos(self, step: int, rows: range) -> list[int]:
-        """The videos of `draws`, without the cost of their random generators."""
-        return [self._row(self.batch_type(step), position)[0] for position in self._positions(step, rows)]
-
-    def _positions(self, step: int, rows: range) -> list[int]:
-        """Where the rows lie in the endless run of epochs of the step's type."""
-        first = int(self._earlier_of_type[step]) * self._batch_size
-        return [first + row for row in rows]
 
     def _row(self, kind: int, position: int) -> tuple[int, int]:
         """The video at a position, and which of that video's rows it is."""

@@ -6,14 +6,12 @@ mapped into memory and never parsed, so opening shards takes the same time howev
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self, overload
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-
-from eventcap.core.files import json_bytes
 
 
 class Extent(NamedTuple):
@@ -53,10 +51,6 @@ RECORD = np.dtype(
 )
 
 
-def index_line(annotations: dict[str, Any], sample: Extent) -> bytes:
-    return json_bytes(annotations | sample._asdict())
-
-
 def describe(annotations: dict[str, Any], sample: Extent, line: bytes, offset: int) -> Entry:
     """The entry of a video whose `line` starts at `offset` in the index."""
     references = annotations["references"]
@@ -73,7 +67,7 @@ def describe(annotations: dict[str, Any], sample: Extent, line: bytes, offset: i
     )
 
 
-class Entries(Sequence[Entry]):
+class Entries:
     """The table. `entries[i]` is one video's entry, and the properties are arrays over all videos."""
 
     def __init__(self, records: NDArray[Any], ids: NDArray[np.uint8]) -> None:
@@ -83,10 +77,14 @@ class Entries(Sequence[Entry]):
             raise ValueError("the ids do not fit the records")
 
     @classmethod
-    def of(cls, entries: Sequence[Entry]) -> Self:
-        ids = [entry.id.encode(errors="surrogatepass") for entry in entries]
-        records = [(len(name), *entry[1:]) for name, entry in zip(ids, entries, strict=True)]
-        return cls(np.array(records, RECORD), np.frombuffer(b"".join(ids), np.uint8))
+    def of(cls, entries: Iterable[Entry]) -> Self:
+        ids = bytearray()
+
+        def record(entry: Entry) -> tuple[Any, ...]:
+            ids.extend(name := entry.id.encode(errors="surrogatepass"))
+            return len(name), *entry[1:]
+
+        return cls(np.fromiter(map(record, entries), RECORD), np.frombuffer(ids, np.uint8))
 
     @classmethod
     def joined(cls, tables: Sequence[Self]) -> Self:
@@ -131,15 +129,9 @@ class Entries(Sequence[Entry]):
     def __len__(self) -> int:
         return len(self.records)
 
-    @overload
-    def __getitem__(self, index: int) -> Entry: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Entry]: ...
-    def __getitem__(self, index: int | slice) -> Entry | list[Entry]:
-        chosen = range(len(self))[index]
-        if isinstance(chosen, range):
-            return [self[each] for each in chosen]
-        _, events, captions, clip, untimed, duration, line, sample = self.records.item(chosen)
-        return Entry(
-            self.id(chosen), events, captions, clip, untimed, duration, Extent(*line), Extent(*sample)
-        )
+    def __iter__(self) -> Iterator[Entry]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Entry:
+        _, *facts, line, sample = self.records.item(index)
+        return Entry._make((self.id(index % len(self)), *facts, Extent(*line), Extent(*sample)))

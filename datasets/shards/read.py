@@ -13,16 +13,17 @@ from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, Self
+from urllib.parse import unquote
 
 import numpy as np
 
 from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, counted
+from eventcap.core.locations import Location
 from eventcap.core.types import Annotations, AnyPath, FeatureSpace
 from eventcap.datasets.frames import Features
 from eventcap.datasets.ids import Spellings
 from eventcap.datasets.shards.index import Entries, Entry, Extent, describe
-from eventcap.datasets.shards.locations import open_folder
 from eventcap.datasets.shards.manifest import MANIFEST_FILE, Manifest, read_manifest
 from eventcap.datasets.shards.prefetch import Prefetched
 from eventcap.datasets.shards.samples import (
@@ -34,15 +35,14 @@ from eventcap.datasets.shards.samples import (
 )
 from eventcap.datasets.shards.storage import DamagedFile, Folder, LocalFolder, StoredFile
 from eventcap.datasets.shards.summary import Summary
-from eventcap.datasets.speech.features import NO_FEATURES, hear, with_speech
+from eventcap.datasets.speech.features import NO_FEATURES, append_speech, with_speech
 from eventcap.datasets.text import CaptionCounts
 
 # An index up to this size is checked whole on opening, and downloaded if it is remote. A larger one would
 # make every start slow, so its lines are checked as they are read, and remote annotations come with the
 # features, from the same request.
 _SMALL_INDEX_BYTES = 32 * 2**20
-_FEW_VIDEOS = 1000  # whose samples are a smaller download than a large index
-_ENTRIES_PACKED_AT_ONCE = 10_000
+_FEW_VIDEOS = 1000  # up to this many samples are a smaller download than a large index
 
 
 class _Place(NamedTuple):
@@ -51,7 +51,7 @@ class _Place(NamedTuple):
     folder: Folder
     shard: StoredFile
     index_file: StoredFile
-    index_is_near: bool  # on this machine, where reading a line of it costs no request
+    index_is_local: bool  # the index is on disk or in the cache, so reading a line costs no request
 
 
 class Shards:
@@ -69,7 +69,7 @@ class Shards:
         self.is_remote = not all(isinstance(folder, LocalFolder) for folder in folders)
         self.manifests = [read_manifest(folder) for folder in folders]
         self.stored_space: FeatureSpace = self.manifests[0].feature_space
-        # The space of what `features` returns. Shards of speech alone have nothing else to give.
+        # The space of what `features` returns. Shards without features always give their speech.
         self.feature_space = self.stored_space if self.stored_space.width else with_speech(self.stored_space)
         self._places: list[_Place] = []  # for each shard
         self._prefetched = Prefetched()
@@ -83,7 +83,7 @@ class Shards:
         self.shard_of = np.repeat(np.arange(len(videos), dtype=np.int32), videos)  # for each video
         digests = "".join(place.shard.sha256 for place in self._places)
         self.checksum = hashlib.sha256(digests.encode()).hexdigest()[:16]
-        # Reading a video checks the stated width. At a URL that may fetch a whole shard, so there we wait.
+        # Reading a video checks the stated width. At a URL, that could download a whole shard.
         for folder, first in zip(folders, np.cumsum([0, *map(len, tables)]).tolist(), strict=False):
             if isinstance(folder, LocalFolder):
                 with suppress(DamagedFile):  # a damaged video stops only the work that needs it
@@ -142,7 +142,7 @@ class Shards:
 
     @cached_property
     def summary(self) -> Summary | None:
-        """The stored summary of a single folder. Shards of format 1 have none."""
+        """The stored summary, if this is a single folder and its manifest lists one."""
         if len(self.manifests) > 1 or not (file := self.manifests[0].summary):
             return None
         folder = self._folders[0]
@@ -162,11 +162,12 @@ class Shards:
             self._prefetched.ask(video, partial(place.folder.start_reading, place.shard, offset, size))
 
     def features(self, index: int) -> Features:
-        """What a network trains on. A narrated video's speech is its target, so that video sounds silent."""
+        """What a network trains on. A narrated video's speech is its target, so it is left out."""
         if not self.feature_space.uses_speech:
             return self.stored_features(index)
         first = self.references(index)[0]
-        return hear(self.stored_features(index), () if first.narrated else first.speech, first.video.duration)
+        speech = () if first.narrated else first.speech
+        return append_speech(self.stored_features(index), speech, first.video.duration)
 
     def stored_features(self, index: int) -> Features:
         features = decode_features(self._sample(index, last_use=True))
@@ -178,7 +179,7 @@ class Shards:
         return features
 
     def references(self, index: int) -> list[Reference]:
-        if self._places[self.shard_of[index]].index_is_near:
+        if self._places[self.shard_of[index]].index_is_local:
             [references] = self._from_index([index])
             return references
         self._latest = index, self._sample(index, last_use=False)
@@ -186,7 +187,7 @@ class Shards:
 
     def all_references(self, videos: Sequence[int] | None = None) -> Iterator[list[Reference]]:
         """The references of these videos, or of all, in one pass over the index."""
-        if videos is None or len(videos) > _FEW_VIDEOS or all(place.index_is_near for place in self._places):
+        if videos is None or len(videos) > _FEW_VIDEOS or all(place.index_is_local for place in self._places):
             return self._from_index(range(len(self)) if videos is None else videos)
         self.prefetch(videos)
         return (decode_references(annotations_in(self._sample(video, last_use=True))) for video in videos)
@@ -210,10 +211,8 @@ class Shards:
         [manifest], [folder] = self.manifests, self._folders
         files, repairs, skipped = set[int](), Counter[str](), set(manifest.skipped)
         for index, (entry, references) in enumerate(zip(self.entries, self.all_references(), strict=True)):
-            if entry.features.offset == 0:
-                self.stored_features(
-                    index
-                )  # a shard's first video shows its width, and that it is the right shard
+            if entry.features.offset == 0:  # reading a shard's first video checks its width and its place
+                self.stored_features(index)
             if entry.id in skipped:
                 raise _altered(folder, f"it lists video {entry.id} as skipped, and the index has it")
             repairs["videos_untimed"] += entry.untimed
@@ -242,11 +241,17 @@ class Shards:
         for file in manifest.indexes if whole else ():
             with folder.open(file) as lines:
                 folder.check_digest(file, hashlib.file_digest(lines, "sha256").hexdigest())  # type: ignore[call-overload]
-        entries = _map_table(folder, manifest.table, manifest.videos) if manifest.table else None
-        entries = entries or _parse_index(folder, manifest.indexes[0])
+        if manifest.table:
+            entries = _map_table(folder, manifest.table, manifest.videos)
+        else:  # the table only saves time, since the index holds the same facts
+            try:
+                entries = Entries.of(_entries_in_index(folder, manifest.indexes[0]))
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+                raise folder.damaged(manifest.indexes[0].name, "malformed") from None
         _check_against_table(folder, manifest, entries)
-        near = whole or isinstance(folder, LocalFolder)
-        self._places += [_Place(folder, each, manifest.indexes[each.index], near) for each in manifest.shards]
+        is_local = whole or isinstance(folder, LocalFolder)
+        for shard in manifest.shards:
+            self._places.append(_Place(folder, shard, manifest.indexes[shard.index], is_local))
         return entries
 
     def _sample(self, index: int, last_use: bool) -> bytes:
@@ -270,6 +275,22 @@ class Shards:
                     yield decode_references(line)
 
 
+def open_folder(place: AnyPath) -> Folder:
+    """A folder on disk or at a URL."""
+    location = Location(place)
+    if not location.is_url or (location.url.scheme == "file" and not location.url.netloc):
+        if not (path := Path(unquote(location.url.path) if location.is_url else location)).exists():
+            raise EventcapError(f"The shards {path} do not exist. `eventcap prepare` makes them.")
+        return LocalFolder(path)
+    if location.url.scheme not in ("http", "https", "s3") or not location.url.hostname:
+        raise EventcapError(
+            f"Cannot read {location}: a URL should start with http://HOST, https://HOST or s3://BUCKET."
+        )
+    from eventcap.datasets.shards.remote import HttpFolder, S3Folder  # aiohttp is slow to import
+
+    return S3Folder(location) if location.url.scheme == "s3" else HttpFolder(location)
+
+
 def _map_table(folder: Folder, file: StoredFile, videos: int) -> Entries:
     """Map the table into memory, where all ranks and workers of a node share one copy of it."""
     with folder.open(file) as opened:
@@ -281,21 +302,13 @@ def _map_table(folder: Folder, file: StoredFile, videos: int) -> Entries:
         raise _altered(folder, "its counts of videos are not the index's") from None
 
 
-def _parse_index(folder: Folder, file: StoredFile) -> Entries:
-    """Build the table that shards of format 1 lack."""
-    packed, entries, offset = [], [], 0
-    try:
-        with folder.open(file) as lines:
-            for line in lines:
-                video = json.loads(line)
-                entries.append(describe(video, Extent(*map(video.get, Extent._fields)), line, offset))
-                offset += len(line)
-                if len(entries) == _ENTRIES_PACKED_AT_ONCE:
-                    packed.append(Entries.of(entries))
-                    entries = []
-        return Entries.joined([*packed, Entries.of(entries)])
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
-        raise folder.damaged(file.name, f"malformed at or before byte {offset:,}") from None
+def _entries_in_index(folder: Folder, file: StoredFile) -> Iterator[Entry]:
+    offset = 0
+    with folder.open(file) as lines:
+        for line in lines:
+            video = json.loads(line)
+            yield describe(video, Extent(*map(video.get, Extent._fields)), line, offset)
+            offset += len(line)
 
 
 def _check_against_table(folder: Folder, manifest: Manifest, entries: Entries) -> None:

@@ -31,9 +31,9 @@ from eventcap.datasets.shards.storage import CHUNK_BYTES, Folder, Receiver, Stor
 Result = TypeVar("Result")
 
 # How many seconds to go on retrying. A server that has never answered is probably mistyped, and gets fewer.
-_PATIENCE_AT_FIRST, _PATIENCE = 5.0, 60.0
+_RETRY_AT_FIRST, _RETRY = 5.0, 60.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
-_LONGEST_SILENCE = 20.0
+_TIMEOUT = 20.0  # seconds without an answer
 _REQUESTS_AT_ONCE = 32  # for each process; at 30 ms a request they bring 1,000 videos a second
 
 _UNCOMPRESSED = {"Accept-Encoding": "identity"}  # compression would change sizes and offsets
@@ -65,7 +65,7 @@ class _Transfer(io.RawIOBase):
             raise _ReceiverFailed from error
         self.position += len(wanted)
         if len(wanted) < len(fresh):
-            raise EOFError  # a server may send without end
+            raise EOFError  # stop a server that sends more than was asked for
         return len(content)
 
 
@@ -75,7 +75,7 @@ class _RemoteFolder(Folder):
         self._has_answered = False
 
     def size(self, name: str) -> int | None:
-        return self._patiently(name, partial(self._ask_size, name))
+        return self._with_retries(name, partial(self._ask_size, name))
 
     def stream(self, name: str, receive: Receiver, size: int | None = None) -> None:
         self._transfer(name, _Transfer(receive, 0, size), whole=True)
@@ -92,7 +92,7 @@ class _RemoteFolder(Folder):
         filesystem = self._client()
 
         async def in_turn() -> bytes:
-            async with _turns(filesystem.loop):
+            async with _request_limit(filesystem.loop):
                 return await self._ask_range(filesystem, file.name, offset, size)
 
         return asyncio.run_coroutine_threadsafe(in_turn(), filesystem.loop)
@@ -130,16 +130,16 @@ class _RemoteFolder(Folder):
             return transfer.end is not None and before < transfer.position < transfer.end
 
         try:
-            while self._patiently(name, advance):
+            while self._with_retries(name, advance):
                 pass
         except FileNotFoundError:
             raise self.damaged(name, "missing") from None
         except _ReceiverFailed as failure:
             raise failure.__cause__ or failure from None
 
-    def _patiently(self, name: str, attempt: Callable[[], Result]) -> Result:
-        patience = _PATIENCE if self._has_answered else _PATIENCE_AT_FIRST
-        deadline, pause = time.monotonic() + patience, _FIRST_PAUSE
+    def _with_retries(self, name: str, attempt: Callable[[], Result]) -> Result:
+        seconds = _RETRY if self._has_answered else _RETRY_AT_FIRST
+        deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
         while True:
             try:
                 result = attempt()
@@ -203,7 +203,7 @@ class HttpFolder(_RemoteFolder):
     def _ask_size(self, name: str) -> int | None:
         try:
             return self._client().info(self._address(name))["size"]
-        except FileNotFoundError as error:  # fsspec's word for every failure here
+        except FileNotFoundError as error:  # fsspec raises this whatever the cause
             cause = error.__cause__
             if cause is None or getattr(cause, "status", None) == HTTPStatus.NOT_FOUND:
                 raise
@@ -260,7 +260,7 @@ class S3Folder(_RemoteFolder):
 
 
 @cache
-def _turns(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+def _request_limit(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
     """Limits the background requests of a process, which all run on fsspec's event loop."""
     return asyncio.Semaphore(_REQUESTS_AT_ONCE)
 
@@ -271,7 +271,7 @@ def _filesystem(protocol: str, process: int, proxy: str | None = None) -> Any:
     if protocol == "s3":  # botocore has its own time-outs, and reads http_proxy itself
         pool = {"max_pool_connections": _REQUESTS_AT_ONCE}
         return fsspec.filesystem("s3", skip_instance_cache=True, config_kwargs=pool)
-    timeout = aiohttp.ClientTimeout(connect=_LONGEST_SILENCE, sock_read=_LONGEST_SILENCE)
+    timeout = aiohttp.ClientTimeout(connect=_TIMEOUT, sock_read=_TIMEOUT)
     configured = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
     client = {"timeout": timeout, "requote_redirect_url": False} | configured
     return fsspec.filesystem(
@@ -281,11 +281,9 @@ def _filesystem(protocol: str, process: int, proxy: str | None = None) -> Any:
 
 def _is_temporary(error: Exception) -> bool:
     if isinstance(error, aiohttp.ClientResponseError):
-        return error.status >= 500 or error.status in (
-            HTTPStatus.REQUEST_TIMEOUT,
-            HTTPStatus.TOO_MANY_REQUESTS,
-        )
-    if "Credentials" in type(error).__name__:  # botocore's errors, and it may not be installed
+        busy = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+        return error.status >= 500 or error.status in busy
+    if "Credentials" in type(error).__name__:  # matched by name, since botocore may not be installed
         return False
     return not isinstance(error, PermissionError | ValueError | aiohttp.ClientSSLError)
 

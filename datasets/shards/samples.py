@@ -73,7 +73,8 @@ def decode_references(content: bytes) -> list[Reference]:
 
 
 def encode_features(features: Features) -> bytes:
-    return _header(features.shape) + features.astype("<f2", copy=False).tobytes()
+    np.save(stream := io.BytesIO(), np.ascontiguousarray(features, "<f2"))
+    return stream.getvalue()
 
 
 def annotations_in(sample: bytes) -> bytes:
@@ -89,14 +90,6 @@ def decode_features(sample: bytes) -> Features:
     start = 10 + int.from_bytes(content[8:10], "little")  # after the magic string and the header
     rows, width = _shape(bytes(content[:start]))
     return np.frombuffer(content, "<f2", rows * width, start).reshape(rows, width).copy()
-
-
-@lru_cache(maxsize=4096)
-def _header(shape: tuple[int, ...]) -> bytes:
-    """The header that np.save gives float16 of this shape."""
-    facts = {"descr": "<f2", "fortran_order": False, "shape": shape}
-    np.lib.format.write_array_header_1_0(stream := io.BytesIO(), facts)
-    return stream.getvalue()
 
 
 @lru_cache(maxsize=4096)

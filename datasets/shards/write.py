@@ -1,6 +1,6 @@
 """Writing one part's samples to WebDataset tars as they come. `join` makes a folder of shards from the parts.
 
-Each finished shard is noted in the part's journal, so a part that is killed loses only the shard in hand.
+Each finished shard is noted in the part's journal, so a part that is killed loses only its unfinished shard.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ from eventcap.core.migrations import current_version, migrated
 from eventcap.core.settings import Settings
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.frames import Features
-from eventcap.datasets.shards.index import Entries, Extent, describe, index_line
+from eventcap.datasets.shards.index import Entries, Extent, describe
 from eventcap.datasets.shards.manifest import INDEX_FILE, Shard
 from eventcap.datasets.shards.samples import Reference, encode_features, encode_references
 from eventcap.datasets.shards.summary import Summary
@@ -59,7 +59,7 @@ class ShardWriter:
     def __init__(self, folder: Path, most_videos: int) -> None:
         self._folder, self._most_videos = folder, most_videos
         self.videos_done = self._index_size = 0
-        for written, _ in islice(written_shards(folder), Journal(folder).records):  # a kill may have cut one
+        for written, _ in islice(written_shards(folder), Journal(folder).records):  # its whole records
             self.videos_done, self._index_size = self.videos_done + written.shard.videos, written.index_size
 
     def write(self, samples: Iterator[Sample], first_key: int, key_step: int) -> None:
@@ -83,7 +83,7 @@ class ShardWriter:
         starts: list[int] = []
         annotations: list[dict[str, Any]] = []
         repairs: Counter[str] = Counter()
-        filled = 0  # by features alone, so that the order of training cannot depend on timestamps
+        filled = 0  # only features count, so that other labels give the same shards and order of training
         with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
             for sample in samples:
                 # Keys are numbers because WebDataset splits a key at its first dot. The id is in the JSON.
@@ -104,7 +104,8 @@ class ShardWriter:
             for video, (start, end) in zip(annotations, pairwise([*starts, size]), strict=True):
                 digest.update(content := tar.read(end - start))
                 extent = Extent(start, end - start, zlib.crc32(content))
-                entries.append(describe(video, extent, line := index_line(video, extent), self._index_size))
+                line = json_bytes(video | extent._asdict())
+                entries.append(describe(video, extent, line, self._index_size))
                 self._index_size += index.write(line)
             index.flush()
             for each in (tar, index):  # the journal must never get ahead of the files that it describes

@@ -1,7 +1,7 @@
 """Speech as further columns of a video's features, which is how a detector uses speech.
 
 A phrase becomes a random projection of its bag of words (feature hashing), laid on the rows during which it
-is spoken. That needs no weights, so shards store only text, and a model needs no download to hear.
+is spoken. That needs no weights, so shards store only text, and a model needs no download.
 Trained models depend on these exact numbers: a different encoding needs a new name in `with_speech`.
 """
 
@@ -26,7 +26,7 @@ _MOST_BLANK_ROWS = 20_000
 
 
 def with_speech(space: FeatureSpace) -> FeatureSpace:
-    """The feature space of what `hear` returns."""
+    """The feature space of what `append_speech` returns."""
     if space.uses_speech:
         return space
     return replace(space, name=space.name + _SUFFIX, width=space.width + SPEECH_WIDTH, uses_speech=True)
@@ -46,17 +46,17 @@ def blank_rows(duration: float, width: int = 0) -> Features:
     return np.zeros((min(max(math.ceil(duration), 1), _MOST_BLANK_ROWS), width), np.float16)
 
 
-def hear(features: Features, speech: Speech, duration: float) -> Features:
+def append_speech(features: Features, speech: Speech, duration: float) -> Features:
     """The features, (rows, width), followed by the speech's columns. These are 0 where nobody speaks."""
-    heard = np.zeros((len(features), SPEECH_WIDTH), np.float32)
+    columns = np.zeros((len(features), SPEECH_WIDTH), np.float32)
     for phrase in speech:
         if phrase.start < duration and phrase.end >= 0 and (words := tokenize(phrase.sentence)):
             first, last = to_span(phrase.start, phrase.end, duration, len(features))
-            heard[first:last, :-2] += np.sum([_code(word) for word in words], axis=0) / math.sqrt(len(words))
-            heard[first:last, -2] += 1
-            heard[first, -1] = 1
-    heard[:, :-1] /= np.maximum(heard[:, -2:-1], 1)  # a row with several phrases gets their mean
-    return np.concatenate([features, heard.astype(np.float16)], axis=1)
+            columns[first:last, :-2] += np.sum(list(map(_code, words)), axis=0) / math.sqrt(len(words))
+            columns[first:last, -2] += 1
+            columns[first, -1] = 1
+    columns[:, :-1] /= np.maximum(columns[:, -2:-1], 1)  # a row with several phrases gets their mean
+    return np.concatenate([features, columns.astype(np.float16)], axis=1)
 
 
 @lru_cache(maxsize=2**15)

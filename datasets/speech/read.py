@@ -26,20 +26,21 @@ from eventcap.datasets.annotations.sources import JSON_LINES, naming
 from eventcap.datasets.annotations.times import read_seconds
 from eventcap.datasets.features.files import scan_hdf5
 from eventcap.datasets.features.write import Transcript, is_extracted
+from eventcap.datasets.files import visible_files
 from eventcap.datasets.ids import match_ids
 from eventcap.datasets.speech.cleaning import cleaned
 from eventcap.datasets.speech.phrases import Speech, StoredPhrase, as_speech, as_stored
 
-# Whisper writes each transcript in several formats. Of the files with one name, the first kind here is read.
+# Whisper writes each transcript in several formats. Of files with one name, the first kind here wins.
 _SUFFIXES = (".json", ".json3", *SUBTITLE_SUFFIXES, ".tsv")
 _TABLE_SUFFIXES = (".tsv", ".csv", ".jsonl", ".xlsx", ".parquet")
-_NO_TRANSCRIPT = re.compile(r"(^|/)\.|\.(info|live_chat)\.json$")  # hidden files, and yt-dlp's other ones
+_NO_TRANSCRIPT = (".info.json", ".live_chat.json")  # yt-dlp saves these beside the subtitles
 _ID_IN_BRACKETS = re.compile(r".*\[([^\[\]/]+)\]")  # yt-dlp names a file "Title [id]"
 # The key of the phrases in the JSON of Whisper, transformers' pipeline, whisper.cpp and YouTube (json3).
 _PHRASE_LISTS = ("segments", "chunks", "transcription", "events")
 _LAYOUTS = 'Give {"VIDEO": [{"start": 1.5, "end": 4, "text": "..."}]}, Whisper\'s JSON or TSV, or subtitles'
 _SECONDS_A_WORD = 0.4  # of a phrase whose end Whisper did not predict
-_OWN = "/"  # stands for the id of the one video that a file is named after
+_UNNAMED = "/"  # the id of a video that its file does not name, until the file's own name replaces it
 
 
 class _Source(NamedTuple):
@@ -104,8 +105,8 @@ class Transcripts:
     def _add_file(self, file: Path, stem: str) -> None:
         for video_id, phrases in _read_file(file).items():
             speech, loops = cleaned(phrases)
-            if video_id == _OWN:
-                source = _Source(stem, file, lambda: cleaned(_read_file(file)[_OWN])[0])
+            if video_id == _UNNAMED:
+                source = _Source(stem, file, lambda: cleaned(_read_file(file)[_UNNAMED])[0])
                 self._add(*split_language(stem), source, speech)
             else:
                 self._add(video_id, "", source := _Source(video_id, file, speech.copy), speech)
@@ -146,9 +147,9 @@ class Transcripts:
 def _files_in(folder: Path) -> Iterator[tuple[Path, Path]]:
     """Each transcript in a folder, with its path from there. Other files may lie beside them."""
     chosen: dict[Path, Path] = {}
-    for file in sorted(folder.rglob("*")):
-        name, suffix = file.relative_to(folder), file.suffix.lower()
-        if suffix in _SUFFIXES and not _NO_TRANSCRIPT.search(name.as_posix()) and not _is_other_table(file):
+    for name, file in visible_files(folder).items():
+        suffix = file.suffix.lower()
+        if suffix in _SUFFIXES and not file.name.endswith(_NO_TRANSCRIPT) and not _is_other_table(file):
             rival = chosen.setdefault(stem := name.with_suffix(""), name)
             chosen[stem] = min(rival, name, key=lambda each: _SUFFIXES.index(each.suffix.lower()))
     if not chosen:
@@ -166,7 +167,7 @@ def _read_file(file: Path) -> dict[str, list[StoredPhrase]]:
     suffix = file.suffix.lower()
     if suffix in SUBTITLED_VIDEOS and file.is_file():
         with naming(file):
-            return {_OWN: _as_phrases(read_subtitle_track(file))}
+            return {_UNNAMED: _as_phrases(read_subtitle_track(file))}
     if suffix in _TABLE_SUFFIXES:
         return _read_table(file)
     with refused_by_kind(file):
@@ -176,17 +177,17 @@ def _read_file(file: Path) -> dict[str, list[StoredPhrase]]:
         content = parse_json(text, file) if is_json else None
         with naming(file):
             if _phrase_list(content) is not None:
-                return {_OWN: _json_phrases(content, "")}
+                return {_UNNAMED: _json_phrases(content, "")}
             if isinstance(content, dict) and content:
                 return {name: _json_phrases(each, f" of video {name}") for name, each in content.items()}
             if is_json or (text.strip() and not has_cues(text)):
                 raise EventcapError(f"it holds no timed phrases. {_LAYOUTS}")
-            return {_OWN: _as_phrases(read_cues(text))}
+            return {_UNNAMED: _as_phrases(read_cues(text))}
 
 
 def _read_table(file: Path) -> dict[str, list[StoredPhrase]]:
     """A table is read as annotations are. As with predictions, its rows are not limited in number."""
-    videos = read_content(read_bytes(file), str(file), _OWN, Request(predictions=True))
+    videos = read_content(read_bytes(file), str(file), _UNNAMED, Request(predictions=True))
     events = [event for video in videos for event in video.events]
     with naming(file):
         if videos and (not events or not all(event.captions and event.end < math.inf for event in events)):
@@ -195,7 +196,7 @@ def _read_table(file: Path) -> dict[str, list[StoredPhrase]]:
         is_whole = all(time.is_integer() for event in events for time in (event.start, event.end))
         letters = sum(len(event.captions[0]) for event in events)
         unit = 1000 if is_whole and sum(event.end - event.start for event in events) > 10 * letters else 1
-        return {video.id: _as_phrases(video.events, unit) for video in videos} or {_OWN: []}
+        return {video.id: _as_phrases(video.events, unit) for video in videos} or {_UNNAMED: []}
 
 
 def _as_phrases(events: Iterable[Event], unit: int = 1) -> list[StoredPhrase]:

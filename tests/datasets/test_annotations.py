@@ -15,7 +15,7 @@ from eventcap import EventcapError
 from eventcap.core.files import MOST_BYTES, MOST_NESTING
 from eventcap.core.refusals import accepting
 from eventcap.core.types import Event, Video
-from eventcap.datasets.annotations.read import read_annotations, read_videos
+from eventcap.datasets.annotations.read import Request, read_annotations, read_videos
 from eventcap.datasets.annotations.record import MOST_EVENTS, RawVideo
 from eventcap.datasets.annotations.times import read_seconds
 
@@ -47,7 +47,7 @@ def save(tmp_path):
 
 
 def videos_in(path, **options):
-    return list(read_videos(path, **options))
+    return list(read_videos(path, Request(**options)))
 
 
 def captions(path, **options):

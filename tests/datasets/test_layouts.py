@@ -19,7 +19,7 @@ import eventcap
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Prediction
 from eventcap.datasets.annotations.predictions import is_own_predictions, read_predictions, write_predictions
-from eventcap.datasets.annotations.read import read_annotations, read_videos, read_whole
+from eventcap.datasets.annotations.read import Request, read_annotations, read_videos, read_whole
 from eventcap.datasets.annotations.record import merge_pieces
 from eventcap.inference.subtitles import to_srt, to_vtt
 
@@ -49,7 +49,7 @@ def save(tmp_path):
 def events(source, **options):
     return {
         raw.id: [(event.start, event.end, *event.captions) for event in raw.video(60).events]
-        for raw in read_videos(source, **options)
+        for raw in read_videos(source, Request(**options))
     }
 
 

@@ -129,7 +129,9 @@ def test_shards_of_format_1_give_the_same_and_take_more(whole, tmp_path):
     assert content(whole) == expected and list(Shards([whole]).entries) == entries
     make_shards(tmp_path, {"x": entry()}, append=True)
     shards = Shards([whole])
-    assert shards.entries[:-1] == entries and shards.summary.counts == CaptionCounts.of(shards.captions())
+    assert list(shards.entries)[:-1] == entries and shards.summary.counts == CaptionCounts.of(
+        shards.captions()
+    )
 
 
 @pytest.mark.parametrize("frames", [24, 100, 7])

@@ -45,8 +45,8 @@ def own_cache_and_short_pauses(tmp_path, monkeypatch):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(remote, "_PATIENCE_AT_FIRST", 0.05)
-    monkeypatch.setattr(remote, "_PATIENCE", 0.05)
+    monkeypatch.setattr(remote, "_RETRY_AT_FIRST", 0.05)
+    monkeypatch.setattr(remote, "_RETRY", 0.05)
 
 
 @pytest.fixture
@@ -197,7 +197,7 @@ def test_workers_read_beside_their_parent(root, ranges):
 
 
 def test_a_stalled_request_is_given_up_and_repeated(root, monkeypatch):
-    monkeypatch.setattr(remote, "_LONGEST_SILENCE", 0.3)
+    monkeypatch.setattr(remote, "_TIMEOUT", 0.3)
     with serve(root) as server:
         shards = Shards([f"{server.url}/shards"])
         fates = iter(["stall"])
@@ -220,7 +220,7 @@ def test_a_lasting_fault_names_the_shard_and_no_secret(root, impatient, monkeypa
         shards = Shards([f"http://me:hunter2@{server.host}/shards?token=sesame"])
         assert shards.label == f"{server.url}/shards"
         if fate == "stall":
-            monkeypatch.setattr(remote, "_LONGEST_SILENCE", 0.1)
+            monkeypatch.setattr(remote, "_TIMEOUT", 0.1)
             remote._filesystem.cache_clear()
         server.fault = lambda number, path: fate
         with pytest.raises(EventcapError, match=rf"{server.url}/shards/shard-000001\.tar.*{cause}") as caught:

@@ -11,7 +11,7 @@ import eventcap
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Event
 from eventcap.datasets.shards.read import Shards
-from eventcap.datasets.speech.features import SPEECH_WIDTH, hear
+from eventcap.datasets.speech.features import SPEECH_WIDTH, append_speech
 from eventcap.datasets.speech.narration import narrated_events, without_target
 from eventcap.datasets.speech.phrases import as_speech, as_stored, words_between
 
@@ -111,14 +111,14 @@ def test_every_word_falls_on_one_side_of_any_time(speech, cut):
 
 @given(speeches, st.integers(1, 30), st.floats(0.1, 60))
 def test_hearing_keeps_the_features_and_marks_speech(speech, rows, duration):
-    heard = hear(np.ones((rows, 2), np.float16), speech, duration)
+    heard = append_speech(np.ones((rows, 2), np.float16), speech, duration)
     assert heard.shape == (rows, 2 + SPEECH_WIDTH) and np.isfinite(heard).all() and (heard[:, :2] == 1).all()
     assert heard[:, 2:].any() == any(phrase.start < duration for phrase in speech)
 
 
 def test_the_encoding_of_a_word_never_changes():
     """Trained models depend on it. SHA-256 of "abc" begins with 0xBA."""
-    assert hear(np.zeros((1, 0)), as_speech([(0, 1, "ABC!")]), 1)[0, :8].tolist() == [
+    assert append_speech(np.zeros((1, 0)), as_speech([(0, 1, "ABC!")]), 1)[0, :8].tolist() == [
         1,
         -1,
         1,

@@ -18,7 +18,8 @@ import eventcap
 from eventcap import EventcapError
 from eventcap.core.types import Event
 from eventcap.datasets.shards.read import Shards
-from eventcap.datasets.tars import read_samples, read_text_files
+from eventcap.datasets.tar_text import read_text_files
+from eventcap.datasets.tars import read_samples
 
 
 def write_tar(path, members):

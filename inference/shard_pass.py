@@ -1,10 +1,12 @@
 """Applying a model to all the videos of some shards, for `predict`, `align` and validation.
 
-Ranks and parts take whole batches, so that their number changes no rounding.
+Ranks and parts take whole batches, so that the results are the same for any number of them.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from eventcap.core.console import say, track
@@ -12,7 +14,7 @@ from eventcap.core.distributed.journal import Journal, read_journal
 from eventcap.core.distributed.parts import find_part, working_on
 from eventcap.core.distributed.world import World, default_device, join_world, share_cores
 from eventcap.core.errors import EventcapError, counted
-from eventcap.core.outputs import check_file
+from eventcap.core.outputs import LooksOurs, check_file
 from eventcap.core.store.addresses import is_address
 from eventcap.core.store.contents import content_checksum, model_files
 from eventcap.core.types import AnyPath, Prediction, Predictions
@@ -22,12 +24,13 @@ from eventcap.inference.predictor import Predictor
 from eventcap.models.folder import find_model
 
 Results = Iterable[tuple[str, list[Prediction]]]  # each video's id and events, in the order of the shards
+Finish = Callable[[Callable[[], Results]], None]  # gets a function that reads the results, as often as needed
 BatchWork = Callable[[range], list[list[Prediction]]]  # from the numbers of some videos to each one's events
 
 _VIDEOS_AHEAD = 64  # of remote shards, that are requested before their batch comes up
 
 
-class Job:
+class ShardPass:
     """One call of `predict` or `align`: its shards, its output, and its share of the work."""
 
     def __init__(
@@ -38,59 +41,53 @@ class Job:
         self._model, self._location, self._overwrite = model, shards, overwrite
         self._out = None if out is None else Path(out)
         self._part, self._returns_all = find_part(part), part is None
-        self._is_ours: Callable[[Path], bool] = lambda path: False
         self.shards = Shards([shards])
         # Parts never talk to each other. Ranks meet only if each is to return all the results.
         self._world = join_world() if self._returns_all else World(0, 1, default_device())
         share_cores()
-
-    def check_out(self, is_ours: Callable[[Path], bool]) -> None:
-        """Refuse an `out` that may not be replaced. `run` checks again, just before it is written."""
-        self._is_ours = is_ours
-        self._world.on_leader(self._check_out)
-
-    def _check_out(self) -> None:
-        if self._out:
-            weights = [] if is_address(self._model) else model_files(find_model(Path(self._model)))
-            inputs = [*weights, *shard_files(Path(self._location))]
-            check_file(self._out, self._is_ours, inputs=inputs, overwrite=self._overwrite)
 
     def run(
         self,
         name: str,
         predictor: Predictor,
         work: BatchWork,
-        finish: Callable[[Results], None],
-        options: Mapping[str, object],
+        finish: Finish,
+        is_ours: LooksOurs,
+        **options: bool,
     ) -> Predictions:
-        """Do this process's batches. One process then calls `finish`, with the results of all videos."""
+        """Do this process's batches. One process then calls `finish`, with the results of all videos.
+
+        `is_ours` tells an earlier output that may be replaced. Work resumes only under the same `options`.
+        """
         shards, size = self.shards, predictor.settings.batch_size
+
+        def check_out() -> None:
+            if self._out:
+                weights = [] if is_address(self._model) else model_files(find_model(Path(self._model)))
+                inputs = [*weights, *shard_files(Path(self._location))]
+                check_file(self._out, is_ours, inputs=inputs, overwrite=self._overwrite)
+
+        self._world.on_leader(check_out)  # and again before writing, since a file may appear meanwhile
         if self._out is None or self._world.size > 1:
             predictions = over_all_videos(work, shards, self._world, size, name)
-            self._world.on_leader(self._check_out)
-            self._world.on_leader(lambda: finish(predictions.items()))
+            self._world.on_leader(check_out)
+            self._world.on_leader(lambda: finish(predictions.items))
             return predictions
 
+        flags = predictor.settings.model_dump() | options
         settings = {
             "command": name,
             "model": content_checksum(find_model(Path(self._model))),
             "shards": shards.checksum,
-            **{f"--{key.replace('_', '-')}": value for key, value in predictor.settings.model_dump().items()},
-            **options,
+            **{f"--{key.replace('_', '-')}": value for key, value in flags.items()},
         }
         predictions = {}
 
         def join(parts: list[Path]) -> None:
-            self._check_out()
-            results = (
-                (video_id, [Prediction(*event) for event in events])
-                for part in parts
-                for batch, _ in read_journal(part)
-                for video_id, events in batch
-            )
+            check_out()
             if self._returns_all:
-                predictions.update(results)
-            finish(predictions.items() if self._returns_all else results)
+                predictions.update(_journalled(parts))
+            finish(predictions.items if self._returns_all else partial(_journalled, parts))
 
         with working_on(self._out, self._part, settings, overwrite=self._overwrite) as mine:
             with Journal(mine.folder) as journal:
@@ -101,6 +98,11 @@ class Job:
                     journal.append([(video_id, list(map(astuple, events))) for video_id, events in batch])
             mine.finish(join)
         return predictions
+
+
+def _journalled(parts: list[Path]) -> Results:
+    for batch, _ in chain.from_iterable(map(read_journal, parts)):
+        yield from ((video_id, [Prediction(*event) for event in events]) for video_id, events in batch)
 
 
 def over_all_videos(
