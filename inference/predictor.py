@@ -28,7 +28,6 @@ from eventcap.inference.windows import merge, plan_windows, window_around
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_model
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
-from eventcap.models.training_inputs import trained_on_windows, training_statistics
 
 Item = TypeVar("Item")
 Window = tuple[Seconds, VideoInput]  # where it lies in its video, and its content as a video of its own
@@ -99,7 +98,7 @@ class Predictor:
         known = find_space(space, self.feature_spaces, any_name=True) if space else self.feature_spaces[0]
         if known is None or known in self._warned_of or (space and same_extraction(space, known)):
             return
-        statistics = training_statistics(self.model, known)
+        statistics = self.model.training_statistics(known)
         if statistics and (unlike := how_unlike(features, *statistics)):
             refuse(
                 "unfamiliar-features",
@@ -162,7 +161,7 @@ class Predictor:
     def _windows(self, video: VideoInput) -> list[Window]:
         """One window for each given span, or overlapping ones to detect in. A short video is one window."""
         rows, length = len(video.features), self.model.training_duration
-        wanted = trained_on_windows(self.model) if self.settings.windows is None else self.settings.windows
+        wanted = self.model.trained_on_windows if self.settings.windows is None else self.settings.windows
         video = replace(video, speech=indexed(video.speech))
         planned = plan_windows(rows, video.duration, length)
         if not wanted or video.clip or len(planned) == 1:

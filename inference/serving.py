@@ -22,7 +22,6 @@ from eventcap.inference.predictor import Predictor
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_model
 from eventcap.models.protocol import VideoInput
-from eventcap.models.training_inputs import training_statistics
 
 _EXAMPLE_ROWS = 4
 
@@ -82,7 +81,7 @@ class ServedModel:
     def example(self) -> Video:
         predictor = self._predictor
         space = predictor.feature_spaces[0]
-        mean, std = training_statistics(predictor.model, space) or (0, 1)
+        mean, std = predictor.model.training_statistics(space) or (0, 1)
         features = np.random.default_rng(0).normal(mean, std, (_EXAMPLE_ROWS, space.width)).round(5).tolist()
         return Video(
             features=features if space.width else None,

@@ -14,7 +14,7 @@ from eventcap.core.errors import EventcapError
 from eventcap.models.describer.sentences import to_caption
 from eventcap.models.hub import LOCAL_AND_SAFE, explained, load_weights
 
-# These were chosen on other MSR-VTT clips than those that docs/videos.md scores.
+# These were chosen on other MSR-VTT clips than those that docs/results.md scores.
 QUESTION = "Provide a one-sentence caption for the provided image."
 ANSWER_START = "A"  # without it, small models begin with "The image shows"
 MAX_TOKENS = 18
