@@ -291,7 +291,7 @@ def test_missing_features_are_an_error_or_are_left_out_and_recorded(tmp_path):
         (entry(events=[(11, 12, "x")]), "outside"),
         (entry(events=[(10, 12, "x")]), "outside"),
         (entry(events=[(-3, -1, "x")]), "outside"),
-        (entry() | {"sentences": ["one"]}, "2 timestamps but 1 sentences"),
+        (entry() | {"sentences": ["one"]}, "2 timestamps but 1 sentence"),
         (entry(duration=0, events=[]), "duration"),
         (entry(duration=float("nan")), "duration"),
         (entry(events=[(0, "soon", "x")]), "soon"),
