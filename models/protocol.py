@@ -49,7 +49,6 @@ class TrainedModel(Protocol):
     requirements: ClassVar[tuple[str, ...]] = ()  # packages that serving it needs, beyond those of any model
     trained_on: tuple[TrainingSet, ...] = ()
     training_duration: float = math.inf  # the seconds that 95% of the training videos stay under
-    preset: str | None = None
 
     @property
     def feature_spaces(self) -> tuple[FeatureSpace, ...]:
@@ -65,7 +64,7 @@ class TrainedModel(Protocol):
 
     @property
     def trained_on_windows(self) -> bool:
-        """Whether to read a long video in windows."""
+        """Whether to read a video in windows if it is much longer than `training_duration`."""
         return True
 
     def standardizer(self, space: FeatureSpace) -> Standardizing | None:

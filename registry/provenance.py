@@ -3,11 +3,11 @@
 import filecmp
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from eventcap.core.files import read_json, read_text
+from eventcap.core.migrations import Content, Format, migrated
 from eventcap.core.store.addresses import is_address
 from eventcap.core.store.client import NOTE_FILE, read_note
 from eventcap.training.run_folder import CHECKPOINT, validation_scores, validations
@@ -38,9 +38,9 @@ def read_provenance(model: Path) -> Provenance:
     inner = [file.parent for file in sorted(top.glob("*/**/run.json")) if _same_weights(file.parent, model)]
     runs = [top, *sorted(inner, key=lambda run: len(run.parts))]
     text = next((read_text(run / SETTINGS_FILE) for run in runs if (run / SETTINGS_FILE).exists()), None)
-    identities = (read_json(run / "run.json")["identity"] for run in runs if (run / "run.json").exists())
-    identity: dict[str, Any] = next(identities, {})
-    config = yaml.safe_load(text or "{}")
+    identities = (_read("run", run / "run.json")["identity"] for run in runs if (run / "run.json").exists())
+    identity: Content = next(identities, {})
+    config = migrated("config", yaml.safe_load(text or "{}"), top / SETTINGS_FILE)
     scores: dict[str, float] = next(filter(None, map(_scores, runs)), {})
     tags = {
         **{f"score.{name}": value for name, value in scores.items()},
@@ -58,6 +58,10 @@ def read_provenance(model: Path) -> Provenance:
     return Provenance(run_id, text, {name: str(value) for name, value in tags.items() if value is not None})
 
 
+def _read(kind: Format, file: Path) -> Content:
+    return migrated(kind, read_json(file), file)
+
+
 def _same_weights(run: Path, model: Path) -> bool:
     weights = list((run / "model").glob("*.safetensors"))
     _, different, missing = filecmp.cmpfiles(run / "model", model, [w.name for w in weights], shallow=False)
@@ -72,5 +76,5 @@ def _scores(run: Path) -> dict[str, float]:
         }
     if not (states := sorted(run.glob(f"checkpoints/{CHECKPOINT}/state.json"))):
         return {}
-    best = read_json(states[-1])["state"]["best_step"]
+    best = _read("checkpoint", states[-1])["state"]["best_step"]
     return validation_scores(next((r for r in validations(run / "metrics.jsonl") if r["step"] == best), {}))

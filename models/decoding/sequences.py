@@ -58,7 +58,7 @@ class Decoder(Protocol):
     ) -> tuple[Tensor, Any]:
         """The logits of each beam's next word, (beams, vocabulary), and the new cache. The first is None."""
 
-    def carry_on(self, cache: Any, parents: Tensor, /) -> Any:
+    def reorder_cache(self, cache: Any, parents: Tensor, /) -> Any:
         """The cache for the next step, in which beam i continues the earlier beam `parents[i]`."""
 
 
@@ -89,7 +89,7 @@ class Sequences:
             else:
                 self.beams.append(Beam(request, Description((*words, word), score + gain)))
                 parents.append(parent)
-        self._cache = self._decoder.carry_on(self._cache, torch.tensor(parents, dtype=torch.long))
+        self._cache = self._decoder.reorder_cache(self._cache, torch.tensor(parents, dtype=torch.long))
 
     def _banned(self, shape: torch.Size) -> Tensor:
         """Special tokens, and words that would make a caption empty, too long or repeat a phrase."""

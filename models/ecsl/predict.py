@@ -187,7 +187,7 @@ class _EcslDecoder:
         states, after = self._captioner.decode(cache.contexts[:, :1], previous, cache.state)
         return self._captioner.output(states[:, 0]), _Cache(cache.contexts[:, 1:], after)
 
-    def carry_on(self, cache: _Cache, parents: Tensor) -> _Cache:
+    def reorder_cache(self, cache: _Cache, parents: Tensor) -> _Cache:
         assert cache.state
         hidden, cell = cache.state
         return _Cache(cache.contexts[parents], (hidden[:, parents], cell[:, parents]))

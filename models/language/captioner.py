@@ -194,6 +194,6 @@ class _Decoder:
         encoded = Encoded(self.encoded.states[rows], self.encoded.attention_mask[rows])
         return self.network.next_logits(encoded, newest.to(self.network.device), cache)
 
-    def carry_on(self, cache: Any, parents: Tensor) -> Any:
+    def reorder_cache(self, cache: Any, parents: Tensor) -> Any:
         cache.reorder_cache(parents)
         return cache

@@ -64,7 +64,7 @@ def generate_events(reader: Reader, max_events: int) -> list[list[Generated]]:
                 unfinished.append(place)
         if not unfinished:
             break
-        cache = cache.carry_on(torch.tensor(unfinished))
+        cache = cache.reordered(torch.tensor(unfinished))
     return found
 
 

@@ -98,7 +98,7 @@ class CacheIndex:
             order=np.concatenate([self.order, mask.order], axis=1),
         )
 
-    def carry_on(self, blocks: Array) -> Self:
+    def reordered(self, blocks: Array) -> Self:
         """The index for the next decoding step: the given blocks, without a [MASK] that has been filled."""
         seen = (self.order != UNSEEN).any(axis=0)
         row = None if self.row is None else self.row[blocks]

@@ -44,11 +44,11 @@ class History:
     focus: Array | None = None  # (3, blocks), as `plan_encoder` takes it
     frames: Array | None = None  # as in `SequencesPlan`
 
-    def carry_on(self, blocks: Array) -> "History":
+    def reordered(self, blocks: Array) -> "History":
         """Keep the given blocks, and forget any [MASK], which has now been filled."""
         return History(
-            self.own.carry_on(blocks),
-            self.cross.carry_on(blocks),
+            self.own.reordered(blocks),
+            self.cross.reordered(blocks),
             None if self.focus is None else self.focus[:, blocks],
             None if self.frames is None else self.frames[blocks],
         )

@@ -174,8 +174,8 @@ class UedvcDecoder:
         outputs, cache = self.reader.captions(blocks, cache)
         return outputs.word_logits, cache
 
-    def carry_on(self, cache: DecodingCache, parents: Tensor) -> DecodingCache:
-        return cache.carry_on(parents)
+    def reorder_cache(self, cache: DecodingCache, parents: Tensor) -> DecodingCache:
+        return cache.reordered(parents)
 
     def _next_block(self, request: Request, words: Words) -> Block:
         """The slots that are not cached yet: the newest word, any [MASK] after it, and at first the event."""

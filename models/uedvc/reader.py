@@ -22,9 +22,9 @@ class DecodingCache:
     kv_cache: KVCache
     history: History
 
-    def carry_on(self, blocks: Tensor) -> Self:
+    def reordered(self, blocks: Tensor) -> Self:
         """Keep the given blocks, and forget any [MASK], which has now been filled."""
-        return replace(self, history=self.history.carry_on(blocks.numpy()))
+        return replace(self, history=self.history.reordered(blocks.numpy()))
 
 
 class Reader:

@@ -84,7 +84,7 @@ def test_the_example_learns_and_the_commands_take_it(example, site, trained, toy
 
 
 def test_a_version_is_served_where_the_package_is_not_installed(trained, site, toy, monkeypatch):
-    address, expected = eventcap.register(trained, "tagger"), eventcap.predict(trained, toy / "val")
+    address, expected = eventcap.register(trained, "plugin"), eventcap.predict(trained, toy / "val")
     monkeypatch.setattr(sys, "path", [each for each in sys.path if each != str(site)])
     del sys.modules["frame_tagger"]
     with pytest.raises(EventcapError, match=r"method 'frame-tagger', which neither .* Install the package"):
