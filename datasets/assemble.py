@@ -50,7 +50,9 @@ class Assembler:
             )
         if self._transcript_of and (lacking := [name for name in ids if name not in self._transcript_of]):
             share = f"{len(lacking):,} of {counted(len(ids), 'video')}"
-            say(f"There is no transcript for {share}: {name_some(lacking)}.")
+            spare = sorted(set(transcripts.ids) - set(self._transcript_of.values()))
+            hint = f" These transcripts match no video: {name_some(spare)}." if spare else ""
+            say(f"There is no transcript for {share}: {name_some(lacking)}.{hint}")
 
     def new_to(self, earlier: Shards) -> list[str]:
         """The videos that the shards lack, under any spelling. The others must be what the shards hold."""
@@ -114,6 +116,8 @@ class Assembler:
             f"The features of {len(missing):,} of {counted(len(everyone), 'video')} are missing from "
             f"{name_some(sorted(set(missing.values())))}: {name_some(missing, 10)}."
         )
+        if namesake := self._reader.namesake_of(next(iter(missing))):
+            fault += f" They have {namesake}. If that is the same video, give --features its own folder."
         remedy = "Add their features, or leave them out with --skip-missing."
         if len(missing) == len(everyone):
             raise EventcapError(f"{fault} Are these the features of these annotations?")
@@ -143,7 +147,8 @@ class Assembler:
                 "missing-durations",
                 f"There is no duration for {counted(len(guessed), 'video')}: {name_some(guessed)}. If a "
                 "video runs on after its last event or phrase, its labels lie on the wrong frames.",
-                "Give each video's `duration` in the annotations, or use features from `eventcap extract`.",
+                "Give each video's `duration` in the annotations, or use features from `eventcap extract`. "
+                "The files of `eventcap caption` have durations, and those of `predict` do not.",
             )
         if len(copied := found["copied"]) > _MOST_SPOKEN_SHARE * (len(copied) + len(found["described"])):
             refuse(

@@ -22,6 +22,7 @@ class Collected:
         self.sources: list[str] = []  # the annotation files' names, for messages
         self.last_piece: dict[str, int] = {}  # for every part's videos, in the order of their first mention
         self.digest = hashlib.sha256()  # of everything that was read, which all parts must agree on
+        self.splits: set[str] = set()  # as the sources name them
         self._scratch, self._part, self._size = scratch, part, 0
         self._described: list[bool] = []
 
@@ -30,6 +31,7 @@ class Collected:
         self.digest.update(b"source")
         for piece in pieces:
             described = described or bool(piece.events or piece.captions)
+            self.splits.update([piece.split] if piece.split else [])
             self.digest.update(content := pickle.dumps(piece))
             previous = self.last_piece.setdefault(piece.id, _NOWHERE)
             if self._part.owns(piece.id):

@@ -1,11 +1,15 @@
 """Matching video ids between files that spell them a little differently."""
 
+import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
-from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.errors import EventcapError, counted, name_some
+from eventcap.core.refusals import refuse
+from eventcap.datasets.identity import fingerprint
 
 VIDEO_EXTENSIONS = (
     *(".mp4", ".mkv", ".webm", ".avi", ".mov", ".gif", ".m4v", ".qt", ".3gp", ".3g2", ".ogv", ".mxf", ".dv"),
@@ -64,6 +68,33 @@ def match_ids(wanted: Iterable[str], available: Iterable[str]) -> dict[str, str]
     return matches
 
 
+def refuse_other_folders(files: Mapping[str, Path], annotated: Iterable[str]) -> None:
+    """Refuse to give the labels of day1/clip to day2/clip.mp4. `files` has the file that each id matched.
+
+    Folders are often renamed, or were annotated on another machine, so a difference alone proves nothing.
+    It counts if day1 holds another clip.mp4, or if other `annotated` ids lie in day2.
+    """
+    folders, others = {Path(name).parent.name for name in annotated} if files else set(), []
+    for name, file in files.items():
+        folder, file = Path(_stem(name)).parent, file.absolute()
+        if not folder.parts or file.parent.parts[-len(folder.parts) :] == folder.parts:
+            continue
+        namesakes = (above / folder / file.name for above in file.parents)
+        if namesake := next(filter(os.path.isfile, namesakes), None):
+            is_other = fingerprint(file) not in (None, fingerprint(namesake))
+        else:
+            is_other = file.parent.name != folder.name and file.parent.name in folders
+        if is_other:
+            others.append(f"{name} (given {file})")
+    if others:
+        refuse(
+            "other-folder",
+            f"The labels of {counted(len(others), 'video')} would go to a file of the same name in another "
+            f"folder: {name_some(others, 3)}.",
+            "Give the annotated videos, or correct the folders in the annotations.",
+        )
+
+
 def loose_id(name: str) -> str:
     """What all the spellings of an id that `match_ids` accepts have in common."""
     return _stem(name).rpartition("/")[2].removeprefix("v_")
@@ -71,7 +102,7 @@ def loose_id(name: str) -> str:
 
 def _stem(name: str) -> str:
     """Drop the extension, and compose the accents, which macOS may store as characters of their own."""
-    return _EXTENSION.sub("", unicodedata.normalize("NFC", name))
+    return _EXTENSION.sub("", unicodedata.normalize("NFC", name)).removeprefix("./")
 
 
 def _tails(stem: str) -> list[str]:

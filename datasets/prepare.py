@@ -22,6 +22,7 @@ from eventcap.core.types import AnyPath
 from eventcap.datasets.annotations.read import Format, Language, Records, Request, read_videos
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.repair import REPAIRS
+from eventcap.datasets.annotations.splits import refuse_mixing, split_name
 from eventcap.datasets.assemble import Assembler
 from eventcap.datasets.collect import Collected
 from eventcap.datasets.features.read import FeatureReader, ids_in
@@ -96,6 +97,9 @@ def prepare(
             request = replace(request, known_ids=partial(ids_in, paths))
             for name, pieces in inputs.annotations(sources or locations, request, from_features=not sources):
                 collected.add_source(name, pieces)
+        if split is None and len(collected.sources) > 1:
+            splits = sorted(set(map(split_name, collected.splits)))
+            refuse_mixing(" with ".join(collected.sources), splits, "Prepare each split's files apart.")
         if not (ids := list(collected.last_piece)):
             raise EventcapError(f"{name_some(collected.sources)} lists no videos.")
 

@@ -22,7 +22,7 @@ from eventcap.datasets.annotations.read import Request, read_whole
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.frames import Seconds
 from eventcap.datasets.identity import Identity, fingerprint, place_of
-from eventcap.datasets.ids import match_ids
+from eventcap.datasets.ids import match_ids, refuse_other_folders
 from eventcap.inference.caption_folder import CAPTIONS_FILE, REPORT_FILE, CaptionFolder
 from eventcap.inference.html_report import Section
 from eventcap.inference.inputs import find_inputs
@@ -92,14 +92,16 @@ def caption(
     if model is not None:
         inputs += model_files(Path(model)) + model_files(Path(model, "model"))
     folder = CaptionFolder(out, ids, inputs, overwrite)
+    holders = {video_id: each for each in stored for video_id in each.ids}
     places = {video_id: place_of(file, out) for video_id, file in files.items()}
-    sources = {video_id: source for each in stored for video_id, source in each.identities(out).items()}
+    for each in stored:
+        places |= dict.fromkeys(each.ids, place_of(each.path, out))
     with accepting(accept):
         folder.refuse_namesakes(
-            places | {video_id: str(source.place) for video_id, source in sources.items()},
-            lambda name: fingerprint(files[name]) if name in files else sources[name].fingerprint,
+            places,
+            lambda name: fingerprint(files[name]) if name in files else holders[name].fingerprint(name),
         )
-        truth = _read_references(as_paths(references), split, layout, ids)
+        truth = _read_references(as_paths(references), split, layout, ids, files)
     durations = {
         name: duration or next((each.duration for each in truth[name] if each.duration), 0) for name in ids
     }
@@ -141,7 +143,10 @@ def caption(
     def results(wanted: set[str]) -> Iterator[tuple[str, list[Prediction]]]:
         for each in stored:
             for video_id, video in each.read(wanted, durations, predictor, ignore_feature_space):
-                yield video_id, captioner.from_features(video_id, video, sources[video_id])
+                source = Identity(
+                    place=places[video_id], fingerprint=each.fingerprint(video_id, video.features)
+                )
+                yield video_id, captioner.from_features(video_id, video, source)
         for video_id in attempts.track([video_id for video_id in files if video_id in wanted]):
             with attempts.at(video_id, files[video_id]) as on_progress:
                 yield video_id, captioner.from_file(video_id, files[video_id], places[video_id], on_progress)
@@ -255,7 +260,7 @@ def _digest(value: object) -> str:
 
 
 def _read_references(
-    paths: list[Path], split: str | None, layout: AnyPath | None, ids: list[str]
+    paths: list[Path], split: str | None, layout: AnyPath | None, ids: list[str], files: dict[str, Path]
 ) -> dict[str, list[RawVideo]]:
     """Each video's annotations, one for each of the files that lists the video."""
     truth: dict[str, list[RawVideo]] = {video_id: [] for video_id in ids}
@@ -267,6 +272,7 @@ def _read_references(
                 f"No video of {path} ({name_some(annotations, 3)}) is among those to caption "
                 f"({name_some(ids, 3)}). Check the file, or leave it out of --references."
             )
+        refuse_other_folders({matches[name]: files[name] for name in files if name in matches}, annotations)
         for video_id, theirs in matches.items():
             truth[video_id].append(annotations[theirs])
     return truth

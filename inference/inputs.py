@@ -1,8 +1,10 @@
 """What `caption` is given: perhaps a model, and then video files or feature files."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 
 from eventcap.core.console import track
@@ -16,7 +18,7 @@ from eventcap.datasets.features.files import scan_hdf5
 from eventcap.datasets.features.read import FeatureReader
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.features.write import stored_identities
-from eventcap.datasets.identity import Identity, fingerprint, place_of
+from eventcap.datasets.frames import Features
 from eventcap.datasets.ids import VIDEO_EXTENSIONS
 from eventcap.datasets.speech.read import Transcripts
 from eventcap.inference.predictor import Predictor
@@ -46,14 +48,18 @@ class StoredFeatures:
         if not self.ids:
             raise EventcapError(f"{path} holds no features.")
 
-    def identities(self, out: Path) -> dict[str, Identity]:
-        """`extract` stores each video's fingerprint. For other tools' features, the whole file's is used."""
-        place, of_file = place_of(self.path, out), fingerprint(self.path)
-        known = stored_identities(self.path) if self._extraction else {}
-        return {
-            name: Identity(place=place, fingerprint=known[name].fingerprint if known else of_file)
-            for name in self.ids
-        }
+    def fingerprint(self, video_id: str, features: Features | None = None) -> str | None:
+        """That of the video file, which `extract` stored, or else a hash of the video's features."""
+        if features is None or self._extraction:
+            return self._fingerprints[video_id]
+        return hashlib.sha256(features.tobytes()).hexdigest()[:16]
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, str | None]:
+        if self._extraction:
+            return {name: each.fingerprint for name, each in stored_identities(self.path).items()}
+        with FeatureReader([self.path], self.ids) as reader:
+            return {name: self.fingerprint(name, reader.read(name, Counter())) for name in self.ids}
 
     def read(
         self, wanted: Collection[str], known: Mapping[str, float], predictor: Predictor, any_name: bool

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Self, TypeVar
 
 from eventcap.core.distributed.world import default_device
-from eventcap.core.errors import EventcapError
+from eventcap.core.errors import EventcapError, counted
 from eventcap.core.numbers import round_span
 from eventcap.core.precision import check_precision
 from eventcap.core.refusals import refuse
@@ -75,7 +75,14 @@ class Predictor:
 
     def space_of(self, shards: Shards, any_name: bool) -> FeatureSpace:
         """The model's feature space that the shards are in. With `any_name`, only their width must agree."""
-        self.check_speech(shards.has_transcripts, shards.label, "Prepare it with --speech.")
+        if self.uses_speech and 0 < shards.untranscribed < len(shards):
+            refuse(
+                "missing-speech",
+                f"{self.name} reads speech, and {shards.label} has no transcript for "
+                f"{counted(shards.untranscribed, 'video')}, which would count as silent.",
+                "Prepare it with a transcript for each video, which is empty for a silent one.",
+            )
+        self.check_speech(shards.untranscribed < len(shards), shards.label, "Prepare it with --speech.")
         if self.uses_only_speech:
             return NO_FEATURES
         return match_space(

@@ -1,7 +1,7 @@
 """Taking one split: one that the annotations name, or the videos that a list beside them names."""
 
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,12 +27,12 @@ def take_split(
     named, clips, taken = set[str](), set[str](), set[str]()
     unassigned, candidates = list[str](), list[RawVideo]()
     for video in videos:
-        named.add(name := _plain(video.split or ""))
+        named.add(name := split_name(video.split or ""))
         if beside and video.captions:
             clips.add(loose_id(video.id))
         if split is None:
             yield video
-        elif name == _plain(split):
+        elif name == split_name(split):
             taken.add(video.id)
             yield video
         elif not name:
@@ -44,10 +44,8 @@ def take_split(
     if split is None:
         # TGIF's one file holds the clips of every split, which only the lists beside it reveal.
         merged = known or [name for name in beside if clips and clips & _ids_beside(path, name, read)]
-        if len(merged) > 1:
-            fault = f"{path} holds the splits {name_some(merged)}, which would be mixed."
-            refuse("merged-splits", fault, f"Choose one with {flag}.")
-    elif _plain(split) in named:
+        refuse_mixing(path, merged, f"Choose one with {flag}.")
+    elif split_name(split) in named:
         if torn := sorted(taken.intersection(unassigned)):  # a streamed video may come in several pieces
             raise EventcapError(f"{path} gives no split in some rows of {name_some(torn)}. Give it in each.")
         if unassigned:
@@ -61,7 +59,14 @@ def take_split(
         raise EventcapError(f"{path} has {fault}. {remedy}, or give it a file that lists the videos.")
 
 
-def _plain(name: str) -> str:
+def refuse_mixing(source: object, splits: Collection[str], remedy: str) -> None:
+    if len(splits) > 1:
+        refuse(
+            "merged-splits", f"{source} holds the splits {name_some(splits)}, which would be mixed.", remedy
+        )
+
+
+def split_name(name: str) -> str:
     """A split typed as 'Train ' in one row is still `train`."""
     return unicodedata.normalize("NFKC", name).casefold().strip(". \t")
 

@@ -1,6 +1,5 @@
 """Reading a video's features from every source, checked, aligned in time and joined."""
 
-import re
 import zipfile
 import zlib
 from collections import Counter
@@ -10,19 +9,19 @@ from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Self
-from urllib.parse import unquote
 
 import numpy as np
 
-from eventcap.core.errors import EventcapError, counted, name_some
+from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.refusals import refuse
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.files import FeatureStream, open_sources
 from eventcap.datasets.features.write import stored_identities
 from eventcap.datasets.frames import Features, resample
-from eventcap.datasets.identity import Identity
-from eventcap.datasets.ids import loose_id, match_ids
+from eventcap.datasets.identity import file_at
+from eventcap.datasets.ids import loose_id, match_ids, refuse_other_folders
 
+_MOST_TYPED = 5  # more paths come from a shell pattern, whose other files may belong to another split
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -48,8 +47,9 @@ class FeatureReader(ExitStack):
         self._video_ids = list(video_ids)
 
     def __enter__(self) -> Self:
+        typed = self._paths if len(self._paths) <= _MOST_TYPED else ()
         with ExitStack() as files:
-            self._sets = _as_sets(open_sources(self._paths, self._video_ids, files), self._video_ids)
+            self._sets = _as_sets(open_sources(self._paths, self._video_ids, files), self._video_ids, typed)
             self.push(files.pop_all())
         self.callback(self._sets.clear)  # the ids of a million videos take hundreds of megabytes
         return self
@@ -62,6 +62,11 @@ class FeatureReader(ExitStack):
             for each in self._sets
             if video_id not in each.keys
         }
+
+    def namesake_of(self, video_id: str) -> str | None:
+        """An id of the features that differs from this one in its folders."""
+        names = (name for each in self._sets if video_id not in each.keys for name in each.first.places)
+        return next((name for name in names if loose_id(name) == loose_id(video_id)), None)
 
     def respelled(self) -> dict[str, str]:
         """Each video that the features know by a slightly different id, with that id."""
@@ -103,10 +108,13 @@ def ids_in(paths: Sequence[Path]) -> list[str]:
         return [name for source in open_sources(paths, [], files) for name in source.places]
 
 
-def _as_sets(sources: list[FeatureStream], video_ids: list[str]) -> list[_Set]:
-    """A source goes into the first set that has none of its videos, and was extracted in the same way."""
+def _as_sets(sources: list[FeatureStream], video_ids: list[str], typed: Sequence[Path]) -> list[_Set]:
+    """A source goes into the first set that has none of its videos, and was extracted in the same way.
+
+    Each source must hold some video, and so must each file among the paths that the user has `typed`.
+    """
     sets: list[_Set] = []
-    unused = []
+    unused: list[str] = []
     for source in sources:
         keys = match_ids(video_ids, source.places)
         apart = (
@@ -114,10 +122,11 @@ def _as_sets(sources: list[FeatureStream], video_ids: list[str]) -> list[_Set]:
             for each in sets
             if _space(each.first) == _space(source) and each.keys.keys().isdisjoint(keys)
         )
-        if source.origin:
-            _refuse_other_folders(Path(source.label), keys)
+        refuse_other_folders(_files_behind(source, keys), video_ids)
+        for name in sorted(source.places.keys() - keys.values()) if len(source.places) <= len(typed) else ():
+            unused += [str(path) for path in typed if keys and path is source.places[name]]
         if not keys:
-            unused.append(source)
+            unused.append(source.label)
         elif same := next(apart, None):
             same.keys |= keys
             same.elsewhere |= dict.fromkeys(keys, source)
@@ -127,28 +136,26 @@ def _as_sets(sources: list[FeatureStream], video_ids: list[str]) -> list[_Set]:
     if sets and unused:
         refuse(
             "unused-features",
-            f"None of the videos is in {name_some(each.label for each in unused)}.",
+            f"None of the videos is in {name_some(unused)}.",
             "Check that the ids there are those of the annotations, or leave it out of --features.",
         )
-    return sets or [_Set(source, {}) for source in unused]
+    return sets or [_Set(source, {}) for source in sources]
 
 
-def _refuse_other_folders(extracted: Path, keys: dict[str, str]) -> None:
-    """The labels of day1/clip fit the features `clip`, unless `extract` took those from day2/clip.mp4."""
+def _files_behind(source: FeatureStream, keys: dict[str, str]) -> dict[str, Path]:
+    """The video file or the array file of each annotated id that names more folders than its key does."""
     longer = {ours: theirs for ours, theirs in keys.items() if ours.count("/") > theirs.count("/")}
-    identities, others = stored_identities(extracted) if longer else {}, []
-    for ours, theirs in longer.items():
-        place = re.sub(r"^(\.\./)+", "", unquote(identities.get(theirs, Identity()).place or ""))
-        is_own_file = loose_id(place) == loose_id(theirs)  # and not a tar
-        if is_own_file and not match_ids([ours], [place]):
-            others.append(f"{ours} (extracted from {place})")
-    if others:
-        refuse(
-            "other-folder",
-            f"{extracted} has {counted(len(others), 'video')} of the right name from another folder, so the "
-            f"labels may be another video's: {name_some(others, 3)}.",
-            "Extract the annotated videos, or correct the folders in the annotations.",
-        )
+    files = source.places
+    if longer and source.origin:
+        known = stored_identities(path := Path(source.label))
+        files = {
+            name: file_at(each.place, path.resolve().parent) for name, each in known.items() if each.place
+        }
+    return {
+        ours: file
+        for ours, theirs in longer.items()
+        if isinstance(file := files.get(theirs), Path) and file.suffix != ".tar"
+    }
 
 
 def _refuse_namesakes(source: FeatureStream, ids: Collection[str], sets: list[_Set]) -> None:

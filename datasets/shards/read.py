@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import math
 import mmap
 import zlib
 from collections import Counter
@@ -21,7 +22,7 @@ from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, counted
 from eventcap.core.locations import Location
 from eventcap.core.types import Annotations, AnyPath, FeatureSpace
-from eventcap.datasets.frames import Features
+from eventcap.datasets.frames import Features, resample
 from eventcap.datasets.ids import Spellings
 from eventcap.datasets.shards.index import Entries, Entry, Extent, describe
 from eventcap.datasets.shards.manifest import MANIFEST_FILE, Manifest, read_manifest
@@ -42,6 +43,7 @@ from eventcap.datasets.text import CaptionCounts
 # make every start slow, so its lines are checked as they are read, and remote annotations come with the
 # features, from the same request.
 _SMALL_INDEX_BYTES = 32 * 2**20
+_FEATURE_ROUNDING = 0.05  # the share by which two extractions of one video may differ, as in bf16
 _FEW_VIDEOS = 1000  # up to this many samples are a smaller download than a large index
 
 
@@ -104,17 +106,21 @@ class Shards:
 
     @property
     def has_speech(self) -> bool:
-        return any("videos_with_speech" in manifest.repairs for manifest in self.manifests)
+        return self._count("videos_with_speech") > 0
+
+    @property
+    def untranscribed(self) -> int:
+        """How many videos came without a transcript. An empty transcript is one, and means silence."""
+        return len(self) - self._count("videos_with_speech") - self._count("videos_silent")
 
     @property
     def has_transcripts(self) -> bool:
-        """Whether any video came with a transcript, even an empty one."""
-        return self.has_speech or any("videos_silent" in manifest.repairs for manifest in self.manifests)
+        return not self.untranscribed
 
     @property
     def is_narrated(self) -> bool:
         """Whether most of the videos that have events took them from their speech."""
-        narrated = sum(manifest.repairs.get("videos_narrated", 0) for manifest in self.manifests)
+        narrated = self._count("videos_narrated")
         return narrated > 0 and 2 * narrated > int(np.count_nonzero(self.entries.events))
 
     @property
@@ -125,20 +131,39 @@ class Shards:
     @property
     def unknown_durations(self) -> int:
         """How many videos count their time from 0 to 1, for lack of a duration."""
-        return sum(manifest.repairs.get("durations_unknown", 0) for manifest in self.manifests)
+        return self._count("durations_unknown")
 
     @property
     def drafts(self) -> int:
         """How many videos have captions that a model wrote, and that no person has corrected."""
-        return sum(manifest.repairs.get("videos_model_labelled", 0) for manifest in self.manifests)
+        return self._count("videos_model_labelled")
 
     def ids(self) -> Iterator[str]:
         return map(self.entries.id, range(len(self)))
 
     def shared_with(self, other: "Shards") -> list[str]:
         """The ids of our videos that `other` has too, in any spelling. Memory follows our size, not its."""
-        spellings = Spellings(self.ids())
-        return sorted({ours for theirs in other.ids() for ours in spellings.closest(theirs)})
+        numbers = {name: number for number, name in enumerate(self.ids())}
+        if self.checksum == other.checksum:
+            return sorted(numbers)
+        spellings = Spellings(numbers)
+        pairs = (
+            (ours, theirs) for theirs, name in enumerate(other.ids()) for ours in spellings.closest(name)
+        )
+        return sorted({ours for ours, theirs in pairs if self._is_same_video(numbers[ours], other, theirs)})
+
+    def _is_same_video(self, ours: int, other: "Shards", theirs: int) -> bool:
+        """Two data sets may both number their videos from 0, so the labels or the features must agree too."""
+        durations = self.entries[ours].duration, other.entries[theirs].duration
+        if not (math.isclose(*durations, rel_tol=0.1, abs_tol=2) or 1 in durations):  # 1 stands for unknown
+            return False
+        our_labels = {each.video.events for each in self.references(ours)}
+        if any(each.video.events in our_labels for each in other.references(theirs)):
+            return True
+        if self.stored_space != other.stored_space or not self.stored_space.width:
+            return math.isclose(*durations, abs_tol=0.1)  # nothing else can be compared
+        first, second = resample(self.stored_features(ours), 8), resample(other.stored_features(theirs), 8)
+        return bool(np.linalg.norm(first - second) <= _FEATURE_ROUNDING * np.linalg.norm(first))
 
     @cached_property
     def summary(self) -> Summary | None:
@@ -225,6 +250,9 @@ class Shards:
         # An annotation file leaves no trace in the index if all of its videos were skipped.
         traced = max(max(files, default=0) + 1, manifest.references if manifest.skipped else 0)
         _require_counts(folder, counts | {"references": (manifest.references, traced)})
+
+    def _count(self, repair: str) -> int:
+        return sum(manifest.repairs.get(repair, 0) for manifest in self.manifests)
 
     def _open(self, folder: Folder, manifest: Manifest) -> Entries:
         """Check one folder, note where its shards are, and return its table."""

@@ -144,7 +144,7 @@ class Describer(TrainedModel):
     def describe(self) -> dict[str, Any]:
         return {"describer": self.source, "detail": self.detail}
 
-    def save(self, folder: Path) -> ModelConfig:
+    def save(self, folder: Path, state_of: object = None) -> ModelConfig:
         """A describer's folder only names the pretrained model, whose weights stay where they are."""
         return DescriberConfig(method=self.method, describer=self._pretrained.record(), detail=self.detail)
 

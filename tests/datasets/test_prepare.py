@@ -275,6 +275,15 @@ def test_shards_know_which_videos_they_share(tmp_path):
     assert (val.shared_with(train), train.shared_with(val)) == (["abc", "x"], ["v_abc", "x"])
 
 
+def test_an_id_is_shared_only_if_the_labels_or_the_features_agree(tmp_path):
+    ours, theirs = random_features("0123"), random_features("0123", seed=1)
+    other = entry(events=[(1, 2, "another annotator")])
+    train = make_shards(tmp_path / "train", dict.fromkeys("0123", entry()), ours)
+    labels = {"0": other, "1": other, "2": entry(), "3": entry(60)}
+    val = make_shards(tmp_path / "val", labels, theirs | {"1": ours["1"] * 1.01})
+    assert Shards([val]).shared_with(Shards([train])) == ["1", "2"]
+
+
 def test_missing_features_are_an_error_or_are_left_out_and_recorded(tmp_path):
     annotations = {f"v{number}": entry() for number in range(20)}
     features = random_features(list(annotations)[2:])

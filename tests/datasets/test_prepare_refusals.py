@@ -77,17 +77,51 @@ def test_an_exact_name_among_the_features_wins_over_a_language(tmp_path, role):
 
 
 def test_labels_never_go_to_a_namesake_in_another_folder(tmp_path):
-    video = write_video(tmp_path / "day2/clip.mp4", ramp(10))
-    extracted = eventcap.extract(video, out=tmp_path / "out/f.h5", backbone="builtin")
-    (tmp_path / "arrays/day2").mkdir(parents=True)
-    np.save(tmp_path / "arrays/day2/clip.npy", np.ones((2, 2)))
-    for features, cause in {extracted: "other-folder", tmp_path / "arrays": "are missing"}.items():
-        right, wrong = (
-            write_json(tmp_path / f"{day}.json", {f"{day}/clip": entry()}) for day in ("day2", "day1")
+    video, _ = (write_video(tmp_path / f"day{n}/clip.mp4", ramp(10 + n)) for n in (2, 1))
+    for n in (1, 2):
+        np.save(tmp_path / f"day{n}/clip.npy", np.full((2, 2), n))
+    (tmp_path / "link").symlink_to(video.parent)
+
+    def prepare(names, features):
+        labels = write_json(tmp_path / "labels.json", dict.fromkeys(names.split(), entry()))
+        return len(
+            Shards([eventcap.prepare(labels, features=features, out=tmp_path / "s", skip_missing=True)])
         )
-        assert len(Shards([eventcap.prepare(right, features=features, out=tmp_path / "shards")])) == 1
-        with pytest.raises(EventcapError, match=cause):
-            eventcap.prepare(wrong, features=features, out=tmp_path / "shards")
+
+    extracted = [
+        eventcap.extract(video, out=tmp_path / f"{n}/f.h5", backbone="builtin") for n in ("a", "day2")
+    ]
+    for features in (*extracted, video.with_suffix(".npy")):
+        for sound in ("day2/clip", "./clip.mp4", "renamed/clip.mp4", "/mnt/nas/clip.mp4", "link/clip.mp4"):
+            assert prepare(sound, features) == 1
+        for wrong in ("day1/clip", "day3/clip day2/other"):
+            with pytest.raises(EventcapError, match="--accept other-folder"):
+                prepare(wrong, features)
+    with pytest.raises(EventcapError, match="--accept other-folder"):
+        labels = write_json(tmp_path / "labels.json", {"day1/clip": entry()})
+        eventcap.caption(video, references=labels, out=tmp_path / "captions", describer=tmp_path / "none")
+    with pytest.raises(EventcapError, match=r"are missing.*They have day1/clip"):
+        prepare("day3/clip", tmp_path)
+
+
+def test_a_feature_file_named_by_hand_must_match_but_a_pattern_may_hold_other_splits(tmp_path):
+    files = [tmp_path / f"{name}.npy" for name in "abcdef"]
+    for file in files:
+        np.save(file, np.ones((2, 2)))
+    labels = write_json(tmp_path / "labels.json", {"a": entry()})
+    with pytest.raises(EventcapError, match=r"is in \S*b\.npy.*--accept unused-features"):
+        eventcap.prepare(labels, features=files[:2], out=tmp_path / "s")
+    assert len(Shards([eventcap.prepare(labels, features=files, out=tmp_path / "s")])) == 1
+
+
+def test_files_of_different_splits_are_not_mixed(tmp_path):
+    rows = {"train": "a", "test": "b"}.items()
+    files = [
+        write_json(tmp_path / split, [{"video": id, "caption": "x", "split": split}]) for split, id in rows
+    ]
+    features = write_hdf5(tmp_path / "f.h5", random_features("ab"))
+    with pytest.raises(EventcapError, match=r"splits test, train.*--accept merged-splits"):
+        eventcap.prepare(files, features=features, out=tmp_path / "s")
 
 
 def test_an_append_stores_a_video_once_under_any_spelling(prepare):

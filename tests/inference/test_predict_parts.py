@@ -43,9 +43,16 @@ def test_a_part_of_caption_reads_only_its_own_features(toy, model, tmp_path, mon
     features = write_hdf5(tmp_path / "f.h5", random_features("abcd", width=width))
     seen, read = [], FeatureReader.read
     monkeypatch.setattr(FeatureReader, "read", lambda *given: seen.append(given[1]) or read(*given))
-    for part in ("1/2", "2/2"):
-        eventcap.caption(model, features, out=tmp_path / "out", duration=9, clip=True, beam_size=1, part=part)
-    assert sorted(seen) == sorted(read_json(tmp_path / "out/captions.json")["results"]) == list("abcd")
+    options = {"out": tmp_path / "out", "duration": 9, "clip": True, "beam_size": 1}
+    own = eventcap.caption(model, features, part="1/2", **options)
+    assert seen == list(own) and 0 < len(own) < 4
+    eventcap.caption(model, features, part="2/2", **options)
+    assert sorted(read_json(tmp_path / "out/captions.json")["results"]) == list("abcd")
+
+    # Another file may repeat these videos, but may not give their ids to others.
+    eventcap.caption(model, write_hdf5(tmp_path / "g.h5", random_features("abcde", width=width)), **options)
+    with pytest.raises(EventcapError, match="--accept replaced-videos"):
+        eventcap.caption(model, write_hdf5(tmp_path / "h.h5", random_features("b", width=width)), **options)
 
 
 def test_a_file_that_arrives_during_the_work_is_not_replaced(toy, model, tmp_path, monkeypatch):

@@ -37,8 +37,8 @@ def rows(toy):
 
 
 @pytest.fixture(scope="module")
-def hearing(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hearing")
+def speech_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("speech_model")
     speech = write_json(folder / "speech.json", dict.fromkeys("ab", SAID))
     shards = make_shards(folder, dict.fromkeys("ab", entry()), speech=speech)
     return eventcap.run_finetuning(tiny(shards, 1), folder / "run")
@@ -92,32 +92,35 @@ def test_align_refuses_unfamiliar_features_and_unknown_words(toy, rows, tmp_path
     assert (found.start, found.end) == (round(found.start, 3), round(found.end, 3))
 
 
-def test_a_model_that_uses_speech_refuses_videos_without_transcripts(hearing, tmp_path):
-    for predict in ways_to_predict(hearing, random_features("a")["a"], tmp_path):
+def test_a_model_that_uses_speech_refuses_videos_without_transcripts(speech_model, tmp_path):
+    for predict in ways_to_predict(speech_model, random_features("a")["a"], tmp_path):
         with pytest.raises(EventcapError, match="--accept missing-speech"):
             predict([])
         assert len(predict(["missing-speech"])) == 1
 
 
-def test_an_empty_transcript_is_silence(hearing, tmp_path):
+def test_one_transcript_does_not_excuse_the_other_videos(speech_model, tmp_path):
+    speech = write_json(tmp_path / "speech.json", {"a": SAID})
+    shards = make_shards(tmp_path, dict.fromkeys("abc", entry()), speech=speech)
+    with pytest.raises(EventcapError, match=r"no transcript for 2 videos.*--accept missing-speech"):
+        eventcap.predict(speech_model, shards)
+
+
+def test_an_empty_transcript_is_silence(speech_model, tmp_path):
     features = random_features("a")
     shards = make_shards(tmp_path, {"a": entry()}, speech=write_json(tmp_path / "speech.json", {"a": []}))
-    assert eventcap.predict(hearing, shards, clip=True, beam_size=1)["a"]
-    assert eventcap.Captioner.load(hearing)(features["a"], duration=10, clip=True, speech=[])
-    assert ServedModel(hearing)([Video(features=features["a"], duration=10, clip=True, speech=[])])[0].events
+    assert eventcap.predict(speech_model, shards, clip=True, beam_size=1)["a"]
+    assert eventcap.Captioner.load(speech_model)(features["a"], duration=10, clip=True, speech=[])
+    assert ServedModel(speech_model)([Video(features=features["a"], duration=10, clip=True, speech=[])])[
+        0
+    ].events
 
 
-@pytest.mark.parametrize(
-    ("preset", "setting", "windows"),
-    [("paper", True, True), ("tiny", False, False), ("tiny", None, True), ("paper", None, False)],
-)
-def test_windows_follow_the_setting_where_a_model_has_it(model, rows, preset, setting, windows):
+@pytest.mark.parametrize(("preset", "windows"), [("paper", True), ("tiny", False)])
+def test_windows_follow_the_setting_whatever_the_preset(model, rows, preset, windows):
     loaded = replace(load_model(model), preset=preset)
     module = loaded.detector.module
-    stored = module.settings.model_dump(exclude={"train_on_windows"})
-    module.settings = type(module.settings)(
-        **stored, **{} if setting is None else {"train_on_windows": setting}
-    )
+    module.settings = module.settings.model_copy(update={"train_on_windows": windows})
     long = VideoInput(np.tile(rows, (4, 1)), 4 * loaded.training_duration)
     assert (len(Predictor(loaded)._windows(long)) > 1) == windows
 
@@ -157,7 +160,7 @@ def test_the_search_of_shifted_speech_finds_what_reading_all_of_it_does(spans, s
     assert overlapping(shifted(speech, shift), start, start + length) == expected
 
 
-def test_a_window_reads_no_phrase_of_the_rest_of_its_video(hearing):
+def test_a_window_reads_no_phrase_of_the_rest_of_its_video(speech_model):
     class Counting(list):
         reads = 0
 
@@ -169,7 +172,7 @@ def test_a_window_reads_no_phrase_of_the_rest_of_its_video(hearing):
             return (self[place] for place in range(len(self)))
 
     speech = Counting(Prediction(second, second + 1, "a man runs") for second in range(2000))
-    windows = Predictor.load(hearing)._windows(VideoInput(np.zeros((2000, 1)), 2000, speech=speech))
+    windows = Predictor.load(speech_model)._windows(VideoInput(np.zeros((2000, 1)), 2000, speech=speech))
     assert all(overlapping(part.speech, 0, part.duration) for _, part in windows)
     assert len(windows) > 100 and Counting.reads < 20 * len(speech)
 
