@@ -52,8 +52,8 @@ class Validator:
             files, meteor=meteor, captions=job != "detection", given_events=self._given_events
         )
         self.scores_captions = self._evaluator.scores_captions
-        # Detection scores say nothing about given spans. But a stored run may have one as its `best_by` and
-        # must still resume, so that one score is computed for it.
+        # Detection scores are constant when the spans are given, so they are left out. If `best_by` names one
+        # all the same (--accept constant-score), a second scorer computes that one.
         self.picks_by_constant = self._given_events and val.has_timed_events and best_by in DETECTION_NAMES
         self._detection = Scorer(files, captions=False) if self.picks_by_constant else None
         also_accepted = DETECTION_NAMES if self.picks_by_constant else ()

@@ -1,10 +1,11 @@
 """A run's settings: a preset, then a config file, then single values, each overriding the one before.
 
-When a run resumes, its stored settings take the preset's place, since a release may change a preset.
+When a run resumes, its stored settings take the preset's place, so that no change to a preset affects it.
+launch/resolve.py then settles what depends on the data and the machine.
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from os import PathLike
@@ -24,12 +25,13 @@ from eventcap.core.store.addresses import VersionAddress, is_address, parse_addr
 from eventcap.core.store.client import default_store_of
 from eventcap.core.types import AnyPath
 from eventcap.finetune.settings import FinetuneSettings
-from eventcap.models.folder import find_model, load_start
+from eventcap.models.folder import find_model
 from eventcap.models.language.settings import LanguageSettings
+from eventcap.models.start import settings_of
 from eventcap.models.stored import look_up
 from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.pretrain.settings import ConceptSettings, PretrainSettings
-from eventcap.training.run_folder import refuse_as_config, stored_identity, stored_versions
+from eventcap.training.run_folder import StoredRun, refuse_as_config, stored_run
 from eventcap.weakly.settings import WeaklySettings
 
 PRESETS = ("tiny", "small", "base", "paper")
@@ -52,7 +54,7 @@ class _Origin:
     """Where a config's values came from. Comparisons of configs ignore this."""
 
     file: Path | None = field(default=None, compare=False)
-    defaulted: dict[str, Any] = field(default_factory=dict, compare=False)  # not the user's choice, by name
+    defaulted: dict[str, Any] = field(default_factory=dict, compare=False)  # values that the user left alone
 
 
 class Config(Settings):
@@ -69,7 +71,7 @@ class Config(Settings):
     train_concepts: bool = False  # whether `train` begins by training a concept model
     # A pretrained model that writes the captions in UEDVC's place: its name on the hub, or its folder.
     language_model: Annotated[str, Field(min_length=1)] | None = None
-    use_speech: bool = True  # whether the networks hear the speech, if the training shards have any
+    use_speech: bool = True  # whether the networks use the speech, if the training shards have any
     ignore_feature_space: bool = False
     new_feature_space: bool = False
     accept: list[Case] = Field(default_factory=list)  # the refusals to go on despite, as with --accept
@@ -93,25 +95,24 @@ class Config(Settings):
         now = flatten(self.model_dump(mode="json"))
         return {name for name, value in self._origin.defaulted.items() if now.get(name) == value}
 
-    def resumed_in(self, out: Path, overwrite: bool = False) -> "Config":
-        """This config, with the settings and model versions of the run in `out` where the user chose none."""
+    def resumed_in(self, out: Path, earlier: StoredRun, overwrite: bool = False) -> "Config":
+        """This config, with the `earlier` run's settings and model versions where the user chose none."""
         if self._origin.file:
             refuse_as_config(self._origin.file, out)
-        if overwrite:
+        if overwrite or not earlier.identity:
             return self
-        config = self._with_versions_of(out)
-        now, defaulted = flatten(config.model_dump(mode="json")), config.unchosen()
-        stored = _stored_run(out, None if "preset" in defaulted else self.preset) if defaulted else {}
+        config = self._with_versions(out, earlier.versions)
+        now, free = flatten(config.model_dump(mode="json")), config.unchosen()
+        stored = _stored_settings(out, earlier, None if "preset" in free else self.preset) if free else {}
         if not stored:
             return config
-        kept = {name: value for name, value in stored.items() if name in defaulted and value != now.get(name)}
+        kept = {name: value for name, value in stored.items() if name in free and value != now.get(name)}
         _say_kept(out, kept)
-        # The result counts as the user's choice, so the stages of `train` follow it and not their own files.
         return with_settings(config, kept, f"{out} and the settings")
 
-    def _with_versions_of(self, out: Path) -> Self:
+    def _with_versions(self, out: Path, versions: dict[str, str]) -> Self:
         """This config, with each alias resolved as it was when the run in `out` began."""
-        began = {alias: fixed for alias, fixed in stored_versions(out).items() if alias in self.versions}
+        began = {alias: fixed for alias, fixed in versions.items() if alias in self.versions}
         moved = {self.versions[alias]: Path(fixed) for alias, fixed in began.items()}
         models = {key: getattr(self, key) for key in _MODELS}
         config = self.model_copy(update={key: moved.get(str(now), now) for key, now in models.items()})
@@ -162,42 +163,36 @@ def load_config(
     given |= {key: value for key, value in chosen.items() if value is not None}
     given = _overridden(given, steps_over_epochs(settings or {}))
     run = None if out is None else Path(out)
-    stored = _stored_run(run, given.get("preset")) if run else {}
+    earlier = stored_run(run) if run else StoredRun({}, {})
+    stored = _stored_settings(run, earlier, given.get("preset")) if run else {}
     if not given.get("train", stored.get("train")):
         raise EventcapError("There is nothing to train on. Pass --train SHARDS.")
     given |= {key: [given[key]] for key in ("train", "accept") if isinstance(given.get(key), str)}
 
     asked = {key: str(given[key]) for key in _MODELS if given.get(key)}
     with default_store_of(run):
-        versions = _resolve_aliases(asked.values(), run)
+        versions = _resolve_aliases(asked.values(), earlier.versions)
         given |= {key: versions.get(_canonical(model), _canonical(model)) for key, model in asked.items()}
-        start = load_start(given["init"]) if given.get("init") else None
-    preset_name = given.get("preset", stored.get("preset", start.preset if start else "base"))
-    defaults = _read_preset(preset_name) | {"preset": preset_name}
+        inherited = settings_of(Path(given["init"])) if given.get("init") else {}
+    preset_name = given.get("preset", stored.get("preset", inherited.get("preset", "base")))
+    if inherited.get("preset") != preset_name:
+        inherited.pop("model", None)  # another preset describes the network itself
+    defaults = _read_preset(preset_name) | inherited | {"preset": preset_name}
     defaults.pop(_FITTING, None)
-    if start and start.uedvc and start.preset == preset_name:
-        defaults["model"] = next(iter(start.uedvc.networks.values())).module.settings.model_dump()
-    if start and start.captioner:
-        defaults |= {
-            "language_model": start.captioner.name,
-            "language": start.captioner.settings.model_dump(),
-        }
     source = f"{file} and the flags" if file else "Settings"
     config = Config.parse(_merged(_overridden(defaults, stored), given), source)
     config, explicit = _with_absolute_paths(config, versions), flatten(given)
     values = flatten(config.model_dump(mode="json"))
     defaulted = {name: value for name, value in values.items() if name not in explicit}
     config._origin = _Origin(None if file is None else Path(file).absolute(), defaulted)
-    if run:
-        fresh = class_defaults() | flatten(defaults) | explicit
-        _say_kept(
-            run, {n: value for n, value in stored.items() if n not in explicit and value != fresh.get(n)}
-        )
+    if run and stored:
+        fresh = flatten(Config(preset=preset_name, train=[]).model_dump(mode="json")) | flatten(defaults)
+        _say_kept(run, [name for name in stored if name not in explicit and stored[name] != fresh.get(name)])
     return config
 
 
 def steps_over_epochs(settings: Mapping[str, object]) -> dict[str, object]:
-    """Add to single values, so that a number of steps among them overrides the epochs of a config below."""
+    """The settings, with `epochs` cleared for each stage whose `steps` they give, so that the steps apply."""
     stages = [name.removesuffix(".steps") for name in settings if name.endswith(".steps")]
     return {f"{stage}.epochs": None for stage in stages if stage in Config.model_fields} | dict(settings)
 
@@ -207,14 +202,9 @@ def read_fitting(preset: str) -> dict[str, Any]:
     return _read_preset(preset).get(_FITTING, {})
 
 
-def class_defaults() -> dict[str, Any]:
-    """Every setting's default, by dotted name."""
-    return flatten(Config(preset="base", train=[]).model_dump(mode="json", exclude={"preset", "train"}))
-
-
-def _stored_run(out: Path, preset: str | None) -> dict[str, Any]:
+def _stored_settings(out: Path, earlier: StoredRun, preset: str | None) -> dict[str, Any]:
     """The stored settings of the run in `out`, by dotted name. Empty if `preset` is not the run's preset."""
-    identity = stored_identity(out) or {}
+    identity = earlier.identity
     is_sweep = identity.get("stage", "").startswith("tune ")
     files = list(out.glob("trials/*/config.yaml" if is_sweep else "config.yaml")) if identity else []
     if not files:
@@ -234,14 +224,17 @@ def _stored_run(out: Path, preset: str | None) -> dict[str, Any]:
     return {name: value for name, value in stored.items() if _PER_JOB_SETTINGS.isdisjoint(name.split("."))}
 
 
-def _say_kept(out: Path, kept: dict[str, Any]) -> None:
+def _say_kept(out: Path, kept: Collection[str]) -> None:
     """Tell the user which stored settings the run keeps, by name only, since a value may be long."""
     if kept:
         say(f"The run in {out} keeps its own {name_some(kept)}.")
 
 
 def with_settings(config: Config, settings: Mapping[str, object], source: str) -> Config:
-    """Copy the config with other values, given by dotted name. An error names `source` as their origin."""
+    """Copy the config with other values, given by dotted name. An error names `source` as their origin.
+
+    Every setting of the copy counts as chosen, so none is fitted to the data or taken from a run again.
+    """
     changed = Config.parse(_overridden(config.model_dump(mode="json"), settings), source)
     return _with_absolute_paths(changed, config.versions)
 
@@ -261,11 +254,10 @@ def _with_absolute_paths(config: Config, versions: dict[str, str]) -> Config:
     return config
 
 
-def _resolve_aliases(models: Iterable[str], run: Path | None) -> dict[str, str]:
-    """Resolve each address in `models` that names an alias or `latest` to a fixed version."""
+def _resolve_aliases(models: Iterable[str], began: Mapping[str, str]) -> dict[str, str]:
+    """The fixed version of each alias or `latest` in `models`: as in `began`, or else as it is today."""
     addresses = [parse_address(model) for model in models if is_address(model)]
     moving = [str(each) for each in addresses if isinstance(each, VersionAddress) and not each.version]
-    began = stored_versions(run) if run and moving else {}
     return {alias: began.get(alias) or str(look_up(alias).address) for alias in moving}
 
 

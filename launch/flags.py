@@ -1,6 +1,6 @@
 """The flags of the training commands, and the config that they stand for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -14,23 +14,33 @@ from eventcap.core.refusals import Case
 if TYPE_CHECKING:
     from eventcap.launch.config import Config
 
-_LOOP_FLAGS = (
-    "steps",
-    "epochs",
-    "patience",
-    "batch_size",
-    "micro_batch_size",
-    "learning_rate",
-    "validate_every",
-    "checkpoint_every",
-    "checkpoint_minutes",
-    "keep_checkpoints",
-    "stop_after_minutes",
-    "timeout_minutes",
-    "workers",
-    "precision",
-    "zero_stage",
-)
+_SCHEDULE_FLAGS = ("steps", "epochs", "patience", "batch_size", "learning_rate", "validate_every")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterFlags:
+    """For GPUs, several ranks and long jobs. On one machine, the defaults do."""
+
+    micro_batch_size: int | None = None
+    """Rows per forward pass. This changes the memory used, not what is learned."""
+    precision: Literal["auto", "float32", "bf16", "fp16"] | None = None
+    """Of the forward and backward passes: by default auto, which is bf16 where that is faster."""
+    zero_stage: Literal[0, 1, 2, 3] | None = None
+    """What ZeRO shards over the ranks: 0 nothing, 1 the optimiser, 2 also gradients, 3 also weights."""
+    deepspeed_config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
+    """A DeepSpeed JSON of your own. A value that conflicts with these settings is an error."""
+    workers: int | None = None
+    """Data-loading processes for each rank: by default none on a CPU, and one a spare core for a GPU."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints."""
+    checkpoint_minutes: float | None = None
+    """The longest time between checkpoints."""
+    keep_checkpoints: int | None = None
+    """How many of the newest checkpoints to keep, besides the best one."""
+    stop_after_minutes: float | None = None
+    """A time budget, after which the job saves and exits with status 75."""
+    timeout_minutes: float | None = None
+    """End a job of several ranks if one of them is stuck for this long."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,30 +73,10 @@ class TrainingFlags:
     """The seed of the initial weights, the order of the data, the masks and dropout."""
     batch_size: int | None = None
     """Rows per step, over all ranks."""
-    micro_batch_size: int | None = None
-    """Rows per forward pass. This changes the memory used, not what is learned."""
     learning_rate: float | None = None
     """The learning rate after warm-up."""
     validate_every: int | None = None
     """Steps between validations."""
-    checkpoint_every: int | None = None
-    """Steps between checkpoints."""
-    checkpoint_minutes: float | None = None
-    """The longest time between checkpoints."""
-    keep_checkpoints: int | None = None
-    """How many of the newest checkpoints to keep, besides the best one."""
-    stop_after_minutes: float | None = None
-    """A time budget, after which the job saves and exits with status 75."""
-    timeout_minutes: float | None = None
-    """End a job of several ranks if one of them is stuck for this long."""
-    workers: int | None = None
-    """Data-loading processes for each rank: by default none on a CPU, and one a spare core for a GPU."""
-    precision: Literal["auto", "float32", "bf16", "fp16"] | None = None
-    """Of the forward and backward passes: by default auto, which is bf16 where that is faster."""
-    zero_stage: Literal[0, 1, 2, 3] | None = None
-    """What ZeRO shards over the ranks: 0 nothing, 1 the optimiser, 2 also gradients, 3 also weights."""
-    deepspeed_config: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
-    """A DeepSpeed JSON of your own. A value that conflicts with these settings is an error."""
     ignore_feature_space: bool = False
     """Accept features of the right width whose feature space has another name."""
     register: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
@@ -95,6 +85,7 @@ class TrainingFlags:
         field(default_factory=list)
     )
     """Any other settings, such as model.dropout=0.2."""
+    cluster: Annotated[ClusterFlags, tyro.conf.OmitArgPrefixes] = field(default_factory=ClusterFlags)
 
     def to_config(self, *stages: str) -> "Config":
         from eventcap.launch.config import load_config
@@ -113,10 +104,12 @@ class TrainingFlags:
         """The single values that the flags give, by dotted name."""
         if self.steps is not None and self.epochs is not None:
             raise EventcapError("--steps and --epochs both say how long to train. Give one of them.")
-        flags = {f"{stage}.{name}": getattr(self, name) for stage in stages for name in _LOOP_FLAGS}
+        loop = {name: getattr(self, name) for name in _SCHEDULE_FLAGS}
+        loop |= {each.name: getattr(self.cluster, each.name) for each in fields(ClusterFlags)}
+        from_json = _read_deepspeed_config(file) if (file := loop.pop("deepspeed_config")) else {}
+        flags = {f"{stage}.{name}": value for stage in stages for name, value in loop.items()}
         flags |= {"seed": self.seed, "weights": self.weights or None, "stitch": self.stitch or None}
         flags |= {"ignore_feature_space": self.ignore_feature_space or None} | self._own()
-        from_json = _read_deepspeed_config(self.deepspeed_config) if self.deepspeed_config else {}
         settings = {f"{stage}.{name}": value for stage in stages for name, value in from_json.items()}
         settings |= dict(parse_setting(text) for group in self.set for text in group)
         settings |= {name: value for name, value in flags.items() if value is not None}

@@ -12,25 +12,22 @@ from eventcap.core.files import json_bytes, read_json
 from eventcap.core.outputs import check_file, publish
 from eventcap.core.types import AnyPath
 from eventcap.datasets.annotations.predictions import is_own_predictions
-from eventcap.datasets.features.spaces import find_space
-from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.evaluation.evaluate import evaluate
 from eventcap.evaluation.inputs import PREDICTIONS_FILE
 from eventcap.finetune.settings import Job
+from eventcap.finetune.stage import merge_models
 from eventcap.finetune.task import choose_job
 from eventcap.finetune.validation import make_validator
 from eventcap.inference.predict import predict
-from eventcap.launch.auto_precision import with_precision
-from eventcap.launch.config import Config, with_settings
-from eventcap.launch.schedule import fitted_settings
-from eventcap.launch.training import model_identity, open_data, run_folder, run_stage, training
-from eventcap.models.folder import load_as, load_model, save_model
-from eventcap.models.uedvc.model import UedvcModel
+from eventcap.launch.config import Config
+from eventcap.launch.resolve import Setup, for_target_sources, resolve
+from eventcap.launch.training import model_identities, run_folder, tracked, train_stage
+from eventcap.models.folder import load_start
 from eventcap.registry.provenance import SCORES_FILE
-from eventcap.training.engine import BatchPlan
+from eventcap.training.loader import BatchPlan
 from eventcap.training.loop import require_validation
 from eventcap.training.reporter import as_stage
-from eventcap.training.run_folder import RunFolder, set_aside, stored_identity
+from eventcap.training.run_folder import RunFolder, StoredRun, set_aside, stored_run
 from eventcap.training.tracking import Tracker, under_run
 
 _STAGE_FOLDERS = [
@@ -44,50 +41,44 @@ def run_recipe(config: Config, out: AnyPath, *, register: str | None = None, ove
 
     With validation data, it also writes predictions.json and scores.json, and prints the scores.
     """
-    with training(config, Path(out), register, overwrite) as config:
-        return _run_stages(config, Path(out), overwrite)
+    with tracked(Path(out), register), resolve("train", config, Path(out), overwrite) as setup:
+        return _run_stages(setup)
 
 
-def _run_stages(config: Config, out: Path, overwrite: bool) -> Path:
-    world, data = join_world(), open_data(config)
-    sources = sources_by_stage(config, data)
-    if sources["finetune"].checksum != data.train.checksum:
-        others = "All the sources are pretrained on" if config.pretrain.steps else "Pretraining is skipped"
-        say(f"{others}. Fine-tuning is on {sources['finetune'].label}.")
-    job = choose_job(config.finetune.task, sources["finetune"])
+def _run_stages(setup: Setup) -> Path:
+    config, out, overwrite, world = setup.config, setup.out, setup.overwrite, join_world()
+    job = choose_job(config.finetune.task, setup.target.train)
     jobs: list[Job] = [job]
     if job == "both" and config.pretrain.detector_lambda is not None and not config.language_model:
         jobs = ["detection", "captioning"]
 
-    stages = ["concepts"] * config.train_concepts + ["pretrain", "finetune"]
-    news: list[str] = []
-    config = with_precision(config, stages, world, out, tell=news.append)
-
     # Check now for whatever would stop fine-tuning, and not after hours of pretraining.
     for settings in (config.pretrain, config.finetune):
         BatchPlan.make(settings, world)
-        require_validation(settings, data.val is not None)
+        require_validation(settings, setup.data.val is not None)
     for each in jobs:
-        make_validator(data.val, each, config.finetune)
-    for line in news:
+        make_validator(setup.data.val, each, config.finetune)
+    for line in setup.news:
         say(line)
+    if setup.target is not setup.data:
+        others = "All the sources are pretrained on" if config.pretrain.steps else "Pretraining is skipped"
+        say(f"{others}. Fine-tuning is on {setup.target.train.label}.")
 
-    # The result counts as the user's choice, so that no stage fits its schedule a second time.
-    config = with_settings(config, fitted_settings(config, sources, val=data.val), "The schedule")
-    target = for_target_sources(config, data)
-    run = run_folder(config, data, out, "train", stages, overwrite)
-    run = replace(run, more_outputs=[PREDICTIONS_FILE, SCORES_FILE, *_STAGE_FOLDERS])
+    run = replace(run_folder(setup, "train"), more_outputs=[PREDICTIONS_FILE, SCORES_FILE, *_STAGE_FOLDERS])
+    target = replace(setup, config=for_target_sources(config, setup.data), data=setup.target)
     with run.claimed(world):
         world.on_leader(lambda: _check_result_files(config, out, overwrite))
         world.on_leader(run.write_config)
         with _parent_run(run, world) as tracker:
             if config.train_concepts:
-                concepts = run_stage("concepts", target, out / "concepts", overwrite=overwrite).absolute()
-                config = config.model_copy(update={"concept_model": concepts, "train_concepts": False})
-            models = [_train_for(each, jobs, config, target, out, overwrite) for each in jobs]
-            world.on_leader(lambda: _merge_models(models, run.model))
-            world.on_leader(lambda: _check_result_files(config, out, overwrite))  # one may have come since
-            scores = _score(target, job, run.model, out, overwrite)
+                concepts = _run_stage("concepts", target, out / "concepts")
+                setup = _changed(setup, concept_model=concepts, train_concepts=False)
+                target = _changed(target, concept_model=concepts, train_concepts=False)
+            models = [_train_for(each, jobs, setup, target) for each in jobs]
+            world.on_leader(lambda: merge_models(models, run.model))
+            # A user may have put such a file there while the stages ran.
+            world.on_leader(lambda: _check_result_files(config, out, overwrite))
+            scores = _score(target.config, job, run.model, out, overwrite)
             if tracker and scores:
                 tracker.sum_up({f"val_{name}": scores[name] for name in scores}, {}, [out / SCORES_FILE])
     return run.model
@@ -118,82 +109,47 @@ def _holds_scores(file: Path) -> bool:
     return "baseline_fits" in read_json(file)
 
 
-def sources_by_stage(config: Config, data: Data) -> dict[str, Mixture]:
-    """The data that each stage of the recipe trains on."""
-    target = for_target_sources(config, data)
-    chosen = data.train if target.train == config.train else open_data(target).train
-    return {"concepts": chosen, "pretrain": data.train, "finetune": chosen}
-
-
-def for_target_sources(config: Config, data: Data) -> Config:
-    """The config with only the sources to fine-tune on (section 4.4): those like the validation data.
-
-    Without validation data, they are the sources like the first one that has timed events.
-    Narration is fine-tuned on only if no such source has annotations.
-    """
-    sources = data.train.sources
-    by_merit = sorted(
-        (s.shards for s in sources), key=lambda each: (each.is_narrated, not each.has_timed_events)
-    )
-    example = data.val or by_merit[0]
-    space = find_space(example.feature_space, data.train.feature_spaces, config.ignore_feature_space)
-    same_features = [number for number, source in enumerate(sources) if source.space == space]
-    same_features = [n for n in same_features if not sources[n].shards.is_narrated] or same_features
-    alike = [n for n in same_features if sources[n].shards.has_timed_events == example.has_timed_events]
-    chosen = alike or same_features
-    return config.model_copy(
-        update={
-            "train": [config.train[number] for number in chosen],
-            "weights": config.weights and [config.weights[number] for number in chosen],
-        }
-    )
-
-
-def _train_for(job: Job, jobs: list[Job], config: Config, target: Config, out: Path, overwrite: bool) -> Path:
-    """Pretrain and fine-tune the network for `job`, which is one of the recipe's `jobs`."""
+def _train_for(job: Job, jobs: list[Job], setup: Setup, target: Setup) -> Path:
+    """Pretrain by `setup` and fine-tune by `target`, for `job`, which is one of the recipe's `jobs`."""
+    pretrain, finetune = setup.config.pretrain, setup.config.finetune
     suffix = f"-{job}" if len(jobs) > 1 else ""
-    pretrain_rows, finetune_rows = (
-        each.steps * each.batch_size for each in (config.pretrain, config.finetune)
-    )
+    pretrain_rows, finetune_rows = (each.steps * each.batch_size for each in (pretrain, finetune))
     later_rows = (len(jobs) - 1 - jobs.index(job)) * (pretrain_rows + finetune_rows)
-    if job == "detection" and (share := config.pretrain.detector_lambda) is not None:
+    if job == "detection" and (share := pretrain.detector_lambda) is not None:
         say(f"The detector is pretrained at pretrain.detector_lambda, {share:.3g}, not at --lambda.")
-        config = config.model_copy(update={"pretrain": config.pretrain.model_copy(update={"lambda_": share})})
-    start = {"init": config.init, "concept_model": config.concept_model, "train_concepts": False}
-    if config.pretrain.steps:
-        model = _run_stage(
-            "pretrain", config, out / f"pretrain{suffix}", finetune_rows + later_rows, overwrite
+        setup = _changed(setup, pretrain=pretrain.model_copy(update={"lambda_": share}))
+    if pretrain.steps:
+        folder = setup.out / f"pretrain{suffix}"
+        with as_stage(folder.name, finetune_rows + later_rows):
+            model = _run_stage("pretrain", setup, folder)
+        target = replace(_changed(target, init=model, concept_model=None), start=load_start(model))
+    folder = setup.out / f"finetune{suffix}"
+    with as_stage(folder.name, later_rows):
+        target = _changed(target, finetune=finetune.model_copy(update={"task": job}))
+        return _run_stage("finetune", target, folder)
+
+
+def _changed(setup: Setup, **settings: object) -> Setup:
+    return replace(setup, config=setup.config.model_copy(update=settings))
+
+
+def _run_stage(stage: str, setup: Setup, folder: Path) -> Path:
+    earlier = join_world().on_leader(lambda: _resumable_run(folder, setup.config))
+    with tracked(folder):
+        return train_stage(replace(setup, stages=(stage,), out=folder, earlier=earlier, news=())).absolute()
+
+
+def _resumable_run(folder: Path, config: Config) -> StoredRun:
+    """The run in a stage's folder. If the model that it started from has changed, it is set aside."""
+    earlier = stored_run(folder)
+    if earlier.identity and not model_identities(config, earlier).items() <= earlier.identity.items():
+        aside = set_aside(folder)
+        say(
+            f"The model that {folder} starts from has changed, so it starts again. "
+            f"The earlier run is {aside}."
         )
-        start |= {"init": model.absolute(), "concept_model": None}
-    finetune = target.finetune.model_copy(update={"task": job})
-    config = target.model_copy(update={"finetune": finetune, **start})
-    return _run_stage("finetune", config, out / f"finetune{suffix}", later_rows, overwrite)
-
-
-def _run_stage(stage: str, config: Config, run: Path, later_rows: int, overwrite: bool) -> Path:
-    join_world().on_leader(lambda: _set_aside_if_stale(run, config))
-    with as_stage(run.name, later_rows):
-        return run_stage(stage, config, run, overwrite=overwrite)
-
-
-def _set_aside_if_stale(run: Path, config: Config) -> None:
-    """Set a stage's folder aside if the model that it started from has changed, as it then cannot resume."""
-    identity = stored_identity(run)
-    models = {"init": config.init, "concept_model": config.concept_model}
-    if identity and any(
-        identity[key] != model_identity(model, identity[key]) for key, model in models.items()
-    ):
-        aside = set_aside(run)
-        say(f"The model that {run} starts from has changed, so it starts again. The earlier run is {aside}.")
-
-
-def _merge_models(folders: list[Path], out: Path) -> None:
-    if len(folders) == 1:
-        save_model(load_model(folders[0]), out)
-        return
-    models = [load_as(UedvcModel, folder) for folder in folders]
-    networks = {role: network for model in models for role, network in model.networks.items()}
-    save_model(replace(models[0], networks=networks), out)
+        return StoredRun({}, {})
+    return earlier
 
 
 def _score(config: Config, job: Job, model: Path, out: Path, overwrite: bool) -> dict[str, float]:

@@ -5,21 +5,19 @@ from pathlib import Path
 
 import torch
 
-from eventcap.core.console import say, warn
+from eventcap.core.console import say
 from eventcap.core.distributed.environment import find_place
 from eventcap.core.distributed.world import World, default_device
 from eventcap.core.errors import EventcapError, counted
 from eventcap.core.settings import Settings
 from eventcap.core.types import AnyPath
-from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.launch import trial_rank
-from eventcap.launch.auto_precision import with_precision
 from eventcap.launch.config import Config, steps_over_epochs, with_settings
-from eventcap.launch.recipe import for_target_sources, sources_by_stage
+from eventcap.launch.resolve import open_data, resolve, sources_by_stage
 from eventcap.launch.schedule import fitted_settings
-from eventcap.launch.stages import RECIPE, STAGES, swept_stages
-from eventcap.launch.training import open_data, run_folder, stored_settings, training
-from eventcap.training.engine import BatchPlan
+from eventcap.launch.stages import STAGES, swept_stages
+from eventcap.launch.training import run_folder, stored_settings, tracked
+from eventcap.training.loader import BatchPlan
 from eventcap.tune.space import Point, Sweep
 from eventcap.tune.supervisor import SWEEP_OUTPUTS, conduct
 from eventcap.tune.trial import Resources, Trial, shown, trial_name
@@ -59,47 +57,24 @@ def run_sweep(
         raise EventcapError("Trials are judged on validation data. Pass --val SHARDS.")
     asked = {"address": address, "ranks": ranks, "cpus": cpus, "gpus": gpus, "parallel": parallel}
     resources, out = Resources.parse(asked, "The trials' resources"), Path(out).absolute()
-    stages = swept_stages(sweep.command)
-    minutes = getattr(config, stages[-1]).stop_after_minutes
-    with training(config, out, register, overwrite) as config:
-        data = open_data(config)
-        config = _for_sweeping(config, sweep, data)
-        # The precision is chosen once for all trials, so that their scores compare.
-        like_a_trial = World(0, 1, torch.device("cpu") if gpus == 0 else default_device())
-        config = with_precision(config, stages, like_a_trial, out, remote=bool(address))
-        trials = _trials(config, sweep, out, ranks, shares_gpu=0 < (resources.gpus or 0) < 1)
-        run = run_folder(config, data, out, f"tune {sweep.command}", list(stages), overwrite)
+    minutes = getattr(config, swept_stages(sweep.command)[-1]).stop_after_minutes
+    # The precision is chosen once for all trials, so that their scores compare.
+    like_a_trial = World(0, 1, torch.device("cpu") if gpus == 0 else default_device())
+    with (
+        tracked(out, register),
+        resolve(
+            sweep.command, config, out, overwrite, sweep=sweep, world=like_a_trial, remote=bool(address)
+        ) as setup,
+    ):
+        for line in setup.news:
+            say(line)
+        trials = _trials(setup.config, sweep, out, ranks, shares_gpu=0 < (resources.gpus or 0) < 1)
+        run = run_folder(setup, f"tune {sweep.command}")
         settings = run.config | {"sweep": sweep.model_dump(mode="json")}
         run = replace(run, config=settings, more_outputs=SWEEP_OUTPUTS)
         with run.claimed(World(0, 1, torch.device("cpu"))):
             conduct(run, trials, resources, sweep.asha, trial_rank.__name__, minutes)
     return run.model
-
-
-def _for_sweeping(config: Config, sweep: Sweep, data: Data) -> Config:
-    """The config that all trials share, with the score that judges them."""
-    stages = swept_stages(sweep.command)
-    shared: dict[str, object] = {f"{stage}.stop_after_minutes": None for stage in stages}
-    if "pretrain.lambda" in sweep.space and config.pretrain.detector_lambda is not None:
-        say("pretrain.detector_lambda is left out, so that a trial's λ decides its detection too.")
-        shared["pretrain.detector_lambda"] = None
-    # Trials get the same steps, unless the user gives epochs, which each trial turns into steps of its own.
-    val = None if sweep.asha else data.val  # ASHA stops trials at their validations, so it keeps them all
-    fitted = fitted_settings(config, _sources(config, sweep.command, data), sweep.space, val)
-    shared |= {name: value for name, value in fitted.items() if not name.endswith(".epochs")}
-    score = STAGES[stages[-1]].sweep_score
-    assert score
-    judged_on = open_data(for_target_sources(config, data)) if stages == RECIPE else data
-    best_by = score(config, judged_on, sweep.best_by)
-    if best_by == "loss":
-        warn(
-            "Trials are ranked by validation loss, which misleads if a swept setting changes the loss itself."
-        )
-    return with_settings(config, shared | {f"{stages[-1]}.best_by": best_by}, "The sweep")
-
-
-def _sources(config: Config, command: str, data: Data) -> dict[str, Mixture]:
-    return sources_by_stage(config, data) if command == "train" else {command: data.train}
 
 
 def _trials(config: Config, sweep: Sweep, out: Path, ranks: int, shares_gpu: bool = False) -> list[Trial]:
@@ -146,8 +121,8 @@ def _trial(
     # Use the parsed values, so that 1e-3 and 0.001 are the same trial.
     point = {name: _look_up(stored_settings(config), name) for name in point}
     if any(getattr(config, stage).epochs for stage in swept_stages(command)):
-        steps = fitted_settings(config, _sources(config, command, open_data(config)))
-        config = with_settings(config, steps, source)
+        _, sources = sources_by_stage(command, config, open_data(config))  # a sweep may vary `train` too
+        config = with_settings(config, fitted_settings(config, sources), source)
     stages = [stage for stage in swept_stages(command) if stage != "concepts" or config.train_concepts]
     try:
         world = World(0, ranks, torch.device("cpu"))

@@ -1,29 +1,27 @@
 """Fitting a run to its data: `epochs`, limits for small data sets, validation, and caption length."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
-import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from eventcap.core.console import say
 from eventcap.core.errors import counted
 from eventcap.core.settings import Probability, Settings, flatten
-from eventcap.datasets.sampling.caption_lengths import Encode, fitting_limit
+from eventcap.datasets.sampling.caption_lengths import fitting_limit
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.datasets.shards.read import Shards
-from eventcap.datasets.text import Vocabulary, tokenize
+from eventcap.datasets.text import Vocabulary
 from eventcap.launch.config import Config, read_fitting
 from eventcap.launch.stages import STAGES
-from eventcap.models.folder import load_model, load_start
-from eventcap.models.language.captioner import LanguageCaptioner
-from eventcap.models.uedvc.model import UedvcModel
+from eventcap.models.folder import Start
+from eventcap.models.start import generative_data
 from eventcap.training.settings import LoopSettings
 
-_VALIDATION_SHARE = 0.1  # of a stage's time
+_VALIDATION_SHARE = 0.1  # the most of a stage's time that validation takes, unless the user chooses
 
 
-class Limit(Settings):
+class _Limit(Settings):
     """A limit on a stage's steps. It only ever shortens the preset's schedule."""
 
     max_epochs: PositiveFloat
@@ -31,33 +29,39 @@ class Limit(Settings):
     least_rate: Probability = 1.0  # the learning rate shrinks with the steps, down to this share of itself
 
 
-class Fitting(Settings):
+class _Fitting(Settings):
     """A preset's `fit_to_data` section. It changes only settings that the user has not chosen."""
 
-    limits: dict[str, Limit] = Field(default_factory=dict)  # by stage
+    limits: dict[str, _Limit] = Field(default_factory=dict)  # by stage
     # For fine-tuning a word-level captioner, which overfits long before a detector does. An epoch here shows
     # every caption once, and so may take several passes over videos whose events have many.
-    captioner: Limit | None = None
-    after_extra_data: Limit | None = None  # for fine-tuning a network that more data have taught its jobs
+    captioner: _Limit | None = None
+    after_extra_data: _Limit | None = None  # for fine-tuning after generative pretraining on more data
     skip_idle_pretraining: bool = False  # whether `train` pretrains only if that brings more data
 
 
 def fitted_settings(
-    config: Config, sources: Mapping[str, Mixture], swept: Collection[str] = (), val: Shards | None = None
+    config: Config,
+    sources: Mapping[str, Mixture],
+    swept: Collection[str] = (),
+    val: Shards | None = None,
+    start: Start | None = None,
+    tell: Callable[[str], None] = say,
 ) -> dict[str, object]:
     """The settings, by dotted name, that follow from the `sources` of each stage that a command runs.
 
     Epochs become steps here, so that a run's config.yaml holds its real schedule and a resumed run keeps it.
     `swept` names the settings that a sweep varies around `config`. A large `val` is validated on less often.
+    `start` is the model in --init, and `tell` is given what the user should hear of the result.
     """
     free = config.unchosen()
-    fitting = Fitting.parse(read_fitting(config.preset) if free else {}, f"The preset {config.preset}")
+    fitting = _Fitting.parse(read_fitting(config.preset) if free else {}, f"The preset {config.preset}")
     # Trials that differ in their pretraining all get the same, full fine-tuning after it.
     sweeps_pretraining = any(name.partition(".")[0] in ("pretrain", "train") for name in swept)
-    gentle = fitting.after_extra_data and not sweeps_pretraining and _follows_extra_data(config, sources)
-    fitted = _caption_limits(config, sources)
+    gentle = not sweeps_pretraining and _follows_extra_data(config, sources, start)
+    fitted = _caption_limits(config, sources, start)
     for stage, train in sources.items():
-        settings = getattr(config, stage)
+        settings, factory = getattr(config, stage), STAGES[stage].factory(config)
         if not (settings.steps or settings.epochs):
             continue
         changeable = {name.removeprefix(f"{stage}.") for name in free if name.startswith(f"{stage}.")}
@@ -65,28 +69,28 @@ def fitted_settings(
             changeable |= {"steps", "epochs"}
         elif "steps" not in changeable:
             changeable.discard("validate_every")
-        rows, limit = epoch_rows(stage, config, train), fitting.limits.get(stage)
-        if stage == "finetune" and gentle:
+        rows = factory.epoch_rows(source.shards for source in train.sources)
+        limit = fitting.limits.get(stage)
+        if stage == "finetune" and gentle and fitting.after_extra_data:
             limit = fitting.after_extra_data
-        elif stage == "finetune" and fitting.captioner and _trains_word_captioner(config):
-            passes = fitting.captioner.max_epochs * _rows_for_all_captions(config, train) / rows
+        elif fitting.captioner and (captioner_rows := factory.captioner_rows(train)):
+            passes = fitting.captioner.max_epochs * captioner_rows / rows
             limit = fitting.captioner.model_copy(update={"max_epochs": passes})
         changes = _fitted(settings, rows, limit)
         if not config.language_model or "language.learning_rate" not in free - {*swept}:
             changes.pop("language_rate_factor", None)
         fitted |= {f"{stage}.{name}": value for name, value in changes.items() if name in changeable}
-        if val and f"{stage}.validate_every" in free and not settings.patience:  # which counts validations
+        # Patience counts validations, so with it they stay as frequent as they are.
+        if val and f"{stage}.validate_every" in free and not settings.patience:
             so_far = settings.model_copy(update={name: changes[name] for name in changeable & changes.keys()})
-            if every := _rarer_validation(
-                so_far, STAGES[stage].validation_cost * _rows(stage, config, [val])
-            ):
+            if every := _rarer_validation(so_far, factory.validation_cost * factory.epoch_rows([val])):
                 fitted[f"{stage}.validate_every"] = every
     if rate := fitted.get("finetune.learning_rate"):
-        say(f"To keep what pretraining learns from more data, fine-tuning's learning rate is only {rate}.")
+        tell(f"To keep what pretraining learns from more data, fine-tuning's learning rate is only {rate}.")
     if factor := fitted.get("finetune.language_rate_factor"):
-        say(f"The language model is fine-tuned at {factor} times language.learning_rate.")
+        tell(f"The language model is fine-tuned at {factor} times language.learning_rate.")
     if fitting.skip_idle_pretraining and not sweeps_pretraining and _pretraining_is_idle(config, sources):
-        say(
+        tell(
             "Pretraining would see no more data than fine-tuning, so it is skipped. "
             "To pretrain all the same, pass --set pretrain.steps=N."
         )
@@ -94,53 +98,21 @@ def fitted_settings(
     return fitted
 
 
-def _caption_limits(config: Config, sources: Mapping[str, Mixture]) -> dict[str, object]:
-    """Raise each limit on a caption's length that the user has not chosen, so that the captions fit."""
-    free, now = config.unchosen(), flatten(config.model_dump())
-    train = sources.get("pretrain") or sources.get("finetune") or sources.get("weakly")
-    if not train:
-        return {}
-    words = "weakly.network.max_words" if "weakly" in sources else "model.max_words"
-    encoders: dict[str, Encode] = {words: tokenize} if words in free else {}
-    if config.language_model and "weakly" not in sources and "language.max_tokens" in free:
-        captioner = load_start(config.init).captioner if config.init else None
-        captioner = captioner or LanguageCaptioner.pretrained(config.language_model, config.language)
-        encoders["language.max_tokens"] = captioner.tokenizer.encode
-    limits = {name: fitting_limit(train, encode) for name, encode in encoders.items()}
+def _caption_limits(config: Config, sources: Mapping[str, Mixture], start: Start | None) -> dict[str, object]:
+    """Raise each limit on a caption's length that the user has not chosen, to fit the first stage with it."""
+    free, now, limits = config.unchosen(), flatten(config.model_dump()), dict[str, int]()
+    for stage, train in sources.items():
+        encoders = STAGES[stage].factory(config, start).caption_encoders(free - limits.keys())
+        limits |= {name: fitting_limit(train, encode) for name, encode in encoders.items()}
     return {name: limit for name, limit in limits.items() if limit > now[name]}
-
-
-def epoch_rows(stage: str, config: Config, train: Mixture) -> int:
-    """The rows of one pass over the data: one for each annotated video, or for each caption."""
-    return _rows(stage, config, (source.shards for source in train.sources))
-
-
-def _rows(stage: str, config: Config, shards: Iterable[Shards]) -> int:
-    by_caption = STAGES[stage].one_caption_a_row(config)
-    columns = (each.entries for each in shards)
-    return max(1, sum(int(np.maximum(each.captions * by_caption, each.events > 0).sum()) for each in columns))
-
-
-def _trains_word_captioner(config: Config) -> bool:
-    return config.finetune.task != "detection" and config.language_model is None
-
-
-def _rows_for_all_captions(config: Config, train: Mixture) -> float:
-    """The rows of fine-tuning that show every caption once. A row has only a few of each event's."""
-    if STAGES["finetune"].one_caption_a_row(config):
-        return epoch_rows("finetune", config, train)
-    rows = 0.0
-    for entries in (source.shards.entries for source in train.sources):
-        in_a_row = np.maximum(entries.events, 1) * config.model.captions_an_event
-        rows += np.maximum(entries.captions / in_a_row, entries.events > 0).sum()
-    return rows
 
 
 def announce(stage: str, config: Config, data: Data, vocabulary: Vocabulary | None) -> None:
     """Say how many passes over its data a stage makes, and what share of the words its vocabulary lacks."""
-    settings, rows = getattr(config, stage), epoch_rows(stage, config, data.train)
+    settings, factory = getattr(config, stage), STAGES[stage].factory(config)
+    rows = factory.epoch_rows(source.shards for source in data.train.sources)
     passes = settings.steps * settings.batch_size / rows
-    unit = "caption" if STAGES[stage].one_caption_a_row(config) else "video"
+    unit = "caption" if factory.one_caption_a_row() else "video"
     every = min(settings.validate_every, settings.steps)
     say(
         f"{counted(settings.steps, 'step')} of {counted(settings.batch_size, 'row')} "
@@ -159,7 +131,7 @@ def announce(stage: str, config: Config, data: Data, vocabulary: Vocabulary | No
         say(f"The vocabulary of {len(vocabulary):,} tokens lacks {', and '.join(shares)}.")
 
 
-def _fitted(settings: LoopSettings, rows: int, limit: Limit | None) -> dict[str, object]:
+def _fitted(settings: LoopSettings, rows: int, limit: _Limit | None) -> dict[str, object]:
     def steps_of(epochs: float) -> int:
         return math.ceil(round(epochs * rows / settings.batch_size, 9)) or 1
 
@@ -188,13 +160,11 @@ def _rarer_validation(settings: LoopSettings, cost: float) -> int | None:
     return every if every > settings.validate_every else None
 
 
-def _follows_extra_data(config: Config, sources: Mapping[str, Mixture]) -> bool:
+def _follows_extra_data(config: Config, sources: Mapping[str, Mixture], start: Start | None) -> bool:
     """Whether fine-tuning starts from generative pretraining on its own data and on more."""
     if "finetune" not in sources:
         return False
-    seen = set()
-    if config.init and isinstance(start := load_model(config.init), UedvcModel) and start.generative:
-        seen = {each.checksum for each in start.trained_on}
+    seen = generative_data(start)
     if "pretrain" in sources and (config.pretrain.steps or config.pretrain.epochs):
         if not config.pretrain.teaches_both_jobs(config.model):
             return False

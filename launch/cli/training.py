@@ -9,10 +9,26 @@ import tyro
 
 import eventcap
 from eventcap.core.errors import EventcapError
-from eventcap.launch.flags import RecipeFlags, TrainingFlags
+from eventcap.launch.flags import ClusterFlags, RecipeFlags, TrainingFlags
 from eventcap.launch.stages import RECIPE, STAGES, Stage, swept_stages
 
 _FLAT = tyro.conf.arg(name="")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialFlags(ClusterFlags):
+    """Where the trials run, and with what. On one machine, the defaults do."""
+
+    ranks: int = 1
+    """DeepSpeed ranks per trial."""
+    cpus: int = 1
+    """CPU cores per rank."""
+    gpus: float | None = None
+    """GPUs per rank: 0, 1, or a fraction such as 0.5. The default is 1 where there are any."""
+    parallel: int | None = None
+    """The most trials to run at once. By default, as many as fit."""
+    address: Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT")] = None
+    """A Ray cluster to run on. The default is RAY_ADDRESS, and without that, this machine."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,16 +47,7 @@ class TuneFlags(RecipeFlags):
     """The validation score that judges the trials: f1, cider, meteor, soda_c, r1_tiou_0.5 and so on."""
     induced_set_size: Annotated[int | None, tyro.conf.arg(metavar="K")] = None
     """The induced set's size, as in `weakly`, for a sweep over EC-SL's other settings."""
-    ranks: int = 1
-    """DeepSpeed ranks per trial."""
-    cpus: int = 1
-    """CPU cores per rank."""
-    gpus: float | None = None
-    """GPUs per rank: 0, 1, or a fraction such as 0.5. The default is 1 where there are any."""
-    parallel: int | None = None
-    """The most trials to run at once. By default, as many as fit."""
-    address: Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT")] = None
-    """A Ray cluster to run on. The default is RAY_ADDRESS, and without that, this machine."""
+    cluster: Annotated[TrialFlags, tyro.conf.OmitArgPrefixes] = field(default_factory=TrialFlags)
 
     def _own(self) -> dict[str, object]:
         ours = {"finetune.best_by": None, "weakly.network.induced_set_size": self.induced_set_size}
@@ -69,11 +76,11 @@ def tune(flags: Annotated[TuneFlags, _FLAT]) -> None:
         flags.to_config(*stages),
         sweep,
         flags.out,
-        address=flags.address or os.environ.get("RAY_ADDRESS") or None,
-        ranks=flags.ranks,
-        cpus=flags.cpus,
-        gpus=flags.gpus,
-        parallel=flags.parallel,
+        address=flags.cluster.address or os.environ.get("RAY_ADDRESS") or None,
+        ranks=flags.cluster.ranks,
+        cpus=flags.cluster.cpus,
+        gpus=flags.cluster.gpus,
+        parallel=flags.cluster.parallel,
         register=flags.register,
         overwrite=flags.overwrite,
     )

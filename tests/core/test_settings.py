@@ -7,6 +7,7 @@ import yaml
 
 from eventcap import EventcapError, load_config, load_sweep
 from eventcap.launch.flags import parse_setting
+from eventcap.training.run_folder import stored_run
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(15))
 MERGE_BOMB = "a0: &a0 {}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 9}]}}\n" for n in range(9))
@@ -96,7 +97,7 @@ def test_a_sweep_keeps_paths_as_text_and_refuses_doubtful_ends(tmp_path):
         load_sweep(written(tmp_path, text))
 
 
-def stored_run(out, settings, folder=".", **identity):
+def write_run(out, settings, folder=".", **identity):
     """A run with a checkpoint, from a release whose `tiny` preset had `finetune.meteor` on."""
     content = load_config(train="shards", preset="tiny", settings=settings).model_dump(mode="json")
     content["finetune"]["meteor"] = True
@@ -107,18 +108,23 @@ def stored_run(out, settings, folder=".", **identity):
 
 @pytest.mark.parametrize("knows_out", [True, False])
 def test_a_resumed_run_keeps_its_settings_but_not_its_jobs(tmp_path, knows_out):
-    stored_run(tmp_path, {"model.width": 48, "pretrain.workers": 3, "pretrain.steps": 5}, stage="pretrain")
+    write_run(tmp_path, {"model.width": 48, "pretrain.workers": 3, "pretrain.steps": 5}, stage="pretrain")
     out = tmp_path if knows_out else None
     config = load_config(train="shards", preset="tiny", settings={"pretrain.steps": 300}, out=out)
-    config = config.model_copy(update={"seed": 4}).resumed_in(tmp_path)
+    config = config.model_copy(update={"seed": 4}).resumed_in(tmp_path, stored_run(tmp_path))
     assert (config.model.width, config.finetune.meteor) == (48, True)
     assert (config.pretrain.steps, config.seed, config.pretrain.workers) == (300, 4, None)
-    assert load_config(train="shards", preset="small", out=out).resumed_in(tmp_path).model.width == 128
+    assert (
+        load_config(train="shards", preset="small", out=out)
+        .resumed_in(tmp_path, stored_run(tmp_path))
+        .model.width
+        == 128
+    )
 
 
 def test_a_resumed_sweep_keeps_what_its_trials_share(tmp_path):
     trial = {"seed": 2, "pretrain.lambda": 1, "pretrain.steps": 5}
     shared = {"seed": 1, "weights": None, "train": "checksum", "pretrain": {"lambda": 0.3}}
-    stored_run(tmp_path, trial, "trials/one", stage="tune train", **shared)
-    config = load_config(train="shards").resumed_in(tmp_path)
+    write_run(tmp_path, trial, "trials/one", stage="tune train", **shared)
+    config = load_config(train="shards").resumed_in(tmp_path, stored_run(tmp_path))
     assert (config.preset, config.seed, config.pretrain.lambda_, config.pretrain.steps) == ("tiny", 1, 0.3, 5)

@@ -13,9 +13,9 @@ from helpers import entry, make_shards, msrvtt, random_features, records, run, t
 import eventcap
 from eventcap import EventcapError
 from eventcap.core.distributed.world import World
-from eventcap.launch.starting_model import starting_model
-from eventcap.launch.training import open_data
+from eventcap.launch.resolve import open_data
 from eventcap.models.folder import load_model, save_model
+from eventcap.models.start import starting_model
 from eventcap.pretrain.task import Pretraining
 
 CAPTIONS = [

@@ -7,22 +7,23 @@ from helpers import tiny
 
 import eventcap
 from eventcap.core.distributed.world import World
-from eventcap.launch.auto_precision import with_precision
+from eventcap.launch.resolve import precisions
 from eventcap.launch.stages import STAGES
+from eventcap.training.run_folder import stored_run
 
 FLOAT32, BF16 = ["float32"] * 4, ["bf16"] * 4
 UEDVC_ALONE = ["float32", "bf16", "bf16", "float32"]  # concepts, pretrain, finetune and weakly
 
 
 def has_bf16(monkeypatch, answer):
-    for module in ("launch.auto_precision", "training.loop"):
+    for module in ("launch.resolve", "training.loop"):
         monkeypatch.setattr(f"eventcap.{module}.has_fast_bf16", lambda _: answer)
 
 
 def chosen(preset, device="cpu", settings=None, **options):
     config = eventcap.load_config(train="any", preset=preset, settings=settings)
-    config = with_precision(config, list(STAGES), World(0, 1, torch.device(device)), None, **options)
-    return [getattr(config, stage).precision for stage in STAGES]
+    found = precisions(config, list(STAGES), World(0, 1, torch.device(device)), **options)
+    return [found.get(f"{stage}.precision", getattr(config, stage).precision) for stage in STAGES]
 
 
 def test_bf16_is_chosen_where_it_is_faster(monkeypatch):
@@ -44,7 +45,7 @@ def test_one_rank_without_bf16_decides_for_all(monkeypatch):
 
 @pytest.mark.parametrize("asked", [{}, {"pretrain__precision": "auto"}])
 def test_a_run_records_its_choice_and_keeps_it_on_another_machine(toy, tmp_path, monkeypatch, capsys, asked):
-    monkeypatch.setattr("eventcap.launch.auto_precision._LEAST_UEDVC_WIDTH", 1)
+    monkeypatch.setattr("eventcap.finetune.stage._LEAST_BF16_WIDTH", 1)
     for steps in (1, 2):
         has_bf16(monkeypatch, steps == 1)
         eventcap.run_pretraining(tiny(toy / "train", steps, **asked), tmp_path)
@@ -56,11 +57,11 @@ def test_a_run_records_its_choice_and_keeps_it_on_another_machine(toy, tmp_path,
 def test_overwrite_resumes_on_other_hardware_and_chooses_afresh_for_another_network(
     toy, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("eventcap.launch.auto_precision._LEAST_UEDVC_WIDTH", 1)
+    monkeypatch.setattr("eventcap.finetune.stage._LEAST_BF16_WIDTH", 1)
     for steps in (1, 2):
         has_bf16(monkeypatch, steps == 2)
         eventcap.run_pretraining(tiny(toy / "train", steps), tmp_path, overwrite=True)
     assert "Resuming" in capsys.readouterr().err
     other = tiny(toy / "train", model__width=32)
     world = World(0, 1, torch.device("cpu"))
-    assert with_precision(other, ["pretrain"], world, tmp_path).pretrain.precision == "bf16"
+    assert precisions(other, ["pretrain"], world, stored_run(tmp_path)) == {"pretrain.precision": "bf16"}

@@ -19,9 +19,9 @@ from eventcap.finetune.validation import Validator
 from eventcap.launch.cli import run_command
 from eventcap.launch.cli.slurm import slurm
 from eventcap.launch.exit_status import exit_status
+from eventcap.launch.resolve import open_data
 from eventcap.launch.schedule import fitted_settings
 from eventcap.launch.stages import STAGES
-from eventcap.launch.training import open_data
 from eventcap.training.run_folder import validations
 
 
@@ -48,7 +48,7 @@ def test_an_accepted_case_is_stored_and_makes_no_other_run(toy, tmp_path, capsys
     command("pretrain", *flags, "--steps", 1, "--accept", "val-overlap")
     file = tmp_path / "run/config.yaml"
     assert yaml.safe_load(file.read_text())["accept"] == ["val-overlap"]
-    # Without the setting, this is a run as a release began it. It is also a file that a person has edited.
+    # Without the setting, the run goes on only because it has begun. The file is now an edited one.
     file.write_text(edited := file.read_text().replace("accept:\n- val-overlap\n", "# mine\n"))
     command("pretrain", *flags, "--steps", 2)
     assert len(records(tmp_path / "run")) == 2 and capsys.readouterr().err.count("shares 9 videos") == 2
@@ -97,7 +97,7 @@ def test_the_limit_on_words_fits_the_captions_and_the_cut_ones_are_counted(tmp_p
     assert limits(captions(4, 6, 3000), "pretrain") == {"model.max_words": 64}
     assert limits(captions(4, 6), "finetune") == limits(long, "finetune", **{"model.max_words": 20}) == {}
     config = tiny(long, model__max_words=5)
-    STAGES["finetune"].make_task(config, open_data(config), tmp_path)
+    STAGES["finetune"].factory(config).make_task(open_data(config))
     assert "model.max_words=5 cuts 2 of 3 training captions" in capsys.readouterr().err
 
 

@@ -13,11 +13,11 @@ from eventcap import EventcapError
 from eventcap.finetune.task import Finetuning
 from eventcap.launch.cli import run_command
 from eventcap.launch.config import with_settings
-from eventcap.launch.recipe import sources_by_stage
-from eventcap.launch.run_sweep import _for_sweeping, _trials
+from eventcap.launch.resolve import open_data, resolve, sources_by_stage
+from eventcap.launch.run_sweep import _trials
 from eventcap.launch.schedule import fitted_settings
-from eventcap.launch.starting_model import starting_model
-from eventcap.launch.training import open_data
+from eventcap.models.folder import load_start
+from eventcap.models.start import starting_model
 from eventcap.pretrain.task import Pretraining
 
 
@@ -56,7 +56,8 @@ def test_each_trial_turns_epochs_into_its_own_steps(toy, tmp_path):
     config = eventcap.load_config(train=toy / "train", val=toy / "val", preset="tiny", settings=settings)
     (tmp_path / "sweep.yaml").write_text("command: finetune\nspace: {finetune.batch_size: [8, 20]}")
     sweep = eventcap.load_sweep(tmp_path / "sweep.yaml")
-    trials = _trials(_for_sweeping(config, sweep, open_data(config)), sweep, tmp_path, 1)
+    with resolve("finetune", config, tmp_path, sweep=sweep) as setup:
+        trials = _trials(setup.config, sweep, tmp_path, 1)
     assert [trial.judged["steps"] for trial in trials] == [10, 4]
 
 
@@ -112,7 +113,7 @@ def fitted(train, preset="small", swept=(), **settings):
     """The steps of `train`'s pretraining and fine-tuning, and the latter's learning rate."""
     named = {name.replace("__", "."): value for name, value in settings.items()}
     config = eventcap.load_config(train=train, preset=preset, settings=named)
-    changes = fitted_settings(config, sources_by_stage(config, open_data(config)), swept)
+    changes = fitted_settings(config, sources_by_stage("train", config, open_data(config))[1], swept)
     config = with_settings(config, changes, "The test")
     return config.pretrain.steps, config.finetune.steps, config.finetune.learning_rate
 
@@ -184,7 +185,9 @@ def test_generative_pretraining_keeps_lambda_and_leads_to_a_gentle_finetuning(to
     for train, gentle in ((toy / "train", True), (toy / "val", False)):  # the latter is new to the model
         config = eventcap.load_config(train=train, init=tmp_path / "model")
         config = config.model_copy(update={"preset": "small"})
-        changes = fitted_settings(config, {"finetune": open_data(config).train})
+        changes = fitted_settings(
+            config, {"finetune": open_data(config).train}, start=load_start(config.init)
+        )
         assert ("finetune.learning_rate" in changes) == gentle
 
 

@@ -1,9 +1,8 @@
-"""A stage's task under --language-model: the captioner, and beside it the UEDVC network that detects."""
+"""The networks that a run with --language-model starts from: the captioner, and UEDVC as its detector."""
 
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -12,69 +11,32 @@ from eventcap.core.errors import EventcapError, counted
 from eventcap.core.refusals import refuse
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.spaces import find_space, match_space
-from eventcap.datasets.sampling.mixture import Data, Mixture
+from eventcap.datasets.sampling.mixture import Mixture
 from eventcap.datasets.sampling.statistics import feature_statistics
 from eventcap.datasets.speech.features import NO_FEATURES, with_speech, without_speech
-from eventcap.finetune.language import LanguageCaptioning
-from eventcap.finetune.settings import FinetuneSettings, Job
-from eventcap.finetune.side_by_side import SideBySide
-from eventcap.finetune.task import Finetuning
-from eventcap.finetune.validation import make_validator
-from eventcap.launch.config import Config
-from eventcap.launch.starting_model import starting_model
 from eventcap.models.files import TrainingSet, distinct
-from eventcap.models.folder import Start, load_start
+from eventcap.models.folder import Start
 from eventcap.models.language.captioner import LanguageCaptioner
 from eventcap.models.language.model import LanguageModel
 from eventcap.models.language.network import FrameProjection, LanguageNetwork
+from eventcap.models.start import StartConfig, starting_model
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.network import Role
-from eventcap.pretrain.task import Pretraining
-from eventcap.training.task import Task
 
-_CAPTIONS_CHECKED = 2_000  # for characters that the language model cannot write
-_FEW = 0.05  # the share of them that may have a stray one, such as an emoji
-
-
-def language_pretraining(config: Config, data: Data) -> SideBySide:
-    """The captioner learns from every source. A detector is pretrained too, if there are events to find."""
-    start, tasks = _Start(config, data.train), dict[str, Task[Any]]()
-    visible = data.train.only(lambda source: not source.shards.has_only_narration)
-    detector = None
-    if config.finetune.task != "captioning" and visible.has_timed_events:
-        detector = start.new_detector(visible, "pretrained")
-        tasks["detector"] = Pretraining(detector, Data(visible, data.val), config.pretrain, config.seed)
-    model = start.model(start.new_captioner(), detector or start.kept_detector())
-    captioning = LanguageCaptioning(model, data, config.pretrain, config.seed)
-    return SideBySide(model, {"captioner": captioning} | tasks, None)
+_CAPTIONS_CHECKED = (
+    2_000  # so many captions are checked for characters that the language model cannot write
+)
+_STRAY_SHARE = 0.05  # up to this share of them may have one, such as an emoji, with only a warning
 
 
-def language_finetuning(config: Config, data: Data, job: Job, settings: FinetuneSettings) -> SideBySide:
-    """Fine-tune the networks that `job` names. The model keeps the other one, if --init has it."""
-    start, tasks = _Start(config, data.train), dict[str, Task[Any]]()
-    captioner = start.kept_captioner() if job == "detection" else start.new_captioner()
-    if job == "captioning":
-        detector = start.kept_detector()
-    else:
-        data.train.require_input()
-        detector = start.new_detector(data.train, "detector")
-        own = settings if job == "detection" else settings.model_copy(update={"best_by": None})
-        tasks["detector"] = Finetuning(detector, "detection", data, own, config.seed)
-    model = start.model(captioner, detector)
-    if job == "detection":
-        return SideBySide(model, tasks, None)
-    tasks["captioner"] = LanguageCaptioning(model, data, settings, config.seed)
-    return SideBySide(model, tasks, make_validator(data.val, job, settings))
-
-
-class _Start:
+class LanguageStart:
     """Makes the networks that a run starts from: new ones, or those of --init fitted to the data."""
 
-    def __init__(self, config: Config, train: Mixture) -> None:
+    def __init__(self, config: StartConfig, train: Mixture, start: Start | None) -> None:
         assert config.language_model
         self._config, self._train, self._source = config, train, config.language_model
-        start = load_start(config.init) if config.init else Start(None, None, config.preset, ())
-        self._detector, self._captioner, self._earlier = start.uedvc, start.captioner, start.trained_on
+        self._start = start = start or Start(None, None, config.preset, ())
+        self._detector, self._captioner = start.uedvc, start.captioner
         if self._captioner and self._captioner.name != Path(self._source).name:
             raise EventcapError(
                 f"--init {config.init} has the language model {self._captioner.name}, not {self._source}. "
@@ -97,12 +59,11 @@ class _Start:
             detector=detector,
             spaces=tuple(dict.fromkeys(replace(fitted(space), transcriber=transcriber) for space in spaces)),
             preset=self._config.preset,
-            trained_on=distinct(self._earlier, TrainingSet.all_of(self._train)),
+            trained_on=distinct(self._start.trained_on, TrainingSet.all_of(self._train)),
         )
 
     def new_detector(self, train: Mixture, role: Role) -> UedvcModel:
-        config = self._config if self._detector else self._config.model_copy(update={"init": None})
-        model = starting_model(config, train, role)
+        model = starting_model(self._config, train, role, self._start if self._detector else None)
         return replace(model, networks={role: model.networks[role]})
 
     def kept_detector(self) -> UedvcModel | None:
@@ -180,7 +141,7 @@ class _Start:
             f"{captioner.name} lacks characters of {len(lacking):,} of {counted(len(captions), 'caption')} "
             f"checked in {self._train.label}, such as {lacking[0]!r:.60}"
         )
-        if len(lacking) > _FEW * len(captions):
+        if len(lacking) > _STRAY_SHARE * len(captions):
             refuse("unwritable-captions", f"{fault}.", "Give --language-model a model of their language.")
         else:
             warn(f"{fault}. It learns them without those characters.")
