@@ -1,5 +1,6 @@
 """The manual is true: its recipes run, its other commands parse, and what it names exists."""
 
+import contextlib
 import csv
 import functools
 import itertools
@@ -112,7 +113,7 @@ def write_inputs(folder):
         write_video(folder / f"{name}.mp4", np.repeat(scenes, 12, axis=0), rate=1)
     (folder / "val.csv").write_text("video,start,end,caption\npark,0,12,A man runs.\nshed,12,24,She saws.\n")
     write_json(folder / "corrected.json", {video: entry(36) for video in labelled})
-    untimed = {"sentences": ["A man plants a tree.", "A woman cracks an egg."]}
+    untimed = {"sentences": [f"A man {verb} a tree." for verb in ("plants", "waters", "climbs")]}
     write_json(folder / "untimed.json", dict.fromkeys(labelled, untimed))
     for name in ("val_1.json", "val_2.json"):
         write_json(folder / name, {"v_abc": entry()})
@@ -121,31 +122,30 @@ def write_inputs(folder):
 
 @pytest.fixture(scope="module")
 def after_readme(tmp_path_factory):
-    """Work in the folder of a reader who has followed the README, as the other pages assume."""
-    folder = tmp_path_factory.mktemp("reader")
-    write_inputs(folder)
-    load_config, evaluate = eventcap.load_config, eventcap.evaluate
-
-    def quick_config(*, settings=None, **others):
-        return load_config(settings={**(settings or {}), **QUICK}, **others)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
+    """The folder of a reader who has followed the README, as the other pages assume."""
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("reader")):
+        write_inputs(folder)
         follow("README")
-        patch.setattr(eventcap, "load_config", quick_config)
-        patch.setattr(eventcap, "evaluate", functools.partial(evaluate, meteor=False))
         with h5py.File("features.h5") as features:
             np.save("holiday.npy", features["park"])
-        yield folder
+    return folder
 
 
-def test_the_readme_ends_with_captions_by_a_model_that_it_trained(after_readme):
-    assert "holiday" in json.loads((after_readme / "captions/captions.json").read_text())["results"]
-    assert {"park", "shed"} == {*eventcap.predict("runs/first", "shards/val")}
+def test_the_readme_captions_a_video_and_trains_on_its_table(after_readme):
+    assert [*json.loads((after_readme / "captions/captions.json").read_text())["results"]] == ["holiday"]
+    assert {*eventcap.predict(after_readme / "runs/first", after_readme / "shards/val")} == {"park", "shed"}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "README" and recipes(page)])
-def test_a_page_s_recipes_run(after_readme, page):
+def test_a_page_s_recipes_run(after_readme, page, monkeypatch):
+    load_config = eventcap.load_config
+
+    def quick_config(*, settings=None, **others):
+        return load_config(settings=(settings or {}) | QUICK, **others)
+
+    monkeypatch.setattr(eventcap, "load_config", quick_config)
+    monkeypatch.setattr(eventcap, "evaluate", functools.partial(eventcap.evaluate, meteor=False))
+    monkeypatch.chdir(after_readme)
     follow(page)
 
 
@@ -201,7 +201,7 @@ def test_every_setting_exists_and_has_the_default_that_its_table_gives(page, def
         prefixes = code_spans(header[0]) or [""]
         for row in rows:
             names = code_spans(row[0])
-            found = [[default(prefix + name) for name in names] for prefix in prefixes][0]
+            found, *_ = [[default(prefix + name) for name in names] for prefix in prefixes]
             stated = row[header.index("Default")].split(", ") if "Default" in header else []
             for name, value, text in zip(names, found, itertools.cycle(stated), strict=False):
                 if re.fullmatch(r"[\d.,e-]+|true|false|`\w+`", text):  # and not words, such as "By stage"
