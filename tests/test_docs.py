@@ -65,14 +65,14 @@ def tables(text):
 
 
 def recipes(page):
-    """The blocks to run: all of the README's, and a page's opening ones and those of its sections with Python."""
+    """The blocks to run: the README's, and those that open a page or share a section with Python."""
     opening, *sections = re.split(r"^## ", TEXT[page], flags=re.MULTILINE)
     chosen = [section for section in sections if page == "README" or "```python" in section]
     return BLOCK.findall("".join([opening, *chosen]))
 
 
 def quickened(arguments):
-    """The command with two steps of two rows, without Java, and with `tiny` in place of the default preset."""
+    """The command with two steps of two rows, no METEOR, and `tiny` in place of the default preset."""
     if arguments[0] == "evaluate":
         return [*arguments, "--no-meteor"]
     if arguments[0] not in (*STAGES, "train"):
