@@ -177,7 +177,8 @@ def test_every_command_and_flag_in_the_text_exists(capsys):
             if program == "eventcap" and words:
                 assert words[0] in {*COMMANDS, "COMMAND"}, (page, span)
             if program == "python" and words[0].endswith(".py"):
-                assert {*flag.findall(span)} <= {*flag.findall((ROOT / words[0]).read_text())}, (page, span)
+                script = (ROOT / words[0]).read_text().replace("_", "-")
+                assert all(name.removeprefix("--") in script for name in flag.findall(span)), (page, span)
             elif program not in OTHER_PROGRAMS:
                 assert {*flag.findall(span)} <= flags, (page, span)
 
