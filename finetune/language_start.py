@@ -15,17 +15,14 @@ from eventcap.datasets.sampling.mixture import Mixture
 from eventcap.datasets.sampling.statistics import feature_statistics
 from eventcap.datasets.speech.features import NO_FEATURES, with_speech, without_speech
 from eventcap.models.files import TrainingSet, distinct
-from eventcap.models.folder import Start
 from eventcap.models.language.captioner import LanguageCaptioner
 from eventcap.models.language.model import LanguageModel
 from eventcap.models.language.network import FrameProjection, LanguageNetwork
-from eventcap.models.start import StartConfig, starting_model
+from eventcap.models.start import Start, StartConfig, starting_model
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.network import Role
 
-_CAPTIONS_CHECKED = (
-    2_000  # so many captions are checked for characters that the language model cannot write
-)
+_CAPTIONS_CHECKED = 2_000  # so many captions are checked for characters that the language model cannot write
 _STRAY_SHARE = 0.05  # up to this share of them may have one, such as an emoji, with only a warning
 
 
@@ -35,8 +32,8 @@ class LanguageStart:
     def __init__(self, config: StartConfig, train: Mixture, start: Start | None) -> None:
         assert config.language_model
         self._config, self._train, self._source = config, train, config.language_model
-        self._start = start = start or Start(None, None, config.preset, ())
-        self._detector, self._captioner = start.uedvc, start.captioner
+        self._start, self._earlier = start, start.model.trained_on if start else ()
+        self._detector, self._captioner = (start.uedvc, start.captioner) if start else (None, None)
         if self._captioner and self._captioner.name != Path(self._source).name:
             raise EventcapError(
                 f"--init {config.init} has the language model {self._captioner.name}, not {self._source}. "
@@ -59,7 +56,7 @@ class LanguageStart:
             detector=detector,
             spaces=tuple(dict.fromkeys(replace(fitted(space), transcriber=transcriber) for space in spaces)),
             preset=self._config.preset,
-            trained_on=distinct(self._start.trained_on, TrainingSet.all_of(self._train)),
+            trained_on=distinct(self._earlier, TrainingSet.all_of(self._train)),
         )
 
     def new_detector(self, train: Mixture, role: Role) -> UedvcModel:

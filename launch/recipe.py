@@ -22,7 +22,7 @@ from eventcap.inference.predict import predict
 from eventcap.launch.config import Config
 from eventcap.launch.resolve import Setup, for_target_sources, resolve
 from eventcap.launch.training import model_identities, run_folder, tracked, train_stage
-from eventcap.models.folder import load_start
+from eventcap.models.start import load_start
 from eventcap.registry.provenance import SCORES_FILE
 from eventcap.training.loader import BatchPlan
 from eventcap.training.loop import require_validation

@@ -19,11 +19,14 @@ from eventcap.core.refusals import Case, accepting, refuse
 from eventcap.datasets.features.spaces import find_space, match_space
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.datasets.shards.read import Shards
+from eventcap.datasets.shards.summary import sampled_videos
 from eventcap.finetune.task import choose_job
+from eventcap.inference.predictor import Predictor
 from eventcap.launch.config import Config, with_settings
 from eventcap.launch.schedule import fitted_settings
 from eventcap.launch.stages import RECIPE, STAGES
-from eventcap.models.folder import Start, find_model, load_start, read_config
+from eventcap.models.folder import find_model, read_config
+from eventcap.models.start import Start, load_start
 from eventcap.training.deepspeed_config import asked_precision
 from eventcap.training.run_folder import StoredRun, stored_run
 from eventcap.tune.space import Sweep
@@ -37,7 +40,9 @@ _AT_THE_START: tuple[Case, ...] = (
     "constant-score",
     "unused-settings",
     "no-negatives",
+    "unfamiliar-features",
 )
+_VIDEOS_COMPARED = 8  # so many videos of each source are compared with the features that --init knows
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,8 @@ def resolve(
         # 2. The data and --init are opened and checked. Accepted faults are stored, for a sweep's new trials.
         data = open_data(config)
         start = load_start(config.init) if config.init else None
+        if start:
+            _check_features(config, data.train, start)
         accepted = dict.fromkeys([*config.accept, *_check_validation(config, data)])
         chosen: dict[str, object] = {"accept": list(accepted)}
         target, sources = sources_by_stage(command, config, data)
@@ -124,6 +131,16 @@ def open_data(config: Config) -> Data:
     return Data(train, val)
 
 
+def _check_features(config: Config, train: Mixture, start: Start) -> None:
+    """Refuse training features that have the name of those that --init knows, and quite other values."""
+    predictor = Predictor(start.model)
+    for shards in (source.shards for source in train.sources):
+        space = shards.stored_space
+        if space.width and find_space(space, predictor.feature_spaces, config.ignore_feature_space):
+            for video in sampled_videos(len(shards))[:_VIDEOS_COMPARED]:
+                predictor.read_features(shards, video)
+
+
 def _check_validation(config: Config, data: Data) -> Iterator[Case]:
     """Refuse validation data whose scores would mislead. Yields each case that was found and accepted."""
     if not (val := data.val):
@@ -158,11 +175,12 @@ def _check_validation(config: Config, data: Data) -> Iterator[Case]:
     spoken = any(each.has_speech for each in [s for s in sources if not s.is_narrated] or sources)
     ignores_speech = config.language_model and config.language.reads == "frames"
     unread = ignores_speech and config.finetune.task == "captioning"  # a detector would still use the speech
-    if config.use_speech and spoken and not unread and not val.has_transcripts:
+    if config.use_speech and spoken and not unread and val.untranscribed:
         refuse(
             "missing-speech",
-            f"The model learns to use speech, and --val {val.label} has none, so its videos are silent.",
-            "Prepare it with --speech too, or pass --set use_speech=false.",
+            f"The model learns to use speech, and --val {val.label} has no transcript for "
+            f"{counted(val.untranscribed, 'video')}, which would count as silent.",
+            "Prepare it with --speech for every video, or pass --set use_speech=false.",
         )
         yield "missing-speech"
 

@@ -14,8 +14,7 @@ from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.text import Vocabulary
 from eventcap.launch.config import Config, read_fitting
 from eventcap.launch.stages import STAGES
-from eventcap.models.folder import Start
-from eventcap.models.start import generative_data
+from eventcap.models.start import Start, generative_data
 from eventcap.training.settings import LoopSettings
 
 _VALIDATION_SHARE = 0.1  # the most of a stage's time that validation takes, unless the user chooses

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -23,7 +23,8 @@ from eventcap.datasets.sampling.statistics import (
 from eventcap.datasets.text import SPECIAL_TOKENS, Vocabulary
 from eventcap.models.concept_tagger import ConceptModel
 from eventcap.models.files import TrainingSet, distinct
-from eventcap.models.folder import Start, find_model, load_as, load_start, read_config
+from eventcap.models.folder import find_model, load_as, load_model, read_config
+from eventcap.models.language.captioner import LanguageCaptioner
 from eventcap.models.language.model import LanguageConfig, LanguageModel
 from eventcap.models.language.settings import LanguageSettings
 from eventcap.models.uedvc.model import UedvcConfig, UedvcModel
@@ -45,6 +46,23 @@ class StartConfig(Protocol):
     new_feature_space: bool
     model: ModelSettings
     language: LanguageSettings
+
+
+class Start(NamedTuple):
+    """The model in --init, and its parts that training can continue from."""
+
+    model: UedvcModel | LanguageModel
+    uedvc: UedvcModel | None
+    captioner: LanguageCaptioner | None
+
+
+def load_start(init: Path) -> Start:
+    match model := load_model(init):
+        case UedvcModel():
+            return Start(model, model, None)
+        case LanguageModel():
+            return Start(model, model.detector, model.captioner)
+    raise EventcapError(f"{init} is {model.title}, not {UedvcModel.title}. {model.usage}")
 
 
 def settings_of(init: Path) -> dict[str, Any]:
@@ -71,8 +89,8 @@ def settings_of(init: Path) -> dict[str, Any]:
 
 def generative_data(start: Start | None) -> set[str]:
     """The checksums of the shards that `start` was trained on, if it is a generatively pretrained UEDVC."""
-    if start and start.uedvc and start.uedvc.generative and not start.captioner:
-        return {each.checksum for each in start.trained_on}
+    if start and isinstance(start.model, UedvcModel) and start.model.generative:
+        return {each.checksum for each in start.model.trained_on}
     return set()
 
 
@@ -90,7 +108,7 @@ def starting_model(config: StartConfig, train: Mixture, role: Role, start: Start
         if start.uedvc is None:
             raise EventcapError(f"--init {config.init} is a language model. Leave out language_model=null.")
         renamed = {name: _renamed(each, config, train) for name, each in start.uedvc.networks.items()}
-        model, earlier = replace(start.uedvc, networks=renamed), start.trained_on
+        model, earlier = replace(start.uedvc, networks=renamed), start.model.trained_on
         networks = {role: _continued(_source(model, role, config), config, train)}
         networks |= _other_network(model, role, train)
         if role == "captioner" and "detector" in networks:  # long videos are cut to suit the detector

@@ -11,8 +11,7 @@ from eventcap.core.errors import EventcapError
 from eventcap.datasets.sampling.caption_lengths import Encode
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.datasets.shards.read import Shards
-from eventcap.models.folder import Start
-from eventcap.models.start import StartConfig
+from eventcap.models.start import Start, StartConfig
 from eventcap.pretrain.concept_task import ConceptTagging
 from eventcap.pretrain.settings import ConceptSettings
 from eventcap.training.task import Task

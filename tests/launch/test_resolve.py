@@ -1,7 +1,7 @@
 """A command resolves its settings once, and so reads its data and its starting model once."""
 
 import pytest
-from helpers import tiny
+from helpers import entry, make_shards, random_features, tiny
 
 import eventcap
 from eventcap.launch import resolve
@@ -32,10 +32,18 @@ def calls_of(monkeypatch, owner, name):
 )
 def test_a_command_loads_init_and_opens_the_data_once(toy, init, tmp_path, monkeypatch, words):
     loads, openings = calls_of(monkeypatch, UedvcModel, "load"), calls_of(monkeypatch, resolve, "open_data")
-    flags = ("--train", toy / "train", "--val", toy / "val", "--init", init, "--steps", 1, "--out", tmp_path)
+    flags = ("--train", toy / "train", "--init", init, "--steps", 1, "--out", tmp_path)
     run_command([*words, *map(str, flags)])
     assert (tmp_path / "model/config.json").exists()
     assert (loads.count(init), len(openings)) == (1, 1)
+
+
+def test_features_far_from_those_of_init_are_refused(toy, init, tmp_path):
+    [features] = random_features(["a"], width=eventcap.inspect(toy / "train")["feature_width"]).values()
+    far = make_shards(tmp_path, {"a": entry()}, {"a": features + 50}, feature_space="toy")
+    with pytest.raises(eventcap.EventcapError, match="unfamiliar-features"):
+        eventcap.run_finetuning(tiny(far, 1, init=init), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(("command", "own"), [("train", "--workers"), ("tune", "--ranks")])

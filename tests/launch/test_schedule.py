@@ -16,8 +16,7 @@ from eventcap.launch.config import with_settings
 from eventcap.launch.resolve import open_data, resolve, sources_by_stage
 from eventcap.launch.run_sweep import _trials
 from eventcap.launch.schedule import fitted_settings
-from eventcap.models.folder import load_start
-from eventcap.models.start import starting_model
+from eventcap.models.start import load_start, starting_model
 from eventcap.pretrain.task import Pretraining
 
 
