@@ -6,7 +6,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from eventcap.pretrain.settings import MaskedLoopSettings
 
-Job = Literal["detection", "captioning", "both"]
+Goal = Literal["detection", "captioning", "both"]
 
 
 class FinetuneSettings(MaskedLoopSettings):
@@ -15,6 +15,6 @@ class FinetuneSettings(MaskedLoopSettings):
     least_warmup_steps: NonNegativeInt = 50
     validate_every: PositiveInt = 500
 
-    task: Job | None = None  # None means both, or captioning if the data are clips
+    task: Goal | None = None  # None means both, or captioning if the data are clips
     best_by: str | None = None  # "loss" or a score; None chooses by the task
     meteor: bool = True  # whether validation and `train` also compute METEOR and SODA, which need Java

@@ -12,9 +12,9 @@ from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.datasets.text import tokenize
 from eventcap.finetune.language import LanguageCaptioning
 from eventcap.finetune.language_start import LanguageStart
-from eventcap.finetune.settings import FinetuneSettings, Job
+from eventcap.finetune.settings import FinetuneSettings, Goal
 from eventcap.finetune.side_by_side import SideBySide
-from eventcap.finetune.task import ROLES, Finetuning, choose_job
+from eventcap.finetune.task import ROLES, Finetuning, choose_goal
 from eventcap.finetune.validation import make_validator
 from eventcap.models.folder import load_as, load_model, save_model
 from eventcap.models.language.captioner import LanguageCaptioner
@@ -76,18 +76,18 @@ class FinetuneFactory(_UedvcFactory):
 
     def make_task(self, data: Data) -> Task[Any]:
         config, settings = self.config, self.config.finetune
-        job = choose_job(settings.task, data.train)
+        goal = choose_goal(settings.task, data.train)
         # The default score depends on the machine's Java, so a resumed run keeps the one that it began with.
-        if data.val and not settings.best_by and self.earlier.get("task") == job:
+        if data.val and not settings.best_by and self.earlier.get("task") == goal:
             settings = settings.model_copy(update={"best_by": self.earlier.get("best_by")})
         if config.language_model:
-            return self._with_language_model(data, job, settings)
-        model = starting_model(config, data.train, ROLES[job], self.start)
-        return Finetuning(model, job, data, settings, config.seed)
+            return self._with_language_model(data, goal, settings)
+        model = starting_model(config, data.train, ROLES[goal], self.start)
+        return Finetuning(model, goal, data, settings, config.seed)
 
     def sweep_score(self, data: Data, asked: str | None) -> str:
         settings = self.config.finetune.model_copy(update={"best_by": asked or self.config.finetune.best_by})
-        validator = make_validator(data.val, choose_job(settings.task, data.train), settings)
+        validator = make_validator(data.val, choose_goal(settings.task, data.train), settings)
         assert validator
         return validator.best_by
 
@@ -106,22 +106,22 @@ class FinetuneFactory(_UedvcFactory):
             rows += np.maximum(entries.captions / in_a_row, entries.events > 0).sum()
         return rows
 
-    def _with_language_model(self, data: Data, job: Job, settings: FinetuneSettings) -> SideBySide:
-        """Fine-tune the networks that `job` names. The model keeps the other one, if --init has it."""
+    def _with_language_model(self, data: Data, goal: Goal, settings: FinetuneSettings) -> SideBySide:
+        """Fine-tune the networks that `goal` names. The model keeps the other one, if --init has it."""
         start, tasks = LanguageStart(self.config, data.train, self.start), dict[str, Task[Any]]()
-        captioner = start.kept_captioner() if job == "detection" else start.new_captioner()
-        if job == "captioning":
+        captioner = start.kept_captioner() if goal == "detection" else start.new_captioner()
+        if goal == "captioning":
             detector = start.kept_detector()
         else:
             data.train.require_input()
             detector = start.new_detector(data.train, "detector")
-            own = settings if job == "detection" else settings.model_copy(update={"best_by": None})
+            own = settings if goal == "detection" else settings.model_copy(update={"best_by": None})
             tasks["detector"] = Finetuning(detector, "detection", data, own, self.config.seed)
         model = start.model(captioner, detector)
-        if job == "detection":
+        if goal == "detection":
             return SideBySide(model, tasks, None)
         tasks["captioner"] = LanguageCaptioning(model, data, settings, self.config.seed)
-        return SideBySide(model, tasks, make_validator(data.val, job, settings))
+        return SideBySide(model, tasks, make_validator(data.val, goal, settings))
 
 
 def merge_models(folders: list[Path], out: Path) -> None:

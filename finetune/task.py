@@ -5,7 +5,7 @@ from dataclasses import replace
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
 from eventcap.datasets.sampling.mixture import Data, Mixture
-from eventcap.finetune.settings import FinetuneSettings, Job
+from eventcap.finetune.settings import FinetuneSettings, Goal
 from eventcap.finetune.validation import make_validator
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.network import Role
@@ -13,32 +13,32 @@ from eventcap.pretrain.causal_rows import CausalLayouts, causal_layouts
 from eventcap.pretrain.masked_task import Layout, MaskedTask
 from eventcap.training.task import CaptionPair
 
-ROLES: dict[Job, Role] = {"detection": "detector", "captioning": "captioner", "both": "joint"}
+ROLES: dict[Goal, Role] = {"detection": "detector", "captioning": "captioner", "both": "joint"}
 
 
-def choose_job(asked: Job | None, train: Mixture) -> Job:
-    job = asked or ("both" if train.has_timed_events else "captioning")
-    if job != "detection":
+def choose_goal(asked: Goal | None, train: Mixture) -> Goal:
+    goal = asked or ("both" if train.has_timed_events else "captioning")
+    if goal != "detection":
         train.require_captions()
-    if job != "captioning" and not train.has_timed_events:
+    if goal != "captioning" and not train.has_timed_events:
         raise EventcapError(
             f"{train.label} has no timed events to learn detection from. Use --task captioning, or --stitch."
         )
-    return job
+    return goal
 
 
 class Finetuning(MaskedTask):
     def __init__(
-        self, model: UedvcModel, job: Job, data: Data, settings: FinetuneSettings, seed: int
+        self, model: UedvcModel, goal: Goal, data: Data, settings: FinetuneSettings, seed: int
     ) -> None:
-        network = model.networks[ROLES[job]]
+        network = model.networks[ROLES[goal]]
         design = network.module.settings
-        layouts = _layouts(job, causal_layouts(design, settings.mask_rate), design.shared_frames)
-        super().__init__(model, ROLES[job], data, settings, seed, layouts)
-        self.loss_weights = settings.causal_weights() | ({} if job == "both" else {"detection": 1.0})
+        layouts = _layouts(goal, causal_layouts(design, settings.mask_rate), design.shared_frames)
+        super().__init__(model, ROLES[goal], data, settings, seed, layouts)
+        self.loss_weights = settings.causal_weights() | ({} if goal == "both" else {"detection": 1.0})
 
-        self._in_training = replace(model, networks={ROLES[job]: network})
-        self._validator = make_validator(data.val, job, settings)
+        self._in_training = replace(model, networks={ROLES[goal]: network})
+        self._validator = make_validator(data.val, goal, settings)
         if self._validator:
             self.best_by = self._validator.best_by
 
@@ -54,10 +54,10 @@ class Finetuning(MaskedTask):
             self._validator.close()
 
 
-def _layouts(job: Job, causal: CausalLayouts, shared_frames: bool) -> list[Layout]:
-    if job == "both" and shared_frames:
+def _layouts(goal: Goal, causal: CausalLayouts, shared_frames: bool) -> list[Layout]:
+    if goal == "both" and shared_frames:
         return [causal.joint]
-    detection = {"detection": 1.0, "captioning": 0.0, "both": 0.5}[job]
+    detection = {"detection": 1.0, "captioning": 0.0, "both": 0.5}[goal]
     return [
         replace(causal.detection, probability=detection),
         replace(causal.captioning, probability=1 - detection),

@@ -14,7 +14,7 @@ from eventcap.evaluation.metrics.java import INSTALL_JAVA, java_available
 from eventcap.evaluation.metrics.overlap import spans, tiou
 from eventcap.evaluation.references import References
 from eventcap.evaluation.scorer import Scorer, check_java
-from eventcap.finetune.settings import FinetuneSettings, Job
+from eventcap.finetune.settings import FinetuneSettings, Goal
 from eventcap.inference.predict import predict_shards
 from eventcap.inference.predictor import Predictor
 from eventcap.models.protocol import TrainedModel
@@ -27,29 +27,29 @@ class Validator:
     """Scores a model on the validation videos. Creating one only checks the settings, and starts no Java."""
 
     def __init__(
-        self, val: Shards, job: Job, meteor: bool, best_by: str | None, other_scores: Sequence[str] = ()
+        self, val: Shards, goal: Goal, meteor: bool, best_by: str | None, other_scores: Sequence[str] = ()
     ) -> None:
         """`other_scores` names scores that the caller computes itself, which `best_by` may also name."""
         if val.is_narrated:
             raise EventcapError(
                 f"--val {val.label} has only speech to score against. Prepare it from annotations."
             )
-        if job != "captioning" and not val.has_timed_events:
+        if goal != "captioning" and not val.has_timed_events:
             raise EventcapError(
                 f"--val {val.label} has no timed events, so detection cannot be scored on it. "
                 "To score captions alone, pass --task captioning."
             )
-        if job == "captioning" and not val.entries.captions.any():
+        if goal == "captioning" and not val.entries.captions.any():
             raise EventcapError(
                 f"--val {val.label} has no captions, so a captioner cannot be scored on it. "
                 "Prepare it from captioned videos, or pass --task detection."
             )
-        self._val, self._given_events, self._meteor = val, job == "captioning", meteor
+        self._val, self._given_events, self._meteor = val, goal == "captioning", meteor
         files = val.annotations()
         self._shown = _evenly_spaced(files[0])
         self.captions: list[CaptionPair] = []  # of the latest validation, on rank 0
         self._evaluator = Scorer(
-            files, meteor=meteor, captions=job != "detection", given_events=self._given_events
+            files, meteor=meteor, captions=goal != "detection", given_events=self._given_events
         )
         self.scores_captions = self._evaluator.scores_captions
         # Detection scores are constant when the spans are given, so they are left out. If `best_by` names one
@@ -57,7 +57,7 @@ class Validator:
         self.picks_by_constant = self._given_events and val.has_timed_events and best_by in DETECTION_NAMES
         self._detection = Scorer(files, captions=False) if self.picks_by_constant else None
         also_accepted = DETECTION_NAMES if self.picks_by_constant else ()
-        self.best_by = self._choose_score(best_by, job, [*other_scores, *also_accepted])
+        self.best_by = self._choose_score(best_by, goal, [*other_scores, *also_accepted])
 
     def check_java(self) -> None:
         """Find a broken Java now, not at the first validation. All ranks call this, and the first runs it."""
@@ -82,12 +82,12 @@ class Validator:
             scores[self.best_by] = self._detection.score(predictions)[self.best_by]
         return scores
 
-    def _choose_score(self, asked: str | None, job: Job, others: Sequence[str]) -> str:
+    def _choose_score(self, asked: str | None, goal: Goal, others: Sequence[str]) -> str:
         ours = [name for name in self._evaluator.score_names if name not in DESCRIPTIVE_NAMES]
         names = ["loss", *ours, *others]
         if asked is None:
             preferred = {"detection": ["f1"], "captioning": ["cider"], "both": ["soda_c", "cider", "f1"]}
-            score = next(name for name in preferred[job] if name in names)
+            score = next(name for name in preferred[goal] if name in names)
             return score if score == "f1" or _protocol_reads(self._val) else "loss"
         if asked not in names:
             needs_java = asked.startswith(("meteor", "soda", "corpus_meteor")) and not java_available()
@@ -119,12 +119,12 @@ def _beside_prediction(video: str, event: Event, predictions: list[Prediction]) 
     return CaptionPair(video, *true, f"{closest.start:.1f}-{closest.end:.1f} s", closest.sentence)
 
 
-def make_validator(val: Shards | None, job: Job, settings: FinetuneSettings) -> Validator | None:
+def make_validator(val: Shards | None, goal: Goal, settings: FinetuneSettings) -> Validator | None:
     if val is None:
         if settings.best_by:
             raise EventcapError(f"--best-by {settings.best_by} needs validation data. Pass --val.")
         return None
-    validator = Validator(val, job, settings.meteor, settings.best_by)
+    validator = Validator(val, goal, settings.meteor, settings.best_by)
     validator.check_java()
     if validator.picks_by_constant:
         refuse(
@@ -133,7 +133,7 @@ def make_validator(val: Shards | None, job: Job, settings: FinetuneSettings) -> 
             "model is kept.",
             "Choose a caption score such as cider.",
         )
-    if job == "both" and not validator.scores_captions:
+    if goal == "both" and not validator.scores_captions:
         warn(f"--val {val.label} has no captions, so only detection is scored on it.")
     if validator.scores_captions and not java_available():
         warn(

@@ -14,9 +14,9 @@ from eventcap.core.types import AnyPath
 from eventcap.datasets.annotations.predictions import is_own_predictions
 from eventcap.evaluation.evaluate import evaluate
 from eventcap.evaluation.inputs import PREDICTIONS_FILE
-from eventcap.finetune.settings import Job
+from eventcap.finetune.settings import Goal
 from eventcap.finetune.stage import merge_models
-from eventcap.finetune.task import choose_job
+from eventcap.finetune.task import choose_goal
 from eventcap.finetune.validation import make_validator
 from eventcap.inference.predict import predict
 from eventcap.launch.config import Config
@@ -32,7 +32,7 @@ from eventcap.training.tracking import Tracker, under_run
 
 _STAGE_FOLDERS = [
     "concepts",
-    *(stage + job for stage in ("pretrain", "finetune") for job in ("", "-detection", "-captioning")),
+    *(stage + goal for stage in ("pretrain", "finetune") for goal in ("", "-detection", "-captioning")),
 ]
 
 
@@ -47,16 +47,16 @@ def run_recipe(config: Config, out: AnyPath, *, register: str | None = None, ove
 
 def _run_stages(setup: Setup) -> Path:
     config, out, overwrite, world = setup.config, setup.out, setup.overwrite, join_world()
-    job = choose_job(config.finetune.task, setup.target.train)
-    jobs: list[Job] = [job]
-    if job == "both" and config.pretrain.detector_lambda is not None and not config.language_model:
-        jobs = ["detection", "captioning"]
+    goal = choose_goal(config.finetune.task, setup.target.train)
+    goals: list[Goal] = [goal]
+    if goal == "both" and config.pretrain.detector_lambda is not None and not config.language_model:
+        goals = ["detection", "captioning"]
 
     # Check now for whatever would stop fine-tuning, and not after hours of pretraining.
     for settings in (config.pretrain, config.finetune):
         BatchPlan.make(settings, world)
         require_validation(settings, setup.data.val is not None)
-    for each in jobs:
+    for each in goals:
         make_validator(setup.data.val, each, config.finetune)
     for line in setup.news:
         say(line)
@@ -74,11 +74,11 @@ def _run_stages(setup: Setup) -> Path:
                 concepts = _run_stage("concepts", target, out / "concepts")
                 setup = _changed(setup, concept_model=concepts, train_concepts=False)
                 target = _changed(target, concept_model=concepts, train_concepts=False)
-            models = [_train_for(each, jobs, setup, target) for each in jobs]
+            models = [_train_for(each, goals, setup, target) for each in goals]
             world.on_leader(lambda: merge_models(models, run.model))
             # A user may have put such a file there while the stages ran.
             world.on_leader(lambda: _check_result_files(config, out, overwrite))
-            scores = _score(target.config, job, run.model, out, overwrite)
+            scores = _score(target.config, goal, run.model, out, overwrite)
             if tracker and scores:
                 tracker.sum_up({f"val_{name}": scores[name] for name in scores}, {}, [out / SCORES_FILE])
     return run.model
@@ -109,13 +109,13 @@ def _holds_scores(file: Path) -> bool:
     return "baseline_fits" in read_json(file)
 
 
-def _train_for(job: Job, jobs: list[Job], setup: Setup, target: Setup) -> Path:
-    """Pretrain by `setup` and fine-tune by `target`, for `job`, which is one of the recipe's `jobs`."""
+def _train_for(goal: Goal, goals: list[Goal], setup: Setup, target: Setup) -> Path:
+    """Pretrain by `setup` and fine-tune by `target`, for `goal`, which is one of the recipe's `goals`."""
     pretrain, finetune = setup.config.pretrain, setup.config.finetune
-    suffix = f"-{job}" if len(jobs) > 1 else ""
+    suffix = f"-{goal}" if len(goals) > 1 else ""
     pretrain_rows, finetune_rows = (each.steps * each.batch_size for each in (pretrain, finetune))
-    later_rows = (len(jobs) - 1 - jobs.index(job)) * (pretrain_rows + finetune_rows)
-    if job == "detection" and (share := pretrain.detector_lambda) is not None:
+    later_rows = (len(goals) - 1 - goals.index(goal)) * (pretrain_rows + finetune_rows)
+    if goal == "detection" and (share := pretrain.detector_lambda) is not None:
         say(f"The detector is pretrained at pretrain.detector_lambda, {share:.3g}, not at --lambda.")
         setup = _changed(setup, pretrain=pretrain.model_copy(update={"lambda_": share}))
     if pretrain.steps:
@@ -125,7 +125,7 @@ def _train_for(job: Job, jobs: list[Job], setup: Setup, target: Setup) -> Path:
         target = replace(_changed(target, init=model, concept_model=None), start=load_start(model))
     folder = setup.out / f"finetune{suffix}"
     with as_stage(folder.name, later_rows):
-        target = _changed(target, finetune=finetune.model_copy(update={"task": job}))
+        target = _changed(target, finetune=finetune.model_copy(update={"task": goal}))
         return _run_stage("finetune", target, folder)
 
 
@@ -152,7 +152,7 @@ def _resumable_run(folder: Path, config: Config) -> StoredRun:
     return earlier
 
 
-def _score(config: Config, job: Job, model: Path, out: Path, overwrite: bool) -> dict[str, float]:
+def _score(config: Config, goal: Goal, model: Path, out: Path, overwrite: bool) -> dict[str, float]:
     if (val := config.val) is None:
         say(f"The model is {model}. With --val, it would also be scored.")
         return {}
@@ -160,11 +160,11 @@ def _score(config: Config, job: Job, model: Path, out: Path, overwrite: bool) ->
         model,
         val,
         out=out / PREDICTIONS_FILE,
-        given_events=job == "captioning",
+        given_events=goal == "captioning",
         ignore_feature_space=config.ignore_feature_space,
         overwrite=overwrite,
     )
-    return join_world().on_leader(lambda: _evaluate(config, val, out, job == "captioning", overwrite))
+    return join_world().on_leader(lambda: _evaluate(config, val, out, goal == "captioning", overwrite))
 
 
 def _evaluate(config: Config, val: str, out: Path, given_events: bool, overwrite: bool) -> dict[str, float]:

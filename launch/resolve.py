@@ -20,7 +20,7 @@ from eventcap.datasets.features.spaces import find_space, match_space
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.shards.summary import sampled_videos
-from eventcap.finetune.task import choose_job
+from eventcap.finetune.task import choose_goal
 from eventcap.inference.predictor import Predictor
 from eventcap.launch.config import Config, with_settings
 from eventcap.launch.schedule import fitted_settings
@@ -109,7 +109,7 @@ def resolve(
             chosen = {name: value for name, value in chosen.items() if not name.endswith(".epochs")}
             chosen |= _sweep_settings(config, stages, sweep, target)
         elif command == "finetune":
-            chosen["finetune.task"] = choose_job(config.finetune.task, data.train)
+            chosen["finetune.task"] = choose_goal(config.finetune.task, data.train)
 
         config = with_settings(config, chosen, "The settings that follow from the data")
         yield Setup(config, stages, data, target, start, out, overwrite, earlier, news)

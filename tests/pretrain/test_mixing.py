@@ -15,7 +15,7 @@ from eventcap.core.types import Event, FeatureSpace, Video
 from eventcap.datasets.sampling.stitching import choose_clips, stitch
 from eventcap.launch.starting_model import starting_model
 from eventcap.launch.training import open_data
-from eventcap.models.folder import load_model
+from eventcap.models.folder import load_model, load_start
 from eventcap.pretrain.task import Pretraining
 
 ANIMALS = ["ant", "bee", "cat", "dog", "elk", "fox"]
@@ -96,7 +96,7 @@ def test_each_feature_space_trains_its_own_projection(sources):
 def test_fine_tuning_carries_on_with_its_datas_projection(sources, pretrained, chosen):
     config = tiny(sources[chosen], init=pretrained)
     before = load_model(pretrained).networks["pretrained"]
-    after = starting_model(config, open_data(config).train, "captioner").captioner
+    after = starting_model(config, open_data(config).train, "captioner", load_start(pretrained)).captioner
     [space] = after.feature_spaces
     torch.testing.assert_close(
         after.module.video.input(0).state_dict(),
