@@ -97,7 +97,7 @@ def read_number(value: object, kind: type) -> object:
         raise PydanticCustomError(
             "number", "should be a whole number without a dot, which may mark thousands"
         )
-    # A list splits 1,000 at its comma, which leaves 000.
+    # YAML may read 010 as octal. And 000 is what remains when a list splits 1,000 at its comma.
     if re.fullmatch(r"[-+]?0+[1-7][0-7]+|000", value):
         raise PydanticCustomError("number", "should be a number without leading zeros or a thousands comma")
     if kind is int:

@@ -21,8 +21,8 @@ class Identity(Settings):
     """Where a video came from, and what its file held. Any of these facts may be unknown."""
 
     place: str | None = None  # from `place_of`: the video's file, or the tar or feature file that holds it
-    fingerprint: str | None = None  # tells it from other videos
-    checksum: str | None = None  # of every byte, which also tells it from a repaired copy of itself
+    fingerprint: str | None = None  # a quick hash, which tells the video from other videos
+    checksum: str | None = None  # a hash of every byte, which also tells it from a repaired copy
     stamp: str | None = None  # from `stamp_of`: while it stays the same, the file need not be read again
     text: str | None = None  # a digest of the captions and subtitles that came with it in a tar
 
@@ -51,7 +51,7 @@ def fingerprint(file: Path) -> str | None:
 
 
 def stamp_of(location: AnyPath) -> str | None:
-    """A local file's size and times. The time of its last change moves even if a tool restores the other."""
+    """A local file's size and times. Its ctime changes even if a tool restores its mtime."""
     with suppress(OSError):
         status = Path(location).stat()
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

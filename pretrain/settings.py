@@ -36,7 +36,7 @@ class PretrainSettings(MaskedLoopSettings):
     # If set, `train` pretrains a second time, at this λ, and fine-tunes a separate detector from that.
     detector_lambda: Probability | None = None
     generative: Probability = 1.0  # the share of batches that train fine-tuning's objectives, not masked ones
-    mvfr: bool = True  # without it, a three-modality batch trains MLM alone
+    mvfr: bool = True  # masked video feature regression; without it, a three-modality batch trains only MLM
     mlm_weight: NonNegativeFloat = 1.0
     mvfr_weight: NonNegativeFloat = 1.0
     mefm_weight: NonNegativeFloat = 1.0
@@ -53,6 +53,6 @@ class ConceptSettings(LoopSettings):
 
     network: ConceptNetworkSettings = ConceptNetworkSettings()
     fewest_captions: PositiveInt = 6  # a lemma in fewer captions than this is not a concept
-    captions_an_event: PositiveInt = 5  # an event with more gets a new random choice in each epoch
+    captions_an_event: PositiveInt = 5  # an event with more captions gets a new random choice in each epoch
     concept_weight: NonNegativeFloat = 1.0
     boundary_weight: NonNegativeFloat = 1.0

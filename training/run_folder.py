@@ -203,7 +203,7 @@ def _delete_output(path: Path) -> None:
         delete(file)
     for name in () if path.name in own else _OUTPUTS:  # any other folder is a stage's run
         _delete_output(path / name)
-    with suppress(OSError):  # it is not empty, or it is a link
+    with suppress(OSError):  # the folder holds a user's files, or is a link
         path.rmdir()
 
 

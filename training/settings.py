@@ -29,7 +29,7 @@ class LoopSettings(Settings):
     stop_after_minutes: PositiveFloat | None = None  # a job's time budget
     timeout_minutes: PositiveFloat = 30  # a job of several ranks ends if one is stuck for this long
     workers: NonNegativeInt | None = None  # loader processes a rank; None chooses by the device
-    # Of the forward and backward passes; weights are always float32. A run replaces "auto" when it starts.
+    # The precision of computing, as weights are always float32. A run replaces "auto" when it starts.
     precision: Literal["auto", Precision] = "auto"
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 0
     deepspeed: dict[str, Any] = Field(default_factory=dict)  # the user's own DeepSpeed config

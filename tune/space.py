@@ -54,7 +54,7 @@ class Range(Settings):
         value = math.exp(rng.uniform(math.log(low), math.log(high))) if self.log else rng.uniform(low, high)
         if self.integer:
             return min(max(math.floor(value), int(self.low)), int(self.high))
-        return min(max(float(f"{value:.4g}"), low), high)  # short enough to read, and to type again
+        return min(max(float(f"{value:.4g}"), low), high)  # four digits are easy to read and retype
 
 
 _Values = Annotated[

@@ -23,7 +23,7 @@ class WeaklySettings(LoopSettings):
     contrastive_weight: NonNegativeFloat = 1.0
     mil_weight: NonNegativeFloat = 10.0
     word_weight: NonNegativeFloat = 1.0  # Eq. 18's γ
-    margin: NonNegativeFloat = 0.3  # of Eq. 7's hinge loss
+    margin: NonNegativeFloat = 0.3  # the margin in Eq. 7's hinge loss
 
     # The departures from the paper. docs/method.md gives the reason for each.
     contrast: Literal["hinge", "softmax"] = "softmax"

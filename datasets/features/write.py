@@ -89,8 +89,8 @@ class FeatureFile:
     def __init__(self, out: Path, extraction: Extraction, overwrite: bool) -> None:
         self._out, self._extraction = Path(os.path.realpath(out)), extraction
         self.folder = self._out.parent
-        self.identities: dict[str, Identity] = {}  # of the videos that are done
-        self.transcribers: dict[str, str] = {}  # of the same videos: "" for one that was not transcribed
+        self.identities: dict[str, Identity] = {}  # by id, for each video that is done
+        self.transcribers: dict[str, str] = {}  # by id, with "" for a video that was not transcribed
         self._unchanged: dict[str, Unchanged] = {}
         recover(self._out)
         self._is_kept = is_extracted(self._out) and self._take_in(overwrite)
@@ -227,7 +227,7 @@ def _store(file: h5py.File, video: Extracted, features: Features) -> None:
 
 
 def _is_shared(path: Path) -> bool:
-    """Whether a reader has the file open, or it has a second name. Then the videos are added to a copy."""
+    """Whether a reader has the file open, or it has a hard link. Then the videos are added to a copy."""
     with suppress(OSError), h5py.File(path, "r+"):
         return path.stat().st_nlink > 1
     return True

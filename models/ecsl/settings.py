@@ -23,7 +23,7 @@ class EcslSettings(Settings):
 
     # The switches of Tables 3 and 4.
     induced_set: bool = True
-    gating: bool = True  # without it, the enhanced and the original features are added
+    gating: bool = True  # without gating, the enhanced and the original features are added
     induced_set_size: PositiveInt = 16
     inducing_points: Literal["top", "random"] = "top"
     word_features: Literal["hidden", "embedding", "logits"] = "embedding"

@@ -10,10 +10,10 @@ from eventcap.core.settings import Dropout, Probability, Settings
 class LanguageSettings(Settings):
     reads: Literal["both", "frames", "speech"] = "both"  # "both" means whichever of the two the data have
     frames: PositiveInt = 4  # an event's features are averaged down to this many tokens
-    speech_tokens: PositiveInt = 160  # of the speech during an event; the rest is cut off
-    context_tokens: NonNegativeInt = 24  # of the speech before an event, and as many of that after it
+    speech_tokens: PositiveInt = 160  # the speech during an event is cut to this many tokens
+    context_tokens: NonNegativeInt = 24  # the tokens of speech before an event, and again after it
     context_seconds: NonNegativeFloat = 15  # how far from the event that speech may be
-    max_tokens: PositiveInt = 48  # of a caption
+    max_tokens: PositiveInt = 48  # the longest caption
 
     # The rate of the pretrained weights, where 0 freezes them. New weights train at the stage's own rate.
     learning_rate: NonNegativeFloat = 6e-4

@@ -35,13 +35,13 @@ class ModelSettings(Settings):
     # The standard deviation of a random offset that training adds to all frames of a video alike. It keeps a
     # network from learning a small data set's videos by heart.
     feature_noise: NonNegativeFloat = 0.0
-    span_noise: NonNegativeFloat = 2.0  # likewise for the span scorer, whose noise changes every few rows
+    span_noise: NonNegativeFloat = 2.0  # the span scorer's feature noise, which changes every few rows
 
     max_frames: PositiveInt = 100
     max_rows: PositiveInt = 512  # the span scorer reads this many rows of features without averaging them
     max_words: PositiveInt = 30
     max_vocabulary: PositiveInt = 10_000
-    captions_an_event: PositiveInt = 5  # an event with more gets a new random choice in each epoch
+    captions_an_event: PositiveInt = 5  # an event with more captions gets a new random choice in each epoch
 
     # The departures from the paper. docs/method.md gives the reason for each.
     frame_positions: bool = True

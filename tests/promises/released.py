@@ -17,6 +17,8 @@ import tarfile
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
+
 RELEASES = ("313ae75", "2139635")
 LATEST = RELEASES[-1]
 HERE = Path(__file__).resolve().parent
@@ -107,6 +109,10 @@ UNFINISHED = {
 }
 TRANSCRIBED = "Now we fry"  # the start of the transcript in talk.h5
 CORRECTION = "A corrected café."  # typed over the first draft in the report
+
+
+# For a test that would check the same thing for each release. The oldest one's files take every migration.
+oldest_release_only = pytest.mark.parametrize("release", RELEASES[:1], indirect=True, scope="module")
 
 
 def command(line, status=0):

@@ -4,17 +4,27 @@
 """
 
 import pytest
-from released import CURVES, command, strays_from_curve
+from released import CURVES, RELEASES, command, oldest_release_only, strays_from_curve
 
 pytestmark = pytest.mark.usefixtures("released_folder")
 
 
-@pytest.mark.parametrize("name", CURVES)
+# Every release has the same settings and losses under `paper`, so the oldest one stands for all.
+CASES = [
+    (release, name)
+    for release in RELEASES
+    for name in CURVES
+    if release == RELEASES[0] or not name.endswith(", paper")
+]
+
+
+@pytest.mark.parametrize(("release", "name"), CASES, indirect=["release"])
 def test_the_losses_are_those_of_the_release(release, name, tmp_path):
     command(f"{CURVES[name]} --out {tmp_path / 'run'}")
     assert strays_from_curve(tmp_path / "run", release, name) == {}
 
 
+@oldest_release_only
 @pytest.mark.parametrize(
     ("name", "change"),
     [

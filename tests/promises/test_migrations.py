@@ -11,8 +11,10 @@ from released import RELEASES, read_json
 
 import eventcap
 from eventcap import EventcapError
+from eventcap.core.distributed.journal import Journal
 from eventcap.core.migrations import current_version, migrated
 from eventcap.core.store.client import read_note
+from eventcap.datasets.shards.write import written_shards
 from eventcap.models.folder import load_model
 from eventcap.training.checkpoints import Checkpoints
 from eventcap.training.run_folder import stored_run
@@ -96,6 +98,13 @@ def test_no_step_fails_with_another_error_whatever_value_is_damaged(kind):
             assert migrated(kind, content, file)["format_version"] == current_version(kind)
         except EventcapError as error:
             assert str(file) in str(error)
+
+
+def test_a_newer_record_of_unfinished_shards_is_refused(tmp_path):
+    with Journal(tmp_path) as journal:
+        journal.append({"format_version": current_version("shard record") + 1})
+    with pytest.raises(EventcapError, match="Upgrade"):
+        list(written_shards(tmp_path))
 
 
 @pytest.mark.parametrize("path", ["shards/val/manifest.json", "models/joint/config.json"])

@@ -19,6 +19,7 @@ from released import (
     command,
     flat,
     losses,
+    oldest_release_only,
     read_json,
     strays_from_curve,
 )
@@ -134,6 +135,7 @@ def without_confidences(predictions):
     return {key: value for key, value in flat(events_in(predictions)).items() if "confidence" not in key}
 
 
+@oldest_release_only
 def test_predictions_are_scored_and_alignments_are_prepared(tmp_path):
     report = eventcap.evaluate("outputs/joint.json", references="shards/val", meteor=False)
     assert report.scores["f1"] == pytest.approx(100)  # they are of the annotated events
@@ -152,6 +154,7 @@ def test_a_stopped_run_resumes_by_the_command_that_began_it(release, name, tmp_p
     assert eventcap.inspect(run)["kind"] == "model"
 
 
+@oldest_release_only
 def test_a_stopped_run_resumes_by_its_own_config(release, tmp_path):
     run = copy_of("stopped/finetune", tmp_path)
     command(f"finetune --config {run / 'config.yaml'} --stop-after-minutes 60 --out {run}")
@@ -170,6 +173,7 @@ def test_a_finished_sweep_sums_up_alike_without_running_a_trial(tmp_path):
 
 
 @pytest.mark.slow
+@oldest_release_only
 def test_a_finished_sweep_takes_another_value_and_more_steps(tmp_path):
     sweep = copy_of("sweep", tmp_path)
     before = {trial: losses(trial) for trial in sweep.glob("trials/*")}
