@@ -1,6 +1,7 @@
 """Reading text and JSON, with clear errors."""
 
 import getpass
+import hashlib
 import json
 import os
 import tempfile
@@ -27,6 +28,14 @@ def read_bytes(path: Path) -> bytes:
     if max(size, len(content)) > MOST_BYTES:
         raise EventcapError(f"{path} is larger than the limit of {MOST_BYTES / 1e9:g} GB. Split it up.")
     return content
+
+
+def file_checksum(file: Path) -> str:
+    try:
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise EventcapError(f"Cannot read {file}: {error.strerror}.") from None
 
 
 def decode(content: bytes, source: object, first_line: int = 1) -> str:

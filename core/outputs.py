@@ -21,10 +21,11 @@ from filelock import FileLock
 
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, name_some
+from eventcap.core.files import file_checksum
 
 _WRITER_LOCK = ".writing"
 # NFS and FUSE show a deleted file under a hidden name for as long as a process has it open.
-_NOT_THE_USERS = ("lost+found", ".DS_Store", ".nfs*", ".fuse_hidden*", ".*.partial", ".*.checksum")
+_SYSTEM_FILES = ("lost+found", ".DS_Store", ".nfs*", ".fuse_hidden*", ".*.partial", ".*.checksum")
 _NAME_IN_STAGING = 50  # characters kept of a name: each takes up to 4 of the 255 bytes that a name may have
 
 OwnFiles = Callable[[Path], Iterable[Path]]  # lists what eventcap itself wrote in a folder
@@ -70,7 +71,7 @@ def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 def user_files(folder: Path) -> set[Path]:
     """List a folder's entries, except system files and the partial files of killed writers."""
     found = set(folder.iterdir()) if folder.is_dir() else set()
-    return {file for file in found if not any(map(file.match, _NOT_THE_USERS))}
+    return {file for file in found if not any(map(file.match, _SYSTEM_FILES))}
 
 
 def not_ours(paths: Iterable[Path]) -> EventcapError:
@@ -99,7 +100,7 @@ def publish(
         if old and old != new and not unedited and not overwrite:
             _refuse_to_lose(path, is_ours)
             say(f"Nothing tells whether the earlier {path} was edited, so it is kept as {back_up(target)}.")
-        # The earlier checksum stays on record, or a kill before the next line would look like an edit.
+        # Record both checksums. If we are killed before the rename, the old file must not look edited.
         write_file(_record_of(target), f"{new}\n{old if unedited else ''}".encode())
         staging.replace(target)
 
@@ -198,11 +199,8 @@ def _record_of(path: Path) -> Path:
 
 
 def _checksum(file: Path) -> str:
-    """The file's SHA-256, or "" if it holds nothing."""
-    if not (file.exists() and file.stat().st_size):
-        return ""
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+    """The file's SHA-256, or "" if it is missing or empty."""
+    return file_checksum(file) if file.exists() and file.stat().st_size else ""
 
 
 def _try_writing_in(folder: Path) -> None:

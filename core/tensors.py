@@ -119,7 +119,7 @@ class Standardizing(nn.Module):
 
 
 def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
-    """Write straight from the tensors. Making bytes of them first would hold the GIL, stalling training."""
+    """Write to the file directly. Serialising to bytes first would hold the GIL and stall training."""
     file.touch()
     mode = file.stat().st_mode  # safetensors makes its files private, whatever the umask
     try:

@@ -43,7 +43,7 @@ _BUCKET_SIZE = 2**25  # gradient elements; DeepSpeed's default takes 2 GB of eve
 
 def deepspeed_config(settings: LoopSettings, micro_batch_size: int, micro_batches: int) -> dict[str, Any]:
     """Build DeepSpeed's config for ranks that each run `micro_batches` micro-batches in a step."""
-    ours = {  # each value, and what sets it
+    ours = {  # each key's value, and the flag or setting that it comes from
         "train_batch_size": (settings.batch_size, "--batch-size"),
         "train_micro_batch_size_per_gpu": (micro_batch_size, "--micro-batch-size"),
         "gradient_accumulation_steps": (micro_batches, "the batch sizes and the number of ranks"),
@@ -87,11 +87,7 @@ def asked_precision(config: dict[str, Any]) -> tuple[Precision, str] | None:
 
 
 def sets_micro_batches(config: dict[str, Any]) -> bool:
-    return (
-        not _given(config)
-        .keys()
-        .isdisjoint(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"))
-    )
+    return bool(_given(config).keys() & {"train_micro_batch_size_per_gpu", "gradient_accumulation_steps"})
 
 
 def tunes_reduction(config: dict[str, Any]) -> bool:

@@ -17,14 +17,11 @@ from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.precision import (
     SMALLEST_SCALE,
     LossScale,
-    choose_precision,
     computing_in,
-    has_fast_bf16,
-    is_wide,
 )
 from eventcap.core.types import Precision
 from eventcap.training import zero
-from eventcap.training.deepspeed_config import asked_precision, tunes_reduction
+from eventcap.training.deepspeed_config import tunes_reduction
 from eventcap.training.loader import BatchPlan
 from eventcap.training.reduction import Reduction
 from eventcap.training.settings import LoopSettings
@@ -68,14 +65,6 @@ def _optimizer_groups(groups: Sequence[ParameterGroup], settings: LoopSettings) 
     return [group for group in result if group["params"]]
 
 
-def _definite_precision(settings: LoopSettings, network: nn.Module, world: World) -> Precision:
-    """A run has replaced "auto" by now, but a benchmark may give the engine a preset's settings directly."""
-    if settings.precision != "auto":
-        return settings.precision
-    fast = all(world.gather(has_fast_bf16(world.device)))
-    return (asked_precision(settings.deepspeed) or choose_precision(world.device, fast, is_wide(network)))[0]
-
-
 class _Objective(nn.Module):
     """A module whose forward pass returns the loss, as DeepSpeed requires.
 
@@ -96,7 +85,8 @@ class _Objective(nn.Module):
     def forward(self, loss: Callable[[], Tensor], reach_all: bool) -> Tensor:
         """Compute the loss. `reach_all` adds a zero that depends on every weight, to give each a gradient.
 
-        ZeRO needs all ranks' gradients in one order. The zero is made first, so backward reaches it last.
+        ZeRO needs every rank to finish its gradients in the same order. The zero is computed first, so the
+        backward pass reaches it last, and finishes them in its order whichever weights the loss used.
         """
         weights = self.parameters(recurse=False)  # a layer's weights all get gradients anyway
         zero_term = torch.cat([w.flatten()[:0] for w in weights]).sum() if reach_all else 0
@@ -115,7 +105,8 @@ class Engine:
         start: OptimizerState,
     ) -> None:
         self._task, self._settings, self._plan, self._world, self._seed = task, settings, plan, world, seed
-        self.precision = _definite_precision(settings, task.module, world)
+        assert settings.precision != "auto", "a run chooses its precision before it trains"
+        self.precision: Precision = settings.precision
         task.module.to(world.device)
         groups = _optimizer_groups(task.parameter_groups(), settings)
         self._weights = {name: w for name, w in task.module.named_parameters() if w.requires_grad}
@@ -173,11 +164,11 @@ class Engine:
             self._seed_dropout(step, number)
             last = number == self._plan.micro_batches[-1]
             shares.append(self._backward(batch, dict(zip(batches[0].targets, targets, strict=True)), last))
-            if not last:  # only the last call changes the weights
+            if not last:  # DeepSpeed counts micro-batches by this call, and updates only on the last
                 self._engine.step()
         return torch.stack(shares), self._update()[None]
 
-    def whole_weights(self) -> AbstractContextManager[None]:
+    def gathered_weights(self) -> AbstractContextManager[None]:
         """Gather the weights, so that within the block each rank can use the task's module on its own."""
         return zero.gathered(self._weights.values())
 
@@ -193,7 +184,7 @@ class Engine:
 
     def release(self) -> None:
         """Shut DeepSpeed down, and leave the task's module with its full, unsharded weights."""
-        with self.whole_weights():
+        with self.gathered_weights():
             copies = [weight.data.clone() for weight in self._weights.values()]
         self._engine.destroy()
         for weight, copy in zip(self._weights.values(), copies, strict=True):
@@ -229,7 +220,7 @@ class Engine:
         if len(batches) == 1:  # ZeRO 3 would gather the weights for nothing
             return []
         results, device = [], self._world.device
-        with self.whole_weights(), torch.no_grad(), computing_in(self.precision, device):
+        with self.gathered_weights(), torch.no_grad(), computing_in(self.precision, device):
             for number, batch in zip(self._plan.micro_batches[1:], batches[1:], strict=True):
                 self._seed_dropout(step, number)
                 results.append(function(batch.inputs.to(device)))
@@ -248,7 +239,7 @@ class Engine:
         # DeepSpeed averages gradients over micro-batches and ranks, but these shares must be summed.
         undo_average = len(self._plan.micro_batches) * self._world.size
         total = self._engine(loss, reach_all=self._settings.zero_stage > 0)
-        # A lone rank has nothing to reduce, yet DeepSpeed would copy all gradients there and back.
+        # A lone rank has nothing to reduce, but DeepSpeed would copy all gradients to a buffer and back.
         alone = self._world.size == 1 and not self._settings.zero_stage
         with (
             self._engine.no_sync() if alone or self._reduction else nullcontext(),

@@ -122,8 +122,8 @@ def load_steps(
         multiprocessing_context=_START_METHOD if workers else None,
         pin_memory=device.type == "cuda",
     )
-    # A batch makes many small objects. Each full collection that they set off would walk all the
-    # libraries' objects too, for a fifth of a second, and in a worker would copy their pages.
+    # Hide the libraries' objects from the garbage collector. A batch's many small objects set off full
+    # collections, which would walk them all for a fifth of a second, and in a worker copy their pages.
     gc.collect()  # collect first, or an earlier stage's engine would be frozen too and never freed
     gc.freeze()
     with shielding_children():

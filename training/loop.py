@@ -83,7 +83,7 @@ class _Trainer:
         progress: Callable[[], None],
     ) -> None:
         self._task, self._settings, self._run, self._world = task, settings, run, world
-        self._progress = progress
+        self._progress = progress  # tells the watchdog that this rank is not stuck
         self._checkpoints = Checkpoints(run.checkpoints, settings.keep_checkpoints)
         self.state = world.on_leader(self._checkpoints.newest)
         if self.state.step > settings.steps:
@@ -111,11 +111,10 @@ class _Trainer:
         if self.out_of_patience:
             return
         steps, rows = range(self.state.step, self._settings.steps), self._plan.rows()
+        loader = load_steps(self._task, steps, rows, self._settings.workers, self._world.device)
         with (
             closing(self._saver),
-            closing(
-                load_steps(self._task, steps, rows, self._settings.workers, self._world.device)
-            ) as loader,
+            closing(loader),
             nullcontext() if self._task.few_shapes else steady_memory(self.engine.precision),
             explaining_full_memory(self._plan.micro_batch_size),
         ):
@@ -139,13 +138,13 @@ class _Trainer:
             done = {name: sum(getattr(b, name) for b in batches) for name in ("captions", "operations")}
             totals = self._world.sum(needs | done)
             if totals["failed"]:
-                self._wait_for_save()  # which raises the save's error on every rank
+                self._wait_for_save()  # this raises the failed save's error on every rank
 
             last, captions, best = self.state.step == settings.steps, [], self.state.best_step
             if self._task.best_by and (last or self.state.step % settings.validate_every == 0):
                 figures = figures | self._validation(self._task.best_by)
                 last, captions = last or self.out_of_patience, self._task.validation_captions()
-            # A step is timed from the record before, so its time includes the last save and its validation.
+            # Time each step from the previous record, so that saves and validations are counted too.
             before, recorded = recorded, time.perf_counter()
             report(self._record(batches[0], losses, totals, recorded - before, waited) | figures, captions)
 
@@ -165,7 +164,7 @@ class _Trainer:
         if not self._task.best_by:
             return {}
         figures = self._validation(self._task.best_by)
-        with self.engine.whole_weights():
+        with self.engine.gathered_weights():
             if self._world.leads:
                 self._saver.hold_start(self.state)
         return {START + name: value for name, value in figures.items()}
@@ -243,7 +242,7 @@ class _Trainer:
 
     def _validation(self, best_by: str) -> Record:
         started = time.perf_counter()
-        with self.engine.whole_weights():
+        with self.engine.gathered_weights():
             figures = _validate(self._task, self._world, self._plan.micro_batch_size)
         self.state = _with_best(self.state, best_by, figures)
         self._progress()
@@ -253,7 +252,7 @@ class _Trainer:
     def _save(self) -> None:
         self._wait_for_save()  # so that memory holds only one copy of the state
         optimizer = self.engine.optimizer_state()
-        with self.engine.whole_weights():
+        with self.engine.gathered_weights():
             if self._world.leads:
                 self._saver.start(self.state, optimizer)
         self._progress()
@@ -297,6 +296,7 @@ def _loss_figures(task: Task[Any], losses: dict[str, float]) -> dict[str, float]
 
 
 def _with_best(state: RunState, best_by: str, figures: dict[str, float]) -> RunState:
+    """The state after a validation. Step 0 becomes the best step only once a later one has scored worse."""
     value = figures[best_by]
     if not state.step:
         return state.model_copy(update={"best_value": value if math.isfinite(value) else None})

@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from eventcap.core.console import say, warn
@@ -55,7 +54,7 @@ class Tracker:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         stopped = isinstance(error, RunStopped | KeyboardInterrupt)
         self.close("FINISHED" if error is None else "KILLED" if stopped else "FAILED")
 
@@ -128,17 +127,15 @@ class Tracker:
         name, tags = "/".join(run.path.resolve().parts[-2:]), {"stage": run.stage, "key": key}
         return found[0] if found else self._client.create_run(experiment_id, run_name=name, tags=tags)
 
-    def _add_to_table(self, step: int, captions: Sequence[CaptionPair]) -> None:
-        columns = {name: [getattr(pair, name) for pair in captions] for name in CaptionPair._fields}
-        self._client.log_table(self.run_id, {"step": [step] * len(captions), **columns}, CAPTIONS_TABLE)
-
     def _send(self, records: list[dict[str, Any]], captions: Sequence[CaptionPair] = ()) -> None:
         """Send steps, and the last one's captions. After a failure nothing is sent, so no gap is left."""
         if self.run_id is not None:
             with self._warning_on_failure():
                 self._add_metrics(records)
                 if captions:
-                    self._add_to_table(records[-1]["step"], captions)
+                    columns = {name: [getattr(p, name) for p in captions] for name in CaptionPair._fields}
+                    steps = [records[-1]["step"]] * len(captions)
+                    self._client.log_table(self.run_id, {"step": steps, **columns}, CAPTIONS_TABLE)
 
     def _add_metrics(self, records: list[dict[str, Any]]) -> None:
         from mlflow.entities import Metric

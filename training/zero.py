@@ -55,7 +55,7 @@ def gathered(weights: Iterable[nn.Parameter]) -> AbstractContextManager[None]:
 
 
 def link_all_moments(engine: Any) -> None:
-    """Link weights to their moments again: ZeRO 1 and 2 do so when only the first group has any moments."""
+    """Link each weight to its moments. ZeRO 1 and 2 link too early, when only the first group has any."""
     engine.optimizer._hp_optimizer_states_linked = False
     engine.optimizer._lazy_init_hp_params_optimizer_state()
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from eventcap.core.console import recorded
-from eventcap.core.distributed.environment import MEETING_FILE
+from eventcap.core.distributed.environment import RENDEZVOUS_FILE
 from eventcap.core.distributed.parent_pipe import start_with_parent_pipe
 from eventcap.tune.trial import Trial
 
@@ -24,11 +24,11 @@ class Ranks:
         self, trial: Trial, module: str, request: Mapping[str, object], count: int, env: Mapping[str, str]
     ) -> None:
         """Start `count` ranks. Each runs `module`, and reads `request` from its standard input."""
-        self._trial = trial
         trial.messages.unlink(missing_ok=True)
         # The ranks' rendezvous is a file, so that concurrent trials do not compete for a port.
-        self._meeting = tempfile.TemporaryDirectory(prefix="eventcap-")
-        shared = {"WORLD_SIZE": str(count), "LOCAL_SIZE": str(count), MEETING_FILE: f"{self._meeting.name}/f"}
+        self._rendezvous = tempfile.TemporaryDirectory(prefix="eventcap-")
+        file = f"{self._rendezvous.name}/store"
+        shared = {"WORLD_SIZE": str(count), "LOCAL_SIZE": str(count), RENDEZVOUS_FILE: file}
         with trial.log.open("ab") as log:
             self._processes = [
                 start_with_parent_pipe(
@@ -41,7 +41,7 @@ class Ranks:
             ]
 
     def status(self) -> int | None:
-        """The ranks' exit status, or None while they run. The first failure gives it, and ends the others."""
+        """The ranks' exit status, or None while they run. If one rank fails, the others are ended too."""
         statuses = [process.poll() for process in self._processes]
         if failure := next(filter(None, statuses), None):
             self.close(_SECONDS_TO_REPORT_ERRORS)
@@ -61,10 +61,7 @@ class Ranks:
             process.kill()
             process.communicate()
         self._processes = []
-        self._meeting.cleanup()
-
-    def failure_message(self, status: int) -> str:
-        return cause_of_failure("A rank", status, self._trial.messages)
+        self._rendezvous.cleanup()
 
 
 def cause_of_failure(process: str, status: int, messages: Path) -> str:

@@ -60,12 +60,13 @@ def _start_ray(address: str | None, scratch: Path) -> None:
         return
 
     os.environ.update(
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system, this keeps Ray to loopback
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # despite its name, this keeps Ray to loopback on Linux too
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
     home = str(Path.home())
-    (scratch / "ray_bootstrap_config.yaml").write_text("{}")  # a cluster config stops Ray's probes
+    # Ray skips its probes if its home holds a cluster config, so it gets a home with an empty one.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ["HOME"] = str(scratch)
     import ray
 

@@ -15,12 +15,12 @@ from eventcap.core.console import warn
 from eventcap.core.distributed.stopping import RESUME_ME
 from eventcap.core.errors import EventcapError
 from eventcap.core.store.client import sqlite_file
-from eventcap.tune.ranks import Ranks
+from eventcap.tune.ranks import Ranks, cause_of_failure
 from eventcap.tune.trial import Plan, Resources, Trial
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_SAVE = 300
-_RETRIES = 2  # for a trial that Ray has lost, as when its node dies; one that fails by itself is not retried
+_RETRIES = 2  # of a trial whose Ray actor or node has died; a trial whose own code fails is not retried
 
 
 def run_trials(plan: Plan) -> None:
@@ -31,7 +31,7 @@ def run_trials(plan: Plan) -> None:
         RAY_CHDIR_TO_TRIAL_DIR="0",
     )
     needs, trials = _needs(plan.resources), {trial.name: trial for trial in plan.trials}
-    trainable = tune.with_parameters(_Trainable, plan=plan, here=str(Path.cwd()), has_gpu=needs["GPU"] > 0)
+    trainable = tune.with_parameters(_Trainable, plan=plan, cwd=str(Path.cwd()), has_gpu=needs["GPU"] > 0)
     # A sweep resumes from its trials' folders, since Ray's own record is pickled and tied to Ray's version.
     storage = plan.folder / ".ray"
     shutil.rmtree(storage, ignore_errors=True)
@@ -75,7 +75,7 @@ def _needs(resources: Resources) -> dict[str, float]:
 class _Trainable(tune.Trainable):
     """Starts a trial's ranks, and tells Tune of each validation that they log."""
 
-    def setup(self, config: dict[str, Any], plan: Plan, here: str, has_gpu: bool) -> None:  # type: ignore[override]
+    def setup(self, config: dict[str, Any], plan: Plan, cwd: str, has_gpu: bool) -> None:  # type: ignore[override]
         self._plan, self._reported, self._asked_to_stop = plan, 0, False
         self._trial = next(trial for trial in plan.trials if trial.name == config["name"])
         env = plan.env | {"OMP_NUM_THREADS": str(plan.resources.cpus)}
@@ -91,7 +91,7 @@ class _Trainable(tune.Trainable):
         request = {
             "trial": self._trial.model_dump(mode="json"),
             "mlflow_run": plan.mlflow_runs[self._trial.name],
-            "working_folder": here,
+            "working_folder": cwd,
         }
         self._ranks = Ranks(self._trial, plan.rank_program, request, plan.resources.ranks, env)
 
@@ -102,7 +102,7 @@ class _Trainable(tune.Trainable):
                 self._ranks.ask_to_stop()
                 self._asked_to_stop = True
             if self._plan.asha and trial.metrics.exists() and size != (size := trial.metrics.stat().st_size):
-                for report in _reports(trial)[self._reported :]:
+                for report in _reports(trial)[self._reported :]:  # Tune takes one report for each call
                     self._reported += 1
                     return report
             time.sleep(_POLL_SECONDS)
@@ -110,7 +110,7 @@ class _Trainable(tune.Trainable):
             return {"done": True, "state": "finished"}
         if self._asked_to_stop or status == RESUME_ME:
             return {"done": True, "state": "waiting"}
-        return {"done": True, "state": "failed", "error": self._ranks.failure_message(status)}
+        return {"done": True, "state": "failed", "error": cause_of_failure("A rank", status, trial.messages)}
 
     def cleanup(self) -> None:
         self._ranks.ask_to_stop()
@@ -174,6 +174,8 @@ class _StateWriter(tune.Callback):
 
 
 class _WhenAllHaveSaved(tune.Stopper):
+    """Ends the sweep once it has been asked to stop, and every running trial has saved and exited."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 

@@ -31,15 +31,15 @@ def hinge_loss(similarities: Tensor, negatives: Tensor, margin: float) -> Tensor
 
     `similarities` holds the cosine of each V̄ with each S̄. It and `negatives` are (sentences, sentences).
     """
-    room = margin - similarities.diagonal()[:, None]
-    hinges = F.relu(room + similarities) + F.relu(room + similarities.T)
+    slack = margin - similarities.diagonal()[:, None]
+    hinges = F.relu(slack + similarities) + F.relu(slack + similarities.T)
     return (hinges * negatives).sum(dim=1) / negatives.sum(dim=1).clamp(min=1)
 
 
 def softmax_loss(similarities: Tensor, negatives: Tensor) -> Tensor:
     """In place of Eq. 7: a video picks its sentence from among the negatives, and a sentence its video."""
-    rivals = negatives | torch.eye(len(negatives), dtype=torch.bool, device=negatives.device)
-    logits = (similarities / _TEMPERATURE).masked_fill(~rivals, -math.inf)
+    candidates = negatives | torch.eye(len(negatives), dtype=torch.bool, device=negatives.device)
+    logits = (similarities / _TEMPERATURE).masked_fill(~candidates, -math.inf)
     return -(logits.log_softmax(dim=0).diagonal() + logits.log_softmax(dim=1).diagonal())
 
 

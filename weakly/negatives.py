@@ -41,7 +41,7 @@ class GlobalBatch:
     def others(self, own: Pairs) -> list[Pairs]:
         """The pairs of all other micro-batches. Call this once for each micro-batch, in order.
 
-        The ranks exchange their pairs during their first micro-batch, which therefore needs no such pass.
+        Ranks exchange their pairs during the first micro-batch, so only later ones need a no-grad pass.
         """
         if not self._micro_batches:
             ranks = self._world.gather([pairs.on_host() for pairs in (own, *self._later)])
@@ -70,5 +70,5 @@ def contrastive_loss(own: Pairs, others: Sequence[Pairs], settings: WeaklySettin
         losses = hinge_loss(similarities, negatives, settings.margin)
     else:
         losses = softmax_loss(similarities, negatives)
-    total = losses.sum()
+    total = losses.sum()  # the result has the own pairs' value, and this total's gradient
     return losses[: len(own.video_ids)].sum().detach() + (total - total.detach())

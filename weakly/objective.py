@@ -23,7 +23,7 @@ def choose(network: ECSL, videos: Videos, sentences: Sentences, proposals: Tenso
     if proposals.shape[1] > 1:
         best = network.confidences(videos, sentences, proposals).argmax(dim=1)
         proposals = proposals.take_along_dim(best[:, None, None], dim=1)
-    torch.clear_autocast_cache()  # or the winner would reuse weights that were cast without gradients
+    torch.clear_autocast_cache()  # its weights were cast without gradients, so must not be reused
     return Choice(proposals[:, 0], network.read(videos, sentences, proposals))
 
 

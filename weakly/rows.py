@@ -52,7 +52,7 @@ class UntimedRows(Tensors):
 
 
 def count_sentences(shards: Shards, video: int) -> float:
-    """How many events the video's sentences tell of: one each, averaged over its annotation files.
+    """How many events the video's sentences describe: one each, averaged over its annotation files.
 
     A clip is one event, however many captions it has.
     """
@@ -77,15 +77,13 @@ class UntimedReader:
         # Shards keep events in order of time. Sorted by their text, sentences keep no trace of that.
         texts = sorted(text for event in events for text in event.captions)
         lemmas = {concept_of(word) for text in texts for word in tokenize(text)}
-        features = self.shards.features(video)
+        features, first_key = self.shards.features(video), int(self._first_keys[video])
         return UntimedRow(
             self.shards.entries[video].id,
             resample(features, settings.frames),
             [self._concepts[lemma] for lemma in lemmas if lemma in self._concepts],
             {
-                int(self._first_keys[video]) + number: self._model.vocabulary.encode(text)[
-                    : settings.max_words
-                ]
+                first_key + number: self._model.vocabulary.encode(text)[: settings.max_words]
                 for number, text in enumerate(texts)
                 if number % parts == part
             },

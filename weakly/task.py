@@ -34,7 +34,7 @@ from eventcap.weakly.validation import make_weak_validator
 
 FIRST_WINDOWS = (4, 3, 2)  # quarters, thirds and halves
 _NEARLY_WHOLE = 0.9  # a proposal that covers this share of its video is logged as whole
-_MOST_SENTENCES = 32  # in a row. A video with more takes several rows, which bounds the memory.
+_MOST_SENTENCES = 32  # in one row of a batch; a video with more takes several rows, to bound the memory
 _MOST_VALIDATION_ROWS = 32
 
 
@@ -103,7 +103,7 @@ class WeakSupervision(Task[UntimedRows]):
         terms, match = losses(
             network, videos, inputs, choice, self.concept_weights, self._settings, self._global_batch
         )
-        if inputs.warming_up:  # or the localiser would learn that every sentence is everywhere
+        if inputs.warming_up:  # whole-video proposals would teach the localiser that a sentence is everywhere
             terms["localisation"] = 0 * terms["localisation"]
         if network.training:
             self._renewed |= dict(
@@ -128,7 +128,7 @@ class WeakSupervision(Task[UntimedRows]):
         reader, entries = UntimedReader(self._data.val, self.model), self._data.val.entries
         counts = (-(-entry.captions // _MOST_SENTENCES) for entry in entries)
         parts = [(video, part, count) for video, count in enumerate(counts) for part in range(count)]
-        # A sentence's negatives are those of its batch. So that losses compare, batches are always the same.
+        # A sentence's negatives come from its batch, so the batches are fixed to keep losses comparable.
         size = min(self._settings.batch_size, _MOST_VALIDATION_ROWS)
         for number in world.share(-(-len(parts) // size)):
             rows = [reader.row(*part) for part in parts[number * size : (number + 1) * size]]
@@ -158,25 +158,15 @@ class WeakSupervision(Task[UntimedRows]):
     def _batch(self, rows: Sequence[UntimedRow], warming_up: bool) -> Batch[UntimedRows]:
         inputs = replace(UntimedRows.stack(rows, len(self.model.concepts)), warming_up=warming_up)
         sentences = len(inputs.keys)
-        targets = {
-            "captioning": sentences,
-            "localisation": sentences,
-            "contrastive": sentences,
-            "mil": len(rows),
-        }
-        return Batch(
-            "whole_videos" if warming_up else "proposals",
-            [row.id for row in rows],
-            sentences,
-            targets,
-            inputs,
-        )
+        targets = dict.fromkeys(("captioning", "localisation", "contrastive"), sentences) | {"mil": len(rows)}
+        kind = "whole_videos" if warming_up else "proposals"
+        return Batch(kind, [row.id for row in rows], sentences, targets, inputs)
 
     def _pairs(self, inputs: UntimedRows) -> Pairs:
         """Preview the embeddings that `forward` will compute, with the same dropout."""
         network, states = self._network, None
         videos = network.encode(inputs.features)
-        if network.settings.word_features != "embedding":  # the others depend on the chosen proposal
+        if network.settings.word_features != "embedding":  # hidden states and logits depend on the proposal
             candidates = self._candidates(inputs, self._fresh_proposals(inputs, videos))
             states = choose(network, videos, inputs.sentences, candidates).states
         match = network.match(videos, inputs.sentences, states)

@@ -13,38 +13,24 @@ from eventcap.evaluation.references import References
 from eventcap.finetune.validation import Validator
 from eventcap.inference.align import find_captions
 from eventcap.inference.predictor import Predictor
-from eventcap.models.ecsl.model import EcslModel
-from eventcap.training.task import CaptionPair
+from eventcap.models.protocol import TrainedModel
 from eventcap.weakly.settings import WeaklySettings
 
 
-class WeakValidator:
+class WeakValidator(Validator):
     """Computes fine-tuning's dense scores, and the R@1 of sentence localisation (Table 2)."""
 
     def __init__(self, val: Shards, settings: WeaklySettings) -> None:
-        self._val, self._references = val, References(val.annotations())
-        self._localises = self._references.has_captions
-        own_scores = [*LOCALISATION_THRESHOLDS] if self._localises else []
-        self._dense = Validator(val, "both", settings.meteor, settings.best_by, own_scores)
+        self._references = References(val.annotations())
+        own_scores = [*LOCALISATION_THRESHOLDS] if self._references.has_captions else []
+        super().__init__(val, "both", settings.meteor, settings.best_by, own_scores)
 
-    @property
-    def captions(self) -> list[CaptionPair]:
-        return self._dense.captions
-
-    def check_java(self) -> None:
-        self._dense.check_java()
-
-    def scores(self, model: EcslModel, world: World) -> dict[str, float]:
-        scores = self._dense.scores(model, world)
-        if self._localises:
-            tallies = localisation_tallies(
-                self._references, find_captions(Predictor(model), self._val, world)
-            )
-            scores |= scores_of(tallies, np.ones(len(self._references.ids)))
+    def scores(self, model: TrainedModel, world: World) -> dict[str, float]:
+        scores, references = super().scores(model, world), self._references
+        if references.has_captions:
+            found = find_captions(Predictor(model), self._val, world)
+            scores |= scores_of(localisation_tallies(references, found), np.ones(len(references.ids)))
         return scores
-
-    def close(self) -> None:
-        self._dense.close()
 
 
 def make_weak_validator(val: Shards | None, settings: WeaklySettings) -> WeakValidator | None:

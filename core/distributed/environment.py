@@ -9,13 +9,15 @@ import psutil
 
 from eventcap.core.errors import EventcapError
 
-MEETING_FILE = "EVENTCAP_MEETING_FILE"  # names the rendezvous file for the ranks of a sweep's trial
+RENDEZVOUS_FILE = "EVENTCAP_RENDEZVOUS_FILE"  # the variable that names a sweep trial's rendezvous file
 
 _SLURM_PORTS = range(20_000, 30_000)  # below the ports that Linux gives to outgoing connections
 
 
 @dataclass(frozen=True)
 class Place:
+    """A process's rank and the world size."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0  # among the ranks of this node
@@ -35,8 +37,8 @@ def find_place() -> Place:
 
 
 def cores_of_rank() -> int:
-    """The cores that this rank has to itself. torch's threads do not tell, since torchrun sets them to 1."""
-    if MEETING_FILE in os.environ:  # a sweep's trial shares its node with others, and is told its cores
+    """The cores that this rank has to itself. torch's thread count is no guide: torchrun sets it to 1."""
+    if RENDEZVOUS_FILE in os.environ:  # a sweep's trials share a node, so each is told its share
         return _number("OMP_NUM_THREADS", 1)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if "RANK" not in os.environ and (granted := _number("SLURM_CPUS_PER_TASK", 0)):
@@ -44,7 +46,7 @@ def cores_of_rank() -> int:
     return max(1, cores // find_place().local_size)
 
 
-def meeting_point() -> tuple[str, str]:
+def master_address() -> tuple[str, str]:
     """The host and port of the ranks' rendezvous. srun sets neither, so they are derived from its job."""
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if nodes := os.environ.get("SLURM_STEP_NODELIST"):

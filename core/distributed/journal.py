@@ -46,7 +46,7 @@ class Journal:
 def read_journal(folder: Path) -> Iterator[tuple[Any, bytes]]:
     """Each record of the journal in a part's folder, with its attachment.
 
-    Opening a `Journal` cuts off what a kill has left, so whatever is unreadable here was damaged since.
+    Opening a `Journal` truncates a record that a kill cut short, so an unreadable one here is later damage.
     """
     path, size = folder / _FILE, 0
     for text, attachment, end in _scan(path):
@@ -57,7 +57,7 @@ def read_journal(folder: Path) -> Iterator[tuple[Any, bytes]]:
 
 
 def _scan(path: Path) -> Iterator[tuple[bytes, bytes, int]]:
-    """Stops at a record that a kill has cut short, or that the loss of a node has filled with zeros."""
+    """Yield each record's JSON, attachment and end offset, up to any that a kill or a crash has damaged."""
     if not path.exists():
         return
     size = path.stat().st_size

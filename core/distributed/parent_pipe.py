@@ -15,7 +15,7 @@ from typing import BinaryIO
 def start_with_parent_pipe(
     command: Sequence[str], request: str, log: BinaryIO, env: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
-    """Start a child and send it the one-line `request`. Its own session shields the child from Ctrl-C."""
+    """Start a child and send it the one-line `request`. A new process session shields it from Ctrl-C."""
     child = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=env, start_new_session=True
     )
@@ -26,13 +26,13 @@ def start_with_parent_pipe(
     return child
 
 
-def watch_parent_pipe(last_act: Callable[[], None] = lambda: None) -> str:
+def watch_parent_pipe(on_exit: Callable[[], None] = lambda: None) -> str:
     """In the child: return the parent's request, and from now on exit as soon as the parent does."""
 
     def watch() -> None:
         try:
             os.read(0, 1)
-            last_act()
+            on_exit()
         finally:
             os._exit(1)
 

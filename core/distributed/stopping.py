@@ -31,9 +31,9 @@ class StopRequests:
             if self._since is None:
                 self._since, self._launcher = time.monotonic(), launcher_processes()
                 undo.callback(setattr, self, "_since", None)
-                if threading.current_thread() is threading.main_thread():  # only it can set handlers
+                if threading.current_thread() is threading.main_thread():  # others cannot set handlers
                     for number in _SIGNALS:
-                        before = signal.signal(number, self._note)  # None if Python set no handler
+                        before = signal.signal(number, self._on_signal)  # None if Python set no handler
                         undo.callback(signal.signal, number, before or signal.SIG_DFL)
             yield
 
@@ -47,10 +47,10 @@ class StopRequests:
         return "the end of its launcher" if launcher_processes() != self._launcher else None
 
     def forget(self) -> None:
-        """Clear the signal once acted on. Until then it stays, so one in a last step stops the next run."""
+        """Clear a signal that has been obeyed. One that came too late for a stage stops the next stage."""
         self._signal = None
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if number == self._signal == signal.SIGINT:
             self.forget()
             raise KeyboardInterrupt

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from eventcap.core.console import console
-from eventcap.core.distributed.environment import MEETING_FILE, Place, find_place, meeting_point
+from eventcap.core.distributed.environment import RENDEZVOUS_FILE, Place, find_place, master_address
 from eventcap.core.distributed.stopping import shielding_children
 from eventcap.core.distributed.watchdog import Watchdog
 from eventcap.core.errors import EventcapError, counted, name_some
@@ -53,7 +53,7 @@ class World:
 
     def sum(self, values: Mapping[str, float]) -> dict[str, float]:
         """Add up values over the ranks, which all give the same keys in the same order."""
-        if self.size == 1:
+        if self.size == 1:  # a round trip to the device would make the host wait
             return dict(values)
         totals = self.total(torch.tensor(list(values.values()), dtype=torch.float64))
         return dict(zip(values, totals.tolist(), strict=True))
@@ -166,7 +166,7 @@ def share_cores() -> None:
 
 
 def join_world() -> World:
-    """Join the ranks that a launcher started. A process without one, or within `on_leader`, is alone."""
+    """Join the ranks that a launcher started. Without a launcher, or within `on_leader`, the size is 1."""
     place = find_place()
     if place.size == 1 or _acting_alone.get():
         return World(0, 1, default_device())
@@ -200,7 +200,7 @@ def _rendezvous_store(world: World) -> Any:
     """The store for the ranks' rendezvous, or None for torch's default, which listens on MASTER_PORT."""
     if world.size == 1:
         return dist.HashStore()  # type: ignore[attr-defined]
-    file = os.environ.get(MEETING_FILE)
+    file = os.environ.get(RENDEZVOUS_FILE)
     return dist.FileStore(file, world.size) if file else None  # type: ignore[attr-defined]
 
 
@@ -209,10 +209,10 @@ def _join(place: Place) -> World:
     console.quiet = place.rank > 0
     share_cores()
     world = World(place.rank, place.size, default_device())
-    if MEETING_FILE in os.environ:
+    if RENDEZVOUS_FILE in os.environ:
         start_process_group(world)
         return world
-    host, port = meeting_point()
+    host, port = master_address()
     os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)
     try:
         start_process_group(world)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from eventcap.core.errors import EventcapError
-from eventcap.core.files import read_json
+from eventcap.core.files import file_checksum, read_json
 from eventcap.core.migrations import unlisted_model_files
 
 CONFIG_FILE = "config.json"
@@ -24,14 +24,6 @@ def model_files(folder: Path, *, skip_users_files: bool = False) -> list[Path]:
 def replaceable_files(folder: Path) -> list[Path]:
     """The files that a new model replaces. Unlike `model_files`, they never include a user's weights."""
     return model_files(folder, skip_users_files=True)
-
-
-def file_checksum(file: Path) -> str:
-    try:
-        with file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-    except OSError as error:
-        raise EventcapError(f"Cannot read {file}: {error.strerror}.") from None
 
 
 def content_checksum(folder: Path) -> str:

@@ -94,12 +94,8 @@ def slurm(
 
 def _resources(nodes: int, gpus: int, ranks: int | None, cpus: int) -> dict[str, str | None]:
     ranks = max(gpus, 1) if ranks is None else ranks
-    for flag, value, least in (
-        ("nodes", nodes, 1),
-        ("gpus", gpus, 0),
-        ("ranks", ranks, 1),
-        ("cpus", cpus, 1),
-    ):
+    for flag, value in {"nodes": nodes, "gpus": gpus, "ranks": ranks, "cpus": cpus}.items():
+        least = 0 if flag == "gpus" else 1
         if value < least:
             raise EventcapError(f"--{flag} should be at least {least}, not {value}.")
     if gpus and ranks != gpus:
@@ -154,7 +150,6 @@ def _check_time(time: str, warning_seconds: int) -> None:
 
 def _check_command(command: list[str]) -> None:
     """Find a mistake in the flags now, not after hours in the queue."""
-
     name, *flags = command
     parse_only = wraps((TRAINERS | _IN_PARTS)[name])(lambda *_, **__: None)
     tyro.cli(parse_only, args=flags, prog=f"eventcap {name}")
@@ -182,7 +177,9 @@ def _filled(template: str, options: dict[str, str | None], program: list[str], p
         f"cd {shlex.quote(str(Path.cwd()))}\n"
         f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"\n'
         f"command=({shlex.join(program)})\n"
-    ) + (f"parts={parts}\n" if parts else "")  # it holds also if only some of the tasks are submitted again
+    )
+    if parts:  # Slurm's own count of tasks would be wrong when only some of them are submitted again
+        setting += f"parts={parts}\n"
     shebang, summary, _, *lines = _DIRECTIVE.sub("", template).splitlines(keepends=True)
     if any(sign in setting.replace('"$PATH"', "") for sign in "$`\\"):
         directives.append("# shellcheck disable=SC1003,SC2016 # the quoted words are meant as they are\n")

@@ -50,7 +50,7 @@ for node in "${nodes[@]:1}"; do
   start_ray "$node" --address="$RAY_ADDRESS"
 done
 
-# The warning comes to this script alone, since it would kill Ray, and goes on to the sweep.
+# Slurm's warning signal would kill Ray, so only this script gets it, and passes it on to the sweep.
 "${command[@]}" &
 sweep=$!
 warned=0
@@ -61,7 +61,7 @@ done
 status=0
 wait "$sweep" || status=$?
 
-# 75 is "resume me". A cancelled job may say that too, and must stay cancelled.
+# Status 75 means stopped and saved. A cancelled job may exit with it too, so requeue only a running one.
 if ((status == 75 || (warned && status != 0))) &&
   [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
   scontrol requeue "$SLURM_JOB_ID"

@@ -1,15 +1,18 @@
-"""Describing events by beam search. A beam of one is greedy decoding."""
+"""Describing events: by beam search, where a beam of one is greedy decoding, or else by consensus."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from eventcap.models.decoding.consensus import describe_by_consensus
 from eventcap.models.decoding.sequences import Choice, Decoder, Description, Request, Sequences
 from eventcap.models.decoding.settings import DecodingSettings
 
 
 def describe(decoder: Decoder, requests: Sequence[Request], settings: DecodingSettings) -> list[Description]:
     """A caption for each request. The beam narrows by one for each caption that has ended."""
+    if settings.samples:
+        return describe_by_consensus(decoder, requests, settings.samples, settings)
     size = settings.beam_size or 1
     sequences = Sequences(decoder, requests, settings.no_repeat)
     while sequences.beams:
@@ -31,7 +34,7 @@ def describe(decoder: Decoder, requests: Sequence[Request], settings: DecodingSe
             ]
         )
 
-    def merit(description: Description) -> float:
+    def normalised_score(description: Description) -> float:
         return description.log_probability / (len(description.words) + 1) ** settings.length_penalty
 
-    return [max(options, key=merit) for options in sequences.finished]
+    return [max(options, key=normalised_score) for options in sequences.finished]

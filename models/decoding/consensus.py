@@ -41,7 +41,7 @@ def sample(
     """
     rng = np.random.default_rng(0)
     sequences = Sequences(decoder, requests, settings.no_repeat)
-    followers = [list(range(samples)) for _ in requests]  # the samples on each beam
+    followers = [list(range(samples)) for _ in requests]  # for each beam, the samples that share it
     counts: Counter[tuple[int, Words]] = Counter()
     while sequences.beams:
         scores = sequences.next_words()

@@ -45,7 +45,7 @@ class Choice(NamedTuple):
 
 
 class Decoder(Protocol):
-    """A network and the videos that it has encoded. Its cache, of any type, saves reading words twice."""
+    """A network and the videos that it has encoded. Its cache, such as a KV cache, may be of any type."""
 
     @property
     def tokenizer(self) -> Tokenizer: ...
@@ -56,7 +56,7 @@ class Decoder(Protocol):
     def next_logits(
         self, requests: Sequence[Request], prefixes: Sequence[Words], cache: Any, /
     ) -> tuple[Tensor, Any]:
-        """The logits of each beam's next word, (beams, vocabulary), and the new cache. The first is None."""
+        """Each beam's next-word logits, (beams, vocabulary), and the new cache. `cache` starts as None."""
 
     def reorder_cache(self, cache: Any, parents: Tensor, /) -> Any:
         """The cache for the next step, in which beam i continues the earlier beam `parents[i]`."""

@@ -18,10 +18,8 @@ class Detection(NamedTuple):
 
 def tiou(first: Tensor, second: Tensor) -> Tensor:
     """The temporal IoU of each span with each: (..., m, 2) and (..., n, 2) give (..., m, n)."""
-    (start, end), (other_start, other_end) = (
-        first[..., None, :].unbind(-1),
-        second[..., None, :, :].unbind(-1),
-    )
+    start, end = first[..., None, :].unbind(-1)
+    other_start, other_end = second[..., None, :, :].unbind(-1)
     overlap = (end.minimum(other_end) - start.maximum(other_start)).clamp(min=0)
     return overlap / (end - start + other_end - other_start - overlap).clamp(min=1e-9)
 
@@ -48,8 +46,8 @@ def choose_events(
     covered, overlaps, best = torch.zeros(len(drawn)), torch.zeros(len(spans)), 0.0
     allowed, guesses = torch.ones(len(spans), dtype=torch.bool), round(expected) + 1 if expected >= 0.5 else 0
     while len(chosen) < max_events:
-        # F1 alone would reward hedging with many guesses. But the expected count is too low on unfamiliar
-        # videos, so a likely span that stands apart from the chosen ones is no guess.
+        # F1 alone would reward many overlapping guesses, so they are limited to about the expected count.
+        # That count is too low on unfamiliar videos, so a likely span apart from the others is still allowed.
         if len(chosen) >= guesses:
             allowed &= (confidences > 0.5) & (overlaps <= _APART)
         recall = passed.maximum(covered) @ weights

@@ -10,7 +10,7 @@ from eventcap.models.ecsl.settings import PAPER_FRAMES, EcslSettings
 
 LstmState = tuple[Tensor, Tensor]  # an LSTM's hidden state and cell
 
-# Adam moves a weight by about the learning rate, so small weights that are scaled up learn faster.
+# Embeddings are stored small and multiplied by this. Adam's steps have a fixed size, so they learn faster.
 EMBEDDING_GAIN = 10.0
 _FAR_OUTSIDE = -30.0  # the floor of a mask's log. Lower values lead to denormal numbers, which are slow.
 
@@ -36,10 +36,10 @@ class EventCaptioner(nn.Module):
         self.key = nn.Linear(width, width // 4)
         self.query = nn.Linear(width, width // 4, bias=False)
         self.relevance = nn.Linear(width // 4, 1, bias=False)
-        self.watcher = nn.LSTMCell(width, width)  # the attention LSTM; stored weights use this name
+        self.watcher = nn.LSTMCell(width, width)  # the attention LSTM, named as in stored weights
         self.embedding = nn.Embedding(words, width)
         nn.init.normal_(self.embedding.weight, std=1 / EMBEDDING_GAIN)
-        self.speaker = LSTM(2 * width, width, batch_first=True)  # the language LSTM, likewise
+        self.speaker = LSTM(2 * width, width, batch_first=True)  # the language LSTM, named likewise
         self.output = nn.Linear(width, words)
 
     def embed(self, words: Tensor) -> Tensor:

@@ -31,25 +31,21 @@ def group(weights: Weights, most: int, ranking: Ranking) -> list[Proposal]:
     before = [0.0, *actionness.cumsum().tolist()]
     sums = {(first, last): before[last] - before[first] for first, last in sorted(candidates(actionness))}
     overlaps = {span: inside / (span[1] - span[0] + before[-1] - inside) for span, inside in sums.items()}
-    # A longer span always has the larger sum, so by sums the widest comes first.
+    # Ranking by sums is the paper's way. It puts the widest span first, since no weight is negative.
     scores = sums if ranking == "sum" else overlaps
     ranked = sorted(scores, key=scores.__getitem__, reverse=True)
     return [Proposal(span, min(overlaps[span], 1.0)) for span in suppress(ranked, SAME_PROPOSAL, most)]
 
 
 def candidates(actionness: Weights) -> set[Span]:
-    """For each threshold and tolerance, what each run of frames grows into, forwards and backwards."""
+    """The spans that each run of frames above a threshold grows into, both ways, under each tolerance."""
     above = np.zeros((len(THRESHOLDS), len(actionness) + 2), dtype=bool)
     above[:, 1:-1] = actionness > np.array(THRESHOLDS)[:, None]
-    levels, edges = np.nonzero(above[:, 1:] != above[:, :-1])
-    runs_by_level: dict[int, list[Span]] = {}
-    for level, first, last in zip(
-        *(each.tolist() for each in (levels[::2], edges[::2], edges[1::2])), strict=True
-    ):
-        runs_by_level.setdefault(level, []).append((first, last))
+    edges = (np.flatnonzero(changes).tolist() for changes in above[:, 1:] != above[:, :-1])
+    runs_by_threshold = [list(zip(each[::2], each[1::2], strict=True)) for each in edges]
     return {
         span
-        for runs in runs_by_level.values()
+        for runs in runs_by_threshold
         for start in range(len(runs))
         for onwards in (runs[start:], runs[start::-1])
         for span in _grown(onwards)

@@ -26,16 +26,12 @@ class InducedSetAttention(nn.Module):
     def __init__(self, settings: EcslSettings) -> None:
         super().__init__()
         self.gather = AttentionBlock(settings)
-        self.add_module("spread", AttentionBlock(settings))  # the key of `broadcast` in stored weights
-
-    @property
-    def broadcast(self) -> nn.Module:
-        return self.get_submodule("spread")
+        self.spread = AttentionBlock(settings)
 
     def forward(self, frames: Tensor, concept_features: Tensor, chosen: Tensor) -> Tensor:
         """Both kinds of features are (videos, frames, width). `chosen`, (videos, K), names frames."""
         points = concept_features.take_along_dim(chosen[..., None], dim=1)
-        return self.broadcast(frames, self.gather(points, concept_features))
+        return self.spread(frames, self.gather(points, concept_features))
 
 
 class Gate(nn.Module):

@@ -11,7 +11,7 @@ from eventcap.models.ecsl.captioner import EMBEDDING_GAIN
 from eventcap.models.ecsl.induced_set import feedforward
 from eventcap.models.ecsl.settings import EcslSettings
 
-_FIRST_SCALE = 10.0  # a cosine alone could move a logit by only 1
+_FIRST_SCALE = 10.0  # the initial factor on the classifier's cosines, which alone would lie within ±1
 _FIRST_WORD_STD = 0.01  # word vectors start small, so that a word which is rarely trained adds little noise
 _VARIANCE_FLOOR = 0.02  # as a share of the mean variance; it keeps whitening from blowing up mere noise
 _SHARPNESS = 7.0  # the inverse temperature of the softmax over the frames' cosines
@@ -80,10 +80,8 @@ class Matcher(nn.Module):
         if self._matching == "sum":  # Eq. 5
             frame_logits, word_logits = scores.sum(dim=2), scores.sum(dim=1)
         elif self._matching == "mean":
-            frame_logits, word_logits = (
-                scores.sum(dim=2) / present.sum(dim=1, keepdim=True),
-                scores.mean(dim=1),
-            )
+            frame_logits = scores.sum(dim=2) / present.sum(dim=1, keepdim=True)
+            word_logits = scores.mean(dim=1)
         else:
             cosines = F.cosine_similarity(frames.float(), words.float().sum(dim=1, keepdim=True), dim=2)
             frame_logits, word_logits = _SHARPNESS * cosines, scores.mean(dim=1)

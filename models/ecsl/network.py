@@ -52,7 +52,7 @@ class ECSL(Standardizing):
         self.encoder = LSTM(width, width // 2, batch_first=True, bidirectional=True)
         self.captioner = EventCaptioner(settings, words)
         self.dropout = nn.Dropout(settings.dropout)
-        # These come last, so that all rows of an ablation start with the same weights in the rest.
+        # The optional modules are made last, so that ablating them leaves the others' initial weights alone.
         self.induced_set = InducedSetAttention(settings) if settings.induced_set else None
         self.gate = Gate(width) if settings.induced_set and settings.gating else None
 

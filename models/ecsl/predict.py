@@ -1,6 +1,6 @@
 """Prediction with EC-SL (section 4.1): describing windows, and finding sentences."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,7 @@ from eventcap.core.types import Prediction
 from eventcap.datasets.frames import Span, resample, to_seconds, to_span
 from eventcap.datasets.text import START, Tokenizer, Vocabulary
 from eventcap.models.decoding.beam import describe
-from eventcap.models.decoding.consensus import describe_by_consensus
-from eventcap.models.decoding.sequences import Decoder, Description, Request, Words
+from eventcap.models.decoding.sequences import Decoder, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.ecsl.captioner import LstmState, log_mask
 from eventcap.models.ecsl.grouping import Proposal, group, suppress, windows
@@ -35,17 +34,20 @@ def predict_events(
     frames, videos = network.settings.frames, _encode(network, inputs)
     decoder = _EcslDecoder(network, vocabulary, videos)
     times = {row: video.given_spans for row, video in enumerate(inputs) if video.given_spans is not None}
-    undetected = {row: video for row, video in enumerate(inputs) if row not in times}
-    proposed = _propose(network, decoder, videos, undetected)
-    for row, (spans, length) in proposed.items():
-        times[row] = [to_seconds(span, inputs[row].duration, length) for span in spans]
+    undetected = [row for row in range(len(inputs)) if row not in times]
+    if network.settings.change_points:
+        proposed = {row: cut(inputs[row].features, network.settings) for row in undetected}
+    else:
+        proposed = _propose_by_grouping(network, decoder, videos, undetected)
+    for row, spans in proposed.items():
+        times[row] = [_in_seconds(network, inputs[row], span) for span in spans]
     requests = [
         [Request(row, 0, to_span(*time, video.duration, frames)) for time in times[row]]
         for row, video in enumerate(inputs)
     ]
     distinct = list(dict.fromkeys(request for each in requests for request in each))
     with captioning_in(settings.precision, network.device):
-        described = dict(zip(distinct, _describe(decoder, distinct, settings), strict=True))
+        described = dict(zip(distinct, describe(decoder, distinct, settings), strict=True))
 
     def events(row: int) -> list[Prediction]:
         captions = (described[request] for request in requests[row])
@@ -55,7 +57,7 @@ def predict_events(
         ]
         if row not in proposed:
             return found
-        by_span = dict(zip(proposed[row][0], found, strict=True))
+        by_span = dict(zip(proposed[row], found, strict=True))
         ranked = sorted(by_span, key=lambda span: -by_span[span].confidence)
         return [by_span[span] for span in sorted(suppress(ranked, _SAME_EVENT, network.settings.events))]
 
@@ -94,10 +96,10 @@ def find_sentences(
             for [proposal], cosine in zip(regroup(network, match, 1), cosines, strict=True):
                 answers.append((proposal.span, cosine * proposal.overlap))
 
-    found = {}
-    for (row, text, number), (span, confidence) in zip(asked, answers, strict=True):
-        length = len(inputs[row].features) if settings.change_points else settings.frames
-        found[row, number] = Prediction(*to_seconds(span, inputs[row].duration, length), text, confidence)
+    found = {
+        (row, number): Prediction(*_in_seconds(network, inputs[row], span), text, confidence)
+        for (row, text, number), (span, confidence) in zip(asked, answers, strict=True)
+    }
     return [[found[row, number] for number in range(len(each))] for row, each in enumerate(texts)]
 
 
@@ -109,7 +111,7 @@ def place_sentences(
     `sentences` holds their vectors, S̄, and `rows` the video of each, in ascending order.
     """
     means = torch.from_numpy(np.concatenate([each.means for each in cuts])).to(network.device)
-    # A run that diverges must get as far as its loss, where the loop explains it.
+    # Replace NaN, so that a diverging run goes on to its loss, where the loop reports it clearly.
     vectors, segments = (
         each.detach().nan_to_num(0.0).cpu().numpy() for each in (sentences, network.embed_segments(means))
     )
@@ -123,25 +125,20 @@ def place_sentences(
 
 def regroup(network: ECSL, match: Match, most: int) -> list[list[Proposal]]:
     """Each sentence's proposals, the best first."""
-    # A run that diverges must get as far as its loss, where the loop explains it.
+    # Replace NaN, so that a diverging run goes on to its loss, where the loop reports it clearly.
     weights = match.frame_weights.detach().nan_to_num(1.0).cpu().numpy()
     return [group(each, most, network.settings.ranking) for each in weights]
+
+
+def _in_seconds(network: ECSL, video: VideoInput, span: Span) -> tuple[float, float]:
+    """Change points give spans in rows of features, and grouping gives them in the network's frames."""
+    length = len(video.features) if network.settings.change_points else network.settings.frames
+    return to_seconds(span, video.duration, length)
 
 
 def _encode(network: ECSL, inputs: Sequence[VideoInput]) -> Videos:
     features = np.stack([resample(video.features, network.settings.frames) for video in inputs])
     return network.encode(torch.from_numpy(features).to(network.device))
-
-
-def _propose(
-    network: ECSL, decoder: Decoder, videos: Videos, inputs: Mapping[int, VideoInput]
-) -> dict[int, tuple[list[Span], int]]:
-    """The proposals for each of the `inputs`, and its length in their unit: rows of features, or frames."""
-    settings = network.settings
-    if settings.change_points:
-        return {row: (cut(video.features, settings), len(video.features)) for row, video in inputs.items()}
-    grouped = _propose_by_grouping(network, decoder, videos, list(inputs))
-    return {row: (spans, settings.frames) for row, spans in grouped.items()}
 
 
 def _propose_by_grouping(
@@ -160,12 +157,6 @@ def _propose_by_grouping(
     for request, proposals in zip(requests, regroup(network, match, network.settings.proposals), strict=True):
         proposed[request.row] += [each.span for each in proposals]
     return proposed
-
-
-def _describe(decoder: Decoder, requests: Sequence[Request], settings: DecodingSettings) -> list[Description]:
-    if settings.samples:
-        return describe_by_consensus(decoder, requests, settings.samples, settings)
-    return describe(decoder, requests, settings)
 
 
 class _Cache(NamedTuple):

@@ -79,14 +79,15 @@ def place(cosines: NDArray[np.floating], spans: list[Span], most: int = 1) -> li
 
 
 def assign(cosines: NDArray[np.floating]) -> list[int]:
-    """Each sentence's segment, by the Hungarian method. Sentences usually tell of different segments.
+    """Each sentence's segment, by the Hungarian method. Most sentences describe different segments.
 
     A sentence may also take its best segment when another sentence has it, at a cost. So events can overlap,
     and there can be more sentences than segments.
     """
     from scipy.optimize import linear_sum_assignment  # late, since it is slow to import
 
-    gains = (cosines - cosines.max(axis=1, keepdims=True) + _COST_OF_SHARING).clip(min=0)  # over sharing
+    # What a sentence gains by having each segment to itself, compared with sharing its best one.
+    gains = (cosines - cosines.max(axis=1, keepdims=True) + _COST_OF_SHARING).clip(min=0)
     chosen = cosines.argmax(axis=1)
     for sentence, own in zip(*linear_sum_assignment(gains, maximize=True), strict=True):
         if gains[sentence, own] > 0:

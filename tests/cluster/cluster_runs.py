@@ -139,5 +139,5 @@ class Uneven(Task):
 def fit_uneven(out, task=None, seed=0, **loop):
     defaults = {"steps": 8, "batch_size": 8, "micro_batch_size": 2, "learning_rate": 0.03, "clip_norm": 0.3}
     run, task = RunFolder(out, "uneven", {}, {"seed": seed}), task or Uneven()
-    fit(task, LoopSettings(**defaults | loop), run, join_world(), seed)
+    fit(task, LoopSettings(**defaults | {"precision": "float32"} | loop), run, join_world(), seed)
     return task

@@ -9,7 +9,7 @@ from cluster_jobs import EVENTCAP, PRETRAIN, Job, alive, deepspeed, torchrun, tw
 from cluster_runs import config_file, loss_gap, mlflow_runs, small, steps_logged
 
 import eventcap
-from eventcap.core.distributed.environment import Place, find_place, meeting_point
+from eventcap.core.distributed.environment import Place, find_place, master_address
 from eventcap.core.errors import EventcapError
 
 SRUN = {
@@ -32,14 +32,14 @@ def endless(toy, tmp_path):
 
 def test_a_rank_finds_its_place_from_srun_unless_a_launcher_is_in_between(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(SRUN))
-    assert (find_place(), meeting_point()) == (Place(9, 13, 1, 3), ("rack2gpu07", "24562"))
+    assert (find_place(), master_address()) == (Place(9, 13, 1, 3), ("rack2gpu07", "24562"))
     os.environ.update(RANK="5", WORLD_SIZE="8", LOCAL_RANK="1", LOCAL_WORLD_SIZE="4", MASTER_ADDR="head")
-    assert (find_place(), meeting_point()[0]) == (Place(5, 8, 1, 4), "head")
+    assert (find_place(), master_address()[0]) == (Place(5, 8, 1, 4), "head")
 
     monkeypatch.setattr(os, "environ", {"SLURM_NTASKS": "4", "SLURM_PROCID": "0"})  # a batch script
     assert find_place() == Place()
     with pytest.raises(EventcapError, match="MASTER_ADDR"):
-        meeting_point()
+        master_address()
 
 
 def test_two_nodes_log_what_one_process_does(toy, tmp_path):

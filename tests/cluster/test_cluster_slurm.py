@@ -30,6 +30,15 @@ def test_the_templates_pass_shellcheck_as_they_are_and_filled_in(tmp_path, capsy
     run("shellcheck", *templates, *tmp_path.iterdir())
 
 
+def test_the_training_templates_differ_only_in_their_command():
+    """Each is a whole file, since sbatch runs a copy of the script, which cannot find its neighbours."""
+    bodies = {
+        (ROOT / f"launch/slurm/{name}.sbatch").read_text().replace(name, "COMMAND").split("\n", 2)[2]
+        for name in ("pretrain", "finetune", "weakly")
+    }
+    assert len(bodies) == 1
+
+
 def test_a_script_holds_the_resources_and_the_words_as_given(tmp_path, capsys, monkeypatch):
     (tmp_path / AWKWARD).mkdir()
     monkeypatch.chdir(tmp_path / AWKWARD)
@@ -82,20 +91,14 @@ def slurm():
 
 
 def submit(slurm, folder, *command):
-    resources = (
-        "--gpus",
-        0,
-        "--ranks",
-        2,
-        "--cpus",
-        1,
-        "--partition",
-        "trial",
-        "--time",
-        60,
-        "--warning-seconds",
-        1800,
-    )
+    resources = [
+        "--gpus=0",
+        "--ranks=2",
+        "--cpus=1",
+        "--partition=trial",
+        "--time=60",
+        "--warning-seconds=1800",
+    ]
     return slurm.run(*EVENTCAP, "slurm", *resources, "--submit", "--", *command, cwd=folder).stdout.strip()
 
 

@@ -142,7 +142,7 @@ def test_eq_14_and_15_enhance_the_frames_with_concept_features(induced_set, gati
     e, combined = network.concept_learner.features(v), network.self_attention(v, v)
     if induced_set:
         points = e[:, top_frames(network.concept_learner.contributions(e), 3)[0]]
-        enhanced = network.induced_set.broadcast(v, network.induced_set.gather(points, e))
+        enhanced = network.induced_set.spread(v, network.induced_set.gather(points, e))
         if gating:
             (u_e, u_o), bias = network.gate.logit.weight[0].chunk(2), network.gate.logit.bias
             gate = (enhanced @ u_e + combined @ u_o + bias).sigmoid()[..., None]

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import eventcap
 from eventcap import EventcapError
-from eventcap.core.distributed.environment import MEETING_FILE
+from eventcap.core.distributed.environment import RENDEZVOUS_FILE
 from eventcap.core.distributed.world import World
 from eventcap.core.precision import using_tf32
 from eventcap.training.engine import Engine
@@ -28,7 +28,7 @@ GPU, CPU = torch.device("cuda"), torch.device("cpu")
         ({"RANK": "0", "LOCAL_WORLD_SIZE": "4", "OMP_NUM_THREADS": "1", "SLURM_CPUS_PER_TASK": "24"}, 5),
         ({"RANK": "0", "LOCAL_WORLD_SIZE": "32"}, 1),
         ({"SLURM_CPUS_PER_TASK": "4"}, 3),
-        ({"RANK": "0", MEETING_FILE: "file", "OMP_NUM_THREADS": "3"}, 2),
+        ({"RANK": "0", RENDEZVOUS_FILE: "file", "OMP_NUM_THREADS": "3"}, 2),
     ],
 )
 def test_workers_take_a_ranks_spare_cores(monkeypatch, environment, workers):
