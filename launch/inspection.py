@@ -12,9 +12,8 @@ from eventcap.core.locations import Location
 from eventcap.core.store.addresses import is_address
 from eventcap.core.store.contents import CONFIG_FILE
 from eventcap.core.types import AnyPath
-from eventcap.datasets.shards.locations import open_folder
 from eventcap.datasets.shards.manifest import MANIFEST_FILE, read_manifest
-from eventcap.datasets.shards.read import Shards
+from eventcap.datasets.shards.read import Shards, open_folder
 from eventcap.datasets.shards.storage import DamagedFile, Folder
 
 

@@ -191,7 +191,7 @@ class _Trainer:
         if best is not None and best_by and self._checkpoints.is_whole(best):
             self._checkpoints.load_weights(best, self._task.module.to(self._world.device))
             value = _validate(self._task, self._world, self._plan.micro_batch_size)[best_by]
-            say(f"An earlier release validated the best step, {best}. Its {best_by} is now {value:.2f}.")
+            say(f"The best step, {best}, was validated in another way. Its {best_by} is now {value:.2f}.")
             self.state = self.state.model_copy(update={"best_value": value})
 
     def _restore_model(self) -> None:

@@ -240,11 +240,3 @@ def set_aside(folder: Path, label: str = "earlier") -> Path:
     """Rename a run, a checkpoint or a file that can no longer be used, so that nothing in it is lost."""
     names = (folder.with_name(f"{folder.name}.{label}-{number}") for number in count(1))
     return folder.rename(next(name for name in names if not name.exists()))
-
-
-def stored_versions(folder: Path) -> dict[str, str]:
-    return stored_run(folder).versions
-
-
-def stored_identity(folder: Path) -> dict[str, Any] | None:
-    return stored_run(folder).identity or None

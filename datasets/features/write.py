@@ -21,7 +21,7 @@ from eventcap.datasets.features.in_place import changed_in_place, needs_recovery
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Features
 from eventcap.datasets.identity import Identity
-from eventcap.datasets.tars import Text
+from eventcap.datasets.tar_text import Text
 
 TRANSCRIBED_BY = ", transcribed by "  # in a stored fingerprint, comes before the transcriber's settings
 _LAYOUT = ("v108", "latest")  # since HDF5 1.8, a group can keep its names in a tree, to find one of millions
