@@ -134,7 +134,7 @@ def time_steps(
     from speed import BASELINE, figures, race
     from speed_workloads import make_bench
 
-    from eventcap.training.precision import matrix_rate
+    from eventcap.core.precision import matrix_rate
 
     data = Path(tempfile.mkdtemp(dir=folder))
     annotations = write_timing_annotations(data / "annotations.json", videos=16 if miniature else 512)

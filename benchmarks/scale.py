@@ -162,14 +162,14 @@ def measure_remote(data: Path, steps: int = 100) -> None:
     with slow_server(data / "shards") as url:
         import eventcap
         from eventcap.datasets.shards import read
+        from eventcap.launch.resolve import open_data
         from eventcap.launch.stages import STAGES
-        from eventcap.launch.training import open_data
 
         read._SMALL_INDEX_BYTES = 0  # as with a million videos, whose index is never downloaded
         drawn = []
         for name, location in (("from disk", data / "shards"), ("over HTTP", url)):
             config = eventcap.load_config(train=location, preset="tiny", settings={"pretrain.batch_size": 32})
-            _, task = STAGES["pretrain"].make_task(config, open_data(config), data / "unused")
+            task = STAGES["pretrain"].factory(config).make_task(open_data(config))
             started, cpu = time.monotonic(), time.process_time()
             drawn.append([task.batch(step, range(32)).video_ids for step in range(steps)])
             seconds, cpu = time.monotonic() - started, time.process_time() - cpu

@@ -28,7 +28,7 @@ from speed_workloads import Bench, Done, Workload, make_bench
 
 from eventcap.core.console import say
 from eventcap.core.distributed.world import default_device
-from eventcap.training.precision import matrix_rate
+from eventcap.core.precision import matrix_rate
 
 BASELINE = "baseline"
 _STEPS_TO_EMPTY_A_LOADER = 12

@@ -15,11 +15,13 @@ from plain_uedvc import PlainUEDVC
 
 import eventcap
 from eventcap.core.distributed.world import join_world
+from eventcap.core.precision import computing_in
+from eventcap.core.types import Precision
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.text import END, SPECIAL_TOKENS, Vocabulary
 from eventcap.finetune.task import Finetuning
 from eventcap.inference.predictor import Predictor
-from eventcap.launch.training import open_data
+from eventcap.launch.resolve import open_data
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.protocol import VideoInput
 from eventcap.models.uedvc.model import UedvcModel
@@ -28,10 +30,9 @@ from eventcap.models.uedvc.rows import Rows
 from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.pretrain.masked_task import MaskedTask
 from eventcap.pretrain.task import Pretraining
-from eventcap.training.engine import BatchPlan, Engine, OptimizerState
-from eventcap.training.loader import load_steps
-from eventcap.training.precision import computing_in
-from eventcap.training.settings import LoopSettings, Precision
+from eventcap.training.engine import Engine, OptimizerState
+from eventcap.training.loader import BatchPlan, load_steps
+from eventcap.training.settings import LoopSettings
 from eventcap.training.task import Batch
 
 FRAMES, FEATURE_WIDTH, VOCABULARY = 100, 500, 5751

@@ -23,16 +23,15 @@ from eventcap.core.distributed.world import join_world
 from eventcap.datasets.sampling.examples import Examples
 from eventcap.datasets.shards.read import Shards
 from eventcap.finetune.task import Finetuning
-from eventcap.launch.auto_precision import with_precision
-from eventcap.launch.config import Config
-from eventcap.launch.starting_model import starting_model
-from eventcap.launch.training import open_data
+from eventcap.launch.config import Config, with_settings
+from eventcap.launch.resolve import open_data, precisions
+from eventcap.models.start import starting_model
 from eventcap.models.uedvc.losses import row_losses, row_targets
 from eventcap.models.uedvc.network import Network
 from eventcap.models.uedvc.rows import Rows
 from eventcap.pretrain.causal_rows import CausalRows
-from eventcap.training.engine import BatchPlan, Engine, OptimizerState
-from eventcap.training.loader import load_steps
+from eventcap.training.engine import Engine, OptimizerState
+from eventcap.training.loader import BatchPlan, load_steps
 
 _SIZES = ("width", "heads", "feedforward", "cross_layers", "max_frames", "max_words", "max_vocabulary")
 
@@ -119,7 +118,7 @@ def main(
 
 def _train(config: Config) -> tuple[float, float]:
     world, data = join_world(), open_data(config)
-    settings = with_precision(config, ["finetune"], world, None).finetune
+    settings = with_settings(config, precisions(config, ["finetune"], world), "The benchmark").finetune
     model = starting_model(config, data.train, "captioner")
     task = Finetuning(model, "captioning", replace(data, val=None), settings, config.seed)
     plan = BatchPlan.make(settings, world)

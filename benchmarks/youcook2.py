@@ -25,13 +25,12 @@ import tyro
 
 import eventcap
 from eventcap.core.files import read_records
-from eventcap.core.types import Prediction
+from eventcap.core.types import Precision, Prediction
 from eventcap.datasets.annotations.predictions import write_predictions
 from eventcap.datasets.annotations.read import read_annotations
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.speech.phrases import words_between
 from eventcap.evaluation.report import Report
-from eventcap.training.settings import Precision
 
 Row = Literal["given", "found", "clips"]
 

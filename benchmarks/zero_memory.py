@@ -21,7 +21,8 @@ from eventcap.core.distributed.world import World, join_world
 from eventcap.models.files import count_parameters
 from eventcap.models.language.network import LanguageNetwork
 from eventcap.models.language.rows import DURING, Row, Rows
-from eventcap.training.engine import BatchPlan, Engine, OptimizerState
+from eventcap.training.engine import Engine, OptimizerState
+from eventcap.training.loader import BatchPlan
 from eventcap.training.settings import LoopSettings
 from eventcap.training.task import Batch, ForwardPass, Task
 from eventcap.training.zero import start_deepspeed
