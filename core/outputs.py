@@ -22,6 +22,7 @@ from filelock import FileLock
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.files import file_checksum
+from eventcap.core.locations import Location
 
 _WRITER_LOCK = ".writing"
 # NFS and FUSE show a deleted file under a hidden name for as long as a process has it open.
@@ -36,7 +37,7 @@ def check_file(
     path: Path, is_ours: LooksOurs, *, inputs: Iterable[Path] = (), overwrite: bool = False
 ) -> None:
     """Refuse a path that cannot be written, or that holds an input, an edit, or someone else's file."""
-    with writing(path):
+    with writing(Location(path).local("--out")):
         if path.is_dir():
             raise EventcapError(f"Cannot write the file {path}: it is a folder. Choose another --out.")
         if path.exists():
@@ -50,7 +51,7 @@ def check_file(
 
 def check_folder(path: Path) -> None:
     """Refuse a path where no folder can be made or written to."""
-    with writing(path):
+    with writing(Location(path).local("--out")):
         if path.exists() and not path.is_dir():
             raise EventcapError(f"Cannot write the folder {path}: it is a file. Choose another --out.")
         _try_writing_in(_target(path))

@@ -105,8 +105,10 @@ class Standardizing(nn.Module):
 
     mean: Tensor
 
-    def __init__(self, feature_width: int) -> None:
+    def __init__(self, feature_width: int, applies: bool = True) -> None:
+        """Without `applies`, the statistics are only kept, to recognise unfamiliar features."""
         super().__init__()
+        self._applies = applies
         self.register_buffer("mean", torch.zeros(feature_width))
         self.register_buffer("spread", torch.ones(feature_width))  # the key of `std` in stored weights
 
@@ -115,7 +117,7 @@ class Standardizing(nn.Module):
         return self.get_buffer("spread")
 
     def standardize(self, features: Tensor) -> Tensor:
-        return (features - self.mean) / self.std
+        return (features - self.mean) / self.std if self._applies else features
 
 
 def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:

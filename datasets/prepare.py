@@ -14,10 +14,10 @@ from typing import Any, cast
 from eventcap.core.console import say, track
 from eventcap.core.distributed.parts import PARTS, find_part, require_all_parts, working_on
 from eventcap.core.errors import EventcapError, counted, name_some
+from eventcap.core.files import file_checksum
 from eventcap.core.locations import Location
 from eventcap.core.outputs import check_folder, refuse_inputs, user_files, writing
 from eventcap.core.refusals import Case, accepting
-from eventcap.core.store.contents import file_checksum
 from eventcap.core.types import AnyPath
 from eventcap.datasets.annotations.read import Format, Language, Records, Request, read_videos
 from eventcap.datasets.annotations.record import RawVideo

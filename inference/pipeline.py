@@ -16,8 +16,8 @@ from PIL import Image
 
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
+from eventcap.core.files import file_checksum
 from eventcap.core.precision import check_precision
-from eventcap.core.store.contents import file_checksum
 from eventcap.core.types import AnyPath, Prediction
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Seconds

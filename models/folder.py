@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from eventcap.core.errors import EventcapError
-from eventcap.core.files import json_bytes, read_json
+from eventcap.core.files import file_checksum, json_bytes, read_json
 from eventcap.core.migrations import migrated
 from eventcap.core.outputs import new_folder
 from eventcap.core.store.addresses import is_address
-from eventcap.core.store.contents import CONFIG_FILE, file_checksum, replaceable_files
+from eventcap.core.store.contents import CONFIG_FILE, replaceable_files
 from eventcap.core.types import AnyPath
 from eventcap.models.concept_tagger import ConceptModel
 from eventcap.models.describer.model import Describer

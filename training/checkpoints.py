@@ -34,6 +34,7 @@ class RunState(Settings):
     micro_batch_size: int | None = None
     best_step: int | None = None  # None until a step after 0 has been validated
     best_value: float | None = None  # step 0's score while `best_step` is None
+    best_loss: float | None = None  # the same step's validation loss, which breaks a tie in `best_value`
 
 
 class _Stored(Settings):

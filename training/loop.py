@@ -58,7 +58,7 @@ def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, s
     if best == 0:
         start = "the model that it started from" if run.identity.get("init") else "an untrained network"
         warn(
-            f"Training only made validation {task.best_by} worse, so the result is step 0: {start}. "
+            f"Training only made validation worse, so the result is step 0: {start}. "
             "Try a lower --learning-rate, more --steps or more data."
         )
     choice = f", from step {best}, the best by validation {task.best_by}" if best is not None else ""
@@ -190,9 +190,10 @@ class _Trainer:
         best, best_by = self.state.best_step, self._task.best_by
         if best is not None and best_by and self._checkpoints.is_whole(best):
             self._checkpoints.load_weights(best, self._task.module.to(self._world.device))
-            value = _validate(self._task, self._world, self._plan.micro_batch_size)[best_by]
+            figures = _validate(self._task, self._world, self._plan.micro_batch_size)
+            value, loss = figures[best_by], figures["loss"]
             say(f"The best step, {best}, was validated in another way. Its {best_by} is now {value:.2f}.")
-            self.state = self.state.model_copy(update={"best_value": value})
+            self.state = self.state.model_copy(update={"best_value": value, "best_loss": loss})
 
     def _restore_model(self) -> None:
         """Rewrite the model from its checkpoint: a kill can leave it missing, or ahead of the checkpoint."""
@@ -297,11 +298,13 @@ def _loss_figures(task: Task[Any], losses: dict[str, float]) -> dict[str, float]
 
 def _with_best(state: RunState, best_by: str, figures: dict[str, float]) -> RunState:
     """The state after a validation. Step 0 becomes the best step only once a later one has scored worse."""
-    value = figures[best_by]
-    if not state.step:
-        return state.model_copy(update={"best_value": value if math.isfinite(value) else None})
+    value, loss = figures[best_by], figures["loss"]
     sign = -1 if best_by == "loss" else 1
-    # A tie goes to the later step.
-    if state.best_value is not None and not sign * value >= sign * state.best_value:
-        return state.model_copy(update={"best_step": state.best_step or 0})
-    return state.model_copy(update={"best_step": state.step, "best_value": value})
+    if state.best_value is not None:
+        # A tie goes to the lower loss, since a ruined model and a weak one may both score 0.
+        best_loss = loss if state.best_loss is None else state.best_loss
+        if not (sign * value, -loss) >= (sign * state.best_value, -best_loss):
+            return state.model_copy(update={"best_step": state.best_step or 0})
+    scores = {"best_value": value, "best_loss": loss}
+    finite = {name: score if math.isfinite(score) else None for name, score in scores.items()}
+    return state.model_copy(update={"best_step": state.step or None} | finite)

@@ -30,8 +30,9 @@ class Result:
     def of(cls, trial: Trial) -> Self:
         outcome = trial.outcome()
         records = validations(trial.metrics) if outcome.state in ("finished", "stopped") else []
-        # As in the training loop, a tie goes to the later step.
-        return cls(trial, outcome, max(reversed(records), key=trial.merit, default=None))
+        # As in the training loop, a tie goes to the lower loss, and then to the later step.
+        best = max(reversed(records), key=lambda each: (trial.merit(each), -each["val_loss"]), default=None)
+        return cls(trial, outcome, best)
 
     @property
     def finished(self) -> bool:

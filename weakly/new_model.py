@@ -42,10 +42,9 @@ def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) 
     vocabulary = Vocabulary().extended(train.counts, design.max_vocabulary)
     torch.manual_seed(seed)
     module = ECSL(design, space.width, len(vocabulary), len(concepts))
-    if design.standardize_features:
-        mean, std = feature_statistics(train.shards_in(space), design.frames)
-        module.mean.copy_(torch.from_numpy(mean))
-        module.std.copy_(torch.from_numpy(std))
+    mean, std = feature_statistics(train.shards_in(space), design.frames)
+    module.mean.copy_(torch.from_numpy(mean))
+    module.std.copy_(torch.from_numpy(std))
     if isinstance(module.matcher, ComponentMatcher):
         frames = np.concatenate(list(sample_frames(train.shards_in(space), _FRAMES_FOR_COMPONENTS)))
         module.matcher.fit(module.standardize(torch.from_numpy(frames)))

@@ -31,7 +31,8 @@ class UntimedRows(Tensors):
     concepts: Tensor  # (rows, concepts)
     sentences: Sentences
     keys: Tensor  # (sentences,)
-    video_ids: Sequence[str]  # of each sentence; one video may be in several rows
+    row_ids: Sequence[str]  # the video of each row; one video may be in several
+    video_ids: Sequence[str]  # the video of each sentence
     segments: Sequence[Segments] = ()  # of each row, if proposals come from change points
     warming_up: bool = False
 
@@ -46,6 +47,7 @@ class UntimedRows(Tensors):
             torch.from_numpy(labels),
             Sentences.stack(owners, [words for row in rows for words in row.sentences.values()]),
             torch.tensor([key for row in rows for key in row.sentences]),
+            [row.id for row in rows],
             [rows[owner].id for owner in owners],
             [row.segments for row in rows if row.segments],
         )

@@ -16,7 +16,7 @@ from eventcap.datasets.frames import Span
 from eventcap.datasets.sampling.caption_lengths import report_cut_captions
 from eventcap.datasets.sampling.feed import BatchKind, Feed
 from eventcap.datasets.sampling.mixture import Data, Source
-from eventcap.datasets.text import tokenize
+from eventcap.datasets.text import PAD, tokenize
 from eventcap.models.ecsl.grouping import windows
 from eventcap.models.ecsl.localiser import Match
 from eventcap.models.ecsl.network import Videos
@@ -110,8 +110,18 @@ class WeakSupervision(Task[UntimedRows]):
                 zip(inputs.keys.tolist(), fresh or self._propose(inputs, match), strict=True)
             )
             self._figures.update(_figures(choice.spans, match))
-        every_frame = torch.ones(videos.states.shape[:2], dtype=torch.bool)
-        return ForwardPass(terms, {"frames": videos.states, "frame_mask": every_frame})
+        words, present = inputs.sentences.words, inputs.sentences.words != PAD
+        outputs = {
+            "frames": videos.states,
+            "frame_mask": words.new_ones(videos.states.shape[:2], dtype=torch.bool),
+            "video_ids": inputs.row_ids,
+            "event_rows": inputs.sentences.rows,
+            "event_spans": choice.spans,  # no times are read, so a sentence's event is its chosen proposal
+            "caption_events": torch.arange(len(words), device=words.device),
+            "text": network.captioner.embed(words) * present[..., None],
+            "text_mask": present,
+        }
+        return ForwardPass(terms, outputs)
 
     def finish_step(self, world: World) -> dict[str, float]:
         """Store the step's proposals. They change only here, so the number of ranks cannot affect them."""
@@ -160,7 +170,7 @@ class WeakSupervision(Task[UntimedRows]):
         sentences = len(inputs.keys)
         targets = dict.fromkeys(("captioning", "localisation", "contrastive"), sentences) | {"mil": len(rows)}
         kind = "whole_videos" if warming_up else "proposals"
-        return Batch(kind, [row.id for row in rows], sentences, targets, inputs)
+        return Batch(kind, inputs.row_ids, sentences, targets, inputs)
 
     def _pairs(self, inputs: UntimedRows) -> Pairs:
         """Preview the embeddings that `forward` will compute, with the same dropout."""

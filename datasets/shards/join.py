@@ -11,9 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from eventcap.core.errors import EventcapError
-from eventcap.core.files import json_bytes
+from eventcap.core.files import file_checksum, json_bytes
 from eventcap.core.outputs import new_folder, write_file
-from eventcap.core.store.contents import file_checksum
 from eventcap.datasets.frames import Features
 from eventcap.datasets.shards.index import Entries
 from eventcap.datasets.shards.manifest import (

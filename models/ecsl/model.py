@@ -70,6 +70,9 @@ class EcslModel(TrainedModel):
     ) -> list[list[Prediction]]:
         return find_sentences(self.module, self.vocabulary, videos, texts)
 
+    def standardizer(self, space: FeatureSpace) -> ECSL:
+        return self.module
+
     def knows_a_word(self, sentence: str) -> bool:
         return any(word != UNKNOWN for word in self.vocabulary.encode(sentence))
 

@@ -38,7 +38,7 @@ class Sentences(Tensors):
 
 class ECSL(Standardizing):
     def __init__(self, settings: EcslSettings, feature_width: int, words: int, concepts: int) -> None:
-        super().__init__(feature_width)
+        super().__init__(feature_width, settings.standardize_features)
         self.settings, width = settings, settings.width
         self.projection = nn.Linear(feature_width, width)
         self.concept_learner = ConceptLearner(width, concepts)

@@ -172,6 +172,7 @@ def test_a_checkpoint_has_the_layout_that_later_releases_must_read(unbroken):
             "micro_batch_size": 2,
             "best_step": 8,
             "best_value": records(unbroken)[-1]["val_loss"],
+            "best_loss": records(unbroken)[-1]["val_loss"],
         },
         "updates": 8,
         "loss_scale": None,

@@ -83,7 +83,8 @@ def test_two_trials_give_every_output_and_keep_to_loopback(namespace, toy, tmp_p
 
     best, other = results(tmp_path)
     assert {best["pretrain.lambda"], other["pretrain.lambda"]} == {"0.25", "0.5"}
-    assert float(best["f1"]) == records(out / "trials" / best["trial"] / "finetune")[-1]["val_f1"]
+    log = records(out / "trials" / best["trial"] / "finetune")
+    assert float(best["f1"]) == max(log[0]["start_val_f1"], log[-1]["val_f1"])
     assert float(best["f1"]) >= float(other["f1"]) and Image.open(out / "results.png").format == "PNG"
     again = eventcap.run_recipe(eventcap.load_config(file=out / "config.yaml"), tmp_path / "again")
     assert content_checksum(again) == content_checksum(out / "model")

@@ -14,7 +14,7 @@ from video_cases import ramp, write_video
 
 import eventcap
 from eventcap import EventcapError
-from eventcap.core.outputs import new_folder, publish, publish_or_keep
+from eventcap.core.outputs import check_file, check_folder, new_folder, publish, publish_or_keep
 from eventcap.core.store.contents import replaceable_files
 from eventcap.datasets.features.read import FeatureReader
 from eventcap.launch import recipe
@@ -88,7 +88,7 @@ def test_training_never_replaces_the_users_config(toy, tmp_path, overwrite):
 
 
 def test_train_spares_predictions_that_arrive_while_it_runs(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(recipe, "_merge_models", lambda *_: write_json(tmp_path / "predictions.json", "mine"))
+    monkeypatch.setattr(recipe, "merge_models", lambda *_: write_json(tmp_path / "predictions.json", "mine"))
     with pytest.raises(EventcapError, match=REFUSED):
         eventcap.run_recipe(tiny(toy / "train", 1, val=toy / "val", finetune__task="detection"), tmp_path)
     assert (tmp_path / "predictions.json").read_text() == '"mine"'
@@ -320,3 +320,16 @@ def test_a_users_file_survives_a_kill_between_two_renames(tmp_path):
     with new_folder(tmp_path / "model", lambda folder: [folder / "ours"]) as staging:
         (staging / "new").touch()
     assert sorted(file.name for file in tmp_path.rglob("*")) == ["mine", "model", "new"]
+
+
+def test_a_url_is_no_place_for_results(toy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url = "http://me:HUSH@127.0.0.1:1/out?sig=HUSH"
+    for write in (
+        lambda: check_file(Path(url), Path.exists),
+        lambda: check_folder(Path(url)),
+        lambda: eventcap.run_pretraining(tiny(toy / "train", 1), url),
+    ):
+        with pytest.raises(EventcapError, match="--out takes paths on this machine") as refusal:
+            write()
+        assert "HUSH" not in str(refusal.value) and not Path("http:").exists()

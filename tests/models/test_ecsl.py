@@ -210,7 +210,9 @@ def test_only_embeddings_hide_the_proposal_from_the_localiser(word_features, ech
 @pytest.mark.parametrize("design", [{}, PAPER])
 def test_scoring_together_gives_the_plain_loops_losses_and_gradients(design):
     network, found = ecsl(**design), []
-    rows = UntimedRows(FEATURES, torch.eye(2, CONCEPTS).bool(), SENTENCES, None, SENTENCES.rows.tolist())
+    rows = UntimedRows(
+        FEATURES, torch.eye(2, CONCEPTS).bool(), SENTENCES, None, [0, 1], SENTENCES.rows.tolist()
+    )
     for way in WAYS.values():
         videos, choice = way(network, rows, SPANS)
         terms, _ = all_losses(network, videos, rows, choice, torch.ones(CONCEPTS), WeaklySettings())

@@ -18,11 +18,13 @@ from safetensors.torch import load_file
 import eventcap
 from eventcap import EventcapError
 from eventcap.datasets.shards.read import Shards
-from eventcap.launch.starting_model import starting_model
-from eventcap.launch.training import open_data
+from eventcap.launch.resolve import open_data
+from eventcap.models.start import starting_model
 from eventcap.pretrain.task import Pretraining
+from eventcap.training.checkpoints import RunState
 from eventcap.training.engine import Engine, learning_rate
 from eventcap.training.loader import load_steps
+from eventcap.training.loop import _with_best
 from eventcap.training.settings import LoopSettings
 
 
@@ -265,3 +267,11 @@ def test_training_outlives_an_unreachable_store_and_catches_it_up_later(toy, tmp
     eventcap.run_pretraining(tiny(toy / "train"), tmp_path)
     [run] = mlflow_runs(tmp_path)
     assert len(mlflow.MlflowClient().get_metric_history(run.info.run_id, "loss")) == 4
+
+
+def test_a_tie_in_the_score_goes_to_the_lower_loss():
+    state, best_steps = RunState(), []
+    for step, (cider, loss) in enumerate([(0, 5), (0, 318), (0, math.nan), (0, 4), (0, 4), (1, 9), (0, 1)]):
+        state = _with_best(state.model_copy(update={"step": step}), "cider", {"cider": cider, "loss": loss})
+        best_steps.append(state.best_step)
+    assert best_steps == [None, 0, 0, 3, 4, 5, 5]

@@ -19,7 +19,7 @@ from eventcap.core.refusals import accepting
 from eventcap.datasets.shards.read import Shards
 from eventcap.inference.windows import plan_windows
 from eventcap.launch.cli import run_command
-from eventcap.launch.training import open_data
+from eventcap.launch.resolve import open_data
 from eventcap.models.ecsl.grouping import windows
 from eventcap.weakly.negatives import GlobalBatch
 from eventcap.weakly.task import WeakSupervision
