@@ -18,14 +18,13 @@ from eventcap.core.locations import Location
 from eventcap.core.refusals import Case, accepting
 from eventcap.core.store.contents import model_files
 from eventcap.core.types import AnyPath, InferencePrecision, Prediction, Predictions, as_paths
-from eventcap.datasets.annotations.read import Request, read_whole
+from eventcap.datasets.annotations.read import Request
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.frames import Seconds
-from eventcap.datasets.identity import Identity, fingerprint, place_of
-from eventcap.datasets.ids import match_ids, refuse_other_folders
+from eventcap.datasets.identity import Identity
 from eventcap.inference.caption_folder import CAPTIONS_FILE, REPORT_FILE, CaptionFolder
 from eventcap.inference.html_report import Section
-from eventcap.inference.inputs import find_inputs
+from eventcap.inference.inputs import Inputs
 from eventcap.inference.pipeline import Pipeline, check_span
 from eventcap.models.files import external_data
 from eventcap.models.protocol import VideoInput
@@ -76,7 +75,8 @@ def caption(
         raise EventcapError("Give one model and then the videos, or only the videos, as one list.")
     out, mine = Location(out).local("--out"), find_part(part)
     with accepting(accept):
-        files, stored, ids = find_inputs([Location(path).local("caption") for path in as_paths(videos)])
+        given = Inputs([Location(path).local("caption") for path in as_paths(videos)], out)
+    files, stored, ids, places = given.files, given.stored, given.ids, given.places
     if stored and model is None:
         raise EventcapError(
             f"{stored[0].path} holds features, which only a trained model reads. Name one first."
@@ -92,18 +92,14 @@ def caption(
     if model is not None:
         inputs += model_files(Path(model)) + model_files(Path(model, "model"))
     folder = CaptionFolder(out, ids, inputs, overwrite)
-    holders = {video_id: each for each in stored for video_id in each.ids}
-    places = {video_id: place_of(file, out) for video_id, file in files.items()}
-    for each in stored:
-        places |= dict.fromkeys(each.ids, place_of(each.path, out))
     with accepting(accept):
-        folder.refuse_namesakes(
-            places,
-            lambda name: fingerprint(files[name]) if name in files else holders[name].fingerprint(name),
+        folder.refuse_namesakes(places, given.fingerprint)
+        annotations = given.annotations(
+            as_paths(references), Request(split, layout=layout, layout_is_optional=True)
         )
-        truth = _read_references(as_paths(references), split, layout, ids, files)
     durations = {
-        name: duration or next((each.duration for each in truth[name] if each.duration), 0) for name in ids
+        name: duration or next((each.duration for each in annotations[name] if each.duration), 0)
+        for name in ids
     }
 
     if mine.count > 1:
@@ -133,20 +129,18 @@ def caption(
     }
     if pipeline.language:
         settings["--spoken-language"] = pipeline.language
-    declared = external_data(predictor.model.trained_on)
+    outside_data = external_data(predictor.model.trained_on)
     if model is None:
-        declared = {"used": True, "details": f"Described by the pretrained model {predictor.name}."}
+        outside_data = {"used": True, "details": f"Described by the pretrained model {predictor.name}."}
 
-    captioner = _FolderCaptioner(pipeline, folder, truth, span, clip, _digest(settings))
+    captioner = _FolderCaptioner(pipeline, folder, annotations, span, clip, _digest(settings))
     attempts = Attempts("caption", is_only_video=len(ids) == 1)
 
     def results(wanted: set[str]) -> Iterator[tuple[str, list[Prediction]]]:
         for each in stored:
-            for video_id, video in each.read(wanted, durations, predictor, ignore_feature_space):
-                source = Identity(
-                    place=places[video_id], fingerprint=each.fingerprint(video_id, video.features)
-                )
-                yield video_id, captioner.from_features(video_id, video, source)
+            for name, video in each.read(wanted, durations, predictor, ignore_feature_space):
+                source = Identity(place=places[name], fingerprint=each.fingerprint(name, video.features))
+                yield name, captioner.from_features(name, video, source)
         for video_id in attempts.track([video_id for video_id in files if video_id in wanted]):
             with attempts.at(video_id, files[video_id]) as on_progress:
                 yield video_id, captioner.from_file(video_id, files[video_id], places[video_id], on_progress)
@@ -154,7 +148,7 @@ def caption(
     def publish() -> None:
         if len(attempts.unreadable) == len(ids):
             raise attempts.none_readable()
-        held = folder.publish(declared)
+        held = folder.publish(outside_data)
         say(
             f"{out} now holds {counted(sum(map(len, held.values())), 'event')} "
             f"of {counted(len(held), 'video')}. Open {out / REPORT_FILE} in a browser."
@@ -207,7 +201,7 @@ class _FolderCaptioner:
 
     pipeline: Pipeline
     folder: CaptionFolder
-    truth: dict[str, list[RawVideo]]
+    annotations: dict[str, list[RawVideo]]
     span: Seconds | None
     clip: bool
     settings: str  # a digest of all that decides the captions, apart from the video
@@ -248,7 +242,7 @@ class _FolderCaptioner:
                 raise
             except EventcapError as error:
                 raise EventcapError(f"{video_id}: {error}") from None
-        annotated = [each.video(duration).events for each in self.truth[video_id]]
+        annotated = [each.video(duration).events for each in self.annotations[video_id]]
         self.folder.add(
             Section(video_id, duration, events, annotated), file, self.pipeline.predictor.name, key, source
         )
@@ -257,22 +251,3 @@ class _FolderCaptioner:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
-
-
-def _read_references(
-    paths: list[Path], split: str | None, layout: AnyPath | None, ids: list[str], files: dict[str, Path]
-) -> dict[str, list[RawVideo]]:
-    """Each video's annotations, one for each of the files that lists the video."""
-    truth: dict[str, list[RawVideo]] = {video_id: [] for video_id in ids}
-    for path in paths:
-        videos = read_whole(path, Request(split, layout=layout, layout_is_optional=True))
-        annotations = {video.id: video for video in videos}
-        if not (matches := match_ids(ids, annotations)):
-            raise EventcapError(
-                f"No video of {path} ({name_some(annotations, 3)}) is among those to caption "
-                f"({name_some(ids, 3)}). Check the file, or leave it out of --references."
-            )
-        refuse_other_folders({matches[name]: files[name] for name in files if name in matches}, annotations)
-        for video_id, theirs in matches.items():
-            truth[video_id].append(annotations[theirs])
-    return truth

@@ -14,12 +14,15 @@ from eventcap.core.locations import Location
 from eventcap.core.store.addresses import is_address
 from eventcap.core.store.contents import CONFIG_FILE
 from eventcap.core.types import Extraction
+from eventcap.datasets.annotations.read import Request, read_whole
+from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.features.files import scan_hdf5
 from eventcap.datasets.features.read import FeatureReader
 from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.features.write import stored_identities
 from eventcap.datasets.frames import Features
-from eventcap.datasets.ids import VIDEO_EXTENSIONS
+from eventcap.datasets.identity import fingerprint, place_of
+from eventcap.datasets.ids import VIDEO_EXTENSIONS, match_ids, refuse_other_folders
 from eventcap.datasets.speech.read import Transcripts
 from eventcap.inference.predictor import Predictor
 from eventcap.models.protocol import VideoInput
@@ -99,15 +102,40 @@ class StoredFeatures:
                 yield video_id, VideoInput(features, duration, speech=speech)
 
 
-def find_inputs(paths: list[Path]) -> tuple[dict[str, Path], list[StoredFeatures], list[str]]:
-    """The video files by id, the feature files, and the ids of all the videos in both."""
-    stored = [StoredFeatures(path) for path in paths if path.suffix in _FEATURE_SUFFIXES]
-    others = [path for path in paths if path.suffix not in _FEATURE_SUFFIXES]
-    files = find_videos(others) if others or not stored else {}
-    ids = [*(video_id for each in stored for video_id in each.ids), *files]
-    if repeated := [video_id for video_id, count in Counter(ids).items() if count > 1]:
-        raise EventcapError(f"Several inputs hold {name_some(repeated)}. Give each video once.")
-    return files, stored, ids
+class Inputs:
+    """The videos of one call, in video files and in feature files."""
+
+    def __init__(self, paths: list[Path], out: Path) -> None:
+        self.stored = [StoredFeatures(path) for path in paths if path.suffix in _FEATURE_SUFFIXES]
+        others = [path for path in paths if path.suffix not in _FEATURE_SUFFIXES]
+        self.files = find_videos(others) if others or not self.stored else {}  # by id
+        self.ids = [*(video_id for each in self.stored for video_id in each.ids), *self.files]
+        if repeated := [video_id for video_id, count in Counter(self.ids).items() if count > 1]:
+            raise EventcapError(f"Several inputs hold {name_some(repeated)}. Give each video once.")
+        self._holders = {video_id: each for each in self.stored for video_id in each.ids}
+        self.places = {video_id: place_of(file, out) for video_id, file in self.files.items()}
+        for each in self.stored:
+            self.places |= dict.fromkeys(each.ids, place_of(each.path, out))
+
+    def fingerprint(self, video_id: str) -> str | None:
+        holder = self._holders.get(video_id)
+        return holder.fingerprint(video_id) if holder else fingerprint(self.files[video_id])
+
+    def annotations(self, paths: list[Path], request: Request) -> dict[str, list[RawVideo]]:
+        """Each video's annotations, one for each of the files that lists the video."""
+        found: dict[str, list[RawVideo]] = {video_id: [] for video_id in self.ids}
+        for path in paths:
+            annotated = {video.id: video for video in read_whole(path, request)}
+            if not (matches := match_ids(self.ids, annotated)):
+                raise EventcapError(
+                    f"No video of {path} ({name_some(annotated, 3)}) is among those to caption "
+                    f"({name_some(self.ids, 3)}). Check the file, or leave it out of --references."
+                )
+            files = {matches[name]: file for name, file in self.files.items() if name in matches}
+            refuse_other_folders(files, annotated)
+            for video_id, theirs in matches.items():
+                found[video_id].append(annotated[theirs])
+        return found
 
 
 def split_model(words: Sequence[str]) -> tuple[str | None, list[str]]:

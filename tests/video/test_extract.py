@@ -356,7 +356,8 @@ def test_a_broken_video_does_not_stop_a_backbone_that_decodes_in_a_thread(folder
 
 
 def test_the_decoding_thread_knows_what_was_accepted():
-    with accepting(["a-case"]), working_ahead(is_accepted, ["a-case", "another"], 1) as answers:
+    cases = ["damaged-frames", "damaged-sound"]
+    with accepting(cases[0]), working_ahead(is_accepted, cases, 1) as answers:
         assert list(answers) == [True, False]
 
 
