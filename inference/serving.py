@@ -6,14 +6,14 @@ old version's script may run against today's eventcap, so these names must stay 
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.refusals import accepting
+from eventcap.core.refusals import Case, accepting
 from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import Features, Seconds
 from eventcap.datasets.speech.features import NO_FEATURES, blank_rows
@@ -96,7 +96,7 @@ class ServedModel:
         for number, video in enumerate(videos):
             try:
                 space = _space(self._predictor, video)
-                with accepting(video.accept or ()):
+                with accepting(cast(list[Case], video.accept or [])):
                     checked = _checked(Predictor(model), video, space)
                 batches.setdefault((space, video.windows), {})[number] = checked
             except EventcapError as error:

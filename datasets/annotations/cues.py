@@ -5,7 +5,7 @@ import re
 import warnings
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import Event
@@ -62,8 +62,9 @@ def read_subtitle_track(video: Path) -> list[Event]:
                 )
             track, origin = tracks[choose_language(tracks, "it")], (file.start_time or 0) / av.time_base
             cues = []
+            packet: Any  # its time may be None, but only in the empty packet at the end
             for packet in file.demux(track):
-                if text := "\n".join(each.dialogue.decode(errors="replace") for each in track.decode(packet)):
+                if text := "\n".join(each.dialogue.decode(errors="replace") for each in packet.decode()):
                     ticks = packet.pts, packet.pts + (packet.duration or 0)
                     start, end = (round(float(tick * packet.time_base) - origin, 3) for tick in ticks)
                     cues.append(_Cue(start, end, _lines(text)))
