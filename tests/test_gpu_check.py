@@ -1,11 +1,12 @@
-"""`make gpu-check`, as far as a CPU can try it."""
+"""`make gpu-check`, as far as a CPU can try it, and that the other benchmarks start."""
 
 import json
 import math
 import os
+import runpy
 import shutil
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from importlib import import_module
 
@@ -50,6 +51,15 @@ def test_the_miniature_passes_in_a_bare_checkout_and_wrong_results_would_not(gpu
         wrong = {video: [event | change for event in events] for video, events in found.items()}
         assert gpu_check.compare_predictions(wrong, expected)["status"] == "failed"
     assert gpu_check.compare_predictions({video: [] for video in found}, expected)["status"] == "failed"
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "benchmarks").glob("*.py")), ids=lambda path: path.stem)
+def test_every_benchmark_imports_and_describes_its_flags(script, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(script.parent)
+    monkeypatch.setattr(sys, "argv", [script.name, "--help"])
+    with suppress(SystemExit):
+        runpy.run_path(str(script), run_name="__main__")
+    assert ("usage:" in capsys.readouterr().out) == ('__name__ == "__main__"' in script.read_text())
 
 
 def test_a_part_that_raises_or_dies_fails_the_check_and_loses_no_other(gpu_check, tmp_path):
