@@ -24,7 +24,7 @@ from eventcap.models.language.rows import DURING, Row, Rows
 from eventcap.training.engine import Engine, OptimizerState
 from eventcap.training.loader import BatchPlan
 from eventcap.training.settings import LoopSettings
-from eventcap.training.task import Batch, ForwardPass, Task
+from eventcap.training.task import Batch, ForwardPass, StateOf, Task
 from eventcap.training.zero import start_deepspeed
 
 _WAYS = {"ZeRO 0": (0, False), "ZeRO 3, all at once": (3, False), "ZeRO 3, a layer at a time": (3, True)}
@@ -56,7 +56,7 @@ class _RandomT5(Task[Rows]):
     def validation_batches(self, world: World, size: int) -> Iterator[Batch[Rows]]:
         return iter(())
 
-    def save_model(self, folder: Path) -> None:
+    def save_model(self, folder: Path, state_of: StateOf) -> None:
         """The benchmark keeps no model."""
 
 

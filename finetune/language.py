@@ -24,7 +24,7 @@ from eventcap.models.folder import save_model
 from eventcap.models.language.model import LanguageModel
 from eventcap.models.language.rows import IGNORED, Row, Rows
 from eventcap.pretrain.settings import MaskedLoopSettings
-from eventcap.training.task import Batch, ForwardPass, ParameterGroup, RowLabels, Task, label_outputs
+from eventcap.training.task import Batch, ForwardPass, ParameterGroup, RowLabels, StateOf, Task, label_outputs
 
 _LOSS = "language"
 # An epoch takes this many random sentences of a narrated video. The order of an epoch's rows is kept in
@@ -112,8 +112,8 @@ class LanguageCaptioning(Task[Rows]):
         while chunk := list(islice(remaining, size)):
             yield self._batch(chunk, projection)
 
-    def save_model(self, folder: Path) -> None:
-        save_model(self._model, folder)
+    def save_model(self, folder: Path, state_of: StateOf) -> None:
+        save_model(self._model, folder, state_of)
 
     def _rows_a_video(self, source: Source) -> NDArray[np.int64]:
         shards, captions = source.shards, source.shards.entries.captions

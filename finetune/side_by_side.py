@@ -12,7 +12,7 @@ from eventcap.core.distributed.world import World
 from eventcap.finetune.validation import Validator
 from eventcap.models.folder import save_model
 from eventcap.models.protocol import TrainedModel
-from eventcap.training.task import Batch, CaptionPair, ForwardPass, ParameterGroup, Task
+from eventcap.training.task import Batch, CaptionPair, ForwardPass, ParameterGroup, StateOf, Task
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class SideBySide(Task[Parts]):
     def validation_captions(self) -> list[CaptionPair]:
         return self._validator.captions if self._validator else self._first.validation_captions()
 
-    def save_model(self, folder: Path) -> None:
-        save_model(self._model, folder)
+    def save_model(self, folder: Path, state_of: StateOf) -> None:
+        save_model(self._model, folder, state_of)
 
     def close(self) -> None:
         for task in self._tasks.values():

@@ -19,6 +19,7 @@ from eventcap.core.types import FeatureSpace
 from eventcap.datasets.text import read_words, write_words
 from eventcap.models.files import ModelConfig, TrainingSet, count_parameters, read_weights, write_weights
 from eventcap.models.protocol import Ability, TrainedModel
+from eventcap.training.task import StateOf
 
 BOUNDARIES = ("start", "middle", "end")
 
@@ -164,17 +165,17 @@ class ConceptModel(TrainedModel):
             "settings": self.module.settings.model_dump(),
         }
 
-    def save(self, folder: Path) -> ModelConfig:
-        return _Config(method=self.method, concepts=self.write(folder / "concepts"))
+    def save(self, folder: Path, state_of: StateOf) -> ModelConfig:
+        return _Config(method=self.method, concepts=self.write(folder / "concepts", state_of))
 
     @classmethod
     def load(cls, folder: Path, config: dict[str, Any], device: torch.device | str) -> Self:
         """Load the tagger on the CPU. It moves to another device when it is given features that are there."""
         return cls.read(folder / "concepts", _Config.parse(config, folder / CONFIG_FILE).concepts)
 
-    def write(self, stem: Path) -> TaggerConfig:
+    def write(self, stem: Path, state_of: StateOf) -> TaggerConfig:
         """Write the tagger's files. A UEDVC model calls this too, to store its tagger in its own folder."""
-        write_weights(self.module, stem)
+        write_weights(self.module, stem, state_of)
         write_words(self.concepts, stem)
         return TaggerConfig(
             feature_space=self.feature_space, max_frames=self.max_frames, settings=self.module.settings

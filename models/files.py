@@ -64,7 +64,7 @@ def count_parameters(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def write_weights(module: nn.Module, stem: Path, state_of: StateOf = nn.Module.state_dict) -> None:
+def write_weights(module: nn.Module, stem: Path, state_of: StateOf) -> None:
     # Tensors are copied, since a GPU keeps an LSTM's weights in one buffer, which safetensors refuses.
     weights = {name: tensor.to("cpu", copy=True) for name, tensor in state_of(module).items()}
     write_tensors(Path(f"{stem}.safetensors"), weights)

@@ -1,7 +1,7 @@
 """Saving and loading model folders. Loading needs no pickle, DeepSpeed or MLflow."""
 
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,13 +15,13 @@ from eventcap.core.types import AnyPath
 from eventcap.models.concept_tagger import ConceptModel
 from eventcap.models.describer.model import Describer
 from eventcap.models.ecsl.model import EcslModel
-from eventcap.models.files import ModelConfig, TrainingSet
-from eventcap.models.language.captioner import LanguageCaptioner
+from eventcap.models.files import ModelConfig
 from eventcap.models.language.model import LanguageModel
 from eventcap.models.plugin import PluginModel
 from eventcap.models.protocol import TrainedModel
 from eventcap.models.stored import look_up
 from eventcap.models.uedvc.model import UedvcModel
+from eventcap.training.task import StateOf
 
 # Any other name is looked up among the installed packages, which therefore cannot replace one of these.
 METHODS: dict[str, type[TrainedModel]] = {
@@ -31,9 +31,9 @@ METHODS: dict[str, type[TrainedModel]] = {
 Kind = TypeVar("Kind", bound=TrainedModel)
 
 
-def save_model(model: TrainedModel, folder: Path) -> None:
+def save_model(model: TrainedModel, folder: Path, state_of: StateOf = torch.nn.Module.state_dict) -> None:
     with new_folder(folder, replaceable_files) as staging:
-        config = model.save(staging).model_copy(update={"trained_on": model.trained_on})
+        config = model.save(staging, state_of).model_copy(update={"trained_on": model.trained_on})
         write_config(config, staging)
 
 
@@ -66,25 +66,6 @@ def load_as(kind: type[Kind], path: AnyPath) -> Kind:
     if not isinstance(model, kind):
         raise EventcapError(f"{path} is {model.title}, not {kind.title}. {model.usage}")
     return model
-
-
-class Start(NamedTuple):
-    """The parts of a model that pretraining or fine-tuning can continue from."""
-
-    uedvc: UedvcModel | None
-    captioner: LanguageCaptioner | None
-    preset: str
-    trained_on: tuple[TrainingSet, ...]
-
-
-def load_start(path: AnyPath) -> Start:
-    """Load the model that --init names."""
-    match model := load_model(path):
-        case UedvcModel():
-            return Start(model, None, model.preset, model.trained_on)
-        case LanguageModel():
-            return Start(model.detector, model.captioner, model.preset, model.trained_on)
-    raise EventcapError(f"{path} is {model.title}, not {UedvcModel.title}. {model.usage}")
 
 
 def find_model(path: Path) -> Path:

@@ -23,6 +23,7 @@ from eventcap.datasets.speech.features import without_speech
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.files import ModelConfig, TrainingSet, count_parameters, read_weights, write_weights
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
+from eventcap.training.task import StateOf
 
 GROUP = "eventcap.models"
 
@@ -127,9 +128,9 @@ class PluginModel(TrainedModel):
         fields |= {"method": self.method, "settings": self.network.settings}
         return _Config.parse(fields, type(self.network).__name__)
 
-    def save(self, folder: Path) -> ModelConfig:
-        write_weights(self.network, folder / "network")
-        write_weights(self.moments, folder / "features")
+    def save(self, folder: Path, state_of: StateOf) -> ModelConfig:
+        write_weights(self.network, folder / "network", state_of)
+        write_weights(self.moments, folder / "features", state_of)
         return self.config()
 
     @classmethod

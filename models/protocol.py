@@ -14,6 +14,7 @@ from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.frames import Features, Seconds
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.files import ModelConfig, TrainingSet
+from eventcap.training.task import StateOf
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -96,7 +97,7 @@ class TrainedModel(Protocol):
     def describe(self) -> dict[str, Any]:
         """What `inspect` shows, in values that JSON can hold."""
 
-    def save(self, folder: Path) -> ModelConfig:
+    def save(self, folder: Path, state_of: StateOf) -> ModelConfig:
         """Write the weights and vocabulary into an empty folder. Returns the content for config.json."""
 
     @classmethod

@@ -22,7 +22,7 @@ from eventcap.models.files import TrainingSet
 from eventcap.models.folder import save_model
 from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.settings import ConceptSettings
-from eventcap.training.task import Batch, ForwardPass, RowLabels, Task, label_outputs
+from eventcap.training.task import Batch, ForwardPass, RowLabels, StateOf, Task, label_outputs
 
 _ALL = 10**9  # a limit on words that no caption or vocabulary reaches
 
@@ -89,8 +89,8 @@ class ConceptTagging(Task[Labelled]):
         for first in range(0, len(videos), size):
             yield self._batch([self._val.whole(video) for video in videos[first : first + size]], folds=None)
 
-    def save_model(self, folder: Path) -> None:
-        save_model(self._model, folder)
+    def save_model(self, folder: Path, state_of: StateOf) -> None:
+        save_model(self._model, folder, state_of)
 
     def _losses(self, states: Tensor, inputs: Labelled, counted: Tensor) -> dict[str, Tensor]:
         """Binary cross-entropy, summed over the tags of the counted frames."""

@@ -29,7 +29,7 @@ from eventcap.models.uedvc.network import Role
 from eventcap.models.uedvc.planner import Planner
 from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.pretrain.settings import MaskedLoopSettings
-from eventcap.training.task import Batch, ForwardPass, ParameterGroup, RowLabels, Task, label_outputs
+from eventcap.training.task import Batch, ForwardPass, ParameterGroup, RowLabels, StateOf, Task, label_outputs
 
 
 @dataclass(frozen=True)
@@ -153,8 +153,8 @@ class MaskedTask(Task[Rows]):
                     layout, [self._val.whole(video) for video in chunk], rngs, self._val.shards.feature_space
                 )
 
-    def save_model(self, folder: Path) -> None:
-        save_model(self._model, folder)
+    def save_model(self, folder: Path, state_of: StateOf) -> None:
+        save_model(self._model, folder, state_of)
 
     def _forward(self, inputs: Rows, with_states: bool) -> ForwardPass:
         rows = self._network.with_concepts(inputs)

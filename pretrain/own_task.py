@@ -22,7 +22,7 @@ from eventcap.models.files import ModelConfig, TrainingSet, write_weights
 from eventcap.models.folder import METHODS, save_model, write_config
 from eventcap.models.plugin import Network, PluginModel, Sample, build_network, find_entry_point
 from eventcap.training.settings import LoopSettings
-from eventcap.training.task import Batch, ForwardPass, ParameterGroup, Task
+from eventcap.training.task import Batch, ForwardPass, ParameterGroup, StateOf, Task
 
 
 class _Samples(list[Sample]):
@@ -85,12 +85,12 @@ class OwnTask(Task[_Samples]):
         for first in range(0, len(videos), size):
             yield self._batch(self._data.val, videos[first : first + size])
 
-    def save_model(self, folder: Path) -> None:
+    def save_model(self, folder: Path, state_of: StateOf) -> None:
         if self._model:
-            save_model(self._model, folder)
+            save_model(self._model, folder, state_of)
             return
         with new_folder(folder, model_files) as staging:
-            write_weights(self.module, staging / "network")
+            write_weights(self.module, staging / "network", state_of)
             write_config(ModelConfig(method=type(self.module).__name__), staging)
 
     def _batch(self, shards: Shards, numbers: Sequence[int]) -> Batch[_Samples]:

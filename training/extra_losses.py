@@ -11,7 +11,16 @@ from torch import Tensor, nn
 from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
 from eventcap.core.tensors import send
-from eventcap.training.task import Batch, CaptionPair, ForwardPass, Inputs, NoGradPass, ParameterGroup, Task
+from eventcap.training.task import (
+    Batch,
+    CaptionPair,
+    ForwardPass,
+    Inputs,
+    NoGradPass,
+    ParameterGroup,
+    StateOf,
+    Task,
+)
 
 
 @dataclass(frozen=True)
@@ -95,8 +104,8 @@ class WithLosses(Task[Inputs]):
     def validation_captions(self) -> list[CaptionPair]:
         return self._task.validation_captions()
 
-    def save_model(self, folder: Path) -> None:
-        self._task.save_model(folder)
+    def save_model(self, folder: Path, state_of: StateOf) -> None:
+        self._task.save_model(folder, state_of)
 
     def _with_targets(self, batch: Batch[Inputs], rows: int) -> Batch[Inputs]:
         return replace(batch, targets=batch.targets | {loss.name: rows for loss in self._losses})

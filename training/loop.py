@@ -203,7 +203,7 @@ class _Trainer:
             return
         if self._checkpoints.is_whole(step):
             self._checkpoints.load_weights(step, self._task.module)
-            self._task.save_model(model)
+            self._task.save_model(model, torch.nn.Module.state_dict)
         elif not self._run.has_model:
             raise EventcapError(
                 f"{model} is missing, and so is a whole checkpoint of the best step, {step}. "

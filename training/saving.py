@@ -1,10 +1,6 @@
 """Saving a run in the background, so that training waits only for a copy of its state in memory."""
 
-import threading
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -69,31 +65,11 @@ class Saver:
             self._write_model(best)
 
     def _write_model(self, weights: dict[str, Tensor]) -> None:
-        with _state_dict_from(weights, self._task.module):
-            self._task.save_model(self._run.model)
+        paths = {part: f"{path}." if path else "" for path, part in self._task.module.named_modules()}
 
+        def state_of(part: nn.Module) -> dict[str, Tensor]:
+            if (path := paths.get(part)) is None:  # this part of the model is not being trained
+                return part.state_dict()
+            return {name.removeprefix(path): each for name, each in weights.items() if name.startswith(path)}
 
-@contextmanager
-def _state_dict_from(weights: dict[str, Tensor], network: nn.Module) -> Iterator[None]:
-    """On this thread, `state_dict` of the network or any part of it gives `weights`, not the live ones.
-
-    So every task's `save_model` writes the step that is being saved, while later steps change the network.
-    """
-    thread, parts = threading.current_thread(), dict(network.named_modules())
-
-    def state_dict(path: str, *args: Any, **options: Any) -> Any:
-        if threading.current_thread() is not thread:
-            return type(parts[path]).state_dict(parts[path], *args, **options)
-        state, start = options.get("destination", {}), f"{path}." if path else ""
-        for name in weights:
-            if name.startswith(start):
-                state[options.get("prefix", "") + name.removeprefix(start)] = weights[name]
-        return state
-
-    for path, part in parts.items():
-        vars(part)["state_dict"] = partial(state_dict, path)
-    try:
-        yield
-    finally:
-        for part in parts.values():
-            del vars(part)["state_dict"]
+        self._task.save_model(self._run.model, state_of)

@@ -151,11 +151,8 @@ class Task(ABC, Generic[Inputs]):
         return []
 
     @abstractmethod
-    def save_model(self, folder: Path) -> None:
-        """Write the model, reading its weights only by calling `state_dict` of `module` or of its parts.
-
-        This runs on a thread while training goes on, and there those calls give the step that is being saved.
-        """
+    def save_model(self, folder: Path, state_of: StateOf) -> None:
+        """Write the model. Training goes on meanwhile, so read its weights only through `state_of`."""
 
     def close(self) -> None:
         """End any process that validation has started."""

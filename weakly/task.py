@@ -22,7 +22,7 @@ from eventcap.models.ecsl.localiser import Match
 from eventcap.models.ecsl.network import Videos
 from eventcap.models.ecsl.predict import place_sentences, regroup
 from eventcap.models.folder import save_model
-from eventcap.training.task import Batch, CaptionPair, ForwardPass, NoGradPass, Task
+from eventcap.training.task import Batch, CaptionPair, ForwardPass, NoGradPass, StateOf, Task
 from eventcap.weakly.losses import concept_weights
 from eventcap.weakly.negatives import GlobalBatch, Pairs
 from eventcap.weakly.new_model import new_model
@@ -152,8 +152,8 @@ class WeakSupervision(Task[UntimedRows]):
     def validation_captions(self) -> list[CaptionPair]:
         return self._validator.captions if self._validator else []
 
-    def save_model(self, folder: Path) -> None:
-        save_model(self.model, folder)
+    def save_model(self, folder: Path, state_of: StateOf) -> None:
+        save_model(self.model, folder, state_of)
 
     def close(self) -> None:
         if self._validator:

@@ -17,6 +17,7 @@ from eventcap.models.ecsl.predict import find_sentences, predict_events
 from eventcap.models.ecsl.settings import EcslSettings
 from eventcap.models.files import ModelConfig, TrainingSet, count_parameters, read_weights, write_weights
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
+from eventcap.training.task import StateOf
 
 
 class _Config(ModelConfig):
@@ -89,9 +90,9 @@ class EcslModel(TrainedModel):
             "networks": {"ecsl": network},
         }
 
-    def save(self, folder: Path) -> ModelConfig:
+    def save(self, folder: Path, state_of: StateOf) -> ModelConfig:
         stem = folder / "ecsl"
-        write_weights(self.module, stem)
+        write_weights(self.module, stem, state_of)
         self.vocabulary.save(stem)
         write_words(self.concepts, stem.with_suffix(".concepts"))
         return _Config(

@@ -18,7 +18,6 @@ from eventcap.datasets.frames import Features, Seconds
 from eventcap.datasets.speech.features import without_speech
 from eventcap.datasets.speech.phrases import Speech
 from eventcap.models.decoding.beam import describe
-from eventcap.models.decoding.consensus import describe_by_consensus
 from eventcap.models.decoding.sequences import Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.hub import LOCAL_AND_SAFE, explained, find_pretrained, load_weights, quiet
@@ -26,6 +25,7 @@ from eventcap.models.language.network import Encoded, FrameProjection, LanguageN
 from eventcap.models.language.rows import Row, Rows, event_frames, event_prompt
 from eventcap.models.language.settings import LanguageSettings
 from eventcap.models.language.tokenizer import Subwords
+from eventcap.training.task import StateOf
 
 _PRETRAINED = "pretrained."  # begins the stored names of the transformers model's weights
 _SEQUENCES = 64  # the most sequences that are decoded at a time, which bounds the size of the KV cache
@@ -73,11 +73,7 @@ class LanguageCaptioner:
                 self.network, self.tokenizer, self.settings.max_tokens, self.network.encode(stacked)
             )
             requests = [Request(row, 0, (0, 0)) for row in range(len(chosen))]
-            if settings.samples:
-                captions = describe_by_consensus(decoder, requests, settings.samples, settings)
-            else:
-                captions = describe(decoder, requests, settings)
-            found |= dict(zip(chosen, captions, strict=True))
+            found |= dict(zip(chosen, describe(decoder, requests, settings), strict=True))
         return [found[number] for number in range(len(rows))]
 
     @classmethod
@@ -104,12 +100,12 @@ class LanguageCaptioner:
             model = _build(config, settings, folder)
         return cls(Path(source).name, LanguageNetwork(model, ()), tokenizer, settings)
 
-    def write(self, stem: Path) -> CaptionerConfig:
+    def write(self, stem: Path, state_of: StateOf) -> CaptionerConfig:
         # Tied weights are stored once, and transformers ties them again on loading.
         names = dict(self.network.named_parameters(remove_duplicate=False)).keys()
         tied = names - dict(self.network.named_parameters()).keys()
         weights = {
-            name: w.cpu().contiguous() for name, w in self.network.state_dict().items() if name not in tied
+            name: w.cpu().contiguous() for name, w in state_of(self.network).items() if name not in tied
         }
         write_tensors(Path(f"{stem}.safetensors"), weights)
         self.tokenizer.save(stem)

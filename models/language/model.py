@@ -19,6 +19,7 @@ from eventcap.models.files import ModelConfig, TrainingSet, count_parameters
 from eventcap.models.language.captioner import CaptionerConfig, LanguageCaptioner
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
 from eventcap.models.uedvc.model import UedvcModel
+from eventcap.training.task import StateOf
 
 _STEM = "language"
 
@@ -130,13 +131,13 @@ class LanguageModel(TrainedModel):
             "detector": self.detector.describe() if self.detector else None,
         }
 
-    def save(self, folder: Path) -> ModelConfig:
+    def save(self, folder: Path, state_of: StateOf) -> ModelConfig:
         return LanguageConfig(
             method=self.method,
             preset=self.preset,
             feature_spaces=list(self.spaces),
-            captioner=self.captioner.write(folder / _STEM),
-            detector=self.detector.save(folder).model_dump(mode="json") if self.detector else None,
+            captioner=self.captioner.write(folder / _STEM, state_of),
+            detector=self.detector.save(folder, state_of).model_dump(mode="json") if self.detector else None,
         )
 
     @classmethod

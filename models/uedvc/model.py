@@ -21,6 +21,7 @@ from eventcap.models.protocol import Ability, TrainedModel, VideoInput
 from eventcap.models.uedvc.network import UEDVC, Network, Role, input_widths
 from eventcap.models.uedvc.predict import detect_and_describe
 from eventcap.models.uedvc.settings import ModelSettings
+from eventcap.training.task import StateOf
 
 
 class _NetworkConfig(Settings):
@@ -92,8 +93,8 @@ class UedvcModel(TrainedModel):
         networks = {role: _describe(network) for role, network in self.networks.items()}
         return {"preset": self.preset, "training_duration": self.training_duration, "networks": networks}
 
-    def save(self, folder: Path) -> ModelConfig:
-        networks = {role: _write(network, folder / role) for role, network in self.networks.items()}
+    def save(self, folder: Path, state_of: StateOf) -> ModelConfig:
+        networks = {role: _write(network, folder / role, state_of) for role, network in self.networks.items()}
         return UedvcConfig(
             method=self.method,
             preset=self.preset,
@@ -126,14 +127,12 @@ def _describe(network: Network) -> dict[str, Any]:
     }
 
 
-def _write(network: Network, stem: Path) -> _NetworkConfig:
-    write_weights(network.module, stem)
+def _write(network: Network, stem: Path, state_of: StateOf) -> _NetworkConfig:
+    write_weights(network.module, stem, state_of)
     network.vocabulary.save(stem)
-    return _NetworkConfig(
-        feature_spaces=list(network.feature_spaces),
-        settings=network.module.settings,
-        concepts=network.concepts.write(stem.with_suffix(".concepts")) if network.concepts else None,
-    )
+    concepts = network.concepts.write(stem.with_suffix(".concepts"), state_of) if network.concepts else None
+    spaces = list(network.feature_spaces)
+    return _NetworkConfig(feature_spaces=spaces, settings=network.module.settings, concepts=concepts)
 
 
 def _read(stored: _NetworkConfig, stem: Path, device: torch.device | str) -> Network:

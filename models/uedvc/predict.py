@@ -13,7 +13,6 @@ from eventcap.datasets.frames import to_frames, to_seconds, to_span
 from eventcap.datasets.sampling.examples import Timeline
 from eventcap.datasets.text import END, MASK, START, Tokenizer
 from eventcap.models.decoding.beam import describe
-from eventcap.models.decoding.consensus import describe_by_consensus
 from eventcap.models.decoding.sequences import Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.protocol import VideoInput
@@ -122,14 +121,12 @@ def _describe(
     clips: list[bool],
     settings: DecodingSettings,
 ) -> list[Description]:
-    """Describe by consensus if the settings ask for it, or the model's do for clips. Otherwise, search."""
-    samples = settings.samples or (0 if settings.beam_size else network.module.settings.clip_samples)
-    sampled = [request for request in requests if samples and (settings.samples or clips[request.row])]
-    found: dict[Request, Description] = {}
-    decoder = UedvcDecoder(reader, network.vocabulary)
-    if sampled:
-        agreed = describe_by_consensus(decoder, sampled, samples, settings)
-        found |= dict(zip(sampled, agreed, strict=True))
+    """Describe as the settings ask. If they choose no decoding, clips get the model's own consensus."""
+    samples = 0 if settings.samples or settings.beam_size else network.module.settings.clip_samples
+    decoder, found = UedvcDecoder(reader, network.vocabulary), {}
+    if samples and (sampled := [request for request in requests if clips[request.row]]):
+        agreed = describe(decoder, sampled, settings.model_copy(update={"samples": samples}))
+        found = dict(zip(sampled, agreed, strict=True))
     searched = [request for request in requests if request not in found]
     found |= dict(zip(searched, describe(decoder, searched, settings), strict=True))
     return [found[request] for request in requests]

@@ -131,9 +131,9 @@ class Uneven(Task):
     def validation_batches(self, world, size):
         return iter([self.batch(99, range(n, n + 2)) for n in (0, 2, 4)] if world.leads else [])
 
-    def save_model(self, folder):
+    def save_model(self, folder, state_of):
         folder.mkdir(exist_ok=True)
-        save_file(self.module.state_dict(), folder / "uneven.safetensors")
+        save_file(state_of(self.module), folder / "uneven.safetensors")
 
 
 def fit_uneven(out, task=None, seed=0, **loop):

@@ -17,7 +17,7 @@ from eventcap.datasets.frames import to_seconds
 from eventcap.datasets.sampling.event_statistics import usual_overlap, window_duration
 from eventcap.datasets.sampling.examples import Timeline, _random_window
 from eventcap.inference.predictor import Predictor
-from eventcap.launch.training import open_data
+from eventcap.launch.resolve import open_data
 from eventcap.models.decoding.spans import THRESHOLDS, choose_events, tiou
 from eventcap.models.protocol import VideoInput
 from eventcap.models.uedvc.boundary_cues import SelfSimilarity

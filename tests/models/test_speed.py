@@ -16,8 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import eventcap
 from eventcap.core.tensors import Bundle
-from eventcap.launch.starting_model import starting_model
-from eventcap.launch.training import open_data
+from eventcap.launch.resolve import open_data
+from eventcap.models.start import starting_model
 from eventcap.models.uedvc.lanes import AttentionMask, CacheIndex, Packing, plan_attention
 from eventcap.models.uedvc.losses import row_losses, useful_operations
 from eventcap.models.uedvc.planner import Planner

@@ -14,7 +14,7 @@ import eventcap
 from eventcap import EventcapError
 from eventcap.core.distributed.world import World
 from eventcap.datasets.text import concept_shares
-from eventcap.launch.training import open_data
+from eventcap.launch.resolve import open_data
 from eventcap.models.concept_tagger import ConceptNetwork, ConceptNetworkSettings
 from eventcap.models.folder import load_model, save_model
 from eventcap.pretrain.concept_task import ConceptTagging

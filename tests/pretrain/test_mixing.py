@@ -13,9 +13,9 @@ import eventcap
 from eventcap import EventcapError
 from eventcap.core.types import Event, FeatureSpace, Video
 from eventcap.datasets.sampling.stitching import choose_clips, stitch
-from eventcap.launch.starting_model import starting_model
-from eventcap.launch.training import open_data
-from eventcap.models.folder import load_model, load_start
+from eventcap.launch.resolve import open_data
+from eventcap.models.folder import load_model
+from eventcap.models.start import load_start, starting_model
 from eventcap.pretrain.task import Pretraining
 
 ANIMALS = ["ant", "bee", "cat", "dog", "elk", "fox"]

@@ -19,8 +19,8 @@ from eventcap.core.errors import EventcapError, RunStopped
 from eventcap.core.types import Prediction
 from eventcap.inference.serving import ServedModel, Video
 from eventcap.launch.cli import main
+from eventcap.launch.resolve import open_data
 from eventcap.launch.stages import STAGES
-from eventcap.launch.training import open_data
 from eventcap.models.decoding.sequences import Description
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import load_model
@@ -144,7 +144,7 @@ def test_narration_pretraining_cannot_copy_its_target(t5, tmp_path):
         speech=write_json(tmp_path / "s.json", {"a": phrases}), out=tmp_path / "shards"
     )
     config = with_t5(t5, narrated, val=narrated, language__max_tokens=48)
-    _, task = STAGES["pretrain"].make_task(config, open_data(config), tmp_path / "run")
+    task = STAGES["pretrain"].factory(config).make_task(open_data(config))
     decode = LanguageCaptioner.pretrained(str(t5), LanguageSettings()).tokenizer.decode
     batches = [task.batch(0, range(8)), *task.validation_batches(join_world(), 8)]
     for rows in (batch.inputs.inputs["captioner"] for batch in batches):

@@ -8,9 +8,9 @@ from speech_cases import CAPTIONS, story_shards, with_t5
 
 import eventcap
 from eventcap.launch.config import with_settings
+from eventcap.launch.resolve import open_data
 from eventcap.launch.schedule import fitted_settings
 from eventcap.launch.stages import STAGES
-from eventcap.launch.training import open_data
 
 
 @pytest.mark.parametrize("task", ["both", "captioning"])
@@ -42,7 +42,7 @@ def test_the_limit_on_tokens_and_both_learning_rates_follow_the_data(t5, tmp_pat
         )
         changes = fitted_settings(config, {"pretrain": both.train, "finetune": data.train})
         config = with_settings(config, changes, "The test")
-        tasks = [STAGES[stage].make_task(config, data, tmp_path)[1] for stage in ("pretrain", "finetune")]
+        tasks = [STAGES[stage].factory(config).make_task(data) for stage in ("pretrain", "finetune")]
         return config, [task.parameter_groups()[1].learning_rate for task in tasks]
 
     config, rates = fit()
