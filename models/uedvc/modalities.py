@@ -29,14 +29,10 @@ class FeatureInput(Standardizing):
     """The input projections of one feature space, and MVFR's head for it."""
 
     def __init__(self, feature_width: int, settings: ModelSettings) -> None:
-        super().__init__(feature_width)
+        super().__init__(feature_width, applies=settings.standardize_features)
         self.projection = nn.Linear(feature_width, settings.width)
         self.for_scorer = nn.Linear(feature_width, settings.scorer_content) if settings.span_scorer else None
         self.regression_bias = nn.Parameter(torch.zeros(feature_width))
-        self._standardizes = settings.standardize_features
-
-    def standardize(self, features: Tensor) -> Tensor:
-        return super().standardize(features) if self._standardizes else features
 
     def regress(self, states: Tensor) -> Tensor:
         """p(v_m) of Eq. 3. The head is the input projection, transposed."""

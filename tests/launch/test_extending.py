@@ -59,6 +59,12 @@ def test_a_loss_is_told_whose_states_it_has(tmp_path, stage, preset):
     assert set(captioned) == ({True} if preset == "tiny" else {True, False})
 
 
+def test_the_example_s_loss_works_for_ecsl(toy, tmp_path):
+    config = tiny(toy / "train", weakly__steps=1, weakly__batch_size=4)
+    run = eventcap.run_weakly(config, tmp_path, losses=[Loss("ours", contrastive)]).parent
+    assert records(run)[0]["loss_ours"] > 0
+
+
 def test_a_missing_output_is_named(toy, tmp_path):
     config = tiny(toy / "train", 1, finetune__task="detection")
     with pytest.raises(

@@ -340,13 +340,13 @@ def test_hundreds_of_sentences_are_dealt_into_rows_and_all_aligned(tmp_path):
     rows = task.batch(0, range(19)).inputs
     assert sorted(rows.keys.tolist()) == list(range(600)) and rows.sentences.rows.bincount().max() == 32
     assert [[b.captions for b in task.validation_batches(ALONE, size)] for size in (2, 19)] == [[600]] * 2
-    task.save_model(tmp_path / "model")
+    task.save_model(tmp_path / "model", torch.nn.Module.state_dict)
     assert [event.sentence for event in eventcap.align(tmp_path / "model", shards)["v"]] == sentences
 
 
 def test_a_model_that_never_saw_a_duration_takes_videos_whole(tmp_path, capsys):
     shards = make_shards(tmp_path, {name: {"sentences": ["a dog runs", "a man sits"]} for name in "ab"})
-    task_for(weak(shards, fewest_captions=1)).save_model(tmp_path / "model")
+    task_for(weak(shards, fewest_captions=1)).save_model(tmp_path / "model", torch.nn.Module.state_dict)
     eventcap.align(tmp_path / "model", shards)
     assert "times are shares of the length" in capsys.readouterr().err
     features = Shards([shards]).features(0)
