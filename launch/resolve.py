@@ -81,7 +81,7 @@ def resolve(
     # 1. The stored run fills in what the user has not chosen.
     earlier = stored_run(out)
     config = config.resumed_in(out, earlier, overwrite)
-    stages = RECIPE if command == "train" else (command,)
+    stages: tuple[str, ...] = RECIPE if command == "train" else (command,)
     if command == "pretrain" and not (config.pretrain.steps or config.pretrain.epochs):
         raise EventcapError("pretrain.steps is 0, with which `train` skips the stage. Pass --steps N.")
 
@@ -98,7 +98,7 @@ def resolve(
         # 3. The precision follows the machine.
         news: list[str] = []
         if command == "train" and not (config.train_concepts or sweep):
-            stages = stages[1:]
+            stages = ("pretrain", "finetune")
         chosen |= precisions(config, stages, world or join_world(), earlier, network, remote, news.append)
 
         # 4. The schedule follows the data. ASHA stops trials at their validations, so it keeps them all.
