@@ -129,8 +129,8 @@ def make_validator(val: Shards | None, goal: Goal, settings: FinetuneSettings) -
     if validator.picks_by_constant:
         refuse(
             "constant-score",
-            f"--best-by {validator.best_by} is the same at every step when the spans are given, so the last "
-            "model is kept.",
+            f"--best-by {validator.best_by} is the same at every step when the spans are given, so only "
+            "the loss picks the model.",
             "Choose a caption score such as cider.",
         )
     if goal == "both" and not validator.scores_captions:

@@ -15,7 +15,7 @@ from eventcap.core.outputs import check_folder
 from eventcap.core.store.client import default_store_of
 from eventcap.core.types import AnyPath
 from eventcap.launch.config import Config
-from eventcap.launch.resolve import Setup, open_data, resolve  # noqa: F401
+from eventcap.launch.resolve import Setup, resolve
 from eventcap.launch.schedule import announce
 from eventcap.launch.stages import STAGES
 from eventcap.models.folder import find_model

@@ -5,6 +5,7 @@ from collections import Counter
 
 import mlflow
 import pytest
+import torch
 import yaml
 from helpers import make_shards, msrvtt, random_features, records, tiny
 
@@ -180,7 +181,7 @@ def test_generative_pretraining_keeps_lambda_and_leads_to_a_gentle_finetuning(to
     )
     assert all(batch.targets.get("detection", 1) for batch in batches)  # stitched clips have events too
 
-    task.save_model(tmp_path / "model")
+    task.save_model(tmp_path / "model", torch.nn.Module.state_dict)
     for train, gentle in ((toy / "train", True), (toy / "val", False)):  # the latter is new to the model
         config = eventcap.load_config(train=train, init=tmp_path / "model")
         config = config.model_copy(update={"preset": "small"})

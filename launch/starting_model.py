@@ -1,3 +1,0 @@
-"""Moved. This module goes once nothing imports it."""
-
-from eventcap.models.start import starting_model  # noqa: F401
