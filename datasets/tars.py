@@ -25,7 +25,6 @@ from eventcap.core.locations import Location
 from eventcap.core.types import AnyPath
 from eventcap.datasets.annotations.names import SUBTITLE_SUFFIXES, split_language
 from eventcap.datasets.shards.read import open_folder
-from eventcap.datasets.tar_text import Text as Text
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _TEXT_SUFFIXES = (".json", ".txt", *SUBTITLE_SUFFIXES)

@@ -114,10 +114,6 @@ class Shards:
         return len(self) - self._count("videos_with_speech") - self._count("videos_silent")
 
     @property
-    def has_transcripts(self) -> bool:
-        return not self.untranscribed
-
-    @property
     def is_narrated(self) -> bool:
         """Whether most of the videos that have events took them from their speech."""
         narrated = self._count("videos_narrated")

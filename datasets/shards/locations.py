@@ -1,1 +1,0 @@
-from eventcap.datasets.shards.read import open_folder as open_folder
