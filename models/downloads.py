@@ -8,7 +8,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils.tqdm import tqdm
 
 from eventcap.core.console import progress_bar, say
 from eventcap.core.errors import EventcapError

@@ -107,7 +107,7 @@ class OwnTask(Task[_Samples]):
 def _as_model(network: Network, train: Mixture, max_frames: int) -> PluginModel:
     """Wrap the network as a model, and check before any training that its folder will load."""
     name = type(network).__name__
-    if (method := getattr(network, "method", None)) in (None, *METHODS):
+    if (method := getattr(network, "method", "")) in ("", *METHODS):
         raise EventcapError(
             f"Set {name}.method to the name of its entry point, which cannot be {name_some(METHODS, 10)}."
         )

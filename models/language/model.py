@@ -67,7 +67,7 @@ class LanguageModel(TrainedModel):
     def standardizer(self, space: FeatureSpace) -> Standardizing | None:
         if (number := self.captioner.projection_for(space)) is not None:
             return self.captioner.network.projections[number]  # type: ignore[return-value]
-        return self.detector and self.detector.standardizer(space)
+        return self.detector.standardizer(space) if self.detector else None
 
     def predict(
         self, videos: Sequence[VideoInput], settings: DecodingSettings, space: FeatureSpace
