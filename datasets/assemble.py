@@ -89,7 +89,7 @@ class Assembler:
                 return True
             # A record with a duration and no events may be a correction that deleted them all.
             has_labels = video.events or (raw.duration and not raw.unannotated)
-            # A draft never counts against stored labels, and neither do subtitles against narration.
+            # A model's drafts for a stored video are no change, nor are subtitles for a narrated one.
             is_outranked = raw.model_labelled or (raw.unannotated and first.narrated)
             if has_labels and not is_outranked and Counter(video.events) not in labels:
                 return True
@@ -138,7 +138,7 @@ class Assembler:
             self._references(name, repairs := Counter[str]())
             if repairs["videos_with_speech"]:
                 found["copied" if repairs["videos_captions_spoken"] else "described"].append(name)
-            # Blank frames are made to fit the duration, so only real features can be out of step with it.
+            # A guessed duration matters only with features, since labels could then land on the wrong rows.
             is_guessed = repairs["durations_from_events"] or repairs["durations_from_speech"]
             if is_guessed and self._reader_of(name):
                 found["guessed"].append(name)

@@ -103,7 +103,7 @@ def prepare(
         if not (ids := list(collected.last_piece)):
             raise EventcapError(f"{name_some(collected.sources)} lists no videos.")
 
-        # Videos that the shards have already take part in the matching, so no other gets their features.
+        # Under --append, stored videos' ids are matched too, or a similar new id could get their features.
         reader = files.enter_context(FeatureReader(paths, ids)) if paths else None
         videos = Assembler(collected, reader, transcripts, feature_space, needs_speech=bool(spoken))
         if earlier:

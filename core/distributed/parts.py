@@ -120,7 +120,7 @@ class Work:
         if not (changed := name_some(name for name in differing if name not in ("format_version", _HINTS))):
             return
         lone = earlier["parts"] == plan["parts"] == 1 and not keep_partial_work
-        # Parts that hold no work lose nothing if the same job is split in another way.
+        # If only the number of parts has changed, a finished but empty part does not block the new split.
         has_results = _holds_work(self._root) if changed == "parts" else _has_results(self._root)
         running, has_results = _is_running(self._root), has_results and not _repeats(self._out, self._root)
         if running and lone:

@@ -78,7 +78,8 @@ class Located:
         sources = self.events.sources
         if not layout.length and not (self.nested and "start" in sources and "end" not in sources):
             sources.pop("length", None)
-        if "times" in sources and not layout.times:  # a `time` that is never a pair is a start
+        if "times" in sources and not layout.times:
+            # A column that holds single times, and no [start, end], is read as the start.
             times = [split_span(each) for each in self.events.column("times") if is_filled(each)]
             if times and not any(isinstance(each, LISTS) for each in times):
                 sources["start"] = sources.pop("times")

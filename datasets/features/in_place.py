@@ -20,7 +20,7 @@ _NUMBER = struct.Struct("<Q")
 
 
 class _HeldBack(io.RawIOBase):
-    """A file whose first `old_size` bytes seem to change, and whose changed pages are in `pages` instead."""
+    """A copy-on-write view: writes below `old_size` go to `pages` in memory, and later ones to the file."""
 
     def __init__(self, file: BinaryIO, old_size: int) -> None:
         self.pages: dict[int, bytearray] = {}

@@ -21,7 +21,9 @@ from eventcap.datasets.frames import Features, resample
 from eventcap.datasets.identity import file_at
 from eventcap.datasets.ids import loose_id, match_ids, refuse_other_folders
 
-_MOST_TYPED = 5  # more paths come from a shell pattern, whose other files may belong to another split
+# Up to this many paths count as typed by hand, so each must hold a video. More probably come from a shell
+# pattern, which may match other splits too.
+_MOST_TYPED = 5
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -109,8 +111,9 @@ def ids_in(paths: Sequence[Path]) -> list[str]:
 
 
 def _as_sets(sources: list[FeatureStream], video_ids: list[str], typed: Sequence[Path]) -> list[_Set]:
-    """A source goes into the first set that has none of its videos, and was extracted in the same way.
+    """Group the sources by extractor. The groups' features are then joined along the width.
 
+    A source joins the first group that was extracted in the same way and has none of its videos.
     Each source must hold some video, and so must each file among the paths that the user has `typed`.
     """
     sets: list[_Set] = []

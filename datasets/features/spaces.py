@@ -11,7 +11,7 @@ from eventcap.core.types import Extraction, FeatureSpace
 from eventcap.datasets.frames import Features
 from eventcap.datasets.speech.features import with_speech
 
-# Against the statistics of just three clips of MSR-VTT, its other clips lie within 3 standard deviations.
+# Features this many standard deviations from the training mean are refused. MSR-VTT's own stay within 3.
 _FAR = 10
 _ROWS_COMPARED = 64
 

@@ -267,7 +267,7 @@ class Shards:
                 folder.check_digest(file, hashlib.file_digest(lines, "sha256").hexdigest())  # type: ignore[call-overload]
         if manifest.table:
             entries = _map_table(folder, manifest.table, manifest.videos)
-        else:  # the table only saves time, since the index holds the same facts
+        else:  # migrated shards may have no table, so make one from the index
             try:
                 entries = Entries.of(_entries_in_index(folder, manifest.indexes[0]))
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):

@@ -192,7 +192,7 @@ def _read_table(file: Path) -> dict[str, list[StoredPhrase]]:
     with naming(file):
         if videos and (not events or not all(event.captions and event.end < math.inf for event in events)):
             raise EventcapError(f"each row should have a start, an end and a text. {_LAYOUTS}")
-        # Whisper's tables count milliseconds without saying so. Nobody takes ten seconds to say a letter.
+        # Whisper's TSV has milliseconds, and no unit. Assume them if a letter would take over 10 seconds.
         is_whole = all(time.is_integer() for event in events for time in (event.start, event.end))
         letters = sum(len(event.captions[0]) for event in events)
         unit = 1000 if is_whole and sum(event.end - event.start for event in events) > 10 * letters else 1
