@@ -189,7 +189,7 @@ _STEPS: dict[Format, list[Callable[[Content], Content]]] = {
     "run": [_unchanged, _complete_run],
     "checkpoint": [_mark_score_outdated, _unchanged],
     "model": [_unchanged, _complete_model],
-    "captions": [_unchanged, _locate_videos],
+    "captions": [_unchanged, _locate_videos, _unchanged],
     "parts": [_compare_only_stored_settings],
     "sweep": [],
     "trial": [],

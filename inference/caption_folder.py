@@ -1,12 +1,13 @@
 """The folder that `caption` writes, which collects the videos of any number of runs.
 
 Each video is saved in .pending/ as soon as it is captioned, so that a killed run loses nothing. `publish`
-moves the pending videos into captions.json, the subtitles, the chapters and the report.
+moves the pending videos into captions.json, the subtitles, the chapters and the report. It also takes in
+people's corrections, which stand in place of a video's drafts from then on.
 """
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from itertools import product
 from pathlib import Path
@@ -15,8 +16,8 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
-from eventcap.core.console import say
-from eventcap.core.errors import EventcapError
+from eventcap.core.console import say, warn
+from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.files import json_bytes, read_json
 from eventcap.core.migrations import current_version, migrated
 from eventcap.core.outputs import (
@@ -32,17 +33,18 @@ from eventcap.core.outputs import (
 )
 from eventcap.core.refusals import accepting
 from eventcap.core.settings import Settings
-from eventcap.core.types import Event, Prediction, Predictions
+from eventcap.core.types import AnyPath, Event, Prediction, Predictions
 from eventcap.datasets.annotations.predictions import is_own_predictions, read_predictions, write_predictions
 from eventcap.datasets.identity import Identity, file_at, fingerprint, refuse_namesakes
+from eventcap.inference.corrections import Captioned, Correction, CorrectionsFile, same_length
 from eventcap.inference.html_report import Section, is_own_report, render_report
 from eventcap.inference.subtitles import list_chapters, to_chapter_list, to_chapter_vtt, to_srt, to_vtt
 from eventcap.video.io import SampledVideo, encode_mp4, plays_in_browsers
 
 CAPTIONS_FILE = "captions.json"
 REPORT_FILE = "report.html"
+RECORDS_FILE = ".report.json"
 
-_RECORDS_FILE = ".report.json"
 _PENDING = ".pending"
 _PREVIEWS = ".previews"  # hidden, so that previews are never taken for videos to caption
 _PREVIEW_FRAME_RATE = 12
@@ -54,6 +56,7 @@ _TEXT_FILES = {
 }
 # A file without a checksum is unedited if it holds what these give for the folder's earlier captions.
 _UNRECORDED_TEXT_FILES = _TEXT_FILES | {"chapters/{}.txt": list_chapters}
+TRANSCRIPT_FILE = "{}.transcript.vtt"
 _LONGEST_NAME = 250  # bytes, of the 255 that a file's name may have with its extension
 
 
@@ -65,24 +68,52 @@ class _Record(Settings):
     references: list[list[Event]] = []  # noqa: RUF012 - pydantic copies a default
     address: str | None = None  # the video's URL for the player, relative to the report
     key: str | None = None  # a digest of the video, the model and the settings that gave these events
-    events: list[Prediction] = []  # noqa: RUF012
+    events: list[Prediction] = []  # noqa: RUF012 - the model's drafts
     source: Identity | None = None
+    correction: Correction | None = None
+
+    @property
+    def captions(self) -> list[Prediction]:
+        return self.correction.events if self.correction else self.events
 
 
 class _Records(Settings):
     format_version: int = current_version("captions")
-    videos: dict[str, _Record]
+    project: str | None = None  # the name under which browsers store the report's corrections
+    videos: dict[str, _Record] = {}  # noqa: RUF012
 
 
 class CaptionFolder:
-    def __init__(self, path: Path, video_ids: Iterable[str], inputs: list[Path], overwrite: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        video_ids: Iterable[str],
+        inputs: list[Path],
+        overwrite: bool,
+        corrections: AnyPath | None = None,
+    ) -> None:
         """Check, before any work, that captioning these videos would replace only earlier captions."""
         self.path, self._video_ids = path, list(video_ids)
         self._inputs, self._overwrite = inputs, overwrite
+        self._corrections = None if corrections is None else CorrectionsFile(Path(corrections))
         check_folder(path)
         with FileLock(path / ".lock") if (path / ".lock").exists() else nullcontext():
             self._check()
-            self._published = _read_records(path / _RECORDS_FILE)
+            self._published = read_records(path / RECORDS_FILE)
+            self._has_edits = bool(self._read_captions(self._published)[1])
+        if self._corrections:
+            self._corrections.require_any(known := {*self._published, *self._video_ids}, path)
+            if unknown := [name for name in self._corrections.videos if name not in known]:
+                warn(f"{corrections} also has {name_some(unknown)}, but {path} has no such video.")
+
+    def take_corrections(self) -> None:
+        """Publish people's work on the videos that the folder holds already. This needs no model."""
+        if self._published and (self._corrections or self._has_edits):
+            self._publish({}, None)
+
+    def corrected(self) -> Predictions:
+        """The events of the videos that people have worked on."""
+        return {name: record.captions for name, record in self._published.items() if record.correction}
 
     def refuse_namesakes(
         self, places: Mapping[str, str], fingerprint_of: Callable[[str], str | None]
@@ -103,97 +134,156 @@ class CaptionFolder:
         return record.source if record else None
 
     def find(self, video_id: str, key: str, source: Identity) -> tuple[float, list[Prediction]] | None:
-        """The video's duration and events, if an earlier run added it with the same key and content."""
-        for record in (self._pending(video_id), self._published.get(video_id)):
-            if (
-                record
-                and record.key == key
-                and (record.source or Identity()).checksum in (None, source.checksum)
-            ):
-                return record.duration, record.events
+        """The video's duration and drafts, if it need not be captioned again."""
+        record = self._find(video_id, key, source)
+        return (record.duration, record.events) if record else None
+
+    def _find(self, video_id: str, key: str, source: Identity) -> _Record | None:
+        """An earlier run's record of the same content, if it has the same key or a person's correction."""
+        for record in filter(None, (self._pending(video_id), self._published.get(video_id))):
+            known = record.source or Identity()
+            is_corrected = record.correction and known.fingerprint == source.fingerprint
+            if (record.key == key or is_corrected) and known.checksum in (None, source.checksum):
+                return record
         return None
 
-    def add(self, section: Section, file: Path | None, model: str, key: str, source: Identity) -> None:
+    def add(
+        self,
+        section: Section,
+        file: Path | None,
+        model: str,
+        key: str,
+        source: Identity,
+        speech: Sequence[Prediction] = (),
+    ) -> None:
         """Save one video until the next `publish`. `file` is None for a video that came as features."""
-        is_new = not self.find(section.id, key, source)
+        earlier = self._find(section.id, key, source)
+        if earlier and earlier.key != key:  # a corrected video keeps the drafts that it had
+            model, key = earlier.model, earlier.key or ""
+        if speech:
+            transcript = self.path / TRANSCRIPT_FILE.format(file_stem(section.id))
+            publish_or_keep(transcript, to_vtt(speech).encode(), overwrite=self._overwrite)
         record = _Record(
             model=model,
             duration=section.duration,
             references=[list(events) for events in section.references],
-            address=self._address(section.id, file, is_new) if file else None,
+            address=self._address(section.id, file, not earlier) if file else None,
             key=key,
             events=list(section.events),
             source=source,
         )
         if record != self._pending(section.id):
-            _write_records(self._pending_file(section.id), {section.id: record})
+            _write_records(self._pending_file(section.id), _Records(videos={section.id: record}))
 
     def publish(self, external_data: dict[str, Any]) -> Predictions:
         """Write this run's pending videos, and keep all others. Returns all the folder's events."""
+        return self._publish({name: self._pending_file(name) for name in self._video_ids}, external_data)
+
+    def _publish(self, pending: dict[str, Path], external_data: dict[str, Any] | None) -> Predictions:
         self.path.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path / ".lock"):  # several runs may write to one folder side by side
-            pending = {name: self._pending_file(name) for name in self._video_ids}
-            new = {name: record for file in pending.values() for name, record in _read_records(file).items()}
+            new = {name: record for file in pending.values() for name, record in read_records(file).items()}
             self._check()
-            records, captions = _read_records(self.path / _RECORDS_FILE), self.path / CAPTIONS_FILE
-            with accepting("unfinished-parts"):  # other runs' parts add to these same captions
-                earlier = self._earlier_captions(records)
-            predictions = earlier | {name: record.events for name, record in new.items()}
-            records |= new
-            sections = [_section(name, events, records.get(name)) for name, events in predictions.items()]
+            stored, captions = _read_all(self.path / RECORDS_FILE), self.path / CAPTIONS_FILE
+            listed, edits = self._read_captions(stored.videos)
+            records = _with_corrections(stored.videos, edits)
+            records |= {name: _redrafted(record, records.get(name)) for name, record in new.items()}
+            imported = self._corrections.take(_held(records)) if self._corrections else {}
+            self._published = records = _with_corrections(records, imported)
+            self._keep_what_is_replaced(stored.videos, records)
 
-            for name, pattern in product(new, _TEXT_FILES):
+            corrected = self.corrected()
+            predictions = listed | {name: record.events for name, record in new.items()} | corrected
+            for name, pattern in product(new | edits | imported, _TEXT_FILES):
+                earlier = stored.videos[name].captions if name in stored.videos else []
                 publish_or_keep(
-                    self.path / pattern.format(_stem(name)),
+                    self.path / pattern.format(file_stem(name)),
                     _TEXT_FILES[pattern](predictions[name]).encode(),
-                    earlier=_UNRECORDED_TEXT_FILES[pattern](earlier.get(name, [])).encode(),
+                    earlier=_UNRECORDED_TEXT_FILES[pattern](earlier or listed.get(name, [])).encode(),
                     overwrite=self._overwrite,
                 )
             durations = {name: record.duration for name, record in records.items() if name in predictions}
-            write_predictions(predictions, captions, external_data, durations, overwrite=True)
-            _write_records(self.path / _RECORDS_FILE, records)
-            models = ", ".join(dict.fromkeys(record.model for record in records.values()))
-            addresses = {name: record.address for name, record in records.items() if record.address}
-            report = render_report(models, sections, addresses).encode(errors="replace")
-            if not may_replace(page := self.path / REPORT_FILE, is_own_report):
-                say(f"Your version of {page} is kept as {back_up(page)}.")
-            publish(page, report, is_own_report, overwrite=True)
+            marks = {name: name not in corrected for name in predictions} if corrected else None
+            external_data = external_data or _external_data(captions)
+            write_predictions(predictions, captions, external_data, durations, marks, overwrite=True)
+            project = stored.project or self._name_project()
+            _write_records(self.path / RECORDS_FILE, _Records(project=project, videos=records))
+            self._write_report(project, predictions)
             for name in new:
                 delete(pending[name])
+        if taken := edits | imported:
+            say(f"Took in the corrections of {counted(len(taken), 'video')}: {name_some(taken)}.")
         return predictions
 
+    def _write_report(self, project: str, predictions: Predictions) -> None:
+        records = self._published
+        sections = [_section(name, events, records.get(name)) for name, events in predictions.items()]
+        models = ", ".join(dict.fromkeys(record.model for record in records.values()))
+        addresses = {name: record.address for name, record in records.items() if record.address}
+        report = render_report(models, sections, addresses, project).encode(errors="replace")
+        if not may_replace(page := self.path / REPORT_FILE, is_own_report):
+            say(f"Your version of {page} is kept as {back_up(page)}.")
+        publish(page, report, is_own_report, overwrite=True)
+
+    def _name_project(self) -> str:
+        """The name is not random, so that a folder that is deleted and drafted again keeps it."""
+        first = self._published[min(self._published)].source if self._published else None
+        origin = (str(self.path.resolve()), first and first.fingerprint)
+        return hashlib.sha256(ascii(origin).encode()).hexdigest()[:16]
+
     def _check(self) -> None:
-        """Refuse to replace an input, or a captions.json or report that is edited or not ours."""
-        captions = self.path / CAPTIONS_FILE
-        names = [pattern.format(_stem(video_id)) for video_id in self._video_ids for pattern in _TEXT_FILES]
+        """Refuse to replace an input, or a report that is edited or not ours."""
+        names = [
+            pattern.format(file_stem(video_id)) for video_id in self._video_ids for pattern in _TEXT_FILES
+        ]
         refuse_inputs([self.path / name for name in (CAPTIONS_FILE, REPORT_FILE, *names)], self._inputs)
-        check_file(captions, is_own_predictions, overwrite=self._overwrite)
+        is_ours = self._overwrite or (self.path / RECORDS_FILE).exists()  # `_read_captions` judges an edit
+        check_file(self.path / CAPTIONS_FILE, is_own_predictions, overwrite=is_ours)
         check_file(self.path / REPORT_FILE, is_own_report, overwrite=self._overwrite)
-        for video_id in (ids := {*_read_records(self.path / _RECORDS_FILE), *self._video_ids}):
-            if f"chapters/{video_id}" in ids:
-                raise EventcapError(
-                    f"The subtitles of chapters/{video_id} would replace the chapters of {video_id}. "
-                    "Rename one."
-                )
+        for video_id in (ids := {*read_records(self.path / RECORDS_FILE), *self._video_ids}):
+            for other, kind in (f"chapters/{video_id}", "chapters"), (f"{video_id}.transcript", "transcript"):
+                if other in ids:
+                    raise EventcapError(
+                        f"The subtitles of {other} would replace the {kind} of {video_id}. Rename one."
+                    )
         if os.path.lexists(chapters := self.path / "chapters"):
             check_folder(chapters)
 
-    def _earlier_captions(self, records: dict[str, _Record]) -> Predictions:
-        """The folder's captions so far. If a person may have edited captions.json, it is copied first."""
+    def _read_captions(self, records: dict[str, _Record]) -> tuple[Predictions, dict[str, Correction]]:
+        """The events in captions.json, and the corrections that a person has made by editing it."""
         file = self.path / CAPTIONS_FILE
-        drafts = {name: record.events for name, record in records.items() if record.key}
-        if may_replace(file):
-            return read_predictions(file) if is_own_predictions(file) else {}
-        # The file is edited, or has no checksum. In the second case, the records tell whether it is edited.
-        listed: Predictions = {}
-        with suppress(EventcapError):
-            listed = read_predictions(file) if is_own_predictions(file) else {}
-        if not (listed and listed == drafts and may_replace(file, is_own_predictions)):
+        recorded = {name: record for name, record in records.items() if record.key or record.correction}
+        with accepting("unfinished-parts"):  # other runs' parts add to these same captions
+            if may_replace(file) or not records:
+                return read_predictions(file) if is_own_predictions(file) else {}, {}
+            try:
+                edited = CorrectionsFile(file)
+                edited.require_any(records, self.path)
+                return read_predictions(file), edited.edits(_held(recorded))
+            except EventcapError as error:
+                if self._overwrite:
+                    return {name: record.captions for name, record in recorded.items()}, {}
+                raise EventcapError(
+                    f"This command would replace {file}, which it did not write as it is now, and cannot "
+                    f"take as corrections. {error} Or pass --overwrite, which first copies it to a .bak file."
+                ) from None
+
+    def _keep_what_is_replaced(self, before: dict[str, _Record], after: dict[str, _Record]) -> None:
+        """Copy captions.json if it may hold something of a person's that the next one will lack."""
+        file, recorded = self.path / CAPTIONS_FILE, {name: each.captions for name, each in before.items()}
+        replaced = [n for n, each in before.items() if each.correction and recorded[n] != after[n].captions]
+        if dropped := [name for name in replaced if not after[name].correction]:
+            warn(f"The length of {name_some(dropped)} has changed, so the corrections no longer apply.")
+        # A file without a checksum is unedited if it is laid out as ours, and holds the recorded events.
+        with accepting("unfinished-parts"):
+            is_unedited = may_replace(
+                file, lambda _: is_own_predictions(file) and read_predictions(file) == recorded
+            )
+        if file.exists() and (replaced or not is_unedited):
             say(f"{file} may hold your edits, so it is kept as {back_up(file)}.")
-        return listed | drafts if self._overwrite else listed
 
     def _pending(self, video_id: str) -> _Record | None:
-        return _read_records(self._pending_file(video_id)).get(video_id)
+        return read_records(self._pending_file(video_id)).get(video_id)
 
     def _pending_file(self, video_id: str) -> Path:
         return self.path / _PENDING / f"{hashlib.sha256(ascii(video_id).encode()).hexdigest()}.json"
@@ -201,7 +291,7 @@ class CaptionFolder:
     def _address(self, video_id: str, video: Path, is_new: bool) -> str:
         """The URL of the video itself, or of a small copy if browsers cannot play it."""
         if not plays_in_browsers(video):
-            original, video = video, self.path / _PREVIEWS / f"{_stem(video_id)}.mp4"
+            original, video = video, self.path / _PREVIEWS / f"{file_stem(video_id)}.mp4"
             if is_new or not video.exists():
                 write_file(
                     video, encode_mp4(SampledVideo(original, _PREVIEW_FRAME_RATE), _PREVIEW_FRAME_RATE)
@@ -209,23 +299,59 @@ class CaptionFolder:
         return quote(os.fsencode(os.path.relpath(video.resolve(), self.path.resolve())))
 
 
+def correct(path: Path, corrections: AnyPath | None, overwrite: bool) -> Predictions:
+    """Only take in corrections, from a file or from edits to captions.json. Returns the corrected videos."""
+    folder = CaptionFolder(path, [], [], overwrite, corrections)
+    folder.take_corrections()
+    corrected = folder.corrected()
+    say(f"People have worked on {counted(len(corrected), 'video')} in {path}.")
+    return corrected
+
+
 def _section(video_id: str, events: list[Prediction], record: _Record | None) -> Section:
     if record is None:  # captions.json may list videos that the folder has no record of
         return Section(video_id, max((event.end for event in events), default=0) or 1, events, [])
-    return Section(video_id, record.duration, events, record.references)
+    status = record.correction and ("checked" if record.correction.checked else "edited")
+    return Section(video_id, record.duration, events, record.references, status or "draft")
 
 
-def _read_records(file: Path) -> dict[str, _Record]:
-    if not file.exists():
-        return {}
-    return _Records.parse(migrated("captions", read_json(file), file), file).videos
+def _held(records: dict[str, _Record]) -> dict[str, Captioned]:
+    return {name: Captioned(each.duration, each.events, each.correction) for name, each in records.items()}
 
 
-def _write_records(file: Path, records: dict[str, _Record]) -> None:
-    write_file(file, json_bytes(_Records(videos=records).model_dump(mode="json")))
+def _with_corrections(records: dict[str, _Record], corrections: dict[str, Correction]) -> dict[str, _Record]:
+    return records | {
+        name: records[name].model_copy(update={"correction": each}) for name, each in corrections.items()
+    }
 
 
-def _stem(video_id: str) -> str:
+def _redrafted(new: _Record, earlier: _Record | None) -> _Record:
+    """New drafts leave a video's correction in place."""
+    if earlier and same_length(earlier.duration, new.duration):
+        return new.model_copy(update={"correction": earlier.correction})
+    return new
+
+
+def _external_data(captions: Path) -> dict[str, Any] | None:
+    """What captions.json says of the model's training data, if it can be read."""
+    with suppress(EventcapError, LookupError, TypeError):
+        return dict(read_json(captions)["external_data"])
+    return None
+
+
+def read_records(file: Path) -> dict[str, _Record]:
+    return _read_all(file).videos
+
+
+def _read_all(file: Path) -> _Records:
+    return _Records.parse(migrated("captions", read_json(file), file), file) if file.exists() else _Records()
+
+
+def _write_records(file: Path, records: _Records) -> None:
+    write_file(file, json_bytes(records.model_dump(mode="json")))
+
+
+def file_stem(video_id: str) -> str:
     """A safe path for a video's files, without their extension. An id from an HDF5 file may be any text."""
     parts = video_id.replace("../", "%2E%2E/").split("/")
     return "/".join(

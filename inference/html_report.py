@@ -25,15 +25,22 @@ class Section:
     duration: float
     events: Sequence[Prediction]
     references: Sequence[Sequence[Event]]  # the events of each annotation file that lists the video
+    status: str = "draft"  # "edited" or "checked" if the events are a person's
 
 
-def render_report(model: str, sections: Sequence[Section], addresses: Mapping[str, str]) -> str:
-    """Return the page's HTML. `addresses` has the URL of each playable video, relative to the page."""
+def render_report(
+    model: str, sections: Sequence[Section], addresses: Mapping[str, str], project: str = ""
+) -> str:
+    """Return the page's HTML. `addresses` has the URL of each playable video, relative to the page.
+
+    Browsers store corrections by the page's address and the `project`.
+    """
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     return environment.from_string(_source("page.html")).render(
         model=model,
+        project=project,
         videos=[_video(section, addresses.get(section.id)) for section in sections],
         style=_source("page.css"),
         script="\n".join(map(_source, _SCRIPTS)),
@@ -58,6 +65,7 @@ def _video(section: Section, address: str | None) -> dict[str, Any]:
         "id": section.id,
         "duration": section.duration,
         "address": address,
+        "status": section.status,
         "fingerprint": hashlib.sha256(json.dumps(drafts).encode()).hexdigest()[:16],
         "drafts": [
             draft | {"confidence": round(event.confidence, 3)}

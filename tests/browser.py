@@ -47,6 +47,20 @@ class Browser:
     def click(self, selector):
         self._send("POST", f"{self._element(selector)}/click")
 
+    def tap(self, selector, times=1, pointer="mouse"):
+        """Click with the "mouse" or by "touch", in the element's middle, whatever lies on top."""
+        node = f"document.querySelector({json.dumps(selector)})"
+        box = self.value(f"{node}.scrollIntoView({{block: 'nearest'}}), {node}.getBoundingClientRect()")
+        x, y = round(box["x"] + box["width"] / 2), round(box["y"] + box["height"] / 2)
+        clicks = [{"type": kind, "button": 0} for kind in ("pointerDown", "pointerUp")] * times
+        self._point(pointer, [{"type": "pointerMove", "x": x, "y": y, "duration": 0}, *clicks])
+
+    def answer(self, yes):
+        """Answer the page's question, and return it."""
+        question = self._send("GET", "/alert/text")
+        self._send("POST", "/alert/accept" if yes else "/alert/dismiss")
+        return question
+
     def reload(self):
         self._send("POST", "/refresh")
 
@@ -69,14 +83,8 @@ class Browser:
             {"type": "pointerMove", "x": x + round(pixels * part), "y": y} for part in (0, 0.5, 1)
         )
         actions = [first, {"type": "pointerDown", "button": 0}, *rest, {"type": "pointerUp", "button": 0}]
-        source = {
-            "type": "pointer",
-            "id": pointer,
-            "parameters": {"pointerType": pointer},
-            "actions": actions,
-        }
         self._keys(("keyDown", key) for key in holding)
-        self._send("POST", "/actions", actions=[source])
+        self._point(pointer, actions)
         self._keys(("keyUp", key) for key in holding)
 
     def download(self, selector, file):
@@ -97,6 +105,10 @@ class Browser:
 
     def close(self):
         self._send("DELETE", "")
+
+    def _point(self, pointer, actions):
+        source = {"type": "pointer", "id": pointer, "parameters": {"pointerType": pointer}}
+        self._send("POST", "/actions", actions=[source | {"actions": actions}])
 
     def _keys(self, strokes):
         if actions := [{"type": kind, "value": key} for kind, key in strokes]:

@@ -2,6 +2,12 @@
 # The first one that fits a file is used. A field that a layout leaves out is found by its name, under `names`.
 layouts:
   # JSON objects
+  corrected_captions:  # `caption`'s file, once people have corrected some of its videos
+    when: type(results) == 'object' && type(model_labelled) == 'object' && external_data
+    videos: >-
+      [entries(results), entries(durations)[].{_key: _key, duration: _value},
+      entries(model_labelled)[].{_key: _key, model_labelled: _value}][]
+    model_labelled: model_labelled
   challenge:  # the ActivityNet challenge's predictions, which `predict` and `caption` write
     when: contains(['object', 'array'], type(results)) && results.timestamps == null
     videos: "[entries(results), entries(durations)[].{_key: _key, duration: _value}][]"

@@ -28,7 +28,7 @@ def is_own_predictions(path: Path) -> bool:
     return (
         head.startswith(_OPENING)
         and tail.endswith(b"}\n}\n")
-        and sections <= {b"version", b"results", b"external_data", b"durations"}
+        and sections <= {b"version", b"results", b"external_data", b"durations", b"model_labelled"}
         and fields in (set(), {b"sentence", b"timestamp", b"confidence"})
     )
 
@@ -38,17 +38,21 @@ def write_predictions(
     path: AnyPath,
     external_data: dict[str, Any] | None = None,
     durations: Mapping[str, float] | None = None,
+    model_labelled: Mapping[str, bool] | None = None,
     *,
     overwrite: bool = False,
 ) -> None:
     """Write a file that the challenge's own evaluator accepts. (id, events) pairs are streamed.
 
-    With each video's length in `durations`, the file also serves as annotations.
+    With each video's length in `durations`, the file also serves as annotations. All videos count as
+    the model's, unless `model_labelled` says of each whether it is.
     """
     pairs = predictions.items() if isinstance(predictions, dict) else predictions
     closing: dict[str, Any] = {"external_data": external_data or {"used": False, "details": ""}}
     if durations is not None:
         closing["durations"] = dict(durations)
+    if model_labelled is not None:
+        closing["model_labelled"] = dict(model_labelled)
 
     def entry(event: Prediction) -> dict[str, Any]:
         times = [event.start, event.end]

@@ -10,7 +10,10 @@ const toMilliseconds = (seconds) => Math.round(1000 * seconds) / 1000;
 /** An event's key identifies it within its video while its times, its sentence and its position change. */
 const withKeys = (events) => events.map((event, key) => ({ ...event, key }));
 
-/** Each is {id, duration, address, fingerprint, drafts, references}, as html_report.py writes it. */
+/**
+ * Each is {id, duration, address, status, fingerprint, drafts, references}, as html_report.py writes it.
+ * `drafts` are the folder's events, which are a person's unless the status is "draft".
+ */
 const videos = JSON.parse($("#data").textContent);
 for (const video of videos) video.drafts = withKeys(video.drafts);
 
@@ -40,20 +43,31 @@ function element(tag, properties, ...children) {
 /**
  * Gives `parent` one child for each event, in order. Children are reused, and the one with the focus is
  * never moved, so that redrawing does not interrupt typing, dragging or a click that has begun.
+ * An edit makes a new object of an event, so `update` is called only for the events that changed.
  */
 function drawEvents(parent, events, create, update) {
   const nodes = new Map([...parent.children].map((node) => [Number(node.dataset.key), node]));
-  for (const [key, node] of nodes) if (!events.some((event) => event.key === key)) node.remove();
-  events.forEach((event, index) => {
+  const keys = new Set(events.map((event) => event.key));
+  for (const [key, node] of nodes) if (!keys.has(key)) node.remove();
+  let next = parent.firstElementChild;
+  for (const event of events) {
     const node = nodes.get(event.key) ?? create();
-    if (node.contains(document.activeElement)) {
-      while (parent.children[index] !== node) parent.append(parent.children[index]);
-    } else if (parent.children[index] !== node) {
-      parent.insertBefore(node, parent.children[index] ?? null);
+    while (node !== next && node.contains(document.activeElement)) {
+      next = next.nextElementSibling;
+      parent.append(next.previousElementSibling);
     }
+    if (node === next) next = node.nextElementSibling;
+    else parent.insertBefore(node, next);
+    if (node.event === event) continue;
+    node.event = event;
     Object.assign(node.dataset, { key: event.key, start: event.start, end: event.end });
     update(node, event);
-  });
+  }
+}
+
+/** Gives a class to the one child of `parent` that shows the event, and takes it from any other. */
+function markEvent(parent, className, event) {
+  for (const node of parent.children) node.classList.toggle(className, node.event === event);
 }
 
 let messageTimer;

@@ -4,16 +4,26 @@ const sameEvents = (some, others) =>
   some.length === others.length &&
   some.every((event, index) => ["start", "end", "sentence"].every((f) => event[f] === others[index][f]));
 
+/** The events as a download has them. */
+const toDownload = (events, duration) =>
+  events.map(({ start, end, sentence }) => ({
+    start: clamp(start, 0, duration),
+    end: clamp(end, 0, duration),
+    sentence: sentence.trim(),
+  }));
+
 /**
  * A video that the user has edited or checked has a record, {id, duration, fingerprint, events, checked}.
- * The fingerprint is that of the drafts which the user started from.
+ * The fingerprint is that of the folder's events which the user started from.
  */
 class Corrections {
   /** Called with the video after each change, or with nothing when many may have changed. */
   onChange = () => {};
 
-  // Pages on disk may all share one localStorage, so the keys name the page's path. The 1 is their version.
-  #prefix = `eventcap-report 1 ${location.pathname} `;
+  // Pages may share one localStorage, and even one path, so the keys name the path and the project.
+  // The number is the keys' version. Those of version 1 name no project.
+  #prefix = `eventcap-report 2 ${location.pathname} ${document.body.dataset.project} `;
+  #sharedPrefix = `eventcap-report 1 ${location.pathname} `;
   #records = new Map();
   #unsaved = new Set(); // the keys whose last change the browser refused to store
   #readable = true;
@@ -24,9 +34,12 @@ class Corrections {
   constructor() {
     try {
       for (const key of Object.keys(localStorage)) this.#load(key);
+      for (const key of Object.keys(localStorage)) this.#adopt(key);
     } catch {
       this.#readable = false;
     }
+    // A record that has reached the folder would only hide later edits to captions.json.
+    for (const video of videos) if (this.#isInFolder(video)) this.#store(this.#key(video), undefined);
     // Another tab has changed a record. Undoing an older step here would overwrite that change.
     addEventListener("storage", ({ key }) => {
       if (key === null)
@@ -60,19 +73,19 @@ class Corrections {
   }
 
   isChecked(video) {
-    return this.#record(video)?.checked ?? false;
+    return this.#record(video)?.checked ?? video.status === "checked";
   }
 
   isEdited(video) {
     return !sameEvents(this.events(video), video.drafts);
   }
 
-  /** One of draft, corrected, checked and redrafted: the drafts changed after the user worked on them. */
+  /** One of draft, edited, checked and redrafted: the folder's events changed after the user's work. */
   status(video) {
     const record = this.#record(video);
-    if (!record) return "draft";
+    if (!record) return video.status;
     if (record.fingerprint !== video.fingerprint && this.isEdited(video)) return "redrafted";
-    return record.checked ? "checked" : "corrected";
+    return record.checked ? "checked" : "edited";
   }
 
   /** The records of videos that the page no longer has. */
@@ -84,11 +97,12 @@ class Corrections {
   /** Changes fields of a video's record. Successive changes with one `gesture` are undone together. */
   change(video, fields, gesture = null) {
     const before = this.#record(video) ?? this.#newRecord(video);
-    const after = { ...before, ...fields };
+    const fingerprint = this.isEdited(video) ? before.fingerprint : video.fingerprint;
+    const after = { ...before, fingerprint, ...fields };
     after.events = byStart(after.events);
     if (JSON.stringify(after) === JSON.stringify(before)) return;
-    const isDraft = !after.checked && sameEvents(after.events, video.drafts);
-    this.#commit(new Map([[this.#key(video), isDraft ? undefined : after]]), gesture);
+    const isUnchanged = after.checked === (video.status === "checked") && sameEvents(after.events, video.drafts);
+    this.#commit(new Map([[this.#key(video), isUnchanged ? undefined : after]]), gesture);
     this.onChange(video);
   }
 
@@ -114,12 +128,12 @@ class Corrections {
   /** The annotations of these videos or orphans, in ActivityNet's layout. */
   toAnnotations(some) {
     const entries = some.map((video) => {
-      const events = this.events(video);
+      const events = toDownload(this.events(video), video.duration);
       const entry = {
         duration: video.duration,
-        timestamps: events.map(({ start, end }) => [start, end].map((t) => clamp(t, 0, video.duration))),
-        sentences: events.map((event) => event.sentence.trim()),
-        ...(this.#record(video) ? {} : { model_labelled: true }),
+        timestamps: events.map(({ start, end }) => [start, end]),
+        sentences: events.map((event) => event.sentence),
+        ...(this.status(video) === "draft" ? { model_labelled: true } : { checked: this.isChecked(video) }),
       };
       return `${JSON.stringify(video.id)}: ${JSON.stringify(entry)}`;
     });
@@ -142,7 +156,9 @@ class Corrections {
         withKeys(entry.timestamps.map(([start, end], i) => ({ start, end, sentence: entry.sentences[i] }))),
       );
       if (this.#record(video) && !sameEvents(events, this.events(video))) replaced += 1;
-      step.set(this.#key(video), { ...this.#newRecord(video), events, checked: true });
+      // In a file without states, a video that has no edit can only have been checked.
+      const checked = Boolean(entry.checked ?? sameEvents(events, toDownload(video.drafts, video.duration)));
+      step.set(this.#key(video), { ...this.#newRecord(video), events, checked });
     }
     if (step.size) this.#commit(step);
     this.onChange();
@@ -158,8 +174,15 @@ class Corrections {
     return this.#records.get(this.#key(video));
   }
 
-  #newRecord({ id, duration, fingerprint, drafts }) {
-    return { id, duration, fingerprint, events: drafts, checked: false };
+  #newRecord({ id, duration, fingerprint, drafts, status }) {
+    return { id, duration, fingerprint, events: drafts, checked: status === "checked" };
+  }
+
+  #isInFolder(video) {
+    const record = this.#record(video);
+    if (!record || video.status === "draft" || record.checked !== (video.status === "checked")) return false;
+    const events = toDownload(record.events, video.duration).filter((event) => event.sentence);
+    return sameEvents(events, video.drafts);
   }
 
   #commit(step, gesture = null) {
@@ -186,15 +209,32 @@ class Corrections {
   }
 
   #store(key, record) {
+    const isShared = () => localStorage.getItem(this.#sharedPrefix + key.slice(this.#prefix.length));
     if (record) this.#records.set(key, record);
     else this.#records.delete(key);
     try {
       if (record) localStorage.setItem(key, JSON.stringify(record));
+      else if (isShared()) localStorage.setItem(key, "null"); // which hides the shared record here
       else localStorage.removeItem(key);
       this.#unsaved.delete(key);
     } catch {
       this.#unsaved.add(key); // storage is full or forbidden, and the page says so
     }
+  }
+
+  /**
+   * Shows a record of version 1, unless this project has its own. It moves to this project if it was made
+   * from these very drafts. Otherwise it may be another project's, and stays where it is.
+   */
+  #adopt(sharedKey) {
+    if (!sharedKey.startsWith(this.#sharedPrefix)) return;
+    const key = this.#prefix + sharedKey.slice(this.#sharedPrefix.length);
+    if (localStorage.getItem(key)) return;
+    const record = JSON.parse(localStorage.getItem(sharedKey));
+    this.#records.set(key, record);
+    if (!videos.some(({ id, fingerprint }) => id === record.id && fingerprint === record.fingerprint)) return;
+    this.#store(key, record);
+    if (!this.#unsaved.delete(key)) localStorage.removeItem(sharedKey);
   }
 
   #load(key) {

@@ -12,6 +12,7 @@ class Editor {
   #corrections;
   #player;
   #selectedKey;
+  #followedKey; // of the event that the playhead was last in
 
   constructor(corrections, player) {
     this.#corrections = corrections;
@@ -42,6 +43,7 @@ class Editor {
     if (this.#list.contains(document.activeElement)) $("main").focus({ preventScroll: true });
     this.video = video;
     this.#selectedKey = this.events[0]?.key;
+    this.#followedKey = undefined;
     this.#list.replaceChildren();
   }
 
@@ -54,8 +56,8 @@ class Editor {
       sentence.parentNode.dataset.text = event.sentence;
       for (const input of $$("input", row)) input.value = input.defaultValue = formatTime(event[input.name]);
       $(".confidence", row).textContent = (areRanked && event.confidence?.toFixed(2)) || "";
-      row.classList.toggle("selected", event.key === this.#selectedKey);
     });
+    markEvent(this.#list, "selected", this.selected);
     $("#no-events").hidden = this.events.length > 0;
   }
 
@@ -63,6 +65,28 @@ class Editor {
     if (key === this.#selectedKey) return;
     this.#selectedKey = key;
     this.onSelect();
+  }
+
+  /** Selects the event that the playhead enters, and scrolls the list to it, unless the user is typing. */
+  follow(time) {
+    if (document.activeElement.matches("#events :is(input, textarea)")) return;
+    const { events, selected } = this;
+    const isInSelected = selected && selected.start <= time && time <= selected.end;
+    const event = isInSelected ? selected : events.findLast(({ start, end }) => start <= time && time < end);
+    if (event?.key === this.#followedKey) return;
+    this.#followedKey = event?.key;
+    if (!event || isInSelected) return;
+    this.select(event.key);
+    this.scrollToSelected();
+  }
+
+  /** Scrolls only the list, since on a phone scrolling the page would take the video out of sight. */
+  scrollToSelected() {
+    for (const box of [this.#list, $("#columns")]) {
+      const row = $(".selected", this.#list).getBoundingClientRect();
+      const { top, bottom } = box.getBoundingClientRect();
+      if (row.top < top || row.bottom > Math.min(bottom, innerHeight)) box.scrollTop += row.top - top - 2;
+    }
   }
 
   /** Selects an event, and gives its row the focus. */

@@ -1,7 +1,17 @@
 // The list of videos, and the search through their ids, captions and references.
 
-const STATUS_NAMES = { draft: "Draft", corrected: "Corrected", checked: "Checked", redrafted: "New drafts" };
-const MOST_HITS_SHOWN = 3; // for each video
+const STATUS_NAMES = { draft: "Draft", edited: "Edited", checked: "Checked", redrafted: "New drafts" };
+const FIRST_HITS = 3; // shown for each video, until the user asks for all
+// Accents, and the optional vowel marks of Hebrew and Arabic. Other marks make another letter.
+const ACCENTS = "[\\u0300-\\u036f\\u0591-\\u05c7\\u064b-\\u065f]";
+const STROKED_LETTERS = { d: "[dđ]", i: "[iı]", l: "[lł]", o: "[oø]" }; // Unicode does not decompose these
+
+/** A pattern that finds a word, with any accents or none, in text that is normalised to NFD. */
+function searchPattern(word) {
+  const letters = [...word.toLowerCase().normalize("NFD").replace(new RegExp(ACCENTS, "g"), "")];
+  const escaped = (letter) => STROKED_LETTERS[letter] ?? letter.replace(/[\\^$.*+?()[\]{}|]/, "\\$&");
+  return letters.map((letter) => `${escaped(letter)}${ACCENTS}*`).join("");
+}
 
 class Library {
   /** Called with the video that the user chose, and the event that the search found in it, if any. */
@@ -35,8 +45,7 @@ class Library {
 
   /** Lists the videos that match. The list then stays as it is while they are corrected. */
   draw() {
-    const words = $("#search").value.normalize().match(/\S+/g) ?? [];
-    const patterns = words.map((word) => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
+    const patterns = ($("#search").value.match(/\S+/g) ?? []).map(searchPattern).filter(Boolean);
     this.#words = patterns.map((pattern) => new RegExp(pattern, "iu"));
     this.#anyWord = new RegExp(`(${patterns.join("|")})`, "iu");
     const statuses = $("#filter").value;
@@ -59,8 +68,16 @@ class Library {
     if (!item || !this.#inView.has(video)) return;
     const status = this.#corrections.status(video);
     const hits = this.#hits(video);
+    const shown = item.showsAll ? hits : hits.slice(0, FIRST_HITS);
+    const tabIndex = hits.length ? 0 : -1;
     const button = (event, className, ...children) =>
-      element("button", { className, tabIndex: -1, onclick: () => this.onChoose(video, event) }, ...children);
+      element("button", { className, tabIndex, onclick: () => this.onChoose(video, event) }, ...children);
+    const showAll = () => {
+      item.showsAll = true;
+      this.update(video);
+      $$(".hit", item)[FIRST_HITS].focus();
+    };
+    const more = element("button", { className: "more", onclick: showAll }, `Show all ${hits.length} matches`);
     const line = (className, text) => element("span", { className, dir: "auto" }, ...this.#marked(text));
     const summary = this.#corrections
       .events(video)
@@ -74,12 +91,12 @@ class Library {
         status === "draft" ? "" : element("span", { className: `badge ${status}` }, STATUS_NAMES[status]),
         hits.length ? "" : line("summary", summary.slice(0, 200) || "No captions"),
       ),
-      ...hits.slice(0, MOST_HITS_SHOWN).map((event) => {
+      ...shown.map((event) => {
         const origin = "key" in event ? "" : " reference";
         const time = element("small", {}, formatTime(event.start).slice(0, -3) + origin);
         return button(event, "hit", time, line("", event.sentence));
       }),
-      hits.length > MOST_HITS_SHOWN ? element("small", {}, `and ${hits.length - MOST_HITS_SHOWN} more`) : "",
+      hits.length > shown.length ? more : "",
     );
     item.ariaCurrent = String(video === this.#current);
   }
@@ -113,21 +130,20 @@ class Library {
   }
 
   #matches(text) {
-    return this.#words.every((word) => word.test(text.normalize()));
+    return this.#words.every((word) => word.test(text.normalize("NFD")));
   }
 
-  /** The video's events that match the query, or else its references' events that do. */
+  /** The video's events that match the query, and then its references' events that do. */
   #hits(video) {
     if (!this.#words.length) return [];
-    const matching = (events) => events.filter((event) => this.#matches(event.sentence));
-    const own = matching(this.#corrections.events(video));
-    return own.length ? own : matching(video.references.flat());
+    const events = [...this.#corrections.events(video), ...video.references.flat()];
+    return events.filter((event) => this.#matches(event.sentence));
   }
 
   /** The text in pieces, with the query's words highlighted. */
   #marked(text) {
     if (!this.#words.length) return [text];
-    const pieces = text.normalize().split(this.#anyWord);
+    const pieces = text.normalize("NFD").split(this.#anyWord).map((piece) => piece.normalize());
     return pieces.map((piece, index) => (index % 2 ? element("mark", {}, piece) : piece));
   }
 }

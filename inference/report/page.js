@@ -7,7 +7,9 @@ const library = new Library(corrections);
 const timeline = videos.length ? new Timeline(editor, player) : null;
 
 const button = (action) => $(`[data-action=${action}]`);
-const doneVideos = () => videos.filter((video) => corrections.status(video) !== "draft");
+const withStatus = (...statuses) => videos.filter((video) => statuses.includes(corrections.status(video)));
+const workedOn = () => withStatus("edited", "checked", "redrafted");
+let drawnOthers; // what the read-only columns and tracks were last drawn for
 
 /** What each button does, by its data-action. */
 const ACTIONS = {
@@ -15,7 +17,8 @@ const ACTIONS = {
   replay: () => editor.selected && player.play(editor.selected),
   add: () => editor.add(),
   split: () => editor.split(),
-  remove: () => editor.remove(),
+  // The next event takes the deleted one's place, under the second click or the key that is held down.
+  remove: ({ detail, repeat }) => detail > 1 || repeat || editor.remove(),
   startHere: () => editor.setBoundary(editor.selected, "start", player.time),
   endHere: () => editor.setBoundary(editor.selected, "end", player.time),
   zoomIn: () => timeline.zoom(2),
@@ -27,22 +30,24 @@ const ACTIONS = {
   check: () => corrections.change(editor.video, { checked: !corrections.isChecked(editor.video) }),
   keep: () => corrections.change(editor.video, { fingerprint: editor.video.fingerprint }),
   revert() {
+    if (!confirm(`Discard your edits to ${editor.video.id}?`)) return;
     corrections.discard([editor.video]);
-    say("These are the model's drafts. Undo brings your version back.");
+    say("These are the folder's captions. Undo brings your version back.");
   },
   list: () => $("nav").classList.toggle("open"),
   showRedrafted() {
     $("#search").value = "";
     $("#filter").value = "redrafted";
     library.draw();
-    openVideo(videos.find((video) => corrections.status(video) === "redrafted"));
+    openVideo(withStatus("redrafted")[0]);
   },
   help: () => $("#help").showModal(),
   files: showDownloads,
-  downloadDone: () => download("corrected.json", doneVideos()),
+  downloadDone: () => download("corrected.json", workedOn()),
   downloadAll: () => download("annotations.json", videos),
   downloadOrphans: () => download("earlier-corrections.json", corrections.orphans()),
   discardOrphans() {
+    if (!confirm(`Discard your corrections of ${count(corrections.orphans().length, "video")}?`)) return;
     corrections.discard(corrections.orphans());
     say("Discarded the corrections. Undo brings them back.");
   },
@@ -95,40 +100,51 @@ function openLinkedVideo() {
 function drawVideo() {
   const { video } = editor;
   const status = corrections.status(video);
-  const others = video.references.map((events, index, all) => ({
-    title: all.length > 1 ? `Reference ${index + 1}` : "Reference",
-    kind: "reference",
-    events: byStart(events),
-  }));
-  if (status === "redrafted")
-    others.unshift({ title: "New drafts", kind: "redrafted", events: video.drafts });
-
   $("main h2").textContent = video.id;
   Object.assign($("#status"), { className: `badge ${status}`, textContent: STATUS_NAMES[status] });
   $("#choice").hidden = status !== "redrafted";
   button("revert").hidden = !corrections.isEdited(video);
   $("span", button("check")).textContent = corrections.isChecked(video) ? "Checked" : "Mark checked";
   button("check").ariaPressed = String(corrections.isChecked(video));
-  $("#other-columns").replaceChildren(...others.map(readOnlyColumn));
+  drawOthers(video, status === "redrafted");
   editor.draw();
-  timeline.draw(others);
+  timeline.draw();
   drawTime();
 }
 
+function drawOthers(video, isRedrafted) {
+  if (drawnOthers?.video === video && drawnOthers.isRedrafted === isRedrafted) return;
+  drawnOthers = { video, isRedrafted };
+  const others = video.references.map((events, index, all) => ({
+    title: all.length > 1 ? `Reference ${index + 1}` : "Reference",
+    kind: "reference",
+    events: byStart(events),
+  }));
+  const title = video.status === "draft" ? "New drafts" : "Corrected in the folder";
+  if (isRedrafted) others.unshift({ title, kind: "redrafted", events: video.drafts });
+  $("#other-columns").replaceChildren(...others.map(readOnlyColumn));
+  timeline.drawOthers(others);
+}
+
+/** Of the events that can be edited, only the selected one is ever shown as current: the keys act on it. */
 function drawTime() {
   const { time } = player;
+  const { selected } = editor;
   $("#clock").textContent = `${formatTime(time)} / ${formatTime(editor.video.duration)}`;
   timeline.showTime(time);
-  for (const node of $$("[data-start]")) {
-    node.classList.toggle("now", Number(node.dataset.start) <= time && time < Number(node.dataset.end));
+  const current = selected?.start <= time && time <= selected.end ? selected : undefined;
+  for (const parent of $$("#events, .track.predicted")) markEvent(parent, "now", current);
+  for (const node of $$(":is(#other-columns, #other-tracks) [data-start]")) {
+    node.classList.toggle("now", node.event.start <= time && time < node.event.end);
   }
 }
 
 function drawProgress() {
-  const done = doneVideos();
-  Object.assign($("#progress progress"), { max: videos.length, value: done.length });
+  const [checked, edited] = [withStatus("checked").length, withStatus("edited", "redrafted").length];
+  Object.assign($("#progress progress"), { max: videos.length, value: checked });
   $("#progress span").textContent =
-    `${done.length.toLocaleString("en")} of ${count(videos.length, "video")} done`;
+    `${checked.toLocaleString("en")} of ${count(videos.length, "video")} checked` +
+    (edited ? `, ${edited.toLocaleString("en")} edited` : "");
   button("undo").disabled = !corrections.canUndo;
   button("redo").disabled = !corrections.canRedo;
   $("#unsaved").hidden = corrections.areStored;
@@ -137,8 +153,7 @@ function drawProgress() {
     $(id).hidden = !length;
     $(`${id} span`).textContent = `Your corrections of ${count(length, "video")} ${text}`;
   };
-  const redrafted = done.filter((video) => corrections.status(video) === "redrafted");
-  notice("#redrafted", redrafted, "are kept, but the drafts have changed since you made them.");
+  notice("#redrafted", withStatus("redrafted"), "are kept, but the folder's captions have changed since.");
   notice(
     "#orphans",
     corrections.orphans(),
@@ -147,7 +162,7 @@ function drawProgress() {
 }
 
 function showDownloads() {
-  const done = doneVideos().length;
+  const done = workedOn().length;
   button("downloadDone").disabled = !done;
   $("span", button("downloadDone")).textContent = `corrected.json: ${count(done, "video")}`;
   $("span", button("downloadAll")).textContent =
@@ -178,20 +193,23 @@ async function loadFile({ target }) {
   target.value = ""; // so that the same file can be chosen again
 }
 
-function onClick({ target, detail }) {
+function onClick(click) {
+  const { target, detail } = click;
   const action = target.closest("[data-action]")?.dataset.action;
-  const event = target.closest(".bar, button.event");
+  const node = target.closest(".bar, button.event");
   // After a click with the mouse, Space should play the video and not press that button again.
   if (detail && target.closest("button") && !target.closest("dialog"))
     $("main").focus({ preventScroll: true });
-  if (action) ACTIONS[action]();
-  else if (event) {
-    const { key, start, end } = event.dataset;
-    // On a phone the list is below the timeline, which would scroll away.
-    const preventScroll = getComputedStyle($("#columns")).overflowY === "visible";
-    if (event.closest(".predicted")) editor.reveal(Number(key), { preventScroll });
-    player.play({ start: Number(start), end: Number(end) });
+  if (action) ACTIONS[action](click);
+  else if (node && !target.matches(".handle")) playEvent(node);
+}
+
+function playEvent(node) {
+  if (node.closest(".predicted")) {
+    editor.reveal(node.event.key, { preventScroll: true });
+    editor.scrollToSelected();
   }
+  player.play(node.event);
 }
 
 function onKey(press) {
@@ -215,7 +233,12 @@ function onKey(press) {
 
 function start() {
   corrections.onChange = (video) => {
-    for (const changed of video ? [video] : videos) library.update(changed);
+    const drawList = () => (video ? [video] : videos).forEach((changed) => library.update(changed));
+    // A search may list hundreds of the video's events, so the list waits for a pause in the typing.
+    if (video && document.activeElement.matches("textarea")) {
+      clearTimeout(video.listTimer);
+      video.listTimer = setTimeout(drawList, 200);
+    } else drawList();
     drawVideo();
     drawProgress();
   };
@@ -227,7 +250,11 @@ function start() {
     if (event) player.seek(event.start);
   };
   editor.onSelect = drawVideo;
-  player.onTime = drawTime;
+  timeline.onClick = playEvent;
+  player.onTime = () => {
+    editor.follow(player.time);
+    drawTime();
+  };
   document.addEventListener("click", onClick);
   document.addEventListener("keydown", onKey);
   $("#file").addEventListener("change", loadFile);

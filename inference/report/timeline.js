@@ -6,6 +6,9 @@ const DRAG_PIXELS = 3; // a press that moves less is a click
 const MOST_ZOOM = 64;
 
 class Timeline {
+  /** Called with the bar that the user clicked on one of its handles, which cover most of a narrow bar. */
+  onClick = () => {};
+
   #area = $(".timeline");
   #scroller = $(".scroller");
   #editor;
@@ -27,14 +30,15 @@ class Timeline {
     return this.#editor.video.duration;
   }
 
-  /** Draws the editor's events, and a track for each of `others`, which are {kind, events}. */
-  draw(others) {
-    const { events, selected } = this.#editor;
+  /** Draws the editor's events. */
+  draw() {
     const handle = (side) => element("span", { className: `handle ${side}` });
-    this.#drawTrack($(".track.predicted"), events, () => [handle("start"), handle("end")]);
-    for (const bar of $$(".predicted .bar")) {
-      bar.classList.toggle("selected", Number(bar.dataset.key) === selected?.key);
-    }
+    this.#drawTrack($(".track.predicted"), this.#editor.events, () => [handle("start"), handle("end")]);
+    markEvent($(".track.predicted"), "selected", this.#editor.selected);
+  }
+
+  /** Draws a track for each of `others`, which are {kind, events}. */
+  drawOthers(others) {
     const tracks = others.map(({ kind, events }) => {
       const track = element("div", { className: `track ${kind}` });
       this.#drawTrack(track, withKeys(events), () => []);
@@ -65,7 +69,6 @@ class Timeline {
 
   /** Each event takes the first lane in which it hides no other. */
   #drawTrack(track, events, handles) {
-    const laneEnds = [];
     const create = () =>
       element(
         "div",
@@ -74,14 +77,17 @@ class Timeline {
         ...handles(),
       );
     drawEvents(track, events, create, (bar, { start, end, sentence }) => {
-      const free = laneEnds.findIndex((time) => time <= start);
-      const lane = free < 0 ? laneEnds.length : free;
-      laneEnds[lane] = end;
-      bar.style.gridRow = lane + 1;
       bar.style.marginLeft = this.#percent(start);
       bar.style.width = this.#percent(end - start);
       bar.title = bar.firstChild.textContent = sentence;
     });
+    const laneEnds = [];
+    for (const bar of track.children) {
+      const free = laneEnds.findIndex((time) => time <= bar.event.start);
+      const lane = free < 0 ? laneEnds.length : free;
+      laneEnds[lane] = bar.event.end;
+      if (bar.lane !== lane) bar.style.gridRow = (bar.lane = lane) + 1;
+    }
   }
 
   #drawAxis() {
@@ -104,24 +110,29 @@ class Timeline {
   /** The player shows the frame at the boundary while it moves. */
   #dragBoundary(press) {
     const side = press.target.matches(".start") ? "start" : "end";
-    this.#editor.select(Number(press.target.parentNode.dataset.key));
+    const bar = press.target.parentNode;
+    this.#editor.select(bar.event.key);
     const offset = this.#editor.selected[side] - this.#timeAt(press);
     const moveTo = this.#editor.grabBoundary(side, { alone: press.altKey });
     let isDragging = false;
-    this.#followPointer(press, (pointer) => {
+    const onMove = (pointer) => {
       isDragging ||= Math.abs(pointer.clientX - press.clientX) >= DRAG_PIXELS;
       if (!isDragging) return;
       this.#player.pause();
       moveTo(Math.round(100 * (this.#timeAt(pointer) + offset)) / 100);
       this.#player.seek(this.#editor.selected[side]);
-    });
+    };
+    this.#followPointer(press, onMove, () => isDragging || this.onClick(bar));
   }
 
   /** The whole area captures the pointer, because a bar may be redrawn while the pointer is down. */
-  #followPointer(press, onMove) {
+  #followPointer(press, onMove, onUp) {
     this.#area.setPointerCapture(press.pointerId);
     this.#area.onpointermove = onMove;
-    this.#area.onpointerup = this.#area.onpointercancel = () => (this.#area.onpointermove = null);
+    this.#area.onpointerup = this.#area.onpointercancel = ({ type }) => {
+      this.#area.onpointermove = this.#area.onpointerup = this.#area.onpointercancel = null;
+      if (type === "pointerup") onUp?.();
+    };
   }
 
   #timeAt(pointer) {

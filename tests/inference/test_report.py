@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from video_cases import write_video
 
 import eventcap
 from eventcap.core.types import Event, Prediction
+from eventcap.datasets.identity import Identity
 from eventcap.datasets.shards.read import Shards
 from eventcap.inference.caption_folder import CaptionFolder
 from eventcap.inference.html_report import Section, is_own_report, render_report
@@ -38,7 +40,7 @@ def report(folder, extension="mp4"):
     video = write_video(folder / "videos" / f"{NAME}.{extension}", frames, rate=1)
     section = Section(NAME, 60, EVENTS, [[Event(40, 50, (MARKUP,))]])
     out = CaptionFolder(folder / "out", [NAME], [], overwrite=False)
-    out.add(section, video, MARKUP, key="")
+    out.add(section, video, MARKUP, "key", Identity())
     out.publish({})
     return folder / "out/report.html"
 
@@ -47,10 +49,12 @@ def drafted(video_id="a", events=DRAFTS):
     return Section(video_id, 60, [Prediction(*event) for event in events], [])
 
 
-def page(folder, *sections):
+def page(folder, *sections, project=""):
     """Write a report whose videos have no player."""
     folder.mkdir(exist_ok=True)
-    (folder / "report.html").write_text(render_report("a model", sections or [drafted()], {}), "utf-8")
+    (folder / "report.html").write_text(
+        render_report("a model", sections or [drafted()], {}, project), "utf-8"
+    )
     return folder / "report.html"
 
 
@@ -204,16 +208,17 @@ def test_corrections_outlast_later_batches_and_stay_in_their_folder(browser, tmp
     assert events(browser) == DRAFTS
 
     browser.open(page(tmp_path / "one", drafted(), drafted("b")))
-    assert events(browser) == mine and "new drafts" not in visible_text(browser)
+    assert events(browser) == mine and "new captions" not in visible_text(browser)
 
     page(tmp_path / "one", drafted(events=redrafted))
     browser.reload()
     assert events(browser) == mine and texts(browser, ".redrafted .sentence") == ["a cat"]
     browser.click("#choice [data-action=revert]")
+    browser.answer(yes=True)
     assert events(browser) == redrafted
     browser.press("z", holding=CONTROL)
     browser.click("[data-action=keep]")
-    assert events(browser) == mine and texts(browser, "#status") == ["Corrected"]
+    assert events(browser) == mine and texts(browser, "#status") == ["Edited"]
 
     page(tmp_path / "one", replace(drafted(), duration=90))  # another video under the same id
     browser.reload()
@@ -264,6 +269,150 @@ def test_a_thousand_videos_are_searched_and_fit_a_phone(browser, tmp_path):
     width = browser.value("document.documentElement.scrollWidth")
     browser.devtools("Emulation.clearDeviceMetricsOverride")
     assert width == 360
+
+
+@pytest.fixture(params=["mouse", "touch"], ids=["desktop", "phone"])
+def pointer(request, browser):
+    if request.param == "touch":
+        size = {"width": 360, "height": 700, "deviceScaleFactor": 1}
+        browser.devtools("Emulation.setDeviceMetricsOverride", **size, mobile=True)
+    yield request.param
+    browser.devtools("Emulation.clearDeviceMetricsOverride")
+
+
+def play_on(browser, seconds):
+    browser.value(f"{VIDEO}.play() && 0")
+    browser.wait_for(f"{VIDEO}.currentTime > {seconds}")
+    browser.value(f"{VIDEO}.pause()")
+
+
+def playable(folder, duration, drafts):
+    frames = [np.zeros((16, 16, 3), np.uint8)] * 60
+    write_video(folder / "a.mp4", frames, rate=Fraction(60, duration))
+    section = Section("a", duration, [Prediction(*event) for event in drafts], [])
+    (folder / "report.html").write_text(render_report("a model", [section], {"a": "a.mp4"}), "utf-8")
+    return folder / "report.html"
+
+
+def test_buttons_and_keys_act_on_the_event_that_the_video_has_reached(browser, tmp_path, pointer):
+    browser.open(playable(tmp_path, 60, [[0, 0.1, "first"], [0.1, 30, "second"], [30, 60, "third"]]))
+    browser.tap(f"{FIRST} .confidence", pointer=pointer)
+    play_on(browser, 0.2)
+    assert texts(browser, ".event.now textarea") == texts(browser, ".event.selected textarea") == ["second"]
+    browser.press(f"{ENTER}!{ENTER}")
+    browser.tap("[data-action=endHere]", pointer=pointer)
+    first, second, third = events(browser)
+    assert first == [0, 0.1, "first"] and 0.2 < second[1] < 29 and second[2] == "second!"
+    browser.press(DELETE)
+    assert events(browser) == [first, third]
+
+
+def test_a_double_click_deletes_one_event(browser, tmp_path, pointer):
+    browser.open(page(tmp_path, drafted(events=[*DRAFTS, [40, 60, "the end"]])))
+    browser.tap(f"{FIRST} [data-action=remove]", times=2, pointer=pointer)
+    assert events(browser) == [DRAFTS[1], [40, 60, "the end"]]
+
+
+def test_edited_and_checked_differ_also_after_a_download(browser, tmp_path, pointer):
+    def listed(label):
+        browser.value(
+            f"[...filter.options].find(option => option.text == '{label}').selected = true,"
+            "filter.dispatchEvent(new Event('input'))"
+        )
+        return browser.value("[...document.querySelectorAll('.video')].map(node => node.video.id).join('')")
+
+    sections = [drafted(name) for name in "abcd"]
+    browser.open(page(tmp_path / "one", *sections))
+    browser.press(f"{ENTER}x{ENTER}ncn{ENTER}y{ENTER}c")
+    assert texts(browser, "#progress span") == ["2 of 4 videos checked, 1 edited"]
+    content = download(browser, tmp_path / "annotations.json")
+    released = {name: {key: each[key] for key in each if key != "checked"} for name, each in content.items()}
+    for name, file, expected in [("two", content, ["ad", "a", "bc"]), ("old", released, ["acd", "ac", "b"])]:
+        browser.open(page(tmp_path / name, *sections))
+        browser.upload("#file", write_json(tmp_path / f"{name}.json", file))
+        browser.wait_for("document.body.innerText.includes('Loaded the corrections of 3 videos')")
+        assert [listed(label) for label in ("Unchecked", "Edited", "Checked")] == expected
+
+
+def test_the_list_follows_a_long_video_and_its_narrow_events_play(browser, tmp_path, pointer):
+    drafts = [[start, start + 60, f"minute {start // 60}"] for start in range(0, 7200, 60)]
+    browser.open(playable(tmp_path, 7200, drafts))
+    in_sight = (
+        "(row => [window.events, columns].map(box => box.getBoundingClientRect())"
+        ".every(box => box.top <= row.top && row.bottom <= box.bottom))"
+        "(document.querySelector('.event.selected').getBoundingClientRect()) && columns.offsetHeight < 900"
+    )
+    browser.tap(".bar:nth-child(81) .handle.start", pointer=pointer)
+    browser.wait_for(f"!{VIDEO}.paused && {VIDEO}.currentTime > 4700")
+    [sentence] = texts(browser, ".event.selected textarea")  # a finger may hit a neighbour
+    assert sentence == f"minute {browser.value(f'{VIDEO}.currentTime') // 60:.0f}" and browser.value(in_sight)
+    browser.value(f"{VIDEO}.currentTime = 1230")
+    browser.wait_for("document.querySelector('.event.selected textarea').value == 'minute 20'")
+    assert browser.value(in_sight) and events(browser) == drafts
+    assert browser.value(f"{VIDEO}.getBoundingClientRect().top") >= 0
+
+
+def test_every_match_can_be_reached_with_or_without_accents(browser, tmp_path, pointer):
+    words = ["Café", "cafe", "CAFE\u0301", "tea", "café", "cafè in Łódź"]
+    browser.open(page(tmp_path, drafted(events=[[i, i + 1, word] for i, word in enumerate(words)])))
+    for query, marks in [("lodz", ["Łódź"]), ("café", ["Café", "cafe", "CAFÉ"])]:
+        browser.fill("#search", query)
+        browser.wait_for(f"document.querySelector('mark')?.textContent == '{marks[0]}'")
+        assert texts(browser, "mark") == marks
+    browser.tap(".more", pointer=pointer)
+    assert len(texts(browser, ".hit")) == 5
+    browser.click(".hit:last-child")
+    assert texts(browser, ".selected textarea") == words[-1:]
+
+
+def test_a_key_press_redraws_only_its_own_event(browser, tmp_path, pointer):
+    drafts = [Prediction(i / 2, i / 2 + 0.5, "a man runs") for i in range(100)]
+    browser.open(page(tmp_path, Section("a", 60, drafts, [[Event(i, i + 1, ("a dog",)) for i in range(50)]])))
+    browser.press(ENTER)
+    browser.value(
+        "new MutationObserver(found => window.changes = [...window.changes ?? [], ...found]).observe("
+        "document.querySelector('main'), {subtree: true, childList: true, attributes: true})"
+    )
+    browser.press("x")
+    assert events(browser)[0][2] == "a man runsx" and browser.value("changes.length") < 40
+
+
+def test_projects_at_one_address_keep_their_own_corrections(browser, tmp_path, pointer):
+    def show(project, drafts=DRAFTS):
+        browser.open(page(tmp_path, drafted(events=drafts), project=project))
+        browser.reload()
+        return events(browser)
+
+    show("first")
+    browser.press(DELETE)
+    assert show("second") == DRAFTS and "Your corrections" not in visible_text(browser)
+    assert show("first") == DRAFTS[1:]
+
+    browser.value(  # as a release stored it
+        "Object.keys(localStorage).filter(key => key.includes(location.pathname)).forEach(key => {"
+        "localStorage[key.replace(' 2 ', ' 1 ').replace(' first ', ' ')] = localStorage[key];"
+        "delete localStorage[key] })"
+    )
+    assert show("redrafted", DRAFTS[:1]) == DRAFTS[1:]
+    browser.click("#choice [data-action=revert]")
+    browser.answer(yes=True)
+    assert show("redrafted", DRAFTS[:1]) == DRAFTS[:1]
+    assert show("first") == DRAFTS[1:] and show("second") == DRAFTS and show("first") == DRAFTS[1:]
+
+
+def test_revert_and_discard_ask_first(browser, tmp_path, pointer):
+    browser.open(page(tmp_path))
+    browser.press(DELETE)
+    for yes, expected in [(False, DRAFTS[1:]), (True, DRAFTS)]:
+        browser.click("[data-action=revert]")
+        assert browser.answer(yes) == "Discard your edits to a?" and events(browser) == expected
+    browser.press("z", holding=CONTROL)
+    page(tmp_path, drafted("b"))
+    browser.reload()
+    for yes in (False, True):
+        browser.click("[data-action=discardOrphans]")
+        browser.answer(yes)
+        assert ("set aside" in visible_text(browser)) != yes
 
 
 def test_only_our_pages_are_ours_whichever_version_wrote_them(tmp_path):
