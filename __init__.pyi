@@ -9,6 +9,8 @@ from .inference.align import align as align
 from .inference.caption import caption as caption
 from .inference.captioner import Captioner as Captioner
 from .inference.predict import predict as predict
+from .inference.search import Hit as Hit
+from .inference.search import search as search
 from .launch.config import Config as Config
 from .launch.config import load_config as load_config
 from .launch.demo.run import run_demo as run_demo

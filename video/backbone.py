@@ -16,6 +16,7 @@ from eventcap.video.files import OnProgress
 from eventcap.video.io import SampledVideo
 
 BUILTIN = "builtin"
+DEFAULT_BACKBONE = "google/siglip-base-patch16-224"
 
 
 class Backbone(Protocol):

@@ -37,7 +37,7 @@ from eventcap.datasets.speech.phrases import as_stored
 from eventcap.datasets.tar_text import read_text_files
 from eventcap.datasets.tars import find_tars, local_tar, read_samples
 from eventcap.models.hub import DEFAULT_TRANSCRIBER
-from eventcap.video.backbone import Extractor
+from eventcap.video.backbone import DEFAULT_BACKBONE, Extractor
 from eventcap.video.files import Attempts, OnProgress, UnreadableVideo, find_videos, identify_video
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def extract(
     videos: AnyPath | Sequence[AnyPath],
     *,
     out: AnyPath,
-    backbone: AnyPath = "google/siglip-base-patch16-224",
+    backbone: AnyPath = DEFAULT_BACKBONE,
     frame_rate: float = 2.0,
     batch_size: int = 32,
     precision: InferencePrecision = "auto",

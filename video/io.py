@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import lru_cache
 from itertools import chain, pairwise, repeat
 from pathlib import Path
@@ -17,6 +18,7 @@ import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
 from PIL import Image
 
 from eventcap.core.console import warn
@@ -26,7 +28,10 @@ from eventcap.datasets.files import open_container
 from eventcap.video.files import UnreadableVideo
 from eventcap.video.skipping import CannotSkip, SkippingDecoder, has_hole, plan_skipping
 
+MP4_SAMPLE_RATE = 48_000
+
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG, by their numbers in ITU-T H.273
+_BT601 = 6  # the matrix by which FFmpeg converts RGB, by its number there
 _MOST_BAD_PACKETS = 0.25  # the share of a video's packets that may be damaged, if damage is accepted
 JITTER = 1.0  # seconds by which timestamps may run backwards in an undamaged file
 _MAY_BE_MISSING = 1.0  # seconds by which a file may be shorter than its header states
@@ -245,12 +250,19 @@ def plays_in_browsers(path: Path) -> bool:
         )
 
 
-def encode_mp4(pictures: Iterable[Image.Image], frame_rate: int, max_height: int = 360) -> bytes:
-    """A silent video that every browser plays."""
+def encode_mp4(
+    pictures: Iterable[Image.Image],
+    frame_rate: int | Fraction,
+    max_height: float = 360,
+    sound: NDArray[np.float32] | None = None,
+) -> bytes:
+    """A video that every browser plays. `sound` is (2, samples) at MP4_SAMPLE_RATE, as long as the video."""
     content, reformatter = io.BytesIO(), VideoReformatter()
     with av.open(content, "w", format="mp4") as container:
         stream = container.add_stream("h264", frame_rate, {"preset": "superfast", "threads": "1"})
+        track = None if sound is None else container.add_stream("aac", MP4_SAMPLE_RATE, layout="stereo")
         codec = stream.codec_context
+        codec.colorspace = _BT601  # without the tag, players take a large video for BT.709
         for number, picture in enumerate(pictures):
             if number == 0:  # H.264 needs even sides
                 scale = min(max_height / picture.height, 1)
@@ -258,7 +270,12 @@ def encode_mp4(pictures: Iterable[Image.Image], frame_rate: int, max_height: int
             frame = av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")
             frame = reformatter.reformat(frame, codec.width, codec.height, "yuv420p", threads=1)
             container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+            if track and sound is not None:
+                first, last = (n * MP4_SAMPLE_RATE // frame_rate for n in (number, number + 1))
+                piece = av.AudioFrame.from_ndarray(sound[:, first:last].copy(), "fltp", "stereo")
+                piece.sample_rate, piece.pts = MP4_SAMPLE_RATE, first
+                container.mux(track.encode(piece))
+        container.mux([*stream.encode(), *(track.encode() if track else ())])
     return content.getvalue()
 
 

@@ -1,7 +1,9 @@
 """An image model from the Hugging Face hub or a folder. Only safetensors load, and none of its code runs."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -25,7 +27,6 @@ from eventcap.video.ahead import working_ahead
 
 _IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
 _JOINT_PROCESSOR_FILE = "processor_config.json"  # of a model of images and text, as transformers 5 saves it
-_FILES = ["config.json", _IMAGE_PROCESSOR_FILE, _JOINT_PROCESSOR_FILE]
 _TRIAL_SEEDS = range(3)
 # The share of their length by which two computations of the same features may differ.
 _ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
@@ -34,6 +35,8 @@ _CPU_BATCH_SIZE = 8  # a larger batch outgrows a processor's caches, and is slow
 
 
 class PretrainedBackbone:
+    _files: tuple[str, ...] = ("config.json", _IMAGE_PROCESSOR_FILE, _JOINT_PROCESSOR_FILE)
+
     def __init__(
         self, source: str, batch_size: int, revision: str | None, precision: InferencePrecision
     ) -> None:
@@ -42,7 +45,7 @@ class PretrainedBackbone:
         self._device = default_device()
         self._batch_size = min(batch_size, _CPU_BATCH_SIZE) if self._device.type == "cpu" else batch_size
         self._name = source
-        found = find_pretrained(source, "--backbone", self._load_processor, revision, _FILES)
+        found = find_pretrained(source, "--backbone", self._load_processor, revision, self._files)
         folder = found.folder
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors") if file.is_file())
         self._dtype = choose_dtype(precision, self._device, is_large=size >= _LARGE)
@@ -138,6 +141,38 @@ class PretrainedBackbone:
         first, *others = answers
         allowed = _ROUNDING[self._dtype] * np.linalg.norm(first)
         return any(np.linalg.norm(other - first) > allowed for other in others)
+
+
+class ImageTextBackbone(PretrainedBackbone):
+    """A model such as SigLIP or CLIP, which also embeds a text, near the pictures that it describes."""
+
+    _files = (
+        *PretrainedBackbone._files,
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+    )
+
+    @cached_property
+    def identity(self) -> str:
+        """Two backbones of the same identity give the same vectors."""
+        return hashlib.sha256(ascii(self.preprocessing).encode()).hexdigest()
+
+    @torch.inference_mode()
+    def embed_text(self, text: str) -> Features:
+        # SigLIP was trained on texts that are padded to one length, and reads the last position.
+        length = self._model.config.text_config.max_position_embeddings
+        ids = self._tokenizer(text, padding="max_length", truncation=True, max_length=length)["input_ids"]
+        outputs = self._model.get_text_features(input_ids=torch.tensor([ids], device=self._device))
+        return outputs.pooler_output[0].float().cpu().numpy()
+
+    def _load_model(self, folder: Path) -> None:
+        with explained(f"Cannot search with {self._name}", "Give --backbone a SigLIP or CLIP model."):
+            self._model = load_weights(transformers.AutoModel, folder, dtype=self._dtype).to(self._device)
+            if not hasattr(self._model, "get_text_features"):
+                raise ValueError("it does not match pictures with text")
+            # This class reads tokenizer.json, where SigLIP's own would need the library sentencepiece.
+            self._tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, **LOCAL_AND_SAFE)
 
 
 def _noise(width: int, height: int) -> Image.Image:

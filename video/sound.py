@@ -1,8 +1,8 @@
-"""A video's sound as mono samples on the video's clock, and where it is loud or quiet."""
+"""A video's sound as samples on the video's clock, and where it is loud or quiet."""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import av
 import numpy as np
@@ -28,28 +28,36 @@ _COMMENTARY = Disposition.comment | Disposition.visual_impaired | Disposition.de
 
 
 def read_sound(path: Path) -> Iterator[Sound]:
-    """The track that a player would choose, in pieces. Silence fills its gaps, to keep the video's clock."""
-    resampler, form, position, agreement = av.AudioResampler(), None, 0, 0.0
-    shift = 0.0
+    """The sound in mono pieces, for transcription."""
+    agreement = 0.0
+    for left, right in read_stereo(path, SAMPLE_RATE, _GAP):
+        # A miswired cable inverts one channel, and the plain sum is then silent. `agreement` is above 0
+        # while the sum of the last second or so has at least a tenth of the difference's power.
+        same, opposite = (left + right) / 2, (left - right) / 2
+        agreement *= np.exp(-len(same) / SAMPLE_RATE)
+        agreement += same @ same - opposite @ opposite / 10
+        yield same if agreement >= 0 else opposite
+
+
+def read_stereo(path: Path, rate: int, longest_gap: float) -> Iterator[NDArray[Any]]:
+    """The track that a player would choose, in float32 pieces of (2, samples).
+
+    Silence fills each gap of more than `longest_gap` seconds, to keep the video's clock.
+    """
+    resampler, form, position, shift = av.AudioResampler(), None, 0, 0.0
     for frame, time, shown in _frames(path):
-        now = position / SAMPLE_RATE
+        now = position / rate
         if time is not None and (time + shift < now - JITTER or is_jump(now, time + shift, shown)):
             shift = now - time  # the clock was reset, and the pictures play on without a gap too
-        while time is not None and (gap := time + shift - position / SAMPLE_RATE) > _GAP:
-            silence = np.zeros(round(min(gap, 1) * SAMPLE_RATE), np.float32)
-            position += len(silence)
+        while time is not None and (gap := time + shift - position / rate) > longest_gap:
+            silence = np.zeros((2, round(min(gap, 1) * rate)), np.float32)
+            position += silence.shape[1]
             yield silence
         if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):
-            resampler = av.AudioResampler("fltp", "stereo", SAMPLE_RATE)  # a track may change its format
+            resampler = av.AudioResampler("fltp", "stereo", rate)  # a track may change its format
         for piece in resampler.resample(frame):
-            left, right = piece.to_ndarray()
-            # A miswired cable inverts one channel, and the plain sum is then silent. `agreement` is above 0
-            # while the sum of the last second or so has at least a tenth of the difference's power.
-            same, opposite = (left + right) / 2, (left - right) / 2
-            agreement *= np.exp(-piece.samples / SAMPLE_RATE)
-            agreement += same @ same - opposite @ opposite / 10
             position += piece.samples
-            yield same if agreement >= 0 else opposite
+            yield piece.to_ndarray()
 
 
 def quietest(sound: Sound, first: int, last: int) -> int:

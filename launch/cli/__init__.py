@@ -13,6 +13,7 @@ from eventcap.launch.cli.caption import caption
 from eventcap.launch.cli.data import extract, inspect, prepare
 from eventcap.launch.cli.evaluate import evaluate as evaluate_command
 from eventcap.launch.cli.models import align, predict, register
+from eventcap.launch.cli.search import search
 from eventcap.launch.cli.slurm import slurm
 from eventcap.launch.cli.training import TRAINERS
 from eventcap.launch.exit_status import exit_status
@@ -36,6 +37,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     **TRAINERS,
     "predict": predict,
     "caption": caption,
+    "search": search,
     "align": align,
     "evaluate": evaluate_command,
     "register": register,
