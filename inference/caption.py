@@ -3,8 +3,11 @@
 import hashlib
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from contextvars import copy_context
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -15,6 +18,7 @@ from eventcap.core.distributed.parts import find_part, require_settings_of_parts
 from eventcap.core.distributed.world import share_cores
 from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.locations import Location
+from eventcap.core.outputs import delete
 from eventcap.core.refusals import Case, accepting
 from eventcap.core.store.contents import model_files
 from eventcap.core.types import AnyPath, InferencePrecision, Prediction, Predictions, as_paths
@@ -26,12 +30,19 @@ from eventcap.inference.caption_folder import CAPTIONS_FILE, REPORT_FILE, Captio
 from eventcap.inference.html_report import Section
 from eventcap.inference.inputs import Inputs
 from eventcap.inference.pipeline import Pipeline, check_span
+from eventcap.models.describer.backend import Undescribed
+from eventcap.models.describer.model import Describer
+from eventcap.models.describer.server import ChatServer, keeping_answers
 from eventcap.models.files import external_data
 from eventcap.models.protocol import VideoInput
 from eventcap.video.files import Attempts, OnProgress, UnreadableVideo, identify_video
 
 _SAY_EVERY = 60  # seconds between two lines about the time left
 _PUBLISH_EVERY = 300  # seconds between two updates of the folder, while a long run goes on
+_MOST_FAILURES = 20  # a run stops once the model has failed on this many videos, and described none
+_ANSWERS = ".answers"  # in --out: what a server has said about the videos that are not finished
+
+_Finish = Callable[[], list[Prediction]]  # waits for one video's events, and adds them to the folder
 
 
 def caption(
@@ -44,6 +55,7 @@ def caption(
     layout: AnyPath | None = None,
     span: tuple[float, float] | None = None,
     clip: bool = False,
+    given_events: bool = False,
     duration: float | None = None,
     backbone: AnyPath | None = None,
     beam_size: int | None = None,
@@ -51,6 +63,10 @@ def caption(
     min_confidence: float = 0.0,
     describer: AnyPath | None = None,
     detail: float | None = None,
+    prompt: str | None = None,
+    language: str | None = None,
+    server: str | None = None,
+    concurrency: int | None = None,
     speech: bool = False,
     transcriber: AnyPath | None = None,
     spoken_language: str | None = None,
@@ -67,7 +83,7 @@ def caption(
 
     The folder `out` gets captions.json, subtitles, chapters and report.html. Videos that earlier calls
     captioned there are kept, and those whose file, model and settings are unchanged are not captioned again.
-    If some videos are unreadable, the rest are written, and then the call fails.
+    If some videos are unreadable, or get no usable answer, the rest are written, and then the call fails.
     """
     if videos is None:
         model, videos = None, model or ()
@@ -88,6 +104,10 @@ def caption(
             "--spoken-language is for video files. Give it to extract, which transcribes them."
         )
     check_span(span, clip)
+    if given_events and (span or clip or not references):
+        raise EventcapError(
+            "--given-events describes the spans of --references. Give that, and no --span or --clip."
+        )
     inputs = [*as_paths(references), *files.values(), *(each.path for each in stored)]
     if model is not None:
         inputs += model_files(Path(model)) + model_files(Path(model, "model"))
@@ -96,6 +116,11 @@ def caption(
         folder.refuse_namesakes(places, given.fingerprint)
         annotations = given.annotations(
             as_paths(references), Request(split, layout=layout, layout_is_optional=True)
+        )
+    if given_events and (lacking := [name for name in ids if not _given_spans(annotations[name])]):
+        raise EventcapError(
+            f"--references has no timed events for {name_some(lacking)}, so --given-events has nothing to "
+            "describe there. Add their events, or leave those videos out."
         )
     durations = {
         name: duration or next((each.duration for each in annotations[name] if each.duration), 0)
@@ -109,6 +134,10 @@ def caption(
         backbone=backbone,
         describer=describer,
         detail=detail,
+        prompt=prompt,
+        language=language,
+        server=server,
+        concurrency=concurrency,
         speech=speech,
         transcriber=transcriber,
         spoken_language=spoken_language,
@@ -117,7 +146,7 @@ def caption(
         min_confidence=min_confidence,
         precision=precision,
     )
-    if span is None and not clip:
+    if span is None and not clip and not given_events:
         pipeline.require_detection()
     predictor = pipeline.predictor
     settings = {
@@ -127,16 +156,20 @@ def caption(
         "detail": float(detail or 1),
         "decoding": predictor.settings.model_dump(),
     }
-    if pipeline.language:
-        settings["--spoken-language"] = pipeline.language
+    optional = {"--spoken-language": pipeline.spoken_language, "--given-events": given_events}
+    if isinstance(predictor.model, Describer):
+        optional |= {"--prompt": prompt, "--language": predictor.model.question.language}
+    settings |= {flag: value for flag, value in optional.items() if value}  # an unused flag changes no key
     outside_data = external_data(predictor.model.trained_on)
     if model is None:
         outside_data = {"used": True, "details": f"Described by the pretrained model {predictor.name}."}
 
-    captioner = _FolderCaptioner(pipeline, folder, annotations, span, clip, _digest(settings))
+    captioner = _FolderCaptioner(pipeline, folder, annotations, span, clip, given_events, _digest(settings))
     attempts = Attempts("caption", is_only_video=len(ids) == 1)
+    found: Predictions = {}
+    undescribed: dict[str, str] = {}  # the cause, by video
 
-    def results(wanted: set[str]) -> Iterator[tuple[str, list[Prediction]]]:
+    def started(wanted: set[str]) -> Iterator[tuple[str, _Finish]]:
         for each in stored:
             for name, video in each.read(wanted, durations, predictor, ignore_feature_space):
                 source = Identity(place=places[name], fingerprint=each.fingerprint(name, video.features))
@@ -145,9 +178,20 @@ def caption(
             with attempts.at(video_id, files[video_id]) as on_progress:
                 yield video_id, captioner.from_file(video_id, files[video_id], places[video_id], on_progress)
 
+    def results(wanted: set[str]) -> Iterator[tuple[str, list[Prediction]]]:
+        for video_id, finish in _read_ahead(started(wanted), captioner.videos_ahead):
+            with attempts.at(video_id, files.get(video_id, out)):
+                try:
+                    yield video_id, finish()
+                except Undescribed as fault:
+                    undescribed[video_id] = f"{video_id}: {fault}"
+                    if not found and len(undescribed) == min(len(ids), _MOST_FAILURES):
+                        raise EventcapError(undescribed[video_id]) from None
+                    warn(undescribed[video_id])
+
     def publish() -> None:
-        if len(attempts.unreadable) == len(ids):
-            raise attempts.none_readable()
+        if len(attempts.unreadable) + len(undescribed) == len(ids):
+            raise EventcapError(min(undescribed.values())) if undescribed else attempts.none_readable()
         held = folder.publish(outside_data)
         say(
             f"{out} now holds {counted(sum(map(len, held.values())), 'event')} "
@@ -162,8 +206,7 @@ def caption(
 
     own = {video_id for video_id in ids if mine.owns(video_id)}
     plan = settings | {"--duration": duration}
-    found: Predictions = {}
-    with accepting(accept), ExitStack() as stack:
+    with accepting(accept), closing(captioner), ExitStack() as stack:
         if mine.count > 1:
             work = stack.enter_context(
                 working_on(out / CAPTIONS_FILE, mine, plan, overwrite=overwrite, inputs=_digest(sorted(ids)))
@@ -191,31 +234,48 @@ def caption(
             attempts.save(work.folder)
             if not work.finish(join):
                 return found
+        if undescribed:
+            raise EventcapError(
+                f"{counted(len(undescribed), 'video is', 'videos are')} left out: {name_some(undescribed)}. "
+                f"The others are in {out}, and the next run tries again. {next(iter(undescribed.values()))}"
+            )
         attempts.refuse_unreadable(out)
     return found
 
 
 @dataclass
 class _FolderCaptioner:
-    """Captions one video after another into the folder, skipping those that it holds already."""
+    """Captions videos into the folder, skipping those that it holds already.
+
+    With a server, threads wait for the answers about several videos, while the caller reads the next ones.
+    """
 
     pipeline: Pipeline
     folder: CaptionFolder
     annotations: dict[str, list[RawVideo]]
     span: Seconds | None
     clip: bool
+    given_events: bool
     settings: str  # a digest of all that decides the captions, apart from the video
     reused: int = 0
 
     def __post_init__(self) -> None:
         self._started_at = self._said_at = time.monotonic()
+        self._server = source if isinstance(source := self.pipeline.source, ChatServer) else None
+        self._threads = self._server and ThreadPoolExecutor(self._server.concurrency)
+        self.videos_ahead = 2 * self._server.concurrency if self._server else 0
 
-    def from_file(self, video_id: str, file: Path, place: str, on_progress: OnProgress) -> list[Prediction]:
+    def close(self) -> None:
+        if self._server and self._threads:
+            self._threads.shutdown(wait=False, cancel_futures=True)
+            self._server.close()
+
+    def from_file(self, video_id: str, file: Path, place: str, on_progress: OnProgress) -> _Finish:
         source = identify_video(file, place, self.folder.source_of(video_id))
         read = partial(self.pipeline.read_file, file, on_progress)
         return self._caption(video_id, file, source, str(source.fingerprint), read)
 
-    def from_features(self, video_id: str, video: VideoInput, source: Identity) -> list[Prediction]:
+    def from_features(self, video_id: str, video: VideoInput, source: Identity) -> _Finish:
         content = f"{hashlib.sha256(video.features.tobytes()).hexdigest()} {video.duration} {video.speech}"
         return self._caption(video_id, None, source, content, lambda: video)
 
@@ -229,24 +289,60 @@ class _FolderCaptioner:
 
     def _caption(
         self, video_id: str, file: Path | None, source: Identity, content: str, read: Callable[[], VideoInput]
-    ) -> list[Prediction]:
-        key = _digest([self.settings, content])
-        if earlier := self.folder.find(video_id, key, source):
-            duration, events = earlier
-            self.reused += 1
-        else:
-            video = read()
-            try:
-                duration, events = video.duration, self.pipeline.events(video, self.span, self.clip)
-            except UnreadableVideo:
-                raise
-            except EventcapError as error:
-                raise EventcapError(f"{video_id}: {error}") from None
-        annotated = [each.video(duration).events for each in self.annotations[video_id]]
-        self.folder.add(
-            Section(video_id, duration, events, annotated), file, self.pipeline.predictor.name, key, source
+    ) -> _Finish:
+        spans = _given_spans(self.annotations[video_id]) if self.given_events else []
+        key, answers = (
+            _digest([self.settings, content, *spans]),
+            self.folder.path / _ANSWERS / _digest(video_id),
         )
-        return events
+
+        def store(duration: float, events: list[Prediction]) -> list[Prediction]:
+            annotated = [each.video(duration).events for each in self.annotations[video_id]]
+            section = Section(video_id, duration, events, annotated)
+            self.folder.add(section, file, self.pipeline.predictor.name, key, source)
+            delete(answers)
+            return events
+
+        def reuse(duration: float, events: list[Prediction]) -> list[Prediction]:
+            self.reused += 1
+            return store(duration, events)
+
+        if earlier := self.folder.find(video_id, key, source):
+            return partial(reuse, *earlier)
+        video = read()
+        events: _Finish = partial(self._events, video_id, video, answers)
+        if self._threads:
+            events = self._threads.submit(copy_context().run, events).result
+        return lambda: store(video.duration, events())
+
+    def _events(self, video_id: str, video: VideoInput, answers: Path) -> list[Prediction]:
+        try:
+            with keeping_answers(answers):
+                if self.given_events:
+                    return self.pipeline.describe(
+                        video, _given_spans(self.annotations[video_id], video.duration)
+                    )
+                return self.pipeline.events(video, self.span, self.clip)
+        except (UnreadableVideo, Undescribed):
+            raise
+        except EventcapError as error:
+            raise EventcapError(f"{video_id}: {error}") from None
+
+
+def _given_spans(annotations: list[RawVideo], duration: float | None = None) -> list[Seconds]:
+    """The spans of all the files, in the order of time. One that several files share comes once."""
+    timed = (each.video(duration) for each in annotations if each.events)
+    return sorted({(event.start, event.end) for video in timed for event in video.events})
+
+
+def _read_ahead(started: Iterable[tuple[str, _Finish]], count: int) -> Iterator[tuple[str, _Finish]]:
+    """Hand on each video only after `count` more have been started."""
+    waiting: deque[tuple[str, _Finish]] = deque()
+    for video in started:
+        waiting.append(video)
+        if len(waiting) > count:
+            yield waiting.popleft()
+    yield from waiting
 
 
 def _digest(value: object) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +24,11 @@ from eventcap.datasets.frames import Seconds
 from eventcap.datasets.speech.phrases import Speech
 from eventcap.inference.predictor import Predictor
 from eventcap.models.decoding.settings import DecodingSettings
+from eventcap.models.describer.backend import Undescribed
 from eventcap.models.describer.colours import COLOURS
 from eventcap.models.describer.model import DEFAULT_DESCRIBER, Describer
+from eventcap.models.describer.question import Question
+from eventcap.models.describer.server import DEFAULT_CONCURRENCY, ChatServer
 from eventcap.models.folder import find_model, load_model
 from eventcap.models.hub import DEFAULT_TRANSCRIBER
 from eventcap.models.protocol import VideoInput
@@ -42,10 +45,10 @@ _ROUNDING = 0.5  # seconds by which a span may pass the end of its video
 @dataclass
 class Pipeline:
     predictor: Predictor
-    folder: Path  # of the trained model, or of the describer's pretrained one
+    source: Path | ChatServer  # the trained model's folder, or the describer's folder or server
     backbone: AnyPath | None = None  # a copy of the model's backbone
     transcriber: str | None = None  # the Whisper model, if speech is read
-    language: str | None = None  # the code of the spoken language, unless Whisper is to detect it
+    spoken_language: str | None = None  # its code, unless Whisper is to detect it
 
     @classmethod
     def load(
@@ -58,6 +61,10 @@ class Pipeline:
         speech: bool,
         transcriber: AnyPath | None,
         spoken_language: str | None = None,
+        prompt: str | None = None,
+        language: str | None = None,
+        server: str | None = None,
+        concurrency: int | None = None,
         **decoding: object,
     ) -> Self:
         """Load a trained model, or a describer if `model` is None. `decoding` holds `DecodingSettings`."""
@@ -72,18 +79,30 @@ class Pipeline:
             "--transcriber": transcriber,
             "--spoken-language": spoken_language,
         }
-        asks_for_speech = next((flag for flag, value in speech_flags.items() if value is not None), None)
+        asks_for_speech = _first_given(speech_flags)
+        if concurrency is not None and server is None:
+            raise EventcapError("--concurrency is for a --server. Give one, or leave it out.")
         if model is None:
             if backbone is not None:
                 raise EventcapError("--backbone is for a trained model. Give one, or choose a --describer.")
             source = DEFAULT_DESCRIBER if describer is None else str(describer)
-            untrained = Describer(source, 1.0 if detail is None else detail, default_device())
+            question, served = Question.parse(prompt, language), None
+            if server is not None:
+                if not describer:
+                    raise EventcapError("--server needs --describer NAME, the server's name for its model.")
+                if settings.beam_size or settings.min_confidence:
+                    raise EventcapError("A --server takes no --beam-size or --min-confidence. Leave it out.")
+                concurrency = DEFAULT_CONCURRENCY if concurrency is None else concurrency
+                served = ChatServer(server, source, question, concurrency)
+            untrained = Describer(
+                source, 1.0 if detail is None else detail, default_device(), question, served
+            )
             predictor = Predictor(untrained, settings, Path(source).absolute().name)
             whisper = str(transcriber or DEFAULT_TRANSCRIBER) if asks_for_speech else None
-            return cls(predictor, untrained.folder, None, whisper, spoken_language)
+            return cls(predictor, served or untrained.folder, None, whisper, spoken_language)
 
-        if describer is not None or detail is not None:
-            flag = "--detail" if describer is None else "--describer"
+        describer_flags = {"--describer": describer, "--detail": detail, "--server": server}
+        if flag := _first_given(describer_flags | {"--prompt": prompt, "--language": language}):
             raise EventcapError(f"{flag} is for captions without a model. Leave out that, or {model}.")
         folder = find_model(Path(model))
         predictor = Predictor(load_model(folder, default_device()), settings, str(model))
@@ -97,9 +116,8 @@ class Pipeline:
 
     def checksum(self, transcribing: bool) -> str:
         """A value that changes with the models' files, and not with where they are kept."""
-        folders = [self.folder, self._whisper.folder] if self.transcriber and transcribing else [self.folder]
-        files = [file for folder in folders for file in sorted(folder.glob("[!.]*")) if file.is_file()]
-        return hashlib.sha256("".join(map(file_checksum, files)).encode()).hexdigest()
+        sources = [self.source, self._whisper.folder] if self.transcriber and transcribing else [self.source]
+        return hashlib.sha256("".join(map(_identity, sources)).encode()).hexdigest()
 
     def read_file(
         self, path: Path, on_progress: OnProgress | None = None, speech: Speech | None = None
@@ -131,6 +149,15 @@ class Pipeline:
         spans = None if span is None else [(float(span[0]), float(span[1]))]
         return self.predictor.predict([replace(video, spans=spans, clip=clip)])[0]
 
+    def describe(self, video: VideoInput, spans: Sequence[Seconds]) -> list[Prediction]:
+        """Describe annotated spans. People's last span often ends a little after the video."""
+        if late := [start for start, _ in spans if start > video.duration + _ROUNDING]:
+            raise Undescribed(
+                f"--references has an event at {late[0]:g} seconds, and the video ends at "
+                f"{video.duration:.2f}. Correct the times, or copy the whole video."
+            )
+        return self.predictor.predict([replace(video, spans=spans)])[0]
+
     def require_detection(self) -> None:
         self.predictor.require("detect", instead="Pass --clip for a trimmed video, or --span START END")
 
@@ -139,7 +166,7 @@ class Pipeline:
         from eventcap.video.speech import Transcriber  # importing transformers takes seconds
 
         assert self.transcriber
-        return Transcriber(self.transcriber, self.predictor.settings.precision, self.language)
+        return Transcriber(self.transcriber, self.predictor.settings.precision, self.spoken_language)
 
     @cached_property
     def _extractor(self) -> Extractor:
@@ -163,6 +190,16 @@ class Pipeline:
                 f"that {name} was trained with. Give --backbone a copy of that one."
             )
         return extractor
+
+
+def _first_given(flags: dict[str, Any]) -> str | None:
+    return next((flag for flag, value in flags.items() if value is not None), None)
+
+
+def _identity(source: Path | ChatServer) -> str:
+    if isinstance(source, ChatServer):
+        return source.identity
+    return "".join(file_checksum(file) for file in sorted(source.glob("[!.]*")) if file.is_file())
 
 
 def check_span(span: Seconds | None, clip: bool) -> None:

@@ -29,7 +29,17 @@ class CaptionFlags:
     """The folder to write to. Videos that it holds already are skipped, so the same command resumes."""
     describer: str | None = None
     """Without a model, the vision-language model that describes the events.
-    It is a name on huggingface.co, or a folder. The default is SmolVLM2-500M, a 2 GB download."""
+    It is a name on huggingface.co, or a folder. The default is SmolVLM2-500M, a 2 GB download.
+    With --server, it is the server's name for the model."""
+    server: Annotated[str | None, tyro.conf.arg(metavar="URL")] = None
+    """Send the pictures to this OpenAI-compatible server, such as http://localhost:8000/v1.
+    A key is read from OPENAI_API_KEY."""
+    concurrency: int | None = None
+    """How many requests the server gets at once. The default is 16."""
+    prompt: Annotated[str | None, tyro.conf.arg(metavar="TEXT")] = None
+    """Without a model, what to ask about each event, such as "What is the slide's title?"."""
+    language: Annotated[str | None, tyro.conf.arg(metavar="CODE")] = None
+    """Without a model, the language to write the captions in, such as de."""
     detail: float | None = None
     """Without a model, how finely to cut: 2 gives more and shorter events than 1, and 0.5 fewer."""
     span: Annotated[tuple[float, float] | None, tyro.conf.arg(metavar="START END")] = None
@@ -38,6 +48,8 @@ class CaptionFlags:
     """The videos are trimmed: describe each as one event."""
     references: tuple[Path, ...] = ()
     """Annotation files, whose events the report shows beside the model's."""
+    given_events: bool = False
+    """Describe the spans of --references, instead of detecting events."""
     split: str | None = None
     """The split to take from references that have several."""
     layout: Layout = None

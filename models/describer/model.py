@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -21,7 +21,10 @@ from eventcap.datasets.frames import Features, Seconds, Span, to_seconds, to_spa
 from eventcap.datasets.speech.phrases import overlapping
 from eventcap.models.change_points import change_points
 from eventcap.models.decoding.settings import DecodingSettings
+from eventcap.models.describer.backend import DescriberBackend, Prompt
 from eventcap.models.describer.colours import COLOURS, WIDTH, ColourBackbone
+from eventcap.models.describer.question import Question
+from eventcap.models.describer.server import ChatServer
 from eventcap.models.files import ModelConfig
 from eventcap.models.hub import Pretrained, find_pretrained
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
@@ -33,17 +36,6 @@ DEFAULT_DESCRIBER = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 FRAME_RATE = 2.0
 PENALTY = 2.25  # for a change point, at a detail of 1; chosen on joined MSR-VTT clips
 
-_BATCH_SIZE = 8  # events that are described together
-_LONGEST_SIDE = 512  # pixels; some models would spend thousands of tokens on a larger picture
-
-
-class _Shot(NamedTuple):
-    """What the pretrained model is shown of one event."""
-
-    number: int  # of the event in its video
-    picture: Image.Image
-    speech: str
-
 
 class DescriberConfig(ModelConfig):
     describer: str
@@ -52,15 +44,17 @@ class DescriberConfig(ModelConfig):
 
 @dataclass
 class Describer(TrainedModel):
-    """Cuts a video where its colours change, and asks a pretrained model about one picture of each piece."""
+    """Cuts a video where its colours change, and asks a pretrained model about each piece."""
 
     method = "describer"
     title = "a describer"
 
-    source: str = DEFAULT_DESCRIBER  # a name on the Hugging Face hub, or a folder
+    source: str = DEFAULT_DESCRIBER  # a name on the Hugging Face hub, a folder, or the server's name for it
     detail: float = 1.0  # above 1 for more and shorter events, below 1 for fewer and longer
     device: torch.device | str = "cpu"
-    _loaded: "dict[torch.dtype, VisionLanguageModel]" = field(
+    question: Question = field(default_factory=Question)
+    server: ChatServer | None = None  # without one, the model runs in this process
+    _loaded: "dict[DecodingSettings, VisionLanguageModel]" = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
 
@@ -82,12 +76,17 @@ class Describer(TrainedModel):
 
         return find_pretrained(self.source, "--describer", check)
 
-    def _language_model(self, dtype: torch.dtype) -> "VisionLanguageModel":
+    def _backend(self, settings: DecodingSettings) -> DescriberBackend:
+        if self.server:
+            return self.server
         from eventcap.models.describer.vision_language import VisionLanguageModel  # takes seconds
 
-        if dtype not in self._loaded:
-            self._loaded[dtype] = VisionLanguageModel(self.folder, self.source, self.device, dtype)
-        return self._loaded[dtype]
+        if settings not in self._loaded:
+            dtype = choose_dtype(settings.precision, self.device)
+            self._loaded[settings] = VisionLanguageModel(
+                self.folder, self.source, self.question, self.device, dtype, settings.beam_size or 1
+            )
+        return self._loaded[settings]
 
     @property
     def feature_spaces(self) -> tuple[FeatureSpace, ...]:
@@ -105,10 +104,20 @@ class Describer(TrainedModel):
     def predict(
         self, videos: Sequence[VideoInput], settings: DecodingSettings, space: FeatureSpace
     ) -> list[list[Prediction]]:
-        spans = [self._spans(video) for video in videos]
-        shots = chain.from_iterable(map(self._shots, videos, spans))
-        answers = self._answers(shots, settings)
-        found = []
+        if any(video.pictures is None for video in videos):
+            raise EventcapError(f"A describer cannot read features. {self.usage}")
+        backend, spans = self._backend(settings), [self._spans(video) for video in videos]
+        prompts = chain.from_iterable(
+            self._prompts(*each, backend) for each in zip(videos, spans, strict=True)
+        )
+        numbers: list[int] = []  # of each prompt's event in its video
+
+        def noted() -> Iterator[Prompt]:
+            for number, prompt in prompts:
+                numbers.append(number)
+                yield prompt
+
+        answers, found = zip(numbers, backend.generate(noted()), strict=True), []
         for video, times in zip(videos, spans, strict=True):
             by_number = dict(islice(answers, len(times)))
             events = [Prediction(*span, *by_number[number]) for number, span in enumerate(times)]
@@ -121,25 +130,21 @@ class Describer(TrainedModel):
         segments = change_points(video.features, PENALTY / self.detail)
         return [to_seconds(segment, video.duration, len(video.features)) for segment in segments]
 
-    def _shots(self, video: VideoInput, spans: Sequence[Seconds]) -> Iterator[_Shot]:
-        """One shot for each span, in the order of their pictures, so that the video is decoded only once."""
-        if video.pictures is None:
-            raise EventcapError(f"A describer cannot read features. {self.usage}")
-        features = video.features
-        rows = [typical_row(features, to_span(*span, video.duration, len(features))) for span in spans]
-        order = sorted(range(len(spans)), key=rows.__getitem__)
-        for number, picture in zip(order, video.pictures(sorted(rows)), strict=False):
-            picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-            yield _Shot(number, picture, spoken_during(spans[number], video.speech))
-
-    def _answers(
-        self, shots: Iterator[_Shot], settings: DecodingSettings
-    ) -> Iterator[tuple[int, tuple[str, float]]]:
-        """Each shot's number, with its sentence and confidence."""
-        while batch := list(islice(shots, _BATCH_SIZE)):
-            numbers, pictures, speech = zip(*batch, strict=True)
-            model = self._language_model(choose_dtype(settings.precision, self.device))
-            yield from zip(numbers, model.describe(pictures, speech, settings.beam_size or 1), strict=True)
+    def _prompts(
+        self, video: VideoInput, spans: Sequence[Seconds], backend: DescriberBackend
+    ) -> Iterator[tuple[int, Prompt]]:
+        """Each span's number and prompt, as its last picture is reached, so that one decoding serves all."""
+        assert video.pictures
+        features, most = video.features, backend.pictures_per_event
+        rows = [typical_rows(features, to_span(*span, video.duration, len(features)), most) for span in spans]
+        wanted = sorted((row, number) for number, own in enumerate(rows) for row in own)
+        gathered: dict[int, list[Image.Image]] = {}
+        for (row, number), picture in zip(wanted, video.pictures([row for row, _ in wanted]), strict=False):
+            picture.thumbnail((backend.longest_side, backend.longest_side))
+            gathered.setdefault(number, []).append(picture.copy())  # threads must not share a picture
+            if row == rows[number][-1]:
+                text = self.question.text(len(rows[number]), spoken_during(spans[number], video.speech))
+                yield number, Prompt(gathered.pop(number), text)
 
     def describe(self) -> dict[str, Any]:
         return {"describer": self.source, "detail": self.detail}
@@ -152,6 +157,13 @@ class Describer(TrainedModel):
     def load(cls, folder: Path, config: dict[str, Any], device: torch.device | str) -> Self:
         stored = DescriberConfig.parse(config, folder / CONFIG_FILE)
         return cls(stored.describer, stored.detail, device)
+
+
+def typical_rows(features: Features, span: Span, most: int) -> list[int]:
+    """The typical row of each of `most` equal parts of the span, or every row of a shorter span."""
+    first, last = span
+    edges = sorted({first + (last - first) * part // most for part in range(most + 1)})
+    return [typical_row(features, part) for part in pairwise(edges)]
 
 
 def typical_row(features: Features, span: Span) -> int:

@@ -1,29 +1,45 @@
-"""An image-text-to-text model of transformers, which says in one short sentence what pictures show."""
+"""An image-text-to-text model of transformers, which runs in this process."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from PIL.Image import Image
 
 from eventcap.core.errors import EventcapError
-from eventcap.models.describer.sentences import to_caption
+from eventcap.models.describer.backend import Answer, Prompt, Undescribed
+from eventcap.models.describer.question import Question
 from eventcap.models.hub import LOCAL_AND_SAFE, explained, load_weights
 
-# These were chosen on other MSR-VTT clips than those that docs/results.md scores.
-QUESTION = "Provide a one-sentence caption for the provided image."
-ANSWER_START = "A"  # without it, small models begin with "The image shows"
-MAX_TOKENS = 18
-MAX_SPOKEN_WORDS = 60
+_BATCH_SIZE = 8  # events that are described together
+_ANSWER_START = "A"  # for the default question. Without it, small models begin with "The image shows".
+
+# Answers are kept short by a bonus on the logits of the tokens that end them. It starts after some tokens and
+# grows with each further one. It has a ceiling, so an answer ends only where the model finds that likely.
+_FREE_TOKENS = 5
+_FREE_TOKENS_IF_ASKED = 60  # the user's question may need more, and so may another language
+_BONUS_PER_TOKEN = 1.0
+_MOST_BONUS = 7.0
+_MOST_TOKENS = 200
 
 
 class VisionLanguageModel:
-    def __init__(self, folder: Path, name: str, device: torch.device | str, dtype: torch.dtype) -> None:
-        self._name = name
+    pictures_per_event = 1
+    longest_side = 512  # some models would spend thousands of tokens on a larger picture
+
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        question: Question,
+        device: torch.device | str,
+        dtype: torch.dtype,
+        beam_size: int,
+    ) -> None:
+        self._name, self._question, self._beam_size = name, question, beam_size
         self._processor = load_processor(folder, name)
         with _explained(name):
             self._model = load_weights(transformers.AutoModelForImageTextToText, folder, dtype=dtype)
@@ -31,77 +47,96 @@ class VisionLanguageModel:
         tokenizer = self._processor.tokenizer
         tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
         ends = self._model.generation_config.eos_token_id
-        stops = [
-            *(ends if isinstance(ends, list) else [ends]),
-            tokenizer.eos_token_id,
-            tokenizer.sep_token_id,
-        ]
-        stops.append(tokenizer.get_vocab().get("."))  # a second sentence would only cost time
-        self._stop_tokens = [token for token in dict.fromkeys(stops) if token is not None]
+        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id, tokenizer.sep_token_id]
+        self._ends = [token for token in dict.fromkeys(ends) if token is not None]
+        self._full_stop = tokenizer.get_vocab().get(".")
+        self._start = _ANSWER_START if question.is_default and self._processor.chat_template else ""
 
-    def describe(
-        self, pictures: Sequence[Image], speech: Sequence[str], beam_size: int = 1
-    ) -> list[tuple[str, float]]:
-        """A sentence for each picture, and the geometric mean of its tokens' probabilities.
-
-        `speech` holds the words that are spoken with each picture, or empty text.
-        """
-        if any(speech) and not self._processor.chat_template:
-            raise EventcapError(f"{self._name} takes no prompt, so it cannot use --speech. Leave that out.")
-        with _explained(self._name), torch.inference_mode():
-            tokens, log_probabilities = self._generate(self._inputs(pictures, speech), beam_size)
-        tokenizer = self._processor.tokenizer
-        start = (
-            tokenizer.encode(ANSWER_START, add_special_tokens=False) if self._processor.chat_template else []
-        )
-        answers = []
-        for row, scores in zip(tokens.tolist(), log_probabilities, strict=True):
-            length = next((n for n, token in enumerate(row) if token in self._stop_tokens), len(row))
-            # Decoded together, the start and the rest get a space only if the model wrote one ("A" + "n").
-            text = tokenizer.decode(start + row[:length], skip_special_tokens=True)
-            sentence = to_caption(text)
-            answers.append((sentence, float(scores[: length + 1].mean().exp())))
+    def generate(self, prompts: Iterable[Prompt]) -> list[Answer]:
+        answers, remaining = [], iter(prompts)
+        while batch := list(islice(remaining, _BATCH_SIZE)):
+            answers += self._answers(batch)
         return answers
 
-    def _inputs(self, pictures: Sequence[Image], speech: Sequence[str]) -> Any:
+    def _answers(self, prompts: Sequence[Prompt]) -> list[Answer]:
+        """An answer's confidence is the geometric mean of its tokens' probabilities."""
+        with _explained(self._name), torch.inference_mode():
+            tokens, log_probabilities = self._decode(self._inputs(prompts))
+        tokenizer = self._processor.tokenizer
+        start = tokenizer.encode(self._start, add_special_tokens=False)
+        answers = []
+        for row, scores in zip(tokens.tolist(), log_probabilities, strict=True):
+            length = next((n for n, token in enumerate(row) if token in self._ends), len(row))
+            # Decoded together, the start and the rest get a space only if the model wrote one ("A" + "n").
+            text = " ".join(tokenizer.decode(start + row[:length], skip_special_tokens=True).split())
+            if fault := self._question.fault(text, is_cut_off=length == len(row)):
+                raise Undescribed(f"{self._name} {fault}.")
+            if self._question.is_default:  # a pure captioner writes neither a capital nor a full stop
+                text = text[0].upper() + text[1:] + "." * text[-1].isalnum()
+            answers.append(Answer(text, float(scores[: length + 1].mean().exp())))
+        return answers
+
+    def _inputs(self, prompts: Sequence[Prompt]) -> Any:
         if not self._processor.chat_template:  # a pure captioner, such as BLIP or GIT
-            return self._processor(images=list(pictures), return_tensors="pt")
-        prompts = [self._prompt(words) for words in speech]
+            if any(prompt.text != Question().text(1, speech="") for prompt in prompts):
+                raise EventcapError(
+                    f"{self._name} takes no prompt, so it cannot use --prompt, --language or --speech. "
+                    "Leave that out, or choose another --describer."
+                )
+            return self._processor(images=[prompt.pictures[0] for prompt in prompts], return_tensors="pt")
+        chats = [self._chat(prompt) for prompt in prompts]
         first_token = self._processor.tokenizer.bos_token
         return self._processor(
-            images=[[picture] for picture in pictures],
-            text=prompts,
+            images=[prompt.pictures for prompt in prompts],
+            text=chats,
             padding=True,
-            add_special_tokens=not (first_token and prompts[0].startswith(first_token)),
+            add_special_tokens=not (first_token and chats[0].startswith(first_token)),
             return_tensors="pt",
         )
 
-    def _prompt(self, speech: str) -> str:
-        # Without brackets, nothing that is said can be read as one of the model's control tokens.
-        words = " ".join(re.sub(r'[<>\[\]"]', " ", speech).split()[:MAX_SPOKEN_WORDS])
-        question = f'Someone in this video says: "{words}"\n{QUESTION}' if words else QUESTION
-        messages = [
-            {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]},
-            {"role": "assistant", "content": [{"type": "text", "text": ANSWER_START}]},
-        ]
+    def _chat(self, prompt: Prompt) -> str:
+        content = [*({"type": "image"} for _ in prompt.pictures), {"type": "text", "text": prompt.text}]
+        messages = [{"role": "user", "content": content}]
+        if not self._start:
+            return str(self._processor.apply_chat_template(messages, add_generation_prompt=True))
+        messages.append({"role": "assistant", "content": [{"type": "text", "text": self._start}]})
         return str(self._processor.apply_chat_template(messages, continue_final_message=True))
 
-    def _generate(self, inputs: Any, beam_size: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The new tokens and their log-probabilities, each of the shape (pictures, tokens)."""
-        stops = {"eos_token_id": self._stop_tokens, "pad_token_id": self._processor.tokenizer.pad_token_id}
+    def _decode(self, inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """The new tokens and their log-probabilities, each of the shape (prompts, tokens)."""
+        stops = {"eos_token_id": self._ends, "pad_token_id": self._processor.tokenizer.pad_token_id}
         output = self._model.generate(
             **inputs.to(self._model.device, self._model.dtype),
-            max_new_tokens=MAX_TOKENS,
+            max_new_tokens=_MOST_TOKENS,
             do_sample=False,
-            num_beams=beam_size,
+            num_beams=self._beam_size,
             **stops if self._processor.chat_template else {},  # BLIP sets these itself
-            begin_suppress_tokens=self._stop_tokens,  # no answer may be empty
-            output_scores=True,
+            begin_suppress_tokens=self._ends,  # no answer may be empty
+            logits_processor=[_Brevity(self._ends, self._full_stop, self._question.is_default)],
+            output_logits=True,
             return_dict_in_generate=True,
         )
         beams = getattr(output, "beam_indices", None)
-        scores = self._model.compute_transition_scores(output.sequences, output.scores, beams, True)
+        scores = self._model.compute_transition_scores(output.sequences, output.logits, beams, True)
         return output.sequences[:, -scores.shape[1] :], scores.float()
+
+
+class _Brevity:
+    """The logits processor that adds the bonus. One serves one call of `generate`, whose steps it counts."""
+
+    def __init__(self, ends: list[int], full_stop: int | None, is_one_sentence: bool) -> None:
+        self._ends, self._full_stop = ends, full_stop if is_one_sentence else None
+        self._excess = -(_FREE_TOKENS if is_one_sentence else _FREE_TOKENS_IF_ASKED)
+
+    def __call__(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        self._excess += 1
+        bonus, size = torch.zeros_like(logits), min(max(self._excess, 0) * _BONUS_PER_TOKEN, _MOST_BONUS)
+        bonus[:, self._ends] = size
+        if self._full_stop is not None:
+            bonus[:, self._full_stop] = size
+            # A full stop does not end the answer by itself, since it may be that of "U.S." or "2.5".
+            bonus[:, self._ends] += (tokens[:, -1:] == self._full_stop) * (_MOST_BONUS - size)
+        return logits + bonus
 
 
 def _explained(name: str) -> AbstractContextManager[None]:

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from chat_server import colour_of
 from describer_cases import save_describer
 from identity_cases import change_middle, padded
 from video_cases import write_video
@@ -16,8 +17,8 @@ from eventcap import Captioner, EventcapError, Prediction
 from eventcap.datasets.annotations.predictions import read_predictions
 from eventcap.inference.inputs import split_model
 from eventcap.launch.cli import main
+from eventcap.models.describer.backend import Answer
 from eventcap.models.describer.model import Describer, spoken_during, typical_row
-from eventcap.models.describer.sentences import to_caption
 from eventcap.models.describer.vision_language import VisionLanguageModel
 from eventcap.models.folder import save_model
 
@@ -44,15 +45,14 @@ def describer(tmp_path_factory):
 
 @pytest.fixture
 def asked(monkeypatch):
-    """Makes the describer name each picture's strongest colour. Lists what was said with each picture."""
+    """Makes the describer name each picture's strongest colour. Lists the question about each."""
     calls = []
 
-    def describe(self, pictures, speech, beam_size):
-        calls.extend(speech)
-        names = [("red", "green", "blue")[np.argmax(picture.getpixel((0, 0)))] for picture in pictures]
-        return [(f"A {name} wall.", 0.5) for name in names]
+    def answers(self, prompts):
+        calls.extend(prompt.text for prompt in prompts)
+        return [Answer(f"A {colour_of(prompt.pictures[0])} wall.", 0.5) for prompt in prompts]
 
-    monkeypatch.setattr(VisionLanguageModel, "describe", describe)
+    monkeypatch.setattr(VisionLanguageModel, "_answers", answers)
     return calls
 
 
@@ -108,13 +108,13 @@ def test_a_run_resumes_and_only_what_changed_is_captioned_again(
         eventcap.caption(videos, out=tmp_path / "out", **{"describer": describer} | options)
         return len(asked)
 
-    def interrupt(self, pictures, speech, beam_size, describe=VisionLanguageModel.describe):
+    def interrupt(self, prompts, answers=VisionLanguageModel._answers):
         if len(asked) == 2:
             raise KeyboardInterrupt
-        return describe(self, pictures, speech, beam_size)
+        return answers(self, prompts)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(VisionLanguageModel, "describe", interrupt)
+        patch.setattr(VisionLanguageModel, "_answers", interrupt)
         described()
     assert described() == 1
     (tmp_path / "out/a.srt").unlink()
@@ -332,6 +332,13 @@ def test_the_first_word_is_a_model_only_if_it_is_one(places, monkeypatch):
         ("run a.mp4 --spoken-language de", "--spoken-language is for a model that uses speech"),
         ("a.mp4 --spoken-language Elvish", "no language that Whisper knows"),
         ("a.mp4 --backbone builtin", "for a trained model"),
+        ("run a.mp4 --prompt Who?", "--prompt is for captions without a model"),
+        ("a.mp4 --language Xyzzy", "--language 'Xyzzy' is unknown"),
+        ("a.mp4 --prompt ", "--prompt is empty"),
+        ("a.mp4 --given-events", "spans of --references"),
+        ("a.mp4 --concurrency 4", "is for a --server"),
+        ("a.mp4 --server http://127.0.0.1:9/v1", "needs --describer"),
+        ("a.mp4 --server localhost:8000 --describer big", "should be a URL"),
         ("a.mp4 --detail 0", "--detail"),
         ("a.mp4 --describer ./nowhere", "neither a folder"),
         ("a.mp4 --describer videos", "safetensors"),
@@ -354,19 +361,22 @@ def test_a_describer_that_lacks_weights_is_refused(describer, videos, tmp_path):
         Captioner.load(describer=tmp_path / "copy")(videos / "a.mp4")
 
 
-@pytest.mark.parametrize(
-    ("answer", "caption"),
-    [
-        (" a man  lifts 2.5 kg, and then", "A man lifts 2.5 kg."),
-        ("A dog runs.\nIt is brown", "A dog runs."),
-        ("A man in a white shirt and tie is cooking", "A man is cooking."),
-        ("A close-up of a cook", "A cook."),
-        ("A woman is singing on a large stage with a logo that", "A woman is singing on a large stage."),
-        ("A lamp is switched on", "A lamp is switched on."),
-    ],
-)
-def test_an_answer_becomes_a_short_caption(answer, caption):
-    assert to_caption(answer) == caption
+def test_a_local_describer_gets_the_users_prompt_and_no_first_word(describer, tmp_path):
+    frames = np.stack(scenes(RED))
+    [first], [second] = (
+        Captioner.load(describer=describer, prompt=prompt)(frames, duration=12)
+        for prompt in ("word1", "word2")
+    )
+    assert first != second and first.sentence.startswith("word") and not first.sentence.endswith(".")
+    with pytest.raises(EventcapError, match="takes no prompt"):
+        Captioner.load(describer=save_describer(tmp_path, "blip"), prompt="word1")(frames, duration=12)
+
+
+def test_an_answer_that_never_ends_is_no_caption(describer, videos, tmp_path, monkeypatch):
+    monkeypatch.setattr("eventcap.models.describer.vision_language._MOST_TOKENS", 1)
+    with pytest.raises(EventcapError, match="did not finish its answer"):
+        eventcap.caption(videos, out=tmp_path / "out", describer=describer)
+    assert not (tmp_path / "out/captions.json").exists()
 
 
 def test_the_picture_of_an_event_is_not_its_flash():
