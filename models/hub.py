@@ -1,6 +1,7 @@
 """Pretrained models from the Hugging Face hub or a folder. Only safetensors load, and no remote code."""
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -95,6 +96,13 @@ def load_weights(model_class: Any, folder: Path | None, optional: str | None = N
 
     If the checkpoint lacks the submodule `optional`, as a classifier's often lacks the pooler, it is None.
     """
+    # A config must choose no code. A quantizer is code, and an implementation may name a kernel on the hub.
+    config = (
+        options["config"].to_dict() if "config" in options else read_json(Path(folder or "", "config.json"))
+    )
+    if '"quantization_config": {' in json.dumps(config, default=str):
+        raise ValueError("its weights are quantized")
+    options |= {"attn_implementation": None, "experts_implementation": None}  # None is transformers' default
     if folder:
         options |= {"use_safetensors": True, **LOCAL_AND_SAFE}
     model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)

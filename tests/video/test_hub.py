@@ -36,6 +36,24 @@ def test_a_download_is_announced_once_without_the_hubs_bars_and_then_needs_no_ne
     assert extraction("maker/model") == first and not hub.requests and not capsys.readouterr().err
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_config_chooses_no_code(tmp_path, monkeypatch, nested):
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *_, **__: pytest.fail())
+    config = json.loads((file := save_describer(tmp_path) / "config.json").read_text())
+    part = config["text_config"] if nested else config
+    for name in ("attn", "experts"):
+        for key in ("{}_implementation", "_{}_implementation", "_{}_implementation_internal"):
+            part[key.format(name)] = "maker/kernel"
+    file.write_text(json.dumps(config))
+    loaded = loader.load_weights(transformers.AutoModelForImageTextToText, tmp_path).config
+    for each in (loaded, loaded.text_config):
+        assert each._attn_implementation == "sdpa" and each._experts_implementation != "maker/kernel"
+    part["quantization_config"] = {"quant_method": "gptq", "bits": 4}
+    file.write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="quantized"):
+        loader.load_weights(transformers.AutoModelForImageTextToText, tmp_path)
+
+
 def test_the_recorded_the_pinned_and_the_cached_revision_win_over_a_later_one(hub, monkeypatch):
     save_backbone(hub.folder("maker/model"))
     first = extraction("maker/model")
