@@ -26,7 +26,8 @@ from eventcap.datasets.annotations.read import Request
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.frames import Seconds
 from eventcap.datasets.identity import Identity
-from eventcap.inference.caption_folder import CAPTIONS_FILE, REPORT_FILE, CaptionFolder
+from eventcap.datasets.speech.phrases import Speech
+from eventcap.inference.caption_folder import CAPTIONS_FILE, REPORT_FILE, CaptionFolder, correct
 from eventcap.inference.html_report import Section
 from eventcap.inference.inputs import Inputs
 from eventcap.inference.pipeline import Pipeline, check_span
@@ -51,6 +52,7 @@ def caption(
     *,
     out: AnyPath,
     references: AnyPath | Sequence[AnyPath] = (),
+    corrections: AnyPath | None = None,
     split: str | None = None,
     layout: AnyPath | None = None,
     span: tuple[float, float] | None = None,
@@ -90,6 +92,8 @@ def caption(
     if isinstance(model, Sequence) and not isinstance(model, str):
         raise EventcapError("Give one model and then the videos, or only the videos, as one list.")
     out, mine = Location(out).local("--out"), find_part(part)
+    if not videos and (corrections is not None or (out / CAPTIONS_FILE).exists()):
+        return correct(out, corrections, overwrite)
     with accepting(accept):
         given = Inputs([Location(path).local("caption") for path in as_paths(videos)], out)
     files, stored, ids, places = given.files, given.stored, given.ids, given.places
@@ -111,7 +115,8 @@ def caption(
     inputs = [*as_paths(references), *files.values(), *(each.path for each in stored)]
     if model is not None:
         inputs += model_files(Path(model)) + model_files(Path(model, "model"))
-    folder = CaptionFolder(out, ids, inputs, overwrite)
+    folder = CaptionFolder(out, ids, inputs, overwrite, corrections)
+    folder.take_corrections()
     with accepting(accept):
         folder.refuse_namesakes(places, given.fingerprint)
         annotations = given.annotations(
@@ -240,7 +245,7 @@ def caption(
                 f"The others are in {out}, and the next run tries again. {next(iter(undescribed.values()))}"
             )
         attempts.refuse_unreadable(out)
-    return found
+    return found | {name: events for name, events in folder.corrected().items() if name in found}
 
 
 @dataclass
@@ -296,10 +301,10 @@ class _FolderCaptioner:
             self.folder.path / _ANSWERS / _digest(video_id),
         )
 
-        def store(duration: float, events: list[Prediction]) -> list[Prediction]:
+        def store(duration: float, events: list[Prediction], speech: Speech = ()) -> list[Prediction]:
             annotated = [each.video(duration).events for each in self.annotations[video_id]]
             section = Section(video_id, duration, events, annotated)
-            self.folder.add(section, file, self.pipeline.predictor.name, key, source)
+            self.folder.add(section, file, self.pipeline.predictor.name, key, source, speech)
             delete(answers)
             return events
 
@@ -313,7 +318,7 @@ class _FolderCaptioner:
         events: _Finish = partial(self._events, video_id, video, answers)
         if self._threads:
             events = self._threads.submit(copy_context().run, events).result
-        return lambda: store(video.duration, events())
+        return lambda: store(video.duration, events(), video.speech)
 
     def _events(self, video_id: str, video: VideoInput, answers: Path) -> list[Prediction]:
         try:

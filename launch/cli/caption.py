@@ -50,6 +50,9 @@ class CaptionFlags:
     """Annotation files, whose events the report shows beside the model's."""
     given_events: bool = False
     """Describe the spans of --references, instead of detecting events."""
+    corrections: Path | None = None
+    """A file that the report downloaded. It rewrites those videos' captions, subtitles and chapters for good.
+    To do only that, or to take in edits to captions.json, name no video."""
     split: str | None = None
     """The split to take from references that have several."""
     layout: Layout = None
@@ -58,7 +61,7 @@ class CaptionFlags:
     backbone: str | None = None
     """A copy of the model's backbone, if it is no longer where the model was trained with it."""
     overwrite: bool = False
-    """Replace edited files in --out, and those of other tools. captions.json is copied first."""
+    """Replace edited subtitles in --out, and other tools' files, keeping copies. Corrections stay."""
     accept: Accept = ()
     speech: Group[SpeechFlags]
     decoding: Group[DecodingFlags]

@@ -1,5 +1,6 @@
 """An image-text-to-text model of transformers, which runs in this process."""
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
@@ -19,10 +20,10 @@ _ANSWER_START = "A"  # for the default question. Without it, small models begin 
 
 # Answers are kept short by a bonus on the logits of the tokens that end them. It starts after some tokens and
 # grows with each further one. It has a ceiling, so an answer ends only where the model finds that likely.
-_FREE_TOKENS = 5
+_FREE_TOKENS = 3
 _FREE_TOKENS_IF_ASKED = 60  # the user's question may need more, and so may another language
-_BONUS_PER_TOKEN = 1.0
-_MOST_BONUS = 7.0
+_BONUS_PER_TOKEN = 2.0
+_MOST_BONUS = 6.0
 _MOST_TOKENS = 200
 
 
@@ -49,7 +50,6 @@ class VisionLanguageModel:
         ends = self._model.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id, tokenizer.sep_token_id]
         self._ends = [token for token in dict.fromkeys(ends) if token is not None]
-        self._full_stop = tokenizer.get_vocab().get(".")
         self._start = _ANSWER_START if question.is_default and self._processor.chat_template else ""
 
     def generate(self, prompts: Iterable[Prompt]) -> list[Answer]:
@@ -112,7 +112,7 @@ class VisionLanguageModel:
             num_beams=self._beam_size,
             **stops if self._processor.chat_template else {},  # BLIP sets these itself
             begin_suppress_tokens=self._ends,  # no answer may be empty
-            logits_processor=[_Brevity(self._ends, self._full_stop, self._question.is_default)],
+            logits_processor=[_Brevity(self._processor.tokenizer, self._ends, self._question.is_default)],
             output_logits=True,
             return_dict_in_generate=True,
         )
@@ -124,19 +124,26 @@ class VisionLanguageModel:
 class _Brevity:
     """The logits processor that adds the bonus. One serves one call of `generate`, whose steps it counts."""
 
-    def __init__(self, ends: list[int], full_stop: int | None, is_one_sentence: bool) -> None:
-        self._ends, self._full_stop = ends, full_stop if is_one_sentence else None
+    def __init__(self, tokenizer: Any, ends: list[int], is_one_sentence: bool) -> None:
+        self._tokenizer, self._ends = tokenizer, ends
+        self._full_stop = tokenizer.get_vocab().get(".") if is_one_sentence else None
         self._excess = -(_FREE_TOKENS if is_one_sentence else _FREE_TOKENS_IF_ASKED)
 
     def __call__(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         self._excess += 1
-        bonus, size = torch.zeros_like(logits), min(max(self._excess, 0) * _BONUS_PER_TOKEN, _MOST_BONUS)
-        bonus[:, self._ends] = size
-        if self._full_stop is not None:
-            bonus[:, self._full_stop] = size
+        size, logits = min(max(self._excess, 0) * _BONUS_PER_TOKEN, _MOST_BONUS), logits.clone()
+        for last, row in zip(tokens[:, -1].tolist(), logits, strict=True):
             # A full stop does not end the answer by itself, since it may be that of "U.S." or "2.5".
-            bonus[:, self._ends] += (tokens[:, -1:] == self._full_stop) * (_MOST_BONUS - size)
-        return logits + bonus
+            if last == self._full_stop:
+                row[self._ends] += _MOST_BONUS
+            elif not self._is_one_word(last, int(row.argmax())):
+                row[self._ends if self._full_stop is None else [*self._ends, self._full_stop]] += size
+        return logits
+
+    def _is_one_word(self, token: int, following: int) -> bool:
+        """Whether the word goes on, as after the "ground" of "groundwater"."""
+        first, both = (self._tokenizer.decode(each) for each in ([token], [token, following]))
+        return bool(re.match(r"\w[\w'-]", both[len(first) - 1 :]))
 
 
 def _explained(name: str) -> AbstractContextManager[None]:

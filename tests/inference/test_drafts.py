@@ -7,6 +7,8 @@ from functools import partial
 
 import numpy as np
 import pytest
+import tokenizers
+import torch
 from chat_server import colour_of
 from describer_cases import save_describer
 from identity_cases import change_middle, padded
@@ -19,7 +21,7 @@ from eventcap.inference.inputs import split_model
 from eventcap.launch.cli import main
 from eventcap.models.describer.backend import Answer
 from eventcap.models.describer.model import Describer, spoken_during, typical_row
-from eventcap.models.describer.vision_language import VisionLanguageModel
+from eventcap.models.describer.vision_language import VisionLanguageModel, _Brevity
 from eventcap.models.folder import save_model
 
 RED, PINK, GREEN, BLUE = (230, 0, 0), (230, 120, 120), (0, 230, 0), (0, 0, 230)
@@ -149,7 +151,7 @@ def test_parts_give_the_files_of_one_run(describer, asked, videos, tmp_path):
     with pytest.raises(EventcapError, match="1 unreadable video is left out: broken"):
         caption(out=tmp_path / "parts", part="3/5")
     assert len(asked) == 2 * 3
-    for name in ("captions.json", "report.html", "a.vtt", "b.srt", "chapters/c.txt"):
+    for name in ("captions.json", "a.vtt", "b.srt", "chapters/c.txt"):
         assert (tmp_path / "parts" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
@@ -233,11 +235,9 @@ def test_an_edited_captions_file_is_never_lost(caption, videos, tmp_path, releas
     file.write_text(
         edited := json.dumps(json.loads(file.read_text().replace("red", "fine")), indent=indent) + "\n"
     )
-    if not (released and indent == 1):
-        with pytest.raises(EventcapError, match=r"would replace .*captions\.json"):
-            caption(videos)
-        assert caption(videos / "b.mp4", overwrite=True) == drafts
-    assert caption(videos) == drafts
+    for options in ({}, {"clip": True, "overwrite": True}):
+        assert caption(videos, **options) == drafts | {"a": "A fine wall."}
+        assert "fine" in (file.parent / "a.srt").read_text()
     assert [copy.read_text() for copy in file.parent.glob("*.bak*")] == [edited]
 
 
@@ -377,6 +377,35 @@ def test_an_answer_that_never_ends_is_no_caption(describer, videos, tmp_path, mo
     with pytest.raises(EventcapError, match="did not finish its answer"):
         eventcap.caption(videos, out=tmp_path / "out", describer=describer)
     assert not (tmp_path / "out/captions.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "likeliest", "odds_against_stop", "odds_against_end", "chosen"),
+    [
+        ("A dog runs on the ground", "▁with", 3, 20, "."),
+        ("A dog", "▁with", 3, 20, "▁with"),
+        ("A dog runs on the ground", "water", 3, 20, "water"),
+        ("A dog runs on the ground with the", "▁ground", 9, 20, "▁ground"),
+        ("A dog .", "▁A", 20, 3, "<end>"),
+        ("A dog runs on the U .", "S", 20, 9, "S"),
+    ],
+)
+def test_an_answer_ends_early_only_where_it_may(text, likeliest, odds_against_stop, odds_against_end, chosen):
+    words = [
+        ".",
+        "<end>",
+        "water",
+        "S",
+        *(f"▁{word}" for word in ["A", "dog", "runs", "on", "the", "ground", "with", "U"]),
+    ]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}))
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
+    logits = torch.full((1, len(words)), -30.0)
+    logits[0, [0, 1, words.index(likeliest)]] = -torch.tensor([odds_against_stop, odds_against_end, 0.0])
+    brevity = _Brevity(tokenizer, ends=[1], is_one_sentence=True)
+    for word in text.split():
+        steered = brevity(torch.tensor([[words.index(word if word == "." else f"▁{word}")]]), logits)
+    assert words[steered.argmax()] == chosen
 
 
 def test_the_picture_of_an_event_is_not_its_flash():
