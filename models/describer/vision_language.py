@@ -112,6 +112,7 @@ class VisionLanguageModel:
             num_beams=self._beam_size,
             **stops if self._processor.chat_template else {},  # BLIP sets these itself
             begin_suppress_tokens=self._ends,  # no answer may be empty
+            suppress_tokens=sorted({*self._processor.tokenizer.all_special_ids} - {*self._ends}),
             logits_processor=[_Brevity(self._processor.tokenizer, self._ends, self._question.is_default)],
             output_logits=True,
             return_dict_in_generate=True,
