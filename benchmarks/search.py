@@ -3,9 +3,9 @@
     python benchmarks/search.py CLIPS CAPTIONS --out FOLDER [--drafts FILE] [--steps recall tuning scale]
 
 CLIPS and CAPTIONS are as for drafts.py, and are shuffled as there. `recall` searches among 100 scored clips,
-for each by its first human caption. `tuning` tries weights on those of the 40 others that have drafts. FILE has
-the describer's drafts, as `caption --clip` writes them. Unless it has all 100, `recall` ranks by pictures
-alone. Times are CPU seconds.
+for each by its first human caption. `tuning` tries weights on those of the 40 others that have drafts.
+FILE has the describer's drafts, as `caption --clip` writes them. Unless it has all 100, `recall` ranks by
+pictures alone. Times are CPU seconds.
 """
 
 import json
