@@ -17,7 +17,7 @@ from eventcap.finetune.side_by_side import SideBySide
 from eventcap.finetune.task import ROLES, Finetuning, choose_goal
 from eventcap.finetune.validation import make_validator
 from eventcap.models.folder import load_as, load_model, save_model
-from eventcap.models.language.captioner import LanguageCaptioner
+from eventcap.models.language.captioner import pretrained_tokenizer
 from eventcap.models.start import StartConfig, starting_model
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.pretrain.settings import PretrainSettings
@@ -45,8 +45,8 @@ class _UedvcFactory(TaskFactory[_Config]):
         encoders: dict[str, Encode] = {"model.max_words": tokenize} if "model.max_words" in names else {}
         if (name := self.config.language_model) and "language.max_tokens" in names:
             captioner = self.start.captioner if self.start else None
-            captioner = captioner or LanguageCaptioner.pretrained(name, self.config.language)
-            encoders["language.max_tokens"] = captioner.tokenizer.encode
+            tokenizer = captioner.tokenizer if captioner else pretrained_tokenizer(name)
+            encoders["language.max_tokens"] = tokenizer.encode
         return encoders
 
 

@@ -5,7 +5,7 @@ launch/resolve.py then settles what depends on the data and the machine.
 """
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from os import PathLike
@@ -96,31 +96,17 @@ class Config(Settings):
         return {name for name, value in self._origin.defaulted.items() if now.get(name) == value}
 
     def resumed_in(self, out: Path, earlier: StoredRun, overwrite: bool = False) -> "Config":
-        """This config, with the `earlier` run's settings and model versions where the user chose none."""
+        """The config that `load_config` would have given, had it been told of the `earlier` run in `out`."""
         if self._origin.file:
             refuse_as_config(self._origin.file, out)
-        if overwrite or not earlier.identity:
+        free = self.unchosen()
+        moved = any(self.versions.get(alias, fixed) != fixed for alias, fixed in earlier.versions.items())
+        if overwrite or not earlier.identity or not (free or moved):  # then there is nothing to fill in
             return self
-        config = self._with_versions(out, earlier.versions)
-        now, free = flatten(config.model_dump(mode="json")), config.unchosen()
-        stored = _stored_settings(out, earlier, None if "preset" in free else self.preset) if free else {}
-        if not stored:
-            return config
-        kept = {name: value for name, value in stored.items() if name in free and value != now.get(name)}
-        _say_kept(out, kept)
-        return with_settings(config, kept, f"{out} and the settings")
-
-    def _with_versions(self, out: Path, versions: dict[str, str]) -> Self:
-        """This config, with each alias resolved as it was when the run in `out` began."""
-        began = {alias: fixed for alias, fixed in versions.items() if alias in self.versions}
-        moved = {self.versions[alias]: Path(fixed) for alias, fixed in began.items()}
-        models = {key: getattr(self, key) for key in _MODELS}
-        config = self.model_copy(update={key: moved.get(str(now), now) for key, now in models.items()})
-        config._versions = self.versions | began
-        for alias, fixed in began.items():
-            if Path(fixed) in (config.init, config.concept_model):
-                say(f"{out} began when {alias} was {fixed}, and keeps that version.")
-        return config
+        values = flatten(self.model_dump(mode="json"))
+        aliases = {str(Path(fixed)): alias for alias, fixed in self.versions.items()}
+        values |= {key: aliases.get(values[key], values[key]) for key in _MODELS}
+        return load_config(settings={name: values[name] for name in values if name not in free}, out=out)
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -183,11 +169,15 @@ def load_config(
     config = Config.parse(_merged(_overridden(defaults, stored), given), source)
     config, explicit = _with_absolute_paths(config, versions), flatten(given)
     values = flatten(config.model_dump(mode="json"))
-    defaulted = {name: value for name, value in values.items() if name not in explicit}
+    # A resumed run's settings all count as chosen, so that none is fitted to the data a second time.
+    defaulted = {name: value for name, value in values.items() if not stored and name not in explicit}
     config._origin = _Origin(None if file is None else Path(file).absolute(), defaulted)
-    if run and stored:
+    for alias in versions.keys() & earlier.versions.keys():
+        say(f"{run} began when {alias} was {versions[alias]}, and keeps that version.")
+    if stored:
         fresh = flatten(Config(preset=preset_name, train=[]).model_dump(mode="json")) | flatten(defaults)
-        _say_kept(run, [name for name in stored if name not in explicit and stored[name] != fresh.get(name)])
+        if kept := [name for name in stored if name not in explicit and stored[name] != fresh.get(name)]:
+            say(f"The run in {run} keeps its own {name_some(kept)}.")
     return config
 
 
@@ -222,12 +212,6 @@ def _stored_settings(out: Path, earlier: StoredRun, preset: str | None) -> dict[
     if preset not in (None, stored["preset"]):
         return {}
     return {name: value for name, value in stored.items() if _PER_JOB_SETTINGS.isdisjoint(name.split("."))}
-
-
-def _say_kept(out: Path, kept: Collection[str]) -> None:
-    """Tell the user which stored settings the run keeps, by name only, since a value may be long."""
-    if kept:
-        say(f"The run in {out} keeps its own {name_some(kept)}.")
 
 
 def with_settings(config: Config, settings: Mapping[str, object], source: str) -> Config:

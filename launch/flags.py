@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
@@ -15,10 +15,17 @@ if TYPE_CHECKING:
     from eventcap.launch.config import Config
 
 _SCHEDULE_FLAGS = ("steps", "epochs", "patience", "batch_size", "learning_rate", "validate_every")
+_SETTING_OF_FLAG = {
+    **{name: name for name in ("seed", "weights", "stitch", "ignore_feature_space", "new_feature_space")},
+    **{name: name for name in ("init", "concept_model", "language_model")},
+    "concepts": "train_concepts",
+    "task": "finetune.task",
+    "induced_set_size": "weakly.network.induced_set_size",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClusterFlags:
+class ResourceFlags:
     """For GPUs, several ranks and long jobs. On one machine, the defaults do."""
 
     micro_batch_size: int | None = None
@@ -85,7 +92,7 @@ class TrainingFlags:
         field(default_factory=list)
     )
     """Any other settings, such as model.dropout=0.2."""
-    cluster: Annotated[ClusterFlags, tyro.conf.OmitArgPrefixes] = field(default_factory=ClusterFlags)
+    cluster: Annotated[ResourceFlags, tyro.conf.OmitArgPrefixes] = field(default_factory=ResourceFlags)
 
     def to_config(self, *stages: str) -> "Config":
         from eventcap.launch.config import load_config
@@ -105,11 +112,13 @@ class TrainingFlags:
         if self.steps is not None and self.epochs is not None:
             raise EventcapError("--steps and --epochs both say how long to train. Give one of them.")
         loop = {name: getattr(self, name) for name in _SCHEDULE_FLAGS}
-        loop |= {each.name: getattr(self.cluster, each.name) for each in fields(ClusterFlags)}
+        loop |= {each.name: getattr(self.cluster, each.name) for each in fields(ResourceFlags)}
         from_json = _read_deepspeed_config(file) if (file := loop.pop("deepspeed_config")) else {}
         flags = {f"{stage}.{name}": value for stage in stages for name, value in loop.items()}
-        flags |= {"seed": self.seed, "weights": self.weights or None, "stitch": self.stitch or None}
-        flags |= {"ignore_feature_space": self.ignore_feature_space or None} | self._own()
+        flags |= {f"{stage}.compile": self._given("compile") for stage in stages if stage != "concepts"}
+        flags |= {name: self._given(flag) for flag, name in _SETTING_OF_FLAG.items()}
+        flags |= {f"{stages[-1]}.best_by": self._given("best_by")}
+        flags |= {"pretrain.lambda": _read_lambda(self._given("lambda_"))}
         settings = {f"{stage}.{name}": value for stage in stages for name, value in from_json.items()}
         settings |= dict(parse_setting(text) for group in self.set for text in group)
         settings |= {name: value for name, value in flags.items() if value is not None}
@@ -118,13 +127,14 @@ class TrainingFlags:
                 settings.pop(f"{stage}.epochs", None)
         return settings
 
-    def _own(self) -> dict[str, object]:
-        """The settings that a subclass's flags give, by dotted name."""
-        return {}
+    def _given(self, flag: str) -> Any:
+        """A flag's value, or None if it was left out or this command lacks it."""
+        value = getattr(self, flag, None)
+        return None if value is False or value == [] else value
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelFlags(TrainingFlags):
+class StartFlags(TrainingFlags):
     init: Annotated[Path | None, tyro.conf.arg(metavar="MODEL")] = None
     """A model to start from, by folder or address, instead of a new network."""
     new_feature_space: bool = False
@@ -136,52 +146,25 @@ class ModelFlags(TrainingFlags):
     compile: bool = False
     """Run UEDVC's layers through torch.compile, which takes about a minute at the start."""
 
-    def settings(self, *stages: str) -> dict[str, object]:
-        compiled = [stage for stage in stages if stage != "concepts"] if self.compile else []
-        return super().settings(*stages) | {f"{stage}.compile": True for stage in compiled}
-
-    def _own(self) -> dict[str, object]:
-        return {
-            "init": self.init,
-            "new_feature_space": self.new_feature_space or None,
-            "concept_model": self.concept_model,
-            "language_model": self.language_model,
-        }
-
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainFlags(ModelFlags):
+class PretrainFlags(StartFlags):
     lambda_: Annotated[str | None, tyro.conf.arg(name="lambda", metavar="P")] = None
     """The share of three-modality batches, which are those with text, such as 0.5 or 1/3."""
 
-    def _own(self) -> dict[str, object]:
-        try:
-            share = None if self.lambda_ is None else float(Fraction(self.lambda_))
-        except (ValueError, ZeroDivisionError):
-            raise EventcapError(
-                f"--lambda should be a number such as 0.5 or 1/3, not '{self.lambda_}'."
-            ) from None
-        return super()._own() | {"pretrain.lambda": share}
-
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneFlags(ModelFlags):
+class FinetuneFlags(StartFlags):
     task: Literal["detection", "captioning", "both"] | None = None
     """What to learn. The default is both, or captioning where the data are clips."""
     best_by: Annotated[str | None, tyro.conf.arg(metavar="SCORE")] = None
     """The validation score that picks the model: loss, f1, cider, meteor, soda_c and so on."""
-
-    def _own(self) -> dict[str, object]:
-        return super()._own() | {"finetune.task": self.task, "finetune.best_by": self.best_by}
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecipeFlags(FinetuneFlags, PretrainFlags):
     concepts: bool = False
     """Train a concept model first, and use its features."""
-
-    def _own(self) -> dict[str, object]:
-        return super()._own() | {"train_concepts": self.concepts or None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,8 +174,12 @@ class WeaklyFlags(TrainingFlags):
     best_by: Annotated[str | None, tyro.conf.arg(metavar="SCORE")] = None
     """What picks the model: loss, or a score that uses validation timestamps, such as meteor."""
 
-    def _own(self) -> dict[str, object]:
-        return {"weakly.network.induced_set_size": self.induced_set_size, "weakly.best_by": self.best_by}
+
+def _read_lambda(text: str | None) -> float | None:
+    try:
+        return None if text is None else float(Fraction(text))
+    except (ValueError, ZeroDivisionError):
+        raise EventcapError(f"--lambda should be a number such as 0.5 or 1/3, not '{text}'.") from None
 
 
 def _read_deepspeed_config(path: Path) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """Resolving a command's settings, from the user's choices, the stored run, the data and the machine.
 
-`resolve` does this once for each command. Nothing after it chooses a setting, and `train` hands its stages
-the result.
+`resolve` does this once for each command. `train` hands the result to its stages, and changes only what
+links them: the model that each starts from, its sources, its goal and a separate detector's λ.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -78,7 +78,7 @@ def resolve(
     describe. With `sweep`, the result is what all trials share. Their `world` is not this process's, and
     `remote` says that they run on other machines, whose hardware is unknown here.
     """
-    # 1. The stored run fills in what the user has not chosen.
+    # 1. The stored run fills in what the user has not chosen, unless `load_config` has seen to that.
     earlier = stored_run(out)
     config = config.resumed_in(out, earlier, overwrite)
     stages: tuple[str, ...] = RECIPE if command == "train" else (command,)
@@ -171,7 +171,8 @@ def _check_validation(config: Config, data: Data) -> Iterator[Case]:
             "Correct the drafts in the report and prepare them again, or leave out --val.",
         )
         yield "draft-references"
-    # Narration is a target and not an input, so its speech counts only if there is nothing else to train on.
+    # --val needs transcripts if an annotated source has speech. Narrated sources, whose speech is the target,
+    # decide only when there are no others.
     spoken = any(each.has_speech for each in [s for s in sources if not s.is_narrated] or sources)
     ignores_speech = config.language_model and config.language.reads == "frames"
     unread = ignores_speech and config.finetune.task == "captioning"  # a detector would still use the speech

@@ -165,7 +165,7 @@ def _follows_extra_data(config: Config, sources: Mapping[str, Mixture], start: S
         return False
     seen = generative_data(start)
     if "pretrain" in sources and (config.pretrain.steps or config.pretrain.epochs):
-        if not config.pretrain.teaches_both_jobs(config.model):
+        if not config.pretrain.teaches_both_goals(config.model):
             return False
         # Spoken sentences are unlike annotated events, so narration needs the full fine-tuning after it.
         seen |= {each.shards.checksum for each in sources["pretrain"].sources if not each.shards.is_narrated}

@@ -70,7 +70,7 @@ def write_weights(module: nn.Module, stem: Path, state_of: StateOf) -> None:
     write_tensors(Path(f"{stem}.safetensors"), weights)
 
 
-def read_weights(build: Callable[[], Module], stem: Path) -> Module:
+def read_weights(build: Callable[[], Module], stem: Path, spare_values: int = 0) -> Module:
     """The network that `build` makes, with the stored weights, in evaluation mode."""
     file = Path(f"{stem}.safetensors")
     try:
@@ -78,15 +78,20 @@ def read_weights(build: Callable[[], Module], stem: Path) -> Module:
     except (OSError, safetensors.SafetensorError) as error:
         raise EventcapError(f"Cannot read the weights {file}: {error}. Copy the model again.") from None
     try:
-        with _AllocationLimit(2 * sum(tensor.numel() for tensor in weights.values())):
-            module = build()
-        module.load_state_dict(weights)
+        return with_weights(build, weights, spare_values).eval()
     except RuntimeError:
         raise EventcapError(
             f"{file} does not fit the sizes in the config.json and the vocabulary beside it. "
             "Copy the model again."
         ) from None
-    return module.eval()
+
+
+def with_weights(build: Callable[[], Module], weights: dict[str, torch.Tensor], spare_values: int) -> Module:
+    """Build a network and load `weights` into it. It may allocate twice their size, and `spare_values`."""
+    with _AllocationLimit(2 * sum(tensor.numel() for tensor in weights.values()) + spare_values):
+        module = build()
+    module.load_state_dict(weights)
+    return module
 
 
 class _AllocationLimit(TorchFunctionMode):
@@ -105,5 +110,5 @@ class _AllocationLimit(TorchFunctionMode):
         elif func is torch.Tensor.clone:
             self._left -= args[0].numel()
         if self._left < 0:
-            raise RuntimeError("The network is larger than its weights.")
+            raise RuntimeError("it is far larger than its stored weights")
         return func(*args, **kwargs or {})

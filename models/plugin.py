@@ -26,6 +26,7 @@ from eventcap.models.protocol import Ability, TrainedModel, VideoInput
 from eventcap.training.task import StateOf
 
 GROUP = "eventcap.models"
+SPARE_VALUES = 2**27  # room for tensors that a package's network makes and does not store, such as masks
 
 
 @dataclass(frozen=True)
@@ -135,14 +136,21 @@ class PluginModel(TrainedModel):
 
     @classmethod
     def load(cls, folder: Path, config: dict[str, Any], device: torch.device | str) -> Self:
+        if config.keys() <= ModelConfig.model_fields.keys():
+            raise EventcapError(
+                f"{folder} holds only the weights of a plain torch module, {config['method']!r:.60}. To use "
+                "such a network here, subclass eventcap.Network, as docs/architecture.md shows."
+            )
         entry = find_entry_point(config["method"], str(folder))
         stored = _Config.parse(config, folder / CONFIG_FILE)
-        network, spaces = build_network(entry, stored.settings), tuple(stored.feature_spaces)
-        read_weights(lambda: network, folder / "network").to(device)
+        network = read_weights(
+            lambda: build_network(entry, stored.settings), folder / "network", SPARE_VALUES
+        )
+        spaces = tuple(stored.feature_spaces)
         moments = read_weights(
             lambda: nn.ModuleList(Standardizing(s.width) for s in spaces), folder / "features"
         )
-        return cls(network, spaces, moments, stored.max_frames)
+        return cls(network.to(device), spaces, moments, stored.max_frames)
 
 
 def find_entry_point(method: str, user: str) -> EntryPoint:
@@ -168,5 +176,5 @@ def build_network(entry: EntryPoint, settings: dict[str, Any]) -> Network:
     except Exception as error:  # the package's own code may raise anything
         raise EventcapError(
             f"Cannot build {entry.value}, the network of the method '{entry.name}': {error}. "
-            "Repair its package, or install the version that trained the model."
+            "Repair its package, install the version that trained the model, or copy the model again."
         ) from error

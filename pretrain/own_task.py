@@ -18,9 +18,9 @@ from eventcap.datasets.sampling.feed import BatchKind, Feed
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.datasets.sampling.statistics import feature_statistics
 from eventcap.datasets.shards.read import Shards
-from eventcap.models.files import ModelConfig, TrainingSet, write_weights
+from eventcap.models.files import ModelConfig, TrainingSet, with_weights, write_weights
 from eventcap.models.folder import METHODS, save_model, write_config
-from eventcap.models.plugin import Network, PluginModel, Sample, build_network, find_entry_point
+from eventcap.models.plugin import SPARE_VALUES, Network, PluginModel, Sample, build_network, find_entry_point
 from eventcap.training.settings import LoopSettings
 from eventcap.training.task import Batch, ForwardPass, ParameterGroup, StateOf, Task
 
@@ -117,9 +117,9 @@ def _as_model(network: Network, train: Mixture, max_frames: int) -> PluginModel:
         moments.append(Standardizing(space.width))
         moments[-1].load_state_dict({"mean": mean, "spread": std})
     model = PluginModel(network, tuple(train.feature_spaces), moments, max_frames, TrainingSet.all_of(train))
-    rebuilt = build_network(find_entry_point(method, name), model.config().settings)
+    entry, settings = find_entry_point(method, name), model.config().settings
     try:
-        rebuilt.load_state_dict(network.state_dict())
+        with_weights(lambda: build_network(entry, settings), network.state_dict(), SPARE_VALUES)
     except RuntimeError:
         raise EventcapError(
             f"{name} has other weights when it is built again from its settings. "

@@ -41,7 +41,7 @@ class PretrainSettings(MaskedLoopSettings):
     mvfr_weight: NonNegativeFloat = 1.0
     mefm_weight: NonNegativeFloat = 1.0
 
-    def teaches_both_jobs(self, design: ModelSettings) -> bool:
+    def teaches_both_goals(self, design: ModelSettings) -> bool:
         """Whether at least half the batches teach captioning and detection as fine-tuning would."""
         return design.shared_frames and self.generative * self.lambda_ >= 0.5
 

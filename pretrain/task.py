@@ -21,8 +21,8 @@ from eventcap.pretrain.settings import PretrainSettings
 class Pretraining(MaskedTask):
     def __init__(self, model: UedvcModel, data: Data, settings: PretrainSettings, seed: int) -> None:
         network, share = model.networks["pretrained"], _three_modality_share(settings, data.train)
-        _refuse_unused_settings(settings)
         design = network.module.settings
+        _refuse_unused_settings(settings, design.all_targets)
         causal = causal_layouts(design, settings.mask_rate)
         # With shared frames, a batch of captions can train detection too at little extra cost.
         with_text = (
@@ -39,7 +39,7 @@ class Pretraining(MaskedTask):
                 pair, ("three_modality", "two_modality"), (share, 1 - share), strict=True
             )
         ]
-        model = replace(model, generative=settings.teaches_both_jobs(design))
+        model = replace(model, generative=settings.teaches_both_goals(design))
         super().__init__(model, "pretrained", data, settings, seed, layouts)
         self.loss_weights = {
             "mlm": settings.mlm_weight,
@@ -66,8 +66,10 @@ def _masked_layouts(network: Network, settings: PretrainSettings) -> tuple[Layou
     )
 
 
-def _refuse_unused_settings(settings: PretrainSettings) -> None:
-    of_masked_tasks = {"mask_rate", "mvfr", "mlm_weight", "mvfr_weight", "mefm_weight"}
+def _refuse_unused_settings(settings: PretrainSettings, all_targets: bool) -> None:
+    of_masked_tasks = {"mvfr", "mlm_weight", "mvfr_weight", "mefm_weight"}
+    if all_targets:  # otherwise generative batches choose their targets at this rate too
+        of_masked_tasks.add("mask_rate")
     if settings.generative == 1 and (
         changed := settings.model_dump(include=of_masked_tasks, exclude_defaults=True)
     ):

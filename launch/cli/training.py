@@ -2,21 +2,20 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import tyro
 
 import eventcap
 from eventcap.core.errors import EventcapError
-from eventcap.launch.flags import ClusterFlags, RecipeFlags, TrainingFlags
+from eventcap.launch.cli.shared import Flat, Group
+from eventcap.launch.flags import RecipeFlags, ResourceFlags, TrainingFlags
 from eventcap.launch.stages import RECIPE, STAGES, Stage, swept_stages
-
-_FLAT = tyro.conf.arg(name="")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrialFlags(ClusterFlags):
+class TrialFlags(ResourceFlags):
     """Where the trials run, and with what. On one machine, the defaults do."""
 
     ranks: int = 1
@@ -47,14 +46,10 @@ class TuneFlags(RecipeFlags):
     """The validation score that judges the trials: f1, cider, meteor, soda_c, r1_tiou_0.5 and so on."""
     induced_set_size: Annotated[int | None, tyro.conf.arg(metavar="K")] = None
     """The induced set's size, as in `weakly`, for a sweep over EC-SL's other settings."""
-    cluster: Annotated[TrialFlags, tyro.conf.OmitArgPrefixes] = field(default_factory=TrialFlags)
-
-    def _own(self) -> dict[str, object]:
-        ours = {"finetune.best_by": None, "weakly.network.induced_set_size": self.induced_set_size}
-        return super()._own() | ours
+    cluster: Group[TrialFlags] = field(default_factory=TrialFlags)
 
 
-def tune(flags: Annotated[TuneFlags, _FLAT]) -> None:
+def tune(flags: Flat[TuneFlags]) -> None:
     """Sweep λ, the induced set's size or any other settings, with Ray Tune."""
     from eventcap.core.settings_file import parse_yaml
 
@@ -66,7 +61,7 @@ def tune(flags: Annotated[TuneFlags, _FLAT]) -> None:
         asha=flags.asha or None,
         best_by=flags.best_by,
     )
-    stages = swept_stages(sweep.command)
+    stages, flags = swept_stages(sweep.command), replace(flags, best_by=None)  # --best-by is the sweep's own
     for name in flags.settings(*stages):
         if name in sweep.space:
             raise EventcapError(f"A flag sets {name}, which the sweep varies. Leave it out, or use --values.")
@@ -86,7 +81,7 @@ def tune(flags: Annotated[TuneFlags, _FLAT]) -> None:
     )
 
 
-def train(flags: Annotated[RecipeFlags, _FLAT]) -> None:
+def train(flags: Flat[RecipeFlags]) -> None:
     """Run the whole recipe: pretrain, fine-tune, predict and evaluate."""
     eventcap.run_recipe(
         flags.to_config(*RECIPE), flags.out, register=flags.register, overwrite=flags.overwrite
@@ -100,7 +95,8 @@ def _stage_command(stage: Stage) -> Callable[..., None]:
         run_stage(stage.name, flags.to_config(stage.name), flags.out, flags.register, flags.overwrite)
 
     # tyro reads a command's flags from its annotations, and its help from its docstring.
-    command.__annotations__, command.__doc__ = {"flags": Annotated[stage.flags, _FLAT]}, stage.summary
+    command.__annotations__ = {"flags": Flat[stage.flags]}  # type: ignore[name-defined]
+    command.__doc__ = stage.summary
     return command
 
 

@@ -1,6 +1,7 @@
 """The captioner: a language model with its tokenizer and settings. How it is fetched, stored and decoded."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -79,24 +80,8 @@ class LanguageCaptioner:
     @classmethod
     def pretrained(cls, source: str, settings: LanguageSettings) -> Self:
         """A model from the hub or a folder, which reads neither frames nor speech yet."""
-        import transformers  # takes seconds
-
-        failure = f"Cannot use --language-model {source}"
-        remedy = "Choose a sequence-to-sequence model, such as google/flan-t5-small."
-
-        def load_settings(folder: Path) -> tuple[Any, Subwords]:
-            with explained(failure, remedy):
-                config = transformers.AutoConfig.from_pretrained(folder, **LOCAL_AND_SAFE)
-                _architecture(config)
-                words = transformers.AutoTokenizer.from_pretrained(folder, **LOCAL_AND_SAFE)
-                tokenizer = Subwords(words.backend_tokenizer.to_str(), config.eos_token_id, config.vocab_size)
-                if len(tokenizer) > config.vocab_size or not any(map(tokenizer.can_write, ("a", "the"))):
-                    raise ValueError("its tokenizer is missing, or is another model's")
-            return config, tokenizer
-
-        folder = find_pretrained(source, "--language-model", load_settings).folder
-        config, tokenizer = load_settings(folder)
-        with explained(failure, remedy):
+        folder, config, tokenizer = _find(source)
+        with _explained(source):
             model = _build(config, settings, folder)
         return cls(Path(source).name, LanguageNetwork(model, ()), tokenizer, settings)
 
@@ -148,11 +133,40 @@ class LanguageCaptioner:
             return _build(model.config, settings, None, state_dict=model.state_dict())
 
 
+def pretrained_tokenizer(source: str) -> Subwords:
+    return _find(source)[2]
+
+
+def _find(source: str) -> tuple[Path, Any, Subwords]:
+    """A pretrained model's folder, config and tokenizer. Its weights are not loaded."""
+    import transformers  # takes seconds
+
+    def load_settings(folder: Path) -> tuple[Path, Any, Subwords]:
+        with _explained(source):
+            config = transformers.AutoConfig.from_pretrained(folder, **LOCAL_AND_SAFE)
+            _architecture(config)
+            words = transformers.AutoTokenizer.from_pretrained(folder, **LOCAL_AND_SAFE)
+            tokenizer = Subwords(words.backend_tokenizer.to_str(), config.eos_token_id, config.vocab_size)
+            if len(tokenizer) > config.vocab_size or not any(map(tokenizer.can_write, ("a", "the"))):
+                raise ValueError("its tokenizer is missing, or is another model's")
+        return folder, config, tokenizer
+
+    return load_settings(find_pretrained(source, "--language-model", load_settings).folder)
+
+
+def _explained(source: str) -> AbstractContextManager[None]:
+    remedy = "Choose a sequence-to-sequence model, such as google/flan-t5-small."
+    return explained(f"Cannot use --language-model {source}", remedy)
+
+
 def _architecture(config: Any) -> Any:
     from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING as architectures
 
     if type(config) not in architectures:
         raise ValueError(f"it is a '{config.model_type}', which has no encoder and decoder of text")
+    # This key makes transformers import the quantizer that it names, and a folder must not choose any code.
+    if any(hasattr(part, "quantization_config") for part in (config, config.get_text_config(decoder=True))):
+        raise ValueError("its config has a quantization_config, and quantized weights are not supported")
     return architectures[type(config)]
 
 
@@ -165,6 +179,7 @@ def _build(config: Any, settings: LanguageSettings, folder: Path | None, **optio
             setattr(config, name, 0.0)
     if getattr(config, "dense_act_fn", None) == "gelu_new":  # the same function as one fused operation
         config.dense_act_fn = "gelu_pytorch_tanh"
+    options["experts_implementation"] = None  # the config's own value could name a kernel to download
     return load_weights(_architecture(config), folder, config=config, dtype=torch.float32, **options)
 
 

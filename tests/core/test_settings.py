@@ -122,6 +122,14 @@ def test_a_resumed_run_keeps_its_settings_but_not_its_jobs(tmp_path, knows_out):
     )
 
 
+def test_a_stored_run_is_laid_over_the_settings_once(tmp_path, capsys):
+    write_run(tmp_path, {"model.width": 48}, stage="pretrain")
+    config = load_config(out=tmp_path)
+    assert config.resumed_in(tmp_path, stored_run(tmp_path)) is config
+    assert load_config(train="shards").resumed_in(tmp_path, stored_run(tmp_path)) == config
+    assert capsys.readouterr().err.count("keeps its own") == 2
+
+
 def test_a_resumed_sweep_keeps_what_its_trials_share(tmp_path):
     trial = {"seed": 2, "pretrain.lambda": 1, "pretrain.steps": 5}
     shared = {"seed": 1, "weights": None, "train": "checksum", "pretrain": {"lambda": 0.3}}

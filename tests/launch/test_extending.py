@@ -79,7 +79,7 @@ def test_the_example_of_an_own_task_learns_and_resumes(toy, tmp_path, monkeypatc
     assert "at step 20 of 30" in capsys.readouterr().err
     assert records(tmp_path)[-1]["loss_count"] < records(tmp_path)[0]["loss_count"] / 2
     EventCounter(32).load_state_dict(safetensors.torch.load_file(tmp_path / "model/network.safetensors"))
-    with pytest.raises(EventcapError, match="method 'EventCounter'"):
+    with pytest.raises(EventcapError, match=r"'EventCounter'.* subclass eventcap\.Network"):
         eventcap.predict(tmp_path, toy / "val")
 
 

@@ -218,6 +218,19 @@ def test_a_setting_of_the_masked_tasks_is_not_silently_ignored(toy):
         Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, 0)
 
 
+def test_the_mask_rate_is_refused_only_where_no_batch_uses_it(toy):
+    def task(all_targets):
+        config = tiny(
+            toy / "train", pretrain__generative=1, pretrain__mask_rate=0.5, model__all_targets=all_targets
+        )
+        data = open_data(config)
+        return Pretraining(starting_model(config, data.train, "pretrained"), data, config.pretrain, 0)
+
+    assert any(task(all_targets=False).batch(0, range(8)).targets.values())
+    with pytest.raises(EventcapError, match=r"pretrain\.mask_rate is a setting of the masked tasks"):
+        task(all_targets=True)
+
+
 def test_a_large_validation_set_is_validated_on_less_often_unless_the_user_chooses(toy):
     def every(val, **settings):
         settings = {"batch_size": 1, "task": "detection"} | settings

@@ -109,6 +109,21 @@ def test_a_model_folder_cannot_name_code(trained, tmp_path, monkeypatch):
         eventcap.inspect(with_config(trained, tmp_path / "older", settings={"width": 3}))
 
 
+def test_a_damaged_size_is_refused_before_it_is_allocated(trained, tmp_path):
+    settings = eventcap.inspect(trained)["settings"] | {"feature_width": 10**12}
+    with pytest.raises(EventcapError, match="far larger than its stored weights"):
+        eventcap.inspect(with_config(trained, tmp_path / "damaged", settings=settings))
+
+
+def test_a_network_may_make_tensors_that_it_does_not_store(example, trained, monkeypatch):
+    def with_mask(self, build=example.FrameTagger.__init__, **settings):
+        build(self, **settings)
+        self.register_buffer("mask", torch.ones(2048, 2048), persistent=False)
+
+    monkeypatch.setattr(example.FrameTagger, "__init__", with_mask)
+    assert eventcap.inspect(trained)["method"] == "frame-tagger"
+
+
 def test_a_package_shadows_neither_eventcap_nor_another(example, trained, toy, tmp_path, monkeypatch):
     add_package(tmp_path, "usurper", "uedvc = missing:Model\nframe-tagger = missing:Model")
     monkeypatch.syspath_prepend(tmp_path)

@@ -230,6 +230,40 @@ def test_mistakes_are_named(t5, run, stories, tmp_path):
             eventcap.run_finetuning(config, tmp_path / "run")
 
 
+def with_transformers_config(run, t5, tmp_path, **keys):
+    """Two ways to load a captioner whose config has these keys: from a model folder, and from T5's."""
+    stored, source = shutil.copytree(run / "model", tmp_path / "model"), shutil.copytree(t5, tmp_path / "t5")
+    content = json.loads((stored / "config.json").read_text())
+    content["captioner"]["transformers"] |= keys
+    write_json(stored / "config.json", content)
+    write_json(source / "config.json", json.loads((source / "config.json").read_text()) | keys)
+    return (
+        lambda: load_model(stored).captioner,
+        lambda: LanguageCaptioner.pretrained(str(source), LanguageSettings()),
+    )
+
+
+def test_a_config_cannot_choose_a_quantizer(run, t5, tmp_path):
+    for load in with_transformers_config(run, t5, tmp_path, quantization_config={"quant_method": "gptq"}):
+        with pytest.raises(EventcapError, match="quantized weights are not supported"):
+            load()
+
+
+def test_a_config_cannot_choose_the_experts_kernel(run, t5, tmp_path):
+    for load in with_transformers_config(run, t5, tmp_path, experts_implementation="no-such-kernel"):
+        assert load().network.pretrained.config._experts_implementation == "eager"
+
+
+def test_the_pretrained_weights_are_loaded_once(t5, stories, tmp_path, monkeypatch):
+    loads, load = [], LanguageCaptioner.pretrained
+    monkeypatch.setattr(LanguageCaptioner, "pretrained", lambda *given: loads.append(given) or load(*given))
+    config = tiny(
+        stories, 1, language_model=str(t5), finetune__task="captioning"
+    )  # max_tokens is left to fit
+    eventcap.run_finetuning(config, tmp_path)
+    assert len(loads) == 1
+
+
 def test_the_prompt_holds_the_speech_in_and_around_the_event_as_text(t5):
     settings = LanguageSettings(context_tokens=2, context_seconds=5)
     tokenizer = LanguageCaptioner.pretrained(str(t5), settings).tokenizer
