@@ -25,7 +25,7 @@ from eventcap.launch.resolve import open_data
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.protocol import VideoInput
 from eventcap.models.uedvc.model import UedvcModel
-from eventcap.models.uedvc.network import UEDVC, Network, Role
+from eventcap.models.uedvc.network import UEDVC, Role, UedvcNetwork
 from eventcap.models.uedvc.rows import Rows
 from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.pretrain.masked_task import MaskedTask
@@ -146,7 +146,7 @@ class Bench:
     def _model(self, design: ModelSettings, role: Role) -> UedvcModel:
         torch.manual_seed(0)
         spaces = (Shards([self.shards]).feature_space,)
-        network = Network(UEDVC(design, [FEATURE_WIDTH], VOCABULARY), self.vocabulary, spaces)
+        network = UedvcNetwork(UEDVC(design, [FEATURE_WIDTH], VOCABULARY), self.vocabulary, spaces)
         return UedvcModel(preset="base", networks={role: network}, training_duration=1)
 
 

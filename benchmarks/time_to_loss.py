@@ -27,7 +27,7 @@ from eventcap.launch.config import Config, with_settings
 from eventcap.launch.resolve import open_data, precisions
 from eventcap.models.start import starting_model
 from eventcap.models.uedvc.losses import row_losses, row_targets
-from eventcap.models.uedvc.network import Network
+from eventcap.models.uedvc.network import UedvcNetwork
 from eventcap.models.uedvc.rows import Rows
 from eventcap.pretrain.causal_rows import CausalRows
 from eventcap.training.engine import Engine, OptimizerState
@@ -137,7 +137,7 @@ def _train(config: Config) -> tuple[float, float]:
 
 
 @torch.no_grad()
-def _loss_a_word(network: Network, examples: Examples) -> float:
+def _loss_a_word(network: UedvcNetwork, examples: Examples) -> float:
     """Of every word and end marker, without smoothing, whatever share of them training masked."""
     module, total, words = network.module.eval(), 0.0, 0
     layout = CausalRows(True, 1, module.settings.next_word).captioning

@@ -155,7 +155,8 @@ def matrix_rate(device: torch.device, precision: Precision, seconds: float = 0.0
     """Measure peak FLOP/s, on square matrix products that grow until one takes about `seconds`."""
     best, side = 0.0, 128
     while True:
-        # Equal numbers would flatter a GPU, and random ones would advance the run's generator, so use sines.
+        # Fill with sines: a GPU multiplies constant matrices unrealistically fast, and torch.rand would
+        # advance the run's random generator.
         matrix = torch.arange(side * side, device=device).sin().view(side, side)
         with computing_in(precision, device):
             matrix = matrix @ matrix / side  # this product also casts the matrix to the precision

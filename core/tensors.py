@@ -116,6 +116,11 @@ class Standardizing(nn.Module):
     def std(self) -> Tensor:
         return self.get_buffer("spread")
 
+    def set_statistics(self, mean: Array, std: Array) -> Self:
+        self.mean.copy_(torch.from_numpy(mean))
+        self.std.copy_(torch.from_numpy(std))
+        return self
+
     def standardize(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.std if self._applies else features
 

@@ -1,77 +1,32 @@
-"""The stages `pretrain` and `finetune`. Each trains UEDVC, or a language model with UEDVC as its detector."""
+"""The stage `finetune`, which trains UEDVC, or a language model with UEDVC as its detector."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from eventcap.datasets.sampling.caption_lengths import Encode
 from eventcap.datasets.sampling.mixture import Data, Mixture
-from eventcap.datasets.text import tokenize
-from eventcap.finetune.language import LanguageCaptioning
-from eventcap.finetune.language_start import LanguageStart
 from eventcap.finetune.settings import FinetuneSettings, Goal
-from eventcap.finetune.side_by_side import SideBySide
 from eventcap.finetune.task import ROLES, Finetuning, choose_goal
 from eventcap.finetune.validation import make_validator
 from eventcap.models.folder import load_as, load_model, save_model
-from eventcap.models.language.captioner import pretrained_tokenizer
 from eventcap.models.start import StartConfig, starting_model
 from eventcap.models.uedvc.model import UedvcModel
-from eventcap.pretrain.settings import PretrainSettings
-from eventcap.pretrain.stage import TaskFactory
-from eventcap.pretrain.task import Pretraining
+from eventcap.pretrain.language_start import LanguageStart
+from eventcap.pretrain.language_task import LanguageCaptioning
+from eventcap.pretrain.model_task import ModelTask
+from eventcap.pretrain.side_by_side import SideBySide
+from eventcap.pretrain.stage import UedvcFactory
 from eventcap.training.task import Task
-
-# UEDVC trains on a few rounded sizes, so on a CPU it gains from bf16 at a lower width than other networks do.
-_LEAST_BF16_WIDTH = 128
 
 
 class _Config(StartConfig, Protocol):
-    pretrain: PretrainSettings
     finetune: FinetuneSettings
 
 
-class _UedvcFactory(TaskFactory[_Config]):
-    def one_caption_a_row(self) -> bool:
-        return bool(self.config.language_model) or not self.config.model.shared_frames
-
-    def gains_from_cpu_bf16(self) -> bool:
-        return bool(self.config.language_model) or self.config.model.width >= _LEAST_BF16_WIDTH
-
-    def caption_encoders(self, names: Collection[str]) -> dict[str, Encode]:
-        encoders: dict[str, Encode] = {"model.max_words": tokenize} if "model.max_words" in names else {}
-        if (name := self.config.language_model) and "language.max_tokens" in names:
-            captioner = self.start.captioner if self.start else None
-            tokenizer = captioner.tokenizer if captioner else pretrained_tokenizer(name)
-            encoders["language.max_tokens"] = tokenizer.encode
-        return encoders
-
-
-class PretrainFactory(_UedvcFactory):
-    def make_task(self, data: Data) -> Task[Any]:
-        config = self.config
-        if config.language_model:
-            return self._with_language_model(data)
-        model = starting_model(config, data.train, "pretrained", self.start)
-        return Pretraining(model, data, config.pretrain, config.seed)
-
-    def _with_language_model(self, data: Data) -> SideBySide:
-        """The captioner learns from every source. A detector is pretrained too, if there are events."""
-        config, start = self.config, LanguageStart(self.config, data.train, self.start)
-        visible = data.train.only(lambda source: not source.shards.has_only_narration)
-        detector, tasks = None, dict[str, Task[Any]]()
-        if config.finetune.task != "captioning" and visible.has_timed_events:
-            detector = start.new_detector(visible, "pretrained")
-            tasks["detector"] = Pretraining(detector, Data(visible, data.val), config.pretrain, config.seed)
-        model = start.model(start.new_captioner(), detector or start.kept_detector())
-        captioning = LanguageCaptioning(model, data, config.pretrain, config.seed)
-        return SideBySide(model, {"captioner": captioning} | tasks, None)
-
-
-class FinetuneFactory(_UedvcFactory):
+class FinetuneFactory(UedvcFactory):
+    config: _Config
     validation_cost = 2
 
     def make_task(self, data: Data) -> Task[Any]:
@@ -108,7 +63,7 @@ class FinetuneFactory(_UedvcFactory):
 
     def _with_language_model(self, data: Data, goal: Goal, settings: FinetuneSettings) -> SideBySide:
         """Fine-tune the networks that `goal` names. The model keeps the other one, if --init has it."""
-        start, tasks = LanguageStart(self.config, data.train, self.start), dict[str, Task[Any]]()
+        start, tasks = LanguageStart(self.config, data.train, self.start), dict[str, ModelTask[Any]]()
         captioner = start.kept_captioner() if goal == "detection" else start.new_captioner()
         if goal == "captioning":
             detector = start.kept_detector()

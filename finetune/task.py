@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.finetune.settings import FinetuneSettings, Goal
@@ -10,8 +9,7 @@ from eventcap.finetune.validation import make_validator
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.network import Role
 from eventcap.pretrain.causal_rows import CausalLayouts, causal_layouts
-from eventcap.pretrain.masked_task import Layout, MaskedTask
-from eventcap.training.task import CaptionPair
+from eventcap.pretrain.masked_task import MaskedTask, RowLayout
 
 ROLES: dict[Goal, Role] = {"detection": "detector", "captioning": "captioner", "both": "joint"}
 
@@ -37,24 +35,13 @@ class Finetuning(MaskedTask):
         super().__init__(model, ROLES[goal], data, settings, seed, layouts)
         self.loss_weights = settings.causal_weights() | ({} if goal == "both" else {"detection": 1.0})
 
-        self._in_training = replace(model, networks={ROLES[goal]: network})
-        self._validator = make_validator(data.val, goal, settings)
-        if self._validator:
-            self.best_by = self._validator.best_by
-
-    def validation_scores(self, world: World) -> dict[str, float]:
-        assert self._validator is not None
-        return self._validator.scores(self._in_training, world)
-
-    def validation_captions(self) -> list[CaptionPair]:
-        return self._validator.captions if self._validator else []
-
-    def close(self) -> None:
-        if self._validator:
-            self._validator.close()
+        self.scored_part = replace(model, networks={ROLES[goal]: network})
+        self.validator = make_validator(data.val, goal, settings)
+        if self.validator:
+            self.best_by = self.validator.best_by
 
 
-def _layouts(goal: Goal, causal: CausalLayouts, shared_frames: bool) -> list[Layout]:
+def _layouts(goal: Goal, causal: CausalLayouts, shared_frames: bool) -> list[RowLayout]:
     if goal == "both" and shared_frames:
         return [causal.joint]
     detection = {"detection": 1.0, "captioning": 0.0, "both": 0.5}[goal]

@@ -1,13 +1,13 @@
 """The table of stages, from which the commands, sweeps and Slurm jobs are built."""
 
 import pkgutil
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from eventcap.core.errors import EventcapError
 from eventcap.launch.flags import FinetuneFlags, PretrainFlags, TrainingFlags, WeaklyFlags
 
 if TYPE_CHECKING:
-    from eventcap.pretrain.stage import TaskFactory
+    from eventcap.training.stage import TaskFactory
 
 
 class Stage(NamedTuple):
@@ -20,7 +20,7 @@ class Stage(NamedTuple):
     shared_settings: tuple[str, ...] = ("model", "language")  # the sections that it reads besides its own
 
     @property
-    def factory(self) -> "type[TaskFactory[Any]]":
+    def factory(self) -> "type[TaskFactory]":
         return pkgutil.resolve_name(self.factory_name)
 
 
@@ -37,7 +37,7 @@ STAGES = {
             "pretrain",
             "Pretrain with generative objectives, or with MLM, MVFR and MEFM.",
             PretrainFlags,
-            "eventcap.finetune.stage:PretrainFactory",
+            "eventcap.pretrain.stage:PretrainFactory",
         ),
         Stage(
             "finetune",

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import torch
 from pydantic import Field, PositiveInt
@@ -117,8 +117,10 @@ class _Config(ModelConfig):
 
 @dataclass
 class ConceptModel(TrainedModel):
-    method: ClassVar[str] = "concepts"
-    title: ClassVar[str] = "a concept model"
+    method = "concepts"
+    title = "a concept model"
+    abilities = frozenset[Ability]()
+    usage = "It only gives concept features. Train with it as --concept-model."
 
     module: ConceptNetwork
     concepts: tuple[str, ...]
@@ -129,14 +131,6 @@ class ConceptModel(TrainedModel):
     @property
     def feature_spaces(self) -> tuple[FeatureSpace, ...]:
         return (self.feature_space,)
-
-    @property
-    def abilities(self) -> frozenset[Ability]:
-        return frozenset()
-
-    @property
-    def usage(self) -> str:
-        return "It only gives concept features. Train with it as --concept-model."
 
     def folds(self, video_ids: Sequence[str]) -> torch.Tensor:
         """Assign each video to a fold by its id alone, so that it has the same fold in any shards."""

@@ -63,7 +63,8 @@ class _Config(ModelConfig):
 
 @dataclass
 class PluginModel(TrainedModel):
-    title: ClassVar[str] = "an installed package's model"
+    title = "an installed package's model"
+    usage = "Only eventcap.run_task can train it."
 
     network: Network
     spaces: tuple[FeatureSpace, ...]
@@ -82,10 +83,6 @@ class PluginModel(TrainedModel):
     @property
     def abilities(self) -> frozenset[Ability]:
         return frozenset(self.network.abilities) & {"detect", "caption"}
-
-    @property
-    def usage(self) -> str:
-        return "Only eventcap.run_task can train it."
 
     def standardizer(self, space: FeatureSpace) -> Standardizing:
         return self.moments[[without_speech(each) for each in self.spaces].index(space)]  # type: ignore[return-value]

@@ -28,7 +28,7 @@ from eventcap.models.language.captioner import LanguageCaptioner
 from eventcap.models.language.model import LanguageConfig, LanguageModel
 from eventcap.models.language.settings import LanguageSettings
 from eventcap.models.uedvc.model import UedvcConfig, UedvcModel
-from eventcap.models.uedvc.network import UEDVC, Network, Role, input_widths
+from eventcap.models.uedvc.network import UEDVC, Role, UedvcNetwork, input_widths
 from eventcap.models.uedvc.rows import Row, Rows
 from eventcap.models.uedvc.settings import ADJUSTABLE, ModelSettings
 
@@ -123,7 +123,7 @@ def starting_model(config: StartConfig, train: Mixture, role: Role, start: Start
     )
 
 
-def _other_network(start: UedvcModel, role: Role, train: Mixture) -> dict[Role, Network]:
+def _other_network(start: UedvcModel, role: Role, train: Mixture) -> dict[Role, UedvcNetwork]:
     """Fine-tuning a detector keeps the captioner of --init, and the reverse, so the model still does both."""
     other: Role = "captioner" if role == "detector" else "detector"
     network = start.captioner if role == "detector" else start.detector
@@ -135,7 +135,7 @@ def _other_network(start: UedvcModel, role: Role, train: Mixture) -> dict[Role, 
     return {other: network}
 
 
-def _new_network(config: StartConfig, train: Mixture) -> Network:
+def _new_network(config: StartConfig, train: Mixture) -> UedvcNetwork:
     concepts = _concept_model(config, train)
     vocabulary = Vocabulary().extended(train.counts, config.model.max_vocabulary)
     network = _untrained(config, train, vocabulary, concepts)
@@ -146,7 +146,7 @@ def _new_network(config: StartConfig, train: Mixture) -> Network:
     return network
 
 
-def _continued(source: Network, config: StartConfig, train: Mixture) -> Network:
+def _continued(source: UedvcNetwork, config: StartConfig, train: Mixture) -> UedvcNetwork:
     """A copy of `source`, with an input projection for each of the data's feature spaces and no others."""
     before, after = (
         settings.model_dump(exclude=ADJUSTABLE) for settings in (source.module.settings, config.model)
@@ -179,13 +179,13 @@ def _continued(source: Network, config: StartConfig, train: Mixture) -> Network:
 
 def _untrained(
     config: StartConfig, train: Mixture, vocabulary: Vocabulary, concepts: ConceptModel | None
-) -> Network:
+) -> UedvcNetwork:
     torch.manual_seed(config.seed)
     module = UEDVC(config.model, input_widths(train.feature_spaces, concepts), len(vocabulary))
-    return Network(module, vocabulary, tuple(train.feature_spaces), concepts)
+    return UedvcNetwork(module, vocabulary, tuple(train.feature_spaces), concepts)
 
 
-def _measure_features(network: Network, space: FeatureSpace, train: Mixture) -> None:
+def _measure_features(network: UedvcNetwork, space: FeatureSpace, train: Mixture) -> None:
     settings, number = network.module.settings, network.input_for(space)
     if network.concepts is None:
         mean, std = feature_statistics(train.shards_in(space), settings.max_frames)
@@ -195,8 +195,7 @@ def _measure_features(network: Network, space: FeatureSpace, train: Mixture) -> 
             for features in sample_frames(train.shards_in(space), settings.max_frames)
         )
         mean, std = mean_and_std(videos, split_at=[space.width])  # concept features follow the video's own
-    network.module.video.input(number).mean.copy_(torch.from_numpy(mean))
-    network.module.video.input(number).std.copy_(torch.from_numpy(std))
+    network.module.video.input(number).set_statistics(mean, std)
 
 
 def _concept_model(config: StartConfig, train: Mixture) -> ConceptModel | None:
@@ -220,7 +219,7 @@ def _concept_model(config: StartConfig, train: Mixture) -> ConceptModel | None:
     return replace(model, feature_space=space)
 
 
-def _renamed(network: Network, config: StartConfig, train: Mixture) -> Network:
+def _renamed(network: UedvcNetwork, config: StartConfig, train: Mixture) -> UedvcNetwork:
     """Rename the network's feature spaces to the data's names for the same features."""
     names = {}
     for space in train.feature_spaces:
@@ -233,7 +232,7 @@ def _renamed(network: Network, config: StartConfig, train: Mixture) -> Network:
     return replace(network, feature_spaces=spaces, concepts=concepts)
 
 
-def _allow_new_space(space: FeatureSpace, source: Network, config: StartConfig, train: Mixture) -> None:
+def _allow_new_space(space: FeatureSpace, source: UedvcNetwork, config: StartConfig, train: Mixture) -> None:
     if not config.new_feature_space:
         holder, user = train.shards_in(space)[0].label, f"the model {config.init}"
         try:
@@ -245,7 +244,7 @@ def _allow_new_space(space: FeatureSpace, source: Network, config: StartConfig, 
     say(f"The model gets a new input projection, for {space}.")
 
 
-def _source(start: UedvcModel, role: Role, config: StartConfig) -> Network:
+def _source(start: UedvcModel, role: Role, config: StartConfig) -> UedvcNetwork:
     if role in start.networks:
         return start.networks[role]
     if len(start.networks) > 1:

@@ -21,7 +21,7 @@ from eventcap.models.uedvc.rows import (
     predicting,
 )
 from eventcap.models.uedvc.settings import ModelSettings
-from eventcap.pretrain.masked_task import Layout
+from eventcap.pretrain.masked_task import RowLayout
 from eventcap.pretrain.masking import choose, word_sequence
 
 
@@ -74,9 +74,9 @@ class CausalRows:
 
 
 class CausalLayouts(NamedTuple):
-    detection: Layout
-    captioning: Layout
-    joint: Layout
+    detection: RowLayout
+    captioning: RowLayout
+    joint: RowLayout
 
 
 def causal_layouts(design: ModelSettings, mask_rate: float) -> CausalLayouts:
@@ -86,7 +86,7 @@ def causal_layouts(design: ModelSettings, mask_rate: float) -> CausalLayouts:
     if design.event_pointer and not design.span_scorer:
         events["stop"] = "stops"
     return CausalLayouts(
-        Layout("detection", rows.detection, event_losses=events),
-        Layout("captioning", rows.captioning, caption_losses=captions),
-        Layout("joint", rows.joint, caption_losses=captions, event_losses=events),
+        RowLayout("detection", rows.detection, event_losses=events),
+        RowLayout("captioning", rows.captioning, caption_losses=captions),
+        RowLayout("joint", rows.joint, caption_losses=captions, event_losses=events),
     )

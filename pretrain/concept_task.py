@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,10 +18,10 @@ from eventcap.datasets.sampling.statistics import feature_statistics
 from eventcap.datasets.text import Vocabulary, concept_of, concept_shares
 from eventcap.models.concept_tagger import BOUNDARIES, ConceptModel, ConceptNetwork
 from eventcap.models.files import TrainingSet
-from eventcap.models.folder import save_model
 from eventcap.models.uedvc.rows import Row, Rows
+from eventcap.pretrain.model_task import ModelTask
 from eventcap.pretrain.settings import ConceptSettings
-from eventcap.training.task import Batch, ForwardPass, RowLabels, StateOf, Task, label_outputs
+from eventcap.training.task import Batch, ForwardPass, RowLabels, label_outputs
 
 _ALL = 10**9  # a limit on words that no caption or vocabulary reaches
 
@@ -36,19 +35,20 @@ class Labelled(Tensors):
     folds: Tensor | None  # (rows,): in training, the fold that each video is in
 
 
-class ConceptTagging(Task[Labelled]):
+class ConceptTagging(ModelTask[Labelled]):
+    model: ConceptModel
     few_shapes = True  # only the number of frames varies, and oneDNN's LSTM is twice as fast as torch's own
 
     def __init__(self, data: Data, settings: ConceptSettings, max_frames: int, seed: int) -> None:
         torch.manual_seed(seed)
-        self._model = _new_model(data.train, settings, max_frames)
-        self.module = self._model.module
+        self.model = _new_model(data.train, settings, max_frames)
+        self.module = self.model.module
         self.loss_weights = {"concepts": settings.concept_weight, "boundaries": settings.boundary_weight}
         self.best_by = "loss" if data.val else None
         self._data, self._captions_an_event = data, settings.captions_an_event
 
         vocabulary = Vocabulary().extended(data.train.counts, _ALL)
-        places = {concept: place for place, concept in enumerate(self._model.concepts)}
+        places = {concept: place for place, concept in enumerate(self.model.concepts)}
         self._concept_of_word = [places.get(concept_of(word) or "") for word in vocabulary.tokens]
         self._train = [
             Examples(source.shards, vocabulary, max_frames, _ALL, source.stitch)
@@ -61,11 +61,11 @@ class ConceptTagging(Task[Labelled]):
     def batch(self, step: int, rows: range) -> Batch[Labelled]:
         _, source, draws = self._feed.draw(step, rows)
         examples = [self._train[source].sampled(draw, self._captions_an_event) for draw in draws]
-        batch = self._batch(examples, self._model.folds([example.id for example in examples]))
+        batch = self._batch(examples, self.model.folds([example.id for example in examples]))
         return replace(batch, source=self._data.train.logged_name(source))
 
     def forward(self, inputs: Labelled) -> ForwardPass:
-        rows, network = inputs.rows, self._model.module
+        rows, network = inputs.rows, self.model.module
         present = send(rows.present, rows.features.device)
         outputs = label_outputs(rows.labels) | {"frame_mask": present}
         if inputs.folds is None or network.settings.folds == 1:
@@ -89,12 +89,9 @@ class ConceptTagging(Task[Labelled]):
         for first in range(0, len(videos), size):
             yield self._batch([self._val.whole(video) for video in videos[first : first + size]], folds=None)
 
-    def save_model(self, folder: Path, state_of: StateOf) -> None:
-        save_model(self._model, folder, state_of)
-
     def _losses(self, states: Tensor, inputs: Labelled, counted: Tensor) -> dict[str, Tensor]:
         """Binary cross-entropy, summed over the tags of the counted frames."""
-        tags = self._model.module.tag(states[counted])
+        tags = self.model.module.tag(states[counted])
         timed = inputs.timed[:, None].expand_as(counted)[counted]
         pairs = {
             "concepts": (tags.concepts, inputs.concepts[counted]),
@@ -108,7 +105,7 @@ class ConceptTagging(Task[Labelled]):
     def _batch(self, examples: Sequence[Example], folds: Tensor | None) -> Batch[Labelled]:
         labels = [RowLabels(example.id, example.spans) for example in examples]
         rows = replace(Rows.stack([Row(example.features) for example in examples]), labels=labels)
-        concepts = np.zeros((*rows.present.shape, len(self._model.concepts)), dtype=bool)
+        concepts = np.zeros((*rows.present.shape, len(self.model.concepts)), dtype=bool)
         boundaries = np.zeros((*rows.present.shape, len(BOUNDARIES)), dtype=bool)
         for row, example in enumerate(examples):
             for event, words in example.captions:
@@ -127,6 +124,16 @@ class ConceptTagging(Task[Labelled]):
         )
 
 
+def find_concepts(train: Mixture, fewest_captions: int, stage: str) -> dict[str, float]:
+    """The training captions' concepts, each with its share of them. Having none is an error."""
+    if shares := concept_shares(train.counts, fewest_captions):
+        return shares
+    raise EventcapError(
+        f"No English noun or verb is in {fewest_captions} or more captions of {train.label}. "
+        f"For a small English set, lower {stage}.fewest_captions with --set."
+    )
+
+
 @torch.no_grad()
 def _new_model(train: Mixture, settings: ConceptSettings, max_frames: int) -> ConceptModel:
     train.require_captions()
@@ -136,16 +143,9 @@ def _new_model(train: Mixture, settings: ConceptSettings, max_frames: int) -> Co
             f"A concept model reads one kind of features, and --train has {space} and {others[0]}. "
             "Give it the shards that you will fine-tune on."
         )
-    shares = concept_shares(train.counts, settings.fewest_captions)
-    if not shares:
-        raise EventcapError(
-            f"No English noun or verb is in {settings.fewest_captions} or more captions of {train.label}. "
-            "For a small English set, lower concepts.fewest_captions with --set."
-        )
+    shares = find_concepts(train, settings.fewest_captions, "concepts")
     module = ConceptNetwork(settings.network, space.width, len(shares))
-    mean, std = feature_statistics(train.shards_in(space), max_frames)
-    module.mean.copy_(torch.from_numpy(mean))
-    module.std.copy_(torch.from_numpy(std))
+    module.set_statistics(*feature_statistics(train.shards_in(space), max_frames))
     # Nearly all labels are 0. Each bias starts at its concept's rate, so no steps are spent on learning that.
     module.concept_head.bias.copy_(torch.tensor(list(shares.values())).logit(eps=1e-4))
     return ConceptModel(module, tuple(shares), space, max_frames, TrainingSet.all_of(train))

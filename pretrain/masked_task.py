@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from numpy.random import Generator
@@ -22,18 +21,18 @@ from eventcap.datasets.sampling.mixture import Data, Source
 from eventcap.datasets.shards.index import Entries
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.text import tokenize
-from eventcap.models.folder import save_model
 from eventcap.models.uedvc.losses import row_losses, row_targets, useful_operations
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.models.uedvc.network import Role
 from eventcap.models.uedvc.planner import Planner
 from eventcap.models.uedvc.rows import Row, Rows
+from eventcap.pretrain.model_task import ModelTask
 from eventcap.pretrain.settings import MaskedLoopSettings
-from eventcap.training.task import Batch, ForwardPass, ParameterGroup, RowLabels, StateOf, Task, label_outputs
+from eventcap.training.task import Batch, ForwardPass, ParameterGroup, RowLabels, label_outputs
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """A batch type, with the way its rows are laid out."""
 
     name: str
@@ -61,7 +60,9 @@ class Layout:
         return (self.has_captions & (entries.captions > 0)) | (self.has_events & timed)
 
 
-class MaskedTask(Task[Rows]):
+class MaskedTask(ModelTask[Rows]):
+    model: UedvcModel
+
     def __init__(
         self,
         model: UedvcModel,
@@ -69,10 +70,10 @@ class MaskedTask(Task[Rows]):
         data: Data,
         settings: MaskedLoopSettings,
         seed: int,
-        layouts: Sequence[Layout],
+        layouts: Sequence[RowLayout],
     ) -> None:
         """Train `model`'s network `role` on batches of the given layouts."""
-        self._model, self._network, self._settings = model, model.networks[role], settings
+        self.model, self._network, self._settings = model, model.networks[role], settings
         self.module = self._network.module
         if settings.compile:
             self._network.module.compile_layers()
@@ -153,9 +154,6 @@ class MaskedTask(Task[Rows]):
                     layout, [self._val.whole(video) for video in chunk], rngs, self._val.shards.feature_space
                 )
 
-    def save_model(self, folder: Path, state_of: StateOf) -> None:
-        save_model(self._model, folder, state_of)
-
     def _forward(self, inputs: Rows, with_states: bool) -> ForwardPass:
         rows = self._network.with_concepts(inputs)
         sums, outputs = row_losses(self._network.module, rows, self._settings.label_smoothing, with_states)
@@ -163,7 +161,7 @@ class MaskedTask(Task[Rows]):
 
     def _batch(
         self,
-        layout: Layout,
+        layout: RowLayout,
         examples: list[Example],
         rngs: list[Generator],
         space: FeatureSpace,
@@ -191,17 +189,17 @@ class MaskedTask(Task[Rows]):
             settings.max_words,
             stitch,
             max_rows=settings.max_rows if self._scores_spans else None,
-            window=self._model.training_duration if settings.train_on_windows else math.inf,
+            window=self.model.training_duration if settings.train_on_windows else math.inf,
         )
 
-    def _one_caption_a_row(self, layout: Layout) -> bool:
+    def _one_caption_a_row(self, layout: RowLayout) -> bool:
         return not (self._network.module.settings.shared_frames or layout.has_events)
 
-    def _rows_a_video(self, layout: Layout, source: Source) -> ArrayLike:
+    def _rows_a_video(self, layout: RowLayout, source: Source) -> ArrayLike:
         entries = source.shards.entries
         return entries.captions if self._one_caption_a_row(layout) else layout.suits(entries, source.stitch)
 
-    def _suited(self, layout: Layout, videos: range) -> list[int]:
+    def _suited(self, layout: RowLayout, videos: range) -> list[int]:
         """The validation videos that the layout has a use for."""
         assert self._val is not None
         suited = layout.suits(self._val.shards.entries)

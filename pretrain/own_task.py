@@ -111,11 +111,10 @@ def _as_model(network: Network, train: Mixture, max_frames: int) -> PluginModel:
         raise EventcapError(
             f"Set {name}.method to the name of its entry point, which cannot be {name_some(METHODS, 10)}."
         )
-    moments = nn.ModuleList()
-    for space in train.feature_spaces:
-        mean, std = map(torch.from_numpy, feature_statistics(train.shards_in(space), max_frames))
-        moments.append(Standardizing(space.width))
-        moments[-1].load_state_dict({"mean": mean, "spread": std})
+    moments = nn.ModuleList(
+        Standardizing(space.width).set_statistics(*feature_statistics(train.shards_in(space), max_frames))
+        for space in train.feature_spaces
+    )
     model = PluginModel(network, tuple(train.feature_spaces), moments, max_frames, TrainingSet.all_of(train))
     entry, settings = find_entry_point(method, name), model.config().settings
     try:

@@ -11,9 +11,9 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.refusals import refuse
 from eventcap.datasets.sampling.mixture import Data, Mixture
 from eventcap.models.uedvc.model import UedvcModel
-from eventcap.models.uedvc.network import Network
+from eventcap.models.uedvc.network import UedvcNetwork
 from eventcap.pretrain.causal_rows import causal_layouts
-from eventcap.pretrain.masked_task import Layout, MaskedTask
+from eventcap.pretrain.masked_task import MaskedTask, RowLayout
 from eventcap.pretrain.masking import three_modality_row, two_modality_row
 from eventcap.pretrain.settings import PretrainSettings
 
@@ -49,16 +49,16 @@ class Pretraining(MaskedTask):
         }
 
 
-def _masked_layouts(network: Network, settings: PretrainSettings) -> tuple[Layout, Layout]:
+def _masked_layouts(network: UedvcNetwork, settings: PretrainSettings) -> tuple[RowLayout, RowLayout]:
     """The paper's two kinds of batch: MLM with MVFR, and MEFM."""
     rate, words = settings.mask_rate, len(network.vocabulary)
     return (
-        Layout(
+        RowLayout(
             "three_modality",
             partial(three_modality_row, rate=rate, vocabulary_size=words, mvfr=settings.mvfr),
             caption_losses={"mlm": "words"} | ({"mvfr": "frames"} if settings.mvfr else {}),
         ),
-        Layout(
+        RowLayout(
             "two_modality",
             partial(two_modality_row, rate=rate),
             event_losses={"mefm": "events"} | ({"spans": "spans"} if network.module.scorer else {}),

@@ -43,7 +43,7 @@ class _Stored(Settings):
     updates: int
     loss_scale: LossScale | None
     crc32: dict[str, int]  # the checksum of each tensor file, by name
-    outdated_score: bool = False  # whether the best step must be validated again before the run goes on
+    outdated_score: bool = False  # set by the migration from version 1, whose validation scored differently
 
 
 @dataclass(frozen=True)

@@ -186,7 +186,7 @@ class _Trainer:
         return self._checkpoints.load_optimizer(step)
 
     def _validate_best_again(self) -> None:
-        """Score the best step as later steps will be scored, so that the two can be compared."""
+        """Score a migrated checkpoint's best step as later steps will be scored, so that they compare."""
         best, best_by = self.state.best_step, self._task.best_by
         if best is not None and best_by and self._checkpoints.is_whole(best):
             self._checkpoints.load_weights(best, self._task.module.to(self._world.device))
@@ -297,7 +297,10 @@ def _loss_figures(task: Task[Any], losses: dict[str, float]) -> dict[str, float]
 
 
 def _with_best(state: RunState, best_by: str, figures: dict[str, float]) -> RunState:
-    """The state after a validation. Step 0 becomes the best step only once a later one has scored worse."""
+    """Update the best step after a validation.
+
+    `best_step` stays None while only step 0 is scored, so a run that stops then keeps its latest weights.
+    """
     value, loss = figures[best_by], figures["loss"]
     sign = -1 if best_by == "loss" else 1
     if state.best_value is not None:

@@ -18,7 +18,7 @@ import psutil
 from eventcap.core.console import record, record_messages_in
 from eventcap.core.distributed.parent_pipe import watch_parent_pipe
 from eventcap.core.errors import EventcapError
-from eventcap.tune.trial import Plan
+from eventcap.tune.trial import SweepPlan
 
 _LONGEST_TEMPORARY_PATH = 20  # Ray's sockets go below it, and a socket's path has 107 bytes at most
 _OBJECT_STORE_BYTES = 100 * 2**20  # the store holds only the plan; Ray's default is a third of RAM
@@ -28,7 +28,7 @@ _SECONDS_TO_CONNECT = 10
 def main() -> None:
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_PATH
     scratch = Path(tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp"))
-    plan = Plan.model_validate_json(watch_parent_pipe(lambda: _clean_up(scratch)))
+    plan = SweepPlan.model_validate_json(watch_parent_pipe(lambda: _clean_up(scratch)))
     record_messages_in(plan.messages)
     status = 1
     try:

@@ -16,14 +16,14 @@ from eventcap.core.distributed.stopping import RESUME_ME
 from eventcap.core.errors import EventcapError
 from eventcap.core.store.client import sqlite_file
 from eventcap.tune.ranks import Ranks, cause_of_failure
-from eventcap.tune.trial import Plan, Resources, Trial
+from eventcap.tune.trial import Resources, SweepPlan, Trial
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_SAVE = 300
 _RETRIES = 2  # of a trial whose Ray actor or node has died; a trial whose own code fails is not retried
 
 
-def run_trials(plan: Plan) -> None:
+def run_trials(plan: SweepPlan) -> None:
     os.environ.update(
         TUNE_DISABLE_STRICT_METRIC_CHECKING="1",  # a trial's last report has no score for ASHA
         TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1",
@@ -75,7 +75,7 @@ def _needs(resources: Resources) -> dict[str, float]:
 class _Trainable(tune.Trainable):
     """Starts a trial's ranks, and tells Tune of each validation that they log."""
 
-    def setup(self, config: dict[str, Any], plan: Plan, cwd: str, has_gpu: bool) -> None:  # type: ignore[override]
+    def setup(self, config: dict[str, Any], plan: SweepPlan, cwd: str, has_gpu: bool) -> None:  # type: ignore[override]
         self._plan, self._reported, self._asked_to_stop = plan, 0, False
         self._trial = next(trial for trial in plan.trials if trial.name == config["name"])
         env = plan.env | {"OMP_NUM_THREADS": str(plan.resources.cpus)}
@@ -176,7 +176,7 @@ class _StateWriter(tune.Callback):
 class _WhenAllHaveSaved(tune.Stopper):
     """Ends the sweep once it has been asked to stop, and every running trial has saved and exited."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SweepPlan) -> None:
         self._plan = plan
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:

@@ -23,7 +23,7 @@ from eventcap.tune.plot import as_png
 from eventcap.tune.ranks import cause_of_failure
 from eventcap.tune.results import Result, as_csv, best_first, show_table
 from eventcap.tune.tracking import SweepTracker
-from eventcap.tune.trial import Plan, Resources, Trial
+from eventcap.tune.trial import Resources, SweepPlan, Trial
 
 RESULTS_FILE = "results.csv"
 PLOT_FILE = "results.png"
@@ -45,7 +45,7 @@ def conduct(
         check_file(run.path / name, Path.exists, overwrite=run.overwrite)
     _queue(run, trials, asha)
     with SweepTracker(run, trials) as tracker:
-        plan = Plan(
+        plan = SweepPlan(
             folder=run.path,
             trials=trials,
             resources=resources,
@@ -83,7 +83,7 @@ def _queue(run: RunFolder, trials: list[Trial], asha: bool) -> None:
         )
 
 
-def _drive(plan: Plan, minutes: float | None, on_change: Callable[[Trial], object]) -> None:
+def _drive(plan: SweepPlan, minutes: float | None, on_change: Callable[[Trial], object]) -> None:
     plan.stop_file.unlink(missing_ok=True)
     plan.messages.unlink(missing_ok=True)
     watcher, cause = _Watcher(plan, on_change), None
@@ -116,7 +116,7 @@ def _drive(plan: Plan, minutes: float | None, on_change: Callable[[Trial], objec
 
 
 class _Watcher:
-    def __init__(self, plan: Plan, on_change: Callable[[Trial], object]) -> None:
+    def __init__(self, plan: SweepPlan, on_change: Callable[[Trial], object]) -> None:
         self._plan, self._on_change = plan, on_change
         self._open = plan.waiting()
         self._running: set[str] = set()

@@ -120,7 +120,7 @@ class Resources(Settings):
         return self
 
 
-class Plan(Settings):
+class SweepPlan(Settings):
     folder: Path
     trials: list[Trial]  # including those that have ended, since ASHA compares the others with them
     resources: Resources

@@ -12,12 +12,13 @@ from eventcap.core.errors import EventcapError, counted
 from eventcap.datasets.frames import Features
 from eventcap.datasets.sampling.mixture import Mixture
 from eventcap.datasets.sampling.statistics import feature_statistics, long_duration, sample_frames
-from eventcap.datasets.text import Vocabulary, concept_shares
+from eventcap.datasets.text import Vocabulary
 from eventcap.models.ecsl.localiser import ComponentMatcher
 from eventcap.models.ecsl.model import EcslModel
 from eventcap.models.ecsl.network import ECSL
 from eventcap.models.ecsl.segments import fit_penalty
 from eventcap.models.files import TrainingSet
+from eventcap.pretrain.concept_task import find_concepts
 from eventcap.weakly.rows import count_sentences
 from eventcap.weakly.settings import WeaklySettings
 
@@ -42,9 +43,7 @@ def new_model(train: Mixture, settings: WeaklySettings, preset: str, seed: int) 
     vocabulary = Vocabulary().extended(train.counts, design.max_vocabulary)
     torch.manual_seed(seed)
     module = ECSL(design, space.width, len(vocabulary), len(concepts))
-    mean, std = feature_statistics(train.shards_in(space), design.frames)
-    module.mean.copy_(torch.from_numpy(mean))
-    module.std.copy_(torch.from_numpy(std))
+    module.set_statistics(*feature_statistics(train.shards_in(space), design.frames))
     if isinstance(module.matcher, ComponentMatcher):
         frames = np.concatenate(list(sample_frames(train.shards_in(space), _FRAMES_FOR_COMPONENTS)))
         module.matcher.fit(module.standardize(torch.from_numpy(frames)))
@@ -74,12 +73,7 @@ def _counted_videos(train: Mixture) -> Iterator[tuple[Features, float]]:
 
 
 def _concepts(train: Mixture, settings: WeaklySettings) -> dict[str, float]:
-    shares = concept_shares(train.counts, settings.fewest_captions)
-    if not shares:
-        raise EventcapError(
-            f"No English noun or verb is in {settings.fewest_captions} or more captions of {train.label}. "
-            "For a small English set, lower weakly.fewest_captions with --set."
-        )
+    shares = find_concepts(train, settings.fewest_captions, "weakly")
     if sum(shares.values()) < _FEWEST_CONCEPTS_A_CAPTION:
         warn(
             f"Most captions of {train.label} hold none of the concepts, which are common English nouns and "

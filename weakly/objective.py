@@ -13,25 +13,25 @@ from eventcap.weakly.rows import UntimedRows
 from eventcap.weakly.settings import WeaklySettings
 
 
-class Choice(NamedTuple):
+class ChosenProposals(NamedTuple):
     spans: Tensor  # Ĝ, (sentences, 2)
     states: Tensor  # the captioner's states under Ĝ, (sentences, 1, words, width)
 
 
-def choose(network: ECSL, videos: Videos, sentences: Sentences, proposals: Tensor) -> Choice:
+def choose(network: ECSL, videos: Videos, sentences: Sentences, proposals: Tensor) -> ChosenProposals:
     """Ĝ is the proposal under which the sentence is likeliest. Only it is run again, with gradients."""
     if proposals.shape[1] > 1:
         best = network.confidences(videos, sentences, proposals).argmax(dim=1)
         proposals = proposals.take_along_dim(best[:, None, None], dim=1)
     torch.clear_autocast_cache()  # its weights were cast without gradients, so must not be reused
-    return Choice(proposals[:, 0], network.read(videos, sentences, proposals))
+    return ChosenProposals(proposals[:, 0], network.read(videos, sentences, proposals))
 
 
 def losses(
     network: ECSL,
     videos: Videos,
     rows: UntimedRows,
-    choice: Choice,
+    choice: ChosenProposals,
     concept_weights: Tensor,
     settings: WeaklySettings,
     global_batch: GlobalBatch | None = None,

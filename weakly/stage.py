@@ -9,7 +9,7 @@ from eventcap.datasets.sampling.mixture import Data
 from eventcap.datasets.text import tokenize
 from eventcap.finetune.validation import Validator
 from eventcap.models.start import StartConfig
-from eventcap.pretrain.stage import TaskFactory
+from eventcap.training.stage import TaskFactory
 from eventcap.training.task import Task
 from eventcap.weakly.settings import WeaklySettings
 from eventcap.weakly.task import WeakSupervision
@@ -21,7 +21,8 @@ class _Config(StartConfig, Protocol):
     weakly: WeaklySettings
 
 
-class WeaklyFactory(TaskFactory[_Config]):
+class WeaklyFactory(TaskFactory):
+    config: _Config
     validation_cost = 2
 
     def make_task(self, data: Data) -> Task[Any]:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,10 +18,11 @@ from eventcap.datasets.sampling.mixture import Data, Source
 from eventcap.datasets.text import PAD, tokenize
 from eventcap.models.ecsl.grouping import windows
 from eventcap.models.ecsl.localiser import Match
+from eventcap.models.ecsl.model import EcslModel
 from eventcap.models.ecsl.network import Videos
 from eventcap.models.ecsl.predict import place_sentences, regroup
-from eventcap.models.folder import save_model
-from eventcap.training.task import Batch, CaptionPair, ForwardPass, NoGradPass, StateOf, Task
+from eventcap.pretrain.model_task import ModelTask
+from eventcap.training.task import Batch, ForwardPass, NoGradPass
 from eventcap.weakly.losses import concept_weights
 from eventcap.weakly.negatives import GlobalBatch, Pairs
 from eventcap.weakly.new_model import new_model
@@ -38,7 +38,9 @@ _MOST_SENTENCES = 32  # in one row of a batch; a video with more takes several r
 _MOST_VALIDATION_ROWS = 32
 
 
-class WeakSupervision(Task[UntimedRows]):
+class WeakSupervision(ModelTask[UntimedRows]):
+    model: EcslModel
+
     def __init__(self, data: Data, settings: WeaklySettings, preset: str, seed: int) -> None:
         if settings.contrastive_weight and settings.batch_size == 1:
             raise EventcapError(
@@ -55,7 +57,7 @@ class WeakSupervision(Task[UntimedRows]):
             "contrastive": settings.contrastive_weight,
             "mil": settings.mil_weight,
         }
-        self._validator = make_weak_validator(data.val, settings)
+        self.validator = make_weak_validator(data.val, settings)
         self.best_by = settings.best_by if data.val else None
         for source in data.train.sources:
             if settings.contrastive_weight and np.count_nonzero(source.shards.entries.captions) == 1:
@@ -75,7 +77,7 @@ class WeakSupervision(Task[UntimedRows]):
         kinds = [BatchKind("weakly", 1, self._rows_a_video)]
         self._feed = Feed(data.train, kinds, seed=seed, steps=settings.steps, batch_size=settings.batch_size)
 
-        # Fresh proposals need no windows to start from, so at first they compete with the whole video.
+        # The table starts with the whole video under `fresh_proposals`, and else with the paper's windows.
         first = windows(settings.network.frames, [1] if settings.fresh_proposals else FIRST_WINDOWS)
         self.proposals = ProposalTable(sentences, first, settings.network.proposals)
         self.module = nn.ModuleDict({"network": self._network, "proposals": self.proposals})
@@ -145,19 +147,6 @@ class WeakSupervision(Task[UntimedRows]):
             batch = self._batch(rows, warming_up=False)
             has_negatives = len(set(batch.video_ids)) > 1
             yield batch if has_negatives else replace(batch, targets=batch.targets | {"contrastive": 0})
-
-    def validation_scores(self, world: World) -> dict[str, float]:
-        return self._validator.scores(self.model, world) if self._validator else {}
-
-    def validation_captions(self) -> list[CaptionPair]:
-        return self._validator.captions if self._validator else []
-
-    def save_model(self, folder: Path, state_of: StateOf) -> None:
-        save_model(self.model, folder, state_of)
-
-    def close(self) -> None:
-        if self._validator:
-            self._validator.close()
 
     def _rows_a_video(self, source: Source) -> list[int]:
         return [self._rows_for(captions) for captions in source.shards.entries.captions.tolist()]

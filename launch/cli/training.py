@@ -95,7 +95,7 @@ def _stage_command(stage: Stage) -> Callable[..., None]:
         run_stage(stage.name, flags.to_config(stage.name), flags.out, flags.register, flags.overwrite)
 
     # tyro reads a command's flags from its annotations, and its help from its docstring.
-    command.__annotations__ = {"flags": Flat[stage.flags]}  # type: ignore[name-defined]
+    command.__annotations__ = {"flags": Annotated[stage.flags, tyro.conf.arg(name="")]}
     command.__doc__ = stage.summary
     return command
 

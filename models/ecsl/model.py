@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from pydantic import PositiveFloat
@@ -30,8 +30,13 @@ class _Config(ModelConfig):
 
 @dataclass(kw_only=True)
 class EcslModel(TrainedModel):
-    method: ClassVar[str] = "ecsl"
-    title: ClassVar[str] = "an EC-SL model"
+    method = "ecsl"
+    title = "an EC-SL model"
+    abilities = frozenset[Ability](("detect", "caption", "localise"))
+    usage = (
+        "No training can start from it. "
+        "To train UEDVC with what it has learned, time your captions with `eventcap align`."
+    )
 
     module: ECSL
     vocabulary: Vocabulary
@@ -45,17 +50,6 @@ class EcslModel(TrainedModel):
     @property
     def feature_spaces(self) -> tuple[FeatureSpace, ...]:
         return (self.feature_space,)
-
-    @property
-    def abilities(self) -> frozenset[Ability]:
-        return frozenset(("detect", "caption", "localise"))
-
-    @property
-    def usage(self) -> str:
-        return (
-            "No training can start from it. "
-            "To train UEDVC with what it has learned, time your captions with `eventcap align`."
-        )
 
     @property
     def trained_on_windows(self) -> bool:

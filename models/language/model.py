@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field
@@ -33,9 +33,10 @@ class LanguageConfig(ModelConfig):
 
 @dataclass(kw_only=True)
 class LanguageModel(TrainedModel):
-    method: ClassVar[str] = "language"
-    title: ClassVar[str] = "a language-model captioner"
-    requirements: ClassVar[tuple[str, ...]] = ("tokenizers", "transformers")
+    method = "language"
+    title = "a language-model captioner"
+    usage = "Predict with it, or train on from it with --init."
+    requirements = ("tokenizers", "transformers")
 
     captioner: LanguageCaptioner
     detector: UedvcModel | None
@@ -55,10 +56,6 @@ class LanguageModel(TrainedModel):
     def abilities(self) -> frozenset[Ability]:
         detects = self.detector is not None and "detect" in self.detector.abilities
         return frozenset({"detect", "caption"} if detects else {"caption"})
-
-    @property
-    def usage(self) -> str:
-        return "Predict with it, or train on from it with --init."
 
     @property
     def trained_on_windows(self) -> bool:

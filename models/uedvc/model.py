@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -18,7 +18,7 @@ from eventcap.models.concept_tagger import ConceptModel, TaggerConfig
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.files import ModelConfig, TrainingSet, count_parameters, read_weights, write_weights
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
-from eventcap.models.uedvc.network import UEDVC, Network, Role, input_widths
+from eventcap.models.uedvc.network import UEDVC, Role, UedvcNetwork, input_widths
 from eventcap.models.uedvc.predict import detect_and_describe
 from eventcap.models.uedvc.settings import ModelSettings
 from eventcap.training.task import StateOf
@@ -40,22 +40,23 @@ class UedvcConfig(ModelConfig):
 
 @dataclass(kw_only=True)
 class UedvcModel(TrainedModel):
-    method: ClassVar[str] = "uedvc"
-    title: ClassVar[str] = "a UEDVC model"
+    method = "uedvc"
+    title = "a UEDVC model"
 
-    networks: dict[Role, Network]
+    networks: dict[Role, UedvcNetwork]
     preset: str
     training_duration: float
     trained_on: tuple[TrainingSet, ...] = ()
     generative: bool = False  # whether it was last pretrained on the very objectives of fine-tuning
-    predict_on_windows: bool = False  # whether prediction uses windows even if training did not
+    # Whether prediction uses windows although training did not. Only core/migrations.py sets this.
+    predict_on_windows: bool = False
 
     @property
-    def detector(self) -> Network | None:
+    def detector(self) -> UedvcNetwork | None:
         return self.networks.get("detector") or self.networks.get("joint")
 
     @property
-    def captioner(self) -> Network | None:
+    def captioner(self) -> UedvcNetwork | None:
         return self.networks.get("captioner") or self.networks.get("joint")
 
     @property
@@ -65,7 +66,7 @@ class UedvcModel(TrainedModel):
 
     @property
     def abilities(self) -> frozenset[Ability]:
-        roles: dict[Ability, Network | None] = {"detect": self.detector, "caption": self.captioner}
+        roles: dict[Ability, UedvcNetwork | None] = {"detect": self.detector, "caption": self.captioner}
         return frozenset(ability for ability, network in roles.items() if network)
 
     @property
@@ -117,7 +118,7 @@ class UedvcModel(TrainedModel):
         )
 
 
-def _describe(network: Network) -> dict[str, Any]:
+def _describe(network: UedvcNetwork) -> dict[str, Any]:
     return {
         "parameters": count_parameters(network.module),
         "vocabulary": len(network.vocabulary),
@@ -127,7 +128,7 @@ def _describe(network: Network) -> dict[str, Any]:
     }
 
 
-def _write(network: Network, stem: Path, state_of: StateOf) -> _NetworkConfig:
+def _write(network: UedvcNetwork, stem: Path, state_of: StateOf) -> _NetworkConfig:
     write_weights(network.module, stem, state_of)
     network.vocabulary.save(stem)
     concepts = network.concepts.write(stem.with_suffix(".concepts"), state_of) if network.concepts else None
@@ -135,8 +136,8 @@ def _write(network: Network, stem: Path, state_of: StateOf) -> _NetworkConfig:
     return _NetworkConfig(feature_spaces=spaces, settings=network.module.settings, concepts=concepts)
 
 
-def _read(stored: _NetworkConfig, stem: Path, device: torch.device | str) -> Network:
+def _read(stored: _NetworkConfig, stem: Path, device: torch.device | str) -> UedvcNetwork:
     concepts = ConceptModel.read(stem.with_suffix(".concepts"), stored.concepts) if stored.concepts else None
     vocabulary, widths = Vocabulary.load(stem), input_widths(stored.feature_spaces, concepts)
     module = read_weights(lambda: UEDVC(stored.settings, widths, len(vocabulary)), stem)
-    return Network(module.to(device), vocabulary, tuple(stored.feature_spaces), concepts)
+    return UedvcNetwork(module.to(device), vocabulary, tuple(stored.feature_spaces), concepts)

@@ -155,7 +155,7 @@ class UEDVC(nn.Module):
 
 
 @dataclass(frozen=True)
-class Network:
+class UedvcNetwork:
     """A network with the words and the features that it knows."""
 
     module: UEDVC

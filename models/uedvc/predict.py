@@ -17,7 +17,7 @@ from eventcap.models.decoding.sequences import Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.protocol import VideoInput
 from eventcap.models.uedvc.detection import detect_by_scoring, generate_events
-from eventcap.models.uedvc.network import Network
+from eventcap.models.uedvc.network import UedvcNetwork
 from eventcap.models.uedvc.reader import DecodingCache, Reader
 from eventcap.models.uedvc.rows import (
     Block,
@@ -40,8 +40,8 @@ class _Event(NamedTuple):
 
 @torch.no_grad()
 def detect_and_describe(
-    detector: Network | None,
-    captioner: Network | None,
+    detector: UedvcNetwork | None,
+    captioner: UedvcNetwork | None,
     inputs: Sequence[VideoInput],
     settings: DecodingSettings,
     space: FeatureSpace,
@@ -86,7 +86,7 @@ def detect_and_describe(
 
 
 def _scored_events(
-    network: Network, inputs: Sequence[VideoInput], space: FeatureSpace, settings: DecodingSettings
+    network: UedvcNetwork, inputs: Sequence[VideoInput], space: FeatureSpace, settings: DecodingSettings
 ) -> list[list[_Event]]:
     found = detect_by_scoring(_reader(network, inputs, space, for_events=True), settings.max_events)
     return [
@@ -115,7 +115,7 @@ def _generated_events(
 
 
 def _describe(
-    network: Network,
+    network: UedvcNetwork,
     reader: Reader,
     requests: list[Request],
     clips: list[bool],
@@ -132,7 +132,9 @@ def _describe(
     return [found[request] for request in requests]
 
 
-def _reader(network: Network, inputs: Sequence[VideoInput], space: FeatureSpace, for_events: bool) -> Reader:
+def _reader(
+    network: UedvcNetwork, inputs: Sequence[VideoInput], space: FeatureSpace, for_events: bool
+) -> Reader:
     settings, timelines = network.module.settings, for_events and network.module.scorer is not None
     rows = [
         Row(

@@ -18,7 +18,7 @@ from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.folder import find_model
 from eventcap.models.protocol import VideoInput
 from eventcap.models.uedvc import predict as uedvc
-from eventcap.models.uedvc.network import Network
+from eventcap.models.uedvc.network import UedvcNetwork
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +60,7 @@ def test_the_flag_changes_no_detected_span(toy, model, tmp_path, monkeypatch):
 def test_one_network_generates_events_in_float32_and_captions_them_in_bf16():
     module, space = network(), FeatureSpace("toy", WIDTH)
     module.event.pointer.stop.bias.data.fill_(-9)  # so that it finds events
-    joint = Network(module, Vocabulary([f"word{n}" for n in range(WORDS)]), (space,))
+    joint = UedvcNetwork(module, Vocabulary([f"word{n}" for n in range(WORDS)]), (space,))
     videos = [VideoInput(example().features, 9)]
     exact, rounded = (
         uedvc.detect_and_describe(joint, joint, videos, DecodingSettings(precision=precision), space)[0]

@@ -45,7 +45,7 @@ def test_one_rank_without_bf16_decides_for_all(monkeypatch):
 
 @pytest.mark.parametrize("asked", [{}, {"pretrain__precision": "auto"}])
 def test_a_run_records_its_choice_and_keeps_it_on_another_machine(toy, tmp_path, monkeypatch, capsys, asked):
-    monkeypatch.setattr("eventcap.finetune.stage._LEAST_BF16_WIDTH", 1)
+    monkeypatch.setattr("eventcap.pretrain.stage._LEAST_BF16_WIDTH", 1)
     for steps in (1, 2):
         has_bf16(monkeypatch, steps == 1)
         eventcap.run_pretraining(tiny(toy / "train", steps, **asked), tmp_path)
@@ -57,7 +57,7 @@ def test_a_run_records_its_choice_and_keeps_it_on_another_machine(toy, tmp_path,
 def test_overwrite_resumes_on_other_hardware_and_chooses_afresh_for_another_network(
     toy, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("eventcap.finetune.stage._LEAST_BF16_WIDTH", 1)
+    monkeypatch.setattr("eventcap.pretrain.stage._LEAST_BF16_WIDTH", 1)
     for steps in (1, 2):
         has_bf16(monkeypatch, steps == 2)
         eventcap.run_pretraining(tiny(toy / "train", steps), tmp_path, overwrite=True)

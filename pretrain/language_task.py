@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import torch.nn.functional as F
@@ -20,11 +19,11 @@ from eventcap.datasets.sampling.order import Draw
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.shards.samples import Reference
 from eventcap.datasets.speech.narration import without_target
-from eventcap.models.folder import save_model
 from eventcap.models.language.model import LanguageModel
 from eventcap.models.language.rows import IGNORED, Row, Rows
+from eventcap.pretrain.model_task import ModelTask
 from eventcap.pretrain.settings import MaskedLoopSettings
-from eventcap.training.task import Batch, ForwardPass, ParameterGroup, RowLabels, StateOf, Task, label_outputs
+from eventcap.training.task import Batch, ForwardPass, ParameterGroup, RowLabels, label_outputs
 
 _LOSS = "language"
 # An epoch takes this many random sentences of a narrated video. The order of an epoch's rows is kept in
@@ -32,11 +31,11 @@ _LOSS = "language"
 _SENTENCES_AN_EPOCH = 16
 
 
-class LanguageCaptioning(Task[Rows]):
+class LanguageCaptioning(ModelTask[Rows]):
     """Each row is one caption of one event."""
 
     def __init__(self, model: LanguageModel, data: Data, settings: MaskedLoopSettings, seed: int) -> None:
-        self._model, self._captioner, self._data = model, model.captioner, data
+        self.model, self._captioner, self._data = model, model.captioner, data
         self.module, self.loss_weights = model.captioner.network, {_LOSS: 1.0}
         self.best_by = "loss" if data.val else None
         kinds = [BatchKind(_LOSS, 1, self._rows_a_video)]
@@ -111,9 +110,6 @@ class LanguageCaptioning(Task[Rows]):
         remaining = rows()
         while chunk := list(islice(remaining, size)):
             yield self._batch(chunk, projection)
-
-    def save_model(self, folder: Path, state_of: StateOf) -> None:
-        save_model(self._model, folder, state_of)
 
     def _rows_a_video(self, source: Source) -> NDArray[np.int64]:
         shards, captions = source.shards, source.shards.entries.captions

@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from eventcap.core.distributed.world import World
-from eventcap.finetune.validation import Validator
-from eventcap.models.folder import save_model
 from eventcap.models.protocol import TrainedModel
-from eventcap.training.task import Batch, CaptionPair, ForwardPass, ParameterGroup, StateOf, Task
+from eventcap.pretrain.model_task import ModelTask, ScoresModels
+from eventcap.training.task import Batch, ForwardPass, ParameterGroup
 
 
 @dataclass(frozen=True)
@@ -26,18 +24,19 @@ class Parts:
         return replace(self, inputs={name: each.pin_memory() for name, each in self.inputs.items()})
 
 
-class SideBySide(Task[Parts]):
+class SideBySide(ModelTask[Parts]):
     """Each step takes a batch of every task. The tasks share no weights."""
 
     def __init__(
-        self, model: TrainedModel, tasks: Mapping[str, Task[Any]], validator: Validator | None
+        self, model: TrainedModel, tasks: Mapping[str, ModelTask[Any]], validator: ScoresModels | None
     ) -> None:
         """`validator` scores the whole `model`. Without one, the first task's own scores count."""
-        self._model, self._tasks, self._validator = model, tasks, validator
-        self._first = next(iter(tasks.values()))
+        first = next(iter(tasks.values()))
+        self.model, self._tasks, self.validator = model, tasks, validator or first.validator
+        self.scored_part = None if validator else first.scored_part
         self.module = nn.ModuleDict({name: task.module for name, task in tasks.items()})
         self.loss_weights = {name: w for task in tasks.values() for name, w in task.loss_weights.items()}
-        self.best_by = validator.best_by if validator else self._first.best_by
+        self.best_by = validator.best_by if validator else first.best_by
 
     def batch(self, step: int, rows: range) -> Batch[Parts]:
         return _joined({name: task.batch(step, rows) for name, task in self._tasks.items()})
@@ -63,22 +62,10 @@ class SideBySide(Task[Parts]):
         for name, task in self._tasks.items():
             yield from (_joined({name: batch}) for batch in task.validation_batches(world, size))
 
-    def validation_scores(self, world: World) -> dict[str, float]:
-        if self._validator:
-            return self._validator.scores(self._model, world)
-        return self._first.validation_scores(world)
-
-    def validation_captions(self) -> list[CaptionPair]:
-        return self._validator.captions if self._validator else self._first.validation_captions()
-
-    def save_model(self, folder: Path, state_of: StateOf) -> None:
-        save_model(self._model, folder, state_of)
-
     def close(self) -> None:
         for task in self._tasks.values():
             task.close()
-        if self._validator:
-            self._validator.close()
+        super().close()
 
 
 def _joined(batches: Mapping[str, Batch[Any]]) -> Batch[Parts]:

@@ -118,10 +118,7 @@ class LanguageStart:
         mean, std = feature_statistics(
             [each.with_speech_features(False) for each in folders], self._config.model.max_frames
         )
-        projection = FrameProjection(space.width, start.network.context.shape[1])
-        projection.mean.copy_(torch.from_numpy(mean))
-        projection.std.copy_(torch.from_numpy(std))
-        return projection
+        return FrameProjection(space.width, start.network.context.shape[1]).set_statistics(mean, std)
 
     def _match(self, space: FeatureSpace, captioner: LanguageCaptioner, remedy: str) -> None:
         user, any_name = f"the model {self._config.init}", self._config.ignore_feature_space
