@@ -1,26 +1,53 @@
-"""The blind baseline: the same windows and the same caption for every video, which it never looks at."""
+"""The blind baseline: it knows a video's duration, never looks at it, and always gives the same caption."""
 
-import re
-from collections import Counter
+import math
+import zlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from itertools import combinations, pairwise
-from statistics import fmean, median_high
+from dataclasses import asdict, dataclass, replace
+from itertools import combinations
+from statistics import median_high
 from typing import Any, ClassVar, get_args
 
 import numpy as np
 
 from eventcap.core.types import Prediction, Video
+from eventcap.evaluation.candidates import score_candidates
 from eventcap.evaluation.folds import AnnotatedVideo
-from eventcap.evaluation.metrics.detection import THRESHOLDS
+from eventcap.evaluation.metrics.detection import MOST_PREDICTIONS, THRESHOLDS
 from eventcap.evaluation.metrics.localisation import LOCALISATION_THRESHOLDS
 from eventcap.evaluation.metrics.overlap import spans, tiou
 from eventcap.evaluation.metrics.tally import Array, ratio
-from eventcap.evaluation.references import ScoredTask
+from eventcap.evaluation.references import ScoredTask, has_caption
 
 Window = tuple[float, float]  # a start and an end, as shares of the duration
 
 _CANDIDATES = np.array(list(combinations(np.arange(21) / 20, 2)))  # every window on a 5% grid
+_PIECE_WIDTHS = (1.0, 0.8, 0.6, 1.2, 1.4)
+_MOST_COMPARED = 1000  # videos on which fixed windows and equal pieces are compared
+_MOST_EVENTS, _MOST_CAPTIONS = 10_000, 256  # that the caption is chosen on, and among
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """A video of D seconds gets `scale * D ** power` events, evenly spaced within `extent`."""
+
+    scale: float
+    power: float
+    extent: Window
+    width: float  # as a multiple of the spacing, so they overlap if it is above 1
+
+    def windows(self, duration: float) -> list[Window]:
+        count = min(max(1, round(self.scale * max(duration, 0) ** self.power)), MOST_PREDICTIONS)
+        first, spacing = self.extent[0], (self.extent[1] - self.extent[0]) / count
+        middles, half = (
+            (first + (number + 0.5) * spacing for number in range(count)),
+            self.width * spacing / 2,
+        )
+        return [(max(0.0, middle - half), min(1.0, middle + half)) for middle in middles]
+
+    def __str__(self) -> str:
+        count, extent = f"{self.scale:.2g} * seconds^{self.power:.2f}", _percent(self.extent)
+        return f"{count} pieces over {extent}, {self.width:g} times their spacing long"
 
 
 @dataclass(frozen=True)
@@ -31,11 +58,12 @@ class BlindBaseline:
     tasks: ClassVar[tuple[ScoredTask, ...]] = get_args(ScoredTask)
     reads_features: ClassVar[bool] = False
 
-    windows: tuple[Window, ...]  # none for given events; for localisation, one for each tIoU threshold
+    windows: tuple[Window, ...]  # none for given events or pieces; for localisation, one for each threshold
     caption: str  # empty if it was fitted on times alone
+    pieces: Pieces | None = None
 
     @classmethod
-    def fit(cls, examples: Sequence[AnnotatedVideo], task: ScoredTask) -> "BlindBaseline":
+    def fit(cls, examples: Sequence[AnnotatedVideo], task: ScoredTask, fitted: object) -> "BlindBaseline":
         videos = [example.video for example in examples]
         if task == "localisation":  # each threshold gets its own window, since none suits them all
             return cls(tuple(_best_single_window(videos, at) for at in LOCALISATION_THRESHOLDS.values()), "")
@@ -45,17 +73,19 @@ class BlindBaseline:
         return [self.predict(example.video) for example in examples]
 
     def predict(self, video: Video) -> list[Prediction]:
-        if not self.windows:
+        windows = self.pieces.windows(video.duration) if self.pieces else self.windows
+        if not windows:
             return [Prediction(event.start, event.end, self.caption) for event in video.events]
         length = video.duration
-        return [Prediction(start * length, end * length, self.caption) for start, end in self.windows]
+        return [Prediction(start * length, end * length, self.caption) for start, end in windows]
 
     def summary(self, task: ScoredTask) -> dict[str, Any]:
-        windows = ", ".join(f"{100 * start:.0f}-{end:.0%}" for start, end in self.windows)
+        windows = ", ".join(map(_percent, self.windows))
+        events = str(self.pieces or f"windows {windows}")
         description = {
-            "dense_captioning": f'windows {windows}, each captioned "{self.caption}"',
+            "dense_captioning": f'{events}, each captioned "{self.caption}"',
             "given_events": f'the annotated spans, each captioned "{self.caption}"',
-            "detection": f"windows {windows}",
+            "detection": events,
             "clip_captioning": f'"{self.caption}"',
             "localisation": f"the best single window for each threshold: {windows}",
         }[task]
@@ -63,19 +93,47 @@ class BlindBaseline:
 
 
 def fit_baseline(videos: Sequence[Video]) -> BlindBaseline:
-    windows = ((0.0, 1.0),) if all(video.clip for video in videos) else _best_windows(videos)
-    return BlindBaseline(windows, _fit_caption(videos))
+    return replace(fit_spans(videos), caption=_fit_caption(videos))
+
+
+def fit_spans(videos: Sequence[Video]) -> BlindBaseline:
+    """Fixed windows or evenly spaced pieces, whichever have the best F1, and no caption."""
+    if all(video.clip for video in videos):
+        return BlindBaseline(((0.0, 1.0),), "")
+    sample = _shuffled(videos)[:_MOST_COMPARED]
+    pieces = (BlindBaseline((), "", each) for each in _fit_pieces(videos))
+    return max(BlindBaseline(_best_windows(videos), ""), *pieces, key=lambda each: _f1(each, sample))
+
+
+def _shuffled(videos: Sequence[Video]) -> list[Video]:
+    """An order to sample in, which is the same whichever files or shards the videos came from."""
+    return sorted(videos, key=lambda video: zlib.crc32(repr(video).encode()))
 
 
 def _fit_caption(videos: Sequence[Video]) -> str:
-    written = (caption for video in videos for event in video.events for caption in event.captions)
-    captions = Counter(" ".join(caption.split()) for caption in written if caption.strip())
-    if not captions:
+    events = [(video.id, event) for video in _shuffled(videos) for event in filter(has_caption, video.events)]
+    if not events:
         return ""
-    if all(video.clip for video in videos):
-        return max(sorted(captions), key=captions.__getitem__)
-    # Long videos' captions rarely repeat, and the commonest is about a title screen, which scores badly.
-    return most_central(Counter(dict(sorted(captions.items()))))
+    candidates = score_candidates(events[:_MOST_EVENTS], _MOST_CAPTIONS)
+    return candidates.captions[candidates.expected.argmax()]
+
+
+def _fit_pieces(videos: Sequence[Video]) -> list[Pieces]:
+    """Pieces of each width, in a number that follows the videos' own by log-log regression."""
+    seconds, events = np.log(sorted((video.duration, len(video.events)) for video in videos)).T
+    power = float(np.clip(np.mean((seconds - seconds.mean()) * events) / (seconds.var() + 1e-6), 0, 1))
+    ends = [(each.min(), each.max()) for each in (spans(video.events) / video.duration for video in videos)]
+    first, last = np.median(ends, axis=0).clip(0, 1).tolist()
+    scale = math.exp(events.mean() - power * seconds.mean())
+    return [Pieces(scale, power, (first, last), width) for width in _PIECE_WIDTHS]
+
+
+def _f1(baseline: BlindBaseline, videos: Sequence[Video]) -> float:
+    recall = precision = 0.0
+    for video in videos:
+        passed = np.searchsorted(THRESHOLDS, tiou(spans(baseline.predict(video)), spans(video.events)))
+        recall, precision = recall + passed.max(axis=0).mean(), precision + passed.max(axis=1).mean()
+    return float(ratio(2 * recall * precision, (recall + precision) * len(videos) * len(THRESHOLDS)))
 
 
 def _best_single_window(videos: Sequence[Video], threshold: float) -> Window:
@@ -117,18 +175,8 @@ def _best_windows(videos: Sequence[Video]) -> tuple[Window, ...]:
     return tuple((start, end) for start, end in _CANDIDATES[sorted(chosen)].tolist())
 
 
-def most_central(captions: Counter[str]) -> str:
-    """The caption sharing most words and word pairs with the rest, for its length. The first wins a tie."""
-    words = {caption: re.findall(r"\w+", caption.lower()) for caption in captions}
-    terms = {caption: {*sequence, *pairwise(sequence)} for caption, sequence in words.items()}
-    captions_with = Counter(term for caption in captions.elements() for term in terms[caption])
-    mean_length = fmean(len(words[caption]) for caption in captions.elements()) or 1
-    return max(
-        words,
-        key=lambda caption: (
-            sum(captions_with[term] for term in terms[caption]) / (len(words[caption]) + mean_length)
-        ),
-    )
+def _percent(window: Window) -> str:
+    return f"{100 * window[0]:.0f}-{window[1]:.0%}"
 
 
 def _relative_spans(videos: Sequence[Video]) -> Array:

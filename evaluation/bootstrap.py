@@ -1,7 +1,8 @@
 """Bootstrap confidence intervals over the videos, for a score or for the gap between two systems."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -53,6 +54,17 @@ def estimate(tallies: Mapping[str, Tally], included: Array, seed: int) -> Estima
         for name, tally in tallies.items():
             batches[name].append(tally.score(weights))
     return Estimate(scores_of(tallies, included), {name: np.concatenate(batches[name]) for name in tallies})
+
+
+def mean_of_runs(runs: Sequence[Estimate], seed: Sequence[int]) -> Estimate:
+    """The mean of a system's runs. Each resample of the videos also draws the runs, with replacement."""
+    evenly = np.full(len(runs), 1 / len(runs))
+    weights = np.random.default_rng(seed).multinomial(len(runs), evenly, _BATCHES * _RESAMPLES_A_BATCH).T
+    names = runs[0].scores
+    return Estimate(
+        {name: fmean(run.scores[name] for run in runs) for name in names},
+        {name: np.average([run.resampled[name] for run in runs], 0, weights) for name in names},
+    )
 
 
 def _interval(values: Array) -> Interval:

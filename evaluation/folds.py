@@ -1,13 +1,14 @@
 """Which videos a rival is fitted on, so that it is not scored on annotations that it has seen."""
 
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Literal
 
 from eventcap.core.errors import EventcapError, name_some
-from eventcap.core.types import Video
+from eventcap.core.types import Event, Video
 from eventcap.datasets.frames import Features
 from eventcap.datasets.shards.read import Shards
 from eventcap.evaluation.references import References, ScoredTask, has_caption
@@ -102,8 +103,10 @@ class RivalData:
         videos = []
         for versions in map(self.references.versions, video_ids):
             given = {"given_events": versions, "clip_captioning": versions[:1]}.get(self.task, [])
-            events = tuple(replace(event, captions=()) for video in given for event in video.events)
-            videos.append(self._with_features(replace(versions[0], events=events)))
+            events = Counter[Event]()
+            for video in given:  # one answer serves all the files that share its span
+                events |= Counter(replace(event, captions=()) for event in video.events)
+            videos.append(self._with_features(replace(versions[0], events=tuple(events.elements()))))
         return videos
 
     def _with_features(self, video: Video) -> AnnotatedVideo:

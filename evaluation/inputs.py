@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from heapq import nsmallest
+from os import PathLike
 from pathlib import Path
 
 from eventcap.core.distributed.parts import PARTS
@@ -86,6 +87,25 @@ def read_train(paths: list[AnyPath], split: str | None, layout: Path | None) -> 
     if paths and not usable:
         raise EventcapError("--train has no captions or times to fit the rivals on. Is it a test set?")
     return usable
+
+
+def listed(places: AnyPath | Sequence[AnyPath]) -> list[AnyPath]:
+    """One location or several, as a list. They are not made into a Path, which would mangle a URL."""
+    return [places] if isinstance(places, str | PathLike) else list(places)
+
+
+def find_runs(predictions: AnyPath | Mapping[str, AnyPath | Sequence[AnyPath]]) -> dict[str, list[Path]]:
+    """Each system's predictions files, one for each of its runs."""
+    named = predictions if isinstance(predictions, Mapping) else {"Predictions": predictions}
+    systems = {name: list(map(predictions_file, listed(runs))) for name, runs in named.items()}
+    if not systems:
+        raise EventcapError("Give a predictions file or a run folder to score, or --system NAME RUN...")
+    for name, files in systems.items():
+        if not files:
+            raise EventcapError(f"--system {name} has no runs. Give its name, and then a file for each run.")
+        if len({file.resolve() for file in files}) < len(files):
+            raise EventcapError(f"--system {name} has the same run twice. Give each run once.")
+    return systems
 
 
 def predictions_file(place: AnyPath) -> Path:

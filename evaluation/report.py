@@ -3,22 +3,24 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from eventcap.core.errors import counted
+from eventcap.core.errors import EventcapError, counted
 from eventcap.core.numbers import format_score
 from eventcap.evaluation.baseline import BlindBaseline
 from eventcap.evaluation.bootstrap import Difference, Interval
 from eventcap.evaluation.folds import FittedOn
 from eventcap.evaluation.metrics.detection import DESCRIPTIVE_NAMES, DETECTION_NAMES
 from eventcap.evaluation.metrics.localisation import LOCALISATION_THRESHOLDS
+from eventcap.evaluation.metrics.specificity import DISTINCT, OWN_VIDEO
 from eventcap.evaluation.metrics.tally import Scores
 from eventcap.evaluation.metrics.tokenizer import TokenizerName
+from eventcap.evaluation.paper_table import TableFormat, render
 from eventcap.evaluation.protocols.challenge import Protocol
 from eventcap.evaluation.protocols.given import CORPUS_NAMES, REPORTED_THRESHOLD
 from eventcap.evaluation.references import ScoredTask
@@ -39,6 +41,11 @@ _HEADLINE_SCORES = {
     "clip_captioning": ("bleu_4", "meteor", "rouge_l", "cider"),
     "localisation": tuple(LOCALISATION_THRESHOLDS),
 }
+_COLUMNS = {  # as papers write them; a score that is not listed keeps its key
+    **{f"bleu_{order}": f"BLEU-{order}" for order in range(1, 5)},
+    **{"recall": "Recall", "precision": "Precision", "f1": "F1", "meteor": "METEOR", "rouge_l": "ROUGE-L"},
+    **{"cider": "CIDEr", "soda_c": "SODA_c", OWN_VIDEO: "Own video", DISTINCT: "Distinct"},
+}
 _TOKENIZERS = {"ptb": "PTB tokenizer", "nltk": "NLTK's tokenizer, so not the official numbers"}
 _SOURCES = {
     "train": "fitted on the training annotations",
@@ -48,12 +55,14 @@ _SOURCES = {
 
 
 @dataclass(frozen=True)
-class RivalResults:
-    """A rival's scores, and the predictions' scores minus them."""
+class SystemResults:
+    """The scores of a system or a rival, and the first system's scores minus them."""
 
-    scores: Scores
+    scores: Scores  # the mean of the runs
     by_tiou: dict[str, Scores]
+    intervals: dict[str, Interval]
     differences: dict[str, Difference]
+    runs: list[Scores]
 
 
 @dataclass(frozen=True)
@@ -64,13 +73,14 @@ class RivalFit:
 
 @dataclass(frozen=True)
 class Results:
-    """Scores over one set of videos. They are multiplied by 100, apart from `events_per_video`."""
+    """The first system's scores over one set of videos. All but `events_per_video` are times 100."""
 
     videos: int
     scores: Scores
     by_tiou: dict[str, Scores]
     intervals: dict[str, Interval]  # 95%, by bootstrap over the videos
-    rivals: dict[str, RivalResults]  # by name; the next three fields repeat the blind baseline's
+    systems: dict[str, SystemResults]  # by name, the first included
+    rivals: dict[str, SystemResults]  # by name; the next three fields repeat the blind baseline's
     baseline: Scores | None
     baseline_by_tiou: dict[str, Scores] | None
     over_baseline: dict[str, Difference] | None
@@ -109,16 +119,68 @@ class Report(Results):
 
     def show(self, *, all: bool = False) -> None:
         """Print the scores that papers report. `all` adds the others, and what the rivals answer."""
-        names = [name for name in self.scores if all or name in _HEADLINE_SCORES[self.task]]
+        if len(self.systems) > 1 or any(len(system.runs) > 1 for system in self.systems.values()):
+            print(self.table(all=all))
+            return
+        names = self._names(all)
         console = Console(markup=False, emoji=False, highlight=False)
+        if not console.is_terminal:
+            console.width = 120  # a file or a pipe has room for every rival's columns
         for part in (*_tables(self, names, by_threshold=all), *_notes(self, names, fits=all)):
             console.print(part, soft_wrap=not isinstance(part, Table))
 
+    def table(self, format: TableFormat = "text", *, all: bool = False) -> str:
+        """A paper's table, with a row for each system and each rival."""
+        if format not in get_args(TableFormat):
+            raise EventcapError(f"The format should be text, markdown or latex, not {format!r}.")
+        rows = [*self.systems.items(), *((_title(name).capitalize(), it) for name, it in self.rivals.items())]
+        # The official SODA scores skip missing videos, so a system that left out hard ones would gain.
+        skips = any(it.scores.get("soda_c") != it.scores.get("soda_c_all") for it in self.systems.values())
+        shown = self._names(all)
+        names = [name for name in shown if all or name != ("soda_c" if skips else "soda_c_all")]
+        table = [["System", "Runs", *(_COLUMNS.get(name, name) for name in names)]]
+        table += [[title, str(len(it.runs)), *(_cell(it, name) for name in names)] for title, it in rows]
+        notes = [
+            f"{_heading(self)}; {counted(self.videos, 'video')}, of which a missing one scores 0.",
+            "Means over the runs, ± half the 95% interval over both videos and runs.",
+            "† is clearly below the first row, by the paired test.",
+        ]
+        notes += (note.replace("`", "") for note in _notes(self, shown, fits=all))
+        return render(table, notes, format)
+
+    def _names(self, all: bool) -> list[str]:
+        headline = *_HEADLINE_SCORES[self.task], OWN_VIDEO, DISTINCT
+        return [name for name in self.scores if all or name in headline]
+
+
+def _cell(system: SystemResults, name: str) -> str:
+    low, high = system.intervals[name]
+    is_beaten = _verdict(system, name) == "yes"
+    return f"{format_score(system.scores[name])} ± {format_score((high - low) / 2)}" + "†" * is_beaten
+
+
+def _verdict(other: SystemResults, name: str) -> str:
+    """Whether the first system beats the other. For scores that only describe, there is no verdict."""
+    low, high = other.differences[name].interval
+    return (
+        ""
+        if name in (*DESCRIPTIVE_NAMES, DISTINCT)
+        else "yes"
+        if low > 0
+        else "NO"
+        if high <= 0
+        else "unclear"
+    )
+
+
+def _heading(report: Report) -> str:
+    protocol = report.protocol and f"ActivityNet challenge {report.protocol} protocol"
+    parts = _TASKS[report.task], protocol, report.tokenizer and _TOKENIZERS[report.tokenizer]
+    return "; ".join(filter(None, parts))
+
 
 def _tables(report: Report, names: list[str], by_threshold: bool) -> Iterator[RenderableType]:
-    protocol = report.protocol and f"ActivityNet challenge {report.protocol} protocol"
-    heading = _TASKS[report.task], protocol, report.tokenizer and _TOKENIZERS[report.tokenizer]
-    yield Text("; ".join(filter(None, heading)), style="bold")
+    yield Text(_heading(report), style="bold")
     # The official SODA scores skip missing videos, and soda_c_all counts them as 0.
     official = [name for name in names if name != "soda_c_all"]
     if report.covered:
@@ -156,8 +218,9 @@ def _notes(report: Report, names: list[str], fits: bool) -> Iterator[str]:
         yield f"{_title(name).capitalize()}, {_SOURCES[rival.source]}{why}."
         if fits:
             yield from dict.fromkeys(f"  {fit['description']}" for fit in rival.fits)
-    for name, reason in report.absent_rivals.items():
-        yield f"No {_title(name)} to compare with. {reason}"
+    for reason in dict.fromkeys(report.absent_rivals.values()):
+        absent = " or ".join(_title(name) for name, its in report.absent_rivals.items() if its == reason)
+        yield f"No {absent} to compare with. {reason}"
 
 
 def _title(rival: str) -> str:
@@ -169,12 +232,10 @@ def _scores(title: str, results: Results, names: list[str]) -> Iterator[Renderab
     for name in names:
         row = [name, format_score(results.scores[name]), _span(results.intervals[name])]
         for rival in results.rivals.values():
-            low, high = rival.differences[name].interval
-            verdict = "yes" if low > 0 else "NO" if high <= 0 else "unclear"
-            row += [format_score(rival.scores[name]), "" if name in DESCRIPTIVE_NAMES else verdict]
+            row += [format_score(rival.scores[name]), _verdict(rival, name)]
         rows.append(row)
     rivals = [column for name in results.rivals for column in (_title(name), "beats it")]
-    if len(results.rivals) > 1:  # headings of two lines keep the table within 80 columns
+    if len(results.rivals) > 1:  # headings of two lines keep the table narrow
         rivals = [column.replace(" ", "\n") for column in rivals]
     yield from _table(title, ["score", "95% interval", *rivals], rows)
 

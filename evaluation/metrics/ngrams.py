@@ -13,8 +13,8 @@ from eventcap.evaluation.metrics.tally import Array
 BLEU_NAMES = ("bleu_1", "bleu_2", "bleu_3", "bleu_4")
 BLEU_COUNTS = 10
 
-_ORDERS = 4
-_CIDER_SIGMA = 6.0
+ORDERS = 4
+CIDER_SIGMA = 6.0
 # A video's pairs are scored once for each threshold and never again, so the caches hold about one video's.
 _CACHED = 2**12
 
@@ -34,8 +34,8 @@ def bleu_counts(pair: Pair) -> tuple[int, ...]:
 def bleu_scores(counts: Array) -> Array:
     """BLEU 1 to 4 from 0 to 100, of the sum of a corpus's counts: (..., 10) gives (..., 4)."""
     tiny, small = 1e-15, 1e-9  # pycocoevalcap's smoothing, which shows in corpora of a few sentences
-    length, reference_length, guessed, correct = np.split(counts, [1, 2, 2 + _ORDERS], axis=-1)
-    precision = np.cumprod((correct + tiny) / (guessed + small), axis=-1) ** (1 / np.arange(1, _ORDERS + 1))
+    length, reference_length, guessed, correct = np.split(counts, [1, 2, 2 + ORDERS], axis=-1)
+    precision = np.cumprod((correct + tiny) / (guessed + small), axis=-1) ** (1 / np.arange(1, ORDERS + 1))
     brevity = np.exp(np.minimum(0, 1 - (reference_length + small) / (length + tiny)))
     return 100 * precision * brevity
 
@@ -62,7 +62,7 @@ def cider(corpus: Sequence[Pair]) -> list[float]:
 
     def norms(sentence: str) -> list[float]:
         if sentence not in known_norms:
-            squares = [0.0] * _ORDERS
+            squares = [0.0] * ORDERS
             for ngram, count in _ngrams(sentence).items():
                 squares[len(ngram) - 1] += (count * idf[documents.get(ngram, 0)]) ** 2
             known_norms[sentence] = [math.sqrt(square) for square in squares]
@@ -75,7 +75,7 @@ def cider(corpus: Sequence[Pair]) -> list[float]:
                 order = len(ngram) - 1
                 cosines += product * weight**2 / (norms(hypothesis)[order] * norms(reference)[order])
         gap = len(hypothesis.split()) - len(reference.split())
-        return cosines / _ORDERS * math.exp(-(gap**2) / (2 * _CIDER_SIGMA**2))
+        return cosines / ORDERS * math.exp(-(gap**2) / (2 * CIDER_SIGMA**2))
 
     return [
         1000 * sum(similarity(hypothesis, reference) for reference in references) / len(references)

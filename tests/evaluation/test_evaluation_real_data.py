@@ -47,7 +47,7 @@ def test_the_best_window_for_localisation_on_activitynet(real_data):
     assert report.baseline["r1_tiou_0.5"] == pytest.approx(27.4, abs=0.05)
 
 
-def test_the_most_frequent_caption_on_msrvtt(real_data, java, write):
+def test_the_blind_caption_on_msrvtt(real_data, java, write):
     file, guess = real_data / "msrvtt/videodatainfo.json", write("p.json", {"video999": "a man"})
     report = evaluate(guess, references=file, split="validate", train=file, train_split="train", meteor=False)
-    assert report.baseline["cider"] == pytest.approx(11.6, abs=0.05)
+    assert report.baseline["cider"] == pytest.approx(11.96, abs=0.05)

@@ -66,9 +66,9 @@ def test_the_papers_scores_are_printed_and_the_rest_on_request(meteor, write, ca
     guesses = write("p.json", predictions_file(random_videos(2, IDS)))
     report = evaluate(guesses, references=truth)
     short, full = shown(report, capsys), shown(report, capsys, all=True)
-    names = ("recall", "precision", "f1", "bleu_4", "meteor", "cider", "soda_c")
+    names = ("recall", "precision", "f1", "bleu_4", "meteor", "cider", "soda_c", "distinct_captions")
     assert rows(short) == [(name, f"{report.scores[name]:.2f}") for name in names]
-    assert len(short.splitlines()) <= 15 and "--all" in short and "--all" not in full
+    assert len(short.splitlines()) <= 16 and "--all" in short and "--all" not in full
     assert dict(rows(full)).keys() == report.scores.keys() - {"soda_c_all"}
     assert report.baseline_fits[0].caption in full
 

@@ -1,4 +1,4 @@
-"""The rivals that read features: change points and nearest neighbours."""
+"""The blind baseline, and the rivals that read features: nearest neighbours and change points."""
 
 import json
 
@@ -7,8 +7,10 @@ import pytest
 from helpers import entry, make_shards, msrvtt, write_json
 
 from eventcap.core.errors import EventcapError
+from eventcap.core.types import Event, Video
 from eventcap.datasets.shards.read import Shards
-from eventcap.evaluation import inputs
+from eventcap.evaluation import inputs, retrieval
+from eventcap.evaluation.baseline import fit_baseline
 from eventcap.evaluation.evaluate import evaluate
 
 CAPTIONS = ["a man opens the door", "two dogs run outside", "she cuts an onion slowly", "kids play with toys"]
@@ -44,11 +46,48 @@ def score(data, predictions="poor.json", references="val/shards", train=("train/
     return evaluate(data / predictions, references=data / references, train=train, **options)
 
 
+def test_the_blind_baseline_gives_a_longer_video_more_events():
+    def video(count):
+        events = tuple(Event(10 * n, 10 * n + 10, ("a step",)) for n in range(count))
+        return Video(str(count), 10 * count, events)
+
+    found = fit_baseline([video(count) for count in range(2, 12)]).predict(video(40))
+    assert np.allclose([(e.start, e.end) for e in found], [(e.start, e.end) for e in video(40).events])
+
+
+def test_the_blind_caption_is_not_one_that_a_single_clip_repeats():
+    captions = {"cartoon": ["a cartoon sponge sings under the sea"] * 20}
+    captions |= {
+        topic: [f"a man is talking about {topic}", f"some {topic}"] for topic in ("cars", "food", "art")
+    }
+    clips = [Video(name, 9, (Event(0, 9, tuple(texts)),), clip=True) for name, texts in captions.items()]
+    assert fit_baseline(clips).caption.startswith("a man is talking")
+
+
+@pytest.mark.parametrize("features_tell", [True, False])
+def test_the_retrieval_trusts_features_as_far_as_they_tell(features_tell, monkeypatch):
+    monkeypatch.setattr(retrieval, "_MOST_EVENTS", 400)
+    random = np.random.default_rng(0)
+
+    def endless_clips():
+        for number in range(401):
+            assert number < 400, "it reads past its limit"
+            kind = int(random.integers(4)) * (random.random() < 0.4)
+            looks = random.normal(size=(1, 8)) / 20 + features_tell * np.eye(8)[kind]
+            yield Video(str(number), 9, (Event(0, 9, (CAPTIONS[kind],)),), clip=True), looks
+
+    fit = retrieval.Retrieval.fit(endless_clips())
+    asked = [retrieval.Query(np.float32([look, look]), (0, 0, 1)) for look in np.eye(8)[:4]]
+    assert list(fit.captions_for(asked)) == (CAPTIONS if features_tell else CAPTIONS[:1] * 4)
+
+
 def test_change_points_stand_beside_the_blind_baseline(data, capsys):
     report = score(data)
     rival = report.rivals["change_points"]
     assert rival.scores["f1"] == rival.scores["rouge_l"] == pytest.approx(100)
     assert rival.differences["f1"].difference == pytest.approx(report.scores["f1"] - 100)
+    neighbours = report.rivals["nearest_neighbours"].scores
+    assert neighbours["f1"] == report.baseline["f1"] and neighbours["cider"] > 2 * report.baseline["cider"]
     from_files = score(data, references="val/annotations.json", train=["train/annotations.json"])
     assert report.baseline == report.rivals["blind_baseline"].scores == from_files.baseline
     assert "Give --references as shards" in from_files.absent_rivals["change_points"]

@@ -90,7 +90,7 @@ def test_a_command_passes_its_flags_and_its_functions_own_defaults(words, monkey
 @pytest.mark.parametrize(
     "words",
     [
-        "evaluate p.json {url}",
+        "evaluate p.json --references a.json --trian {url}",
         "train --train shards --vall {url} --out run",
         "train --train shards --val={url} --steps {url} --out run",
         "{url}",
