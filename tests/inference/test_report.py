@@ -342,10 +342,13 @@ def test_the_list_follows_a_long_video_and_its_narrow_events_play(browser, tmp_p
         ".every(box => box.top <= row.top && row.bottom <= box.bottom))"
         "(document.querySelector('.event.selected').getBoundingClientRect()) && columns.offsetHeight < 900"
     )
-    browser.tap(".bar:nth-child(81) .handle.start", pointer=pointer)
+    browser.tap(".bar:nth-child(81)", pointer=pointer)
     browser.wait_for(f"!{VIDEO}.paused && {VIDEO}.currentTime > 4700")
     [sentence] = texts(browser, ".event.selected textarea")  # a finger may hit a neighbour
     assert sentence == f"minute {browser.value(f'{VIDEO}.currentTime') // 60:.0f}" and browser.value(in_sight)
+    browser.value(f"{VIDEO}.pause()")
+    browser.tap(".bar.selected .handle.start", pointer=pointer)
+    browser.wait_for(f"!{VIDEO}.paused")
     browser.value(f"{VIDEO}.currentTime = 1230")
     browser.wait_for("document.querySelector('.event.selected textarea').value == 'minute 20'")
     assert browser.value(in_sight) and events(browser) == drafts
