@@ -80,13 +80,17 @@ class Editor {
     this.scrollToSelected();
   }
 
-  /** Scrolls only the list, since on a phone scrolling the page would take the video out of sight. */
-  scrollToSelected() {
+  /**
+   * Scrolls only the list, since on a phone scrolling the page would take the video out of sight. Rows get
+   * their true heights as they come into view, so it does so again for a few frames.
+   */
+  scrollToSelected(frames = 4) {
     for (const box of [this.#list, $("#columns")]) {
-      const row = $(".selected", this.#list).getBoundingClientRect();
+      const row = $(".selected", this.#list)?.getBoundingClientRect();
       const { top, bottom } = box.getBoundingClientRect();
-      if (row.top < top || row.bottom > Math.min(bottom, innerHeight)) box.scrollTop += row.top - top - 2;
+      if (row?.top < top || row?.bottom > Math.min(bottom, innerHeight)) box.scrollTop += row.top - top - 2;
     }
+    if (frames) requestAnimationFrame(() => this.scrollToSelected(frames - 1));
   }
 
   /** Selects an event, and gives its row the focus. */

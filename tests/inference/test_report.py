@@ -19,6 +19,7 @@ from eventcap.datasets.identity import Identity
 from eventcap.datasets.shards.read import Shards
 from eventcap.inference.caption_folder import CaptionFolder
 from eventcap.inference.html_report import Section, is_own_report, render_report
+from eventcap.launch.cli import main
 
 MARKUP = '"><img src=x onerror="document.title=1"></textarea></noscript></script><!--<script> &amp; {{ 7 }}'
 NAME = "<b>a#1?%20 \"猫'"
@@ -345,13 +346,15 @@ def test_the_list_follows_a_long_video_and_its_narrow_events_play(browser, tmp_p
     browser.tap(".bar:nth-child(81)", pointer=pointer)
     browser.wait_for(f"!{VIDEO}.paused && {VIDEO}.currentTime > 4700")
     [sentence] = texts(browser, ".event.selected textarea")  # a finger may hit a neighbour
-    assert sentence == f"minute {browser.value(f'{VIDEO}.currentTime') // 60:.0f}" and browser.value(in_sight)
+    assert sentence == f"minute {browser.value(f'{VIDEO}.currentTime') // 60:.0f}"
+    browser.wait_for(in_sight)
     browser.value(f"{VIDEO}.pause()")
     browser.tap(".bar.selected .handle.start", pointer=pointer)
     browser.wait_for(f"!{VIDEO}.paused")
     browser.value(f"{VIDEO}.currentTime = 1230")
     browser.wait_for("document.querySelector('.event.selected textarea').value == 'minute 20'")
-    assert browser.value(in_sight) and events(browser) == drafts
+    browser.wait_for(in_sight)
+    assert events(browser) == drafts
     assert browser.value(f"{VIDEO}.getBoundingClientRect().top") >= 0
 
 
@@ -416,6 +419,23 @@ def test_revert_and_discard_ask_first(browser, tmp_path, pointer):
         browser.click("[data-action=discardOrphans]")
         browser.answer(yes)
         assert ("set aside" in visible_text(browser)) != yes
+
+
+def test_a_correction_reaches_the_subtitles_and_the_chapters(browser, tmp_path, pointer):
+    out = report(tmp_path).parent
+    browser.open(out / "report.html")
+    browser.fill(f"{SECOND} textarea", "a green café ")
+    download(browser, file := tmp_path / "corrected.json")
+    main(["caption", "--out", str(out), "--corrections", str(file)])
+    assert "00:00:20,000 --> 00:01:00,000\na green café\n" in (out / f"{NAME}.srt").read_text("utf-8")
+    assert (out / f"chapters/{NAME}.txt").read_text("utf-8") == "0:00 A red screen\n0:20 A green café\n"
+
+    browser.reload()
+    captions = out / "captions.json"
+    captions.write_text(captions.read_text("utf-8").replace("green", "lime"), "utf-8")
+    eventcap.caption(out=out)
+    browser.reload()
+    assert texts(browser, f"#status, {SECOND} textarea") == ["Edited", "a lime café"]
 
 
 def test_only_our_pages_are_ours_whichever_version_wrote_them(tmp_path):

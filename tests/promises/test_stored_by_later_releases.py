@@ -87,6 +87,13 @@ def test_downloaded_corrections_reach_the_shards(tmp_path):
     assert videos["val_0002"].events[0].captions == (CORRECTION,)
 
 
+def test_downloaded_corrections_reach_the_subtitles(tmp_path):
+    out = copy_of("outputs/drafts", tmp_path)
+    assert list(eventcap.caption(out=out, corrections="annotations.json")) == ["val_0002"]
+    assert CORRECTION in (out / "val_0002.srt").read_text("utf-8") and not list(out.rglob("*.bak"))
+    assert read_json(out / "captions.json")["external_data"]["used"]
+
+
 def test_a_report_written_again_shows_the_corrections_that_the_browser_stored():
     report = Path("outputs/drafts/report.html")
     report.unlink()

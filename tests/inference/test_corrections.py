@@ -1,0 +1,143 @@
+"""Corrections that come back to a caption folder. The report's side is in test_report.py."""
+
+import json
+
+import pytest
+from helpers import random_features, write_hdf5, write_json
+
+import eventcap
+from eventcap import EventcapError
+from eventcap.core.types import Prediction
+from eventcap.datasets.annotations.predictions import read_predictions
+from eventcap.datasets.annotations.read import read_whole
+from eventcap.datasets.identity import Identity
+from eventcap.datasets.shards.read import Shards
+from eventcap.inference.caption_folder import CaptionFolder
+from eventcap.inference.html_report import Section
+
+DRAFTS = ("a man runs", "a dog sits")
+MINE = ("a woman runs", "a dog sits")
+
+
+def draft(out, ids="abc", sentences=DRAFTS, duration=60, **options):
+    """Do to the folder what a run of `caption` does."""
+    folder = CaptionFolder(out, ids, [], **{"overwrite": False} | options)
+    folder.take_corrections()
+    events = [Prediction(0, 61 / 3, sentences[0], 0.5), Prediction(61 / 3, duration, sentences[1], 0.5)]
+    for name in ids:
+        source = Identity(fingerprint=f"{name} {sentences} {duration}")
+        folder.add(Section(name, duration, events, []), None, "a model", str(sentences), source)
+    folder.publish({"used": False})
+    return out
+
+
+@pytest.fixture
+def out(tmp_path):
+    return draft(tmp_path / "out")
+
+
+def entry(sentences=MINE, **fields):
+    return {"duration": 60, "timestamps": [[0, 20.333], [20.333, 60]], "sentences": sentences} | fields
+
+
+def correct(out, **entries):
+    return eventcap.caption(out=out, corrections=write_json(out.parent / "corrected.json", entries))
+
+
+def edit(out, change):
+    content = json.loads((out / "captions.json").read_text())
+    change(content["results"])
+    (out / "captions.json").write_text(json.dumps(content, indent=4), "utf-8-sig")
+
+
+def peoples(out):
+    """The sentences of the videos that count as people's work. The subtitles must have them too."""
+    videos = [video for video in read_whole(out / "captions.json") if not video.model_labelled]
+    found = {video.id: tuple(event.captions[0] for event in video.events) for video in videos}
+    for name, sentences in found.items():
+        assert tuple((out / f"{name}.srt").read_text().splitlines()[2::4]) == sentences
+    return found
+
+
+def test_corrected_and_checked_videos_are_peoples_work_and_drafts_are_not(out, tmp_path, capsys):
+    correct(out, a=entry(checked=False), b=entry(DRAFTS), c=entry(model_labelled=True), d=entry())
+    assert peoples(out) == {"a": MINE, "b": DRAFTS}
+    messages = " ".join(capsys.readouterr().err.split())
+    assert "other captions for c, but marks them" in messages and "also has d" in messages
+
+    features = write_hdf5(tmp_path / "features.h5", random_features("abc"))
+    assert (
+        Shards([eventcap.prepare(out / "captions.json", features=features, out=tmp_path / "s")]).drafts == 1
+    )
+    score = {"predictions": draft(tmp_path / "other") / "captions.json", "references": out / "captions.json"}
+    with pytest.raises(EventcapError, match="drafts of 1 video,"):
+        eventcap.evaluate(**score, meteor=False)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_no_later_run_replaces_a_correction(out, overwrite):
+    correct(out, a=entry())
+    edit(out, lambda results: results["b"].pop())
+    draft(out, sentences=("new", "drafts"), overwrite=overwrite)
+    assert read_predictions(out / "captions.json")["c"][0].sentence == "new"
+    (out / "captions.json").unlink()
+    draft(out, "c", overwrite=overwrite)
+    correct(out, a=entry(DRAFTS, model_labelled=True))
+    assert peoples(out) == {"a": MINE, "b": DRAFTS[:1]}
+
+
+def test_an_edit_counts_for_its_own_video_and_outranks_a_file_that_was_taken_before(out):
+    correct(out, a=entry())
+
+    def change(results):
+        results["a"][1:] = [{"sentence": "a cat", "timestamp": [30, 40]}]
+        results["b"].clear()
+
+    edit(out, change)
+    correct(out, a=entry())
+    assert peoples(out) == {"a": ("a woman runs", "a cat"), "b": ()}
+    correct(out, a=entry(["later", " "]))
+    assert peoples(out)["a"] == ("later",) and "a cat" in (out / "captions.json.bak1").read_text()
+
+
+def test_corrections_wait_for_videos_that_the_same_run_drafts(tmp_path):
+    out = draft(tmp_path / "out", corrections=write_json(tmp_path / "mine.json", {"b": entry()}))
+    assert peoples(out) == {"b": MINE}
+
+
+def test_subtitles_are_a_correction_only_once_they_are_edited(out):
+    eventcap.caption(out=out, corrections=(file := out / "a.srt"))
+    assert peoples(out) == {}
+    file.write_text(file.read_text().replace("a man", "a woman"))
+    eventcap.caption(out=out, corrections=file)
+    assert peoples(out) == {"a": MINE} and "A woman runs" in (out / "chapters/a.txt").read_text()
+
+
+def test_a_video_of_another_length_does_not_inherit_a_correction(out):
+    correct(out, a=entry())
+    assert peoples(draft(out, "a", duration=90)) == {} and MINE[0] in (out / "captions.json.bak").read_text()
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"x": entry()}, "No video of .*corrected.json"),
+        ({"a": entry(), "b": entry(duration=90)}, "video b lasts 90 seconds"),
+        ({"a": entry(timestamps=[[0, 5], [50, 40]])}, "from 50 to 40"),
+        ({"a": entry(timestamps=[[0, 5], [50, 400]])}, "from 50 to 400"),
+    ],
+)
+def test_a_file_that_does_not_fit_changes_nothing(out, entries, message):
+    before = {file: file.read_bytes() for file in out.rglob("*.*") if file.is_file()}
+    with pytest.raises(EventcapError, match=message):
+        correct(out, **entries)
+    assert before == {file: file.read_bytes() for file in out.rglob("*.*") if file.is_file()}
+
+
+def test_a_broken_edit_is_refused_and_overwrite_restores_the_corrections(out):
+    correct(out, a=entry())
+    (file := out / "captions.json").write_text(broken := file.read_text().replace("a dog", 'a "dog"'))
+    with pytest.raises(EventcapError, match=r"captions\.json.*line \d+"):
+        eventcap.caption(out=out)
+    draft(out, "c", overwrite=True)
+    assert peoples(out) == {"a": MINE} and (out / "captions.json.bak").read_text() == broken
