@@ -101,7 +101,8 @@ class Corrections {
     const after = { ...before, fingerprint, ...fields };
     after.events = byStart(after.events);
     if (JSON.stringify(after) === JSON.stringify(before)) return;
-    const isUnchanged = after.checked === (video.status === "checked") && sameEvents(after.events, video.drafts);
+    const isUnchanged =
+      after.checked === (video.status === "checked") && sameEvents(after.events, video.drafts);
     this.#commit(new Map([[this.#key(video), isUnchanged ? undefined : after]]), gesture);
     this.onChange(video);
   }

@@ -4,7 +4,7 @@ const STATUS_NAMES = { draft: "Draft", edited: "Edited", checked: "Checked", red
 const FIRST_HITS = 3; // shown for each video, until the user asks for all
 // Accents, and the optional vowel marks of Hebrew and Arabic. Other marks make another letter.
 const ACCENTS = "[\\u0300-\\u036f\\u0591-\\u05c7\\u064b-\\u065f]";
-const STROKED_LETTERS = { d: "[dđ]", i: "[iı]", l: "[lł]", o: "[oø]" }; // Unicode does not decompose these
+const STROKED_LETTERS = { d: "[dđ]", i: "[iı]", l: "[lł]", o: "[oø]" }; // NFD leaves these whole
 
 /** A pattern that finds a word, with any accents or none, in text that is normalised to NFD. */
 function searchPattern(word) {
@@ -77,7 +77,7 @@ class Library {
       this.update(video);
       $$(".hit", item)[FIRST_HITS].focus();
     };
-    const more = element("button", { className: "more", onclick: showAll }, `Show all ${hits.length} matches`);
+    const more = element("button", { className: "more", onclick: showAll }, `All ${hits.length} matches`);
     const line = (className, text) => element("span", { className, dir: "auto" }, ...this.#marked(text));
     const summary = this.#corrections
       .events(video)

@@ -1,9 +1,11 @@
 """Corrections that come back to a caption folder. The report's side is in test_report.py."""
 
 import json
+from functools import partial
 
 import pytest
 from helpers import random_features, write_hdf5, write_json
+from test_drafts import asked, describer, videos  # noqa: F401 - fixtures
 
 import eventcap
 from eventcap import EventcapError
@@ -52,8 +54,8 @@ def edit(out, change):
 
 def peoples(out):
     """The sentences of the videos that count as people's work. The subtitles must have them too."""
-    videos = [video for video in read_whole(out / "captions.json") if not video.model_labelled]
-    found = {video.id: tuple(event.captions[0] for event in video.events) for video in videos}
+    mine = [video for video in read_whole(out / "captions.json") if not video.model_labelled]
+    found = {video.id: tuple(event.captions[0] for event in video.events) for video in mine}
     for name, sentences in found.items():
         assert tuple((out / f"{name}.srt").read_text().splitlines()[2::4]) == sentences
     return found
@@ -98,6 +100,14 @@ def test_an_edit_counts_for_its_own_video_and_outranks_a_file_that_was_taken_bef
     assert peoples(out) == {"a": ("a woman runs", "a cat"), "b": ()}
     correct(out, a=entry(["later", " "]))
     assert peoples(out)["a"] == ("later",) and "a cat" in (out / "captions.json.bak1").read_text()
+
+
+def test_the_describer_is_not_asked_about_a_corrected_video(describer, asked, videos, tmp_path):  # noqa: F811
+    caption = partial(eventcap.caption, videos, out=tmp_path / "out", describer=describer)
+    caption()
+    mine = write_json(tmp_path / "mine.json", {"a": {"timestamps": [[0, 1]], "sentences": ["mine"]}})
+    assert caption(corrections=mine)["a"] == [Prediction(0, 1, "mine")] and len(asked) == 3
+    assert caption(clip=True, overwrite=True)["a"] == [Prediction(0, 1, "mine")] and len(asked) == 3 + 2
 
 
 def test_corrections_wait_for_videos_that_the_same_run_drafts(tmp_path):
