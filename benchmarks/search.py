@@ -1,11 +1,14 @@
 """Does `search` find the right clip, and how fast is it in a large library?
 
-    python benchmarks/search.py CLIPS CAPTIONS --out FOLDER [--drafts FILE] [--steps recall tuning scale]
+    python benchmarks/search.py CLIPS CAPTIONS --out FOLDER [--drafts FILE] [--steps recall scale]
 
-CLIPS and CAPTIONS are as for drafts.py, and are shuffled as there. `recall` searches among 100 scored clips,
-for each by its first human caption. `tuning` tries weights on those of the 40 others that have drafts.
-FILE has the describer's drafts, as `caption --clip` writes them. Unless it has all 100, `recall` ranks by
-pictures alone. Times are CPU seconds.
+CLIPS and CAPTIONS are as for drafts.py, and are shuffled as there. FILE has the describer's drafts, as
+`caption --clip` writes them. Times are CPU seconds.
+
+recall   Searches among 100 scored clips, by each one's first human caption. Unless all have drafts, only
+         their pictures are ranked.
+drafted  Searches among those of them that have drafts, by three captions each.
+tuning   The same among the 40 tuning clips, with several weights for the pictures.
 """
 
 import json
@@ -29,10 +32,10 @@ from eventcap.inference.html_report import Section
 from eventcap.inference.search import PICTURE_WEIGHT, cache_file, open_index
 from eventcap.video.io import opened
 
-Step = Literal["recall", "tuning", "scale"]
+Step = Literal["recall", "drafted", "tuning", "scale"]
 
 _TUNING, _SCORED = 40, 100
-_TUNING_QUERIES = 3  # for each clip
+_QUERIES = 3  # for each clip, where there are few clips
 _WEIGHTS = (1.5, 3.0, 6.0, 12.0, 24.0)
 _VIDEOS, _EVENTS = 1000, 100
 
@@ -44,7 +47,7 @@ def main(
     *,
     out: Path,
     drafts: Path | None = None,
-    steps: tuple[Step, ...] = ("recall", "tuning", "scale"),
+    steps: tuple[Step, ...] = ("recall", "drafted", "tuning", "scale"),
 ) -> None:
     files = sorted(file for file in clips.glob("video*.mp4") if int(file.stem.removeprefix("video")) % 2 == 0)
     random.Random(0).shuffle(files)
@@ -53,14 +56,13 @@ def main(
         people[sentence["video_id"]].append(sentence["caption"])
     drafted = read_predictions(drafts) if drafts else {}
 
+    tuning, scored = files[:_TUNING], files[_TUNING : _TUNING + _SCORED]
     if "recall" in steps:
-        queries = {file: people[file.stem][:1] for file in files[_TUNING : _TUNING + _SCORED]}
-        _recall(queries, drafted, (PICTURE_WEIGHT,), out / "scored")
-    if "tuning" in steps and drafted:
-        queries = {
-            file: people[file.stem][:_TUNING_QUERIES] for file in files[:_TUNING] if file.stem in drafted
-        }
-        _recall(queries, drafted, _WEIGHTS, out / "tuning")
+        _recall({file: people[file.stem][:1] for file in scored}, drafted, (PICTURE_WEIGHT,), out / "scored")
+    for step, pool, weights in (("drafted", scored, (PICTURE_WEIGHT,)), ("tuning", tuning, _WEIGHTS)):
+        queries = {file: people[file.stem][:_QUERIES] for file in pool if file.stem in drafted}
+        if step in steps and queries:
+            _recall(queries, drafted, weights, out / step)
     if "scale" in steps:
         _scale(files[0], files[1], people[files[0].stem][:10], out / "scale")
 
@@ -83,7 +85,10 @@ def _recall(
         rankings |= {f"both, with weight {weight:g}": by_text + weight * by_pictures for weight in weights}
     for name, scores in rankings.items():
         ranks = (scores >= scores[np.arange(len(right)), right, None]).sum(axis=1)  # a tie counts against
-        print(f"{out.name}, {name}: R@1 {np.mean(ranks <= 1):.1%}, R@5 {np.mean(ranks <= 5):.1%}", flush=True)
+        print(
+            f"{len(ids)} {out.name}, {name}: R@1 {np.mean(ranks <= 1):.1%}, R@5 {np.mean(ranks <= 5):.1%}",
+            flush=True,
+        )
 
 
 def _scale(clip: Path, other: Path, queries: list[str], out: Path) -> None:
