@@ -164,9 +164,6 @@ def _architecture(config: Any) -> Any:
 
     if type(config) not in architectures:
         raise ValueError(f"it is a '{config.model_type}', which has no encoder and decoder of text")
-    # This key makes transformers import the quantizer that it names, and a folder must not choose any code.
-    if any(hasattr(part, "quantization_config") for part in (config, config.get_text_config(decoder=True))):
-        raise ValueError("its config has a quantization_config, and quantized weights are not supported")
     return architectures[type(config)]
 
 
@@ -179,7 +176,6 @@ def _build(config: Any, settings: LanguageSettings, folder: Path | None, **optio
             setattr(config, name, 0.0)
     if getattr(config, "dense_act_fn", None) == "gelu_new":  # the same function as one fused operation
         config.dense_act_fn = "gelu_pytorch_tanh"
-    options["experts_implementation"] = None  # the config's own value could name a kernel to download
     return load_weights(_architecture(config), folder, config=config, dtype=torch.float32, **options)
 
 

@@ -245,7 +245,7 @@ def with_transformers_config(run, t5, tmp_path, **keys):
 
 def test_a_config_cannot_choose_a_quantizer(run, t5, tmp_path):
     for load in with_transformers_config(run, t5, tmp_path, quantization_config={"quant_method": "gptq"}):
-        with pytest.raises(EventcapError, match="quantized weights are not supported"):
+        with pytest.raises(EventcapError, match="weights are quantized"):
             load()
 
 
