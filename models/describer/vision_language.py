@@ -128,16 +128,20 @@ class _Brevity:
     def __init__(self, tokenizer: Any, ends: list[int], is_one_sentence: bool) -> None:
         self._tokenizer, self._ends = tokenizer, ends
         self._full_stop = tokenizer.get_vocab().get(".") if is_one_sentence else None
-        self._excess = -(_FREE_TOKENS if is_one_sentence else _FREE_TOKENS_IF_ASKED)
+        self._free_tokens, self._steps = _FREE_TOKENS if is_one_sentence else _FREE_TOKENS_IF_ASKED, 0
 
     def __call__(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        self._excess += 1
-        size, logits = min(max(self._excess, 0) * _BONUS_PER_TOKEN, _MOST_BONUS), logits.clone()
-        for last, row in zip(tokens[:, -1].tolist(), logits, strict=True):
+        written = tokens[:, tokens.shape[1] - self._steps :].tolist()
+        self._steps += 1
+        size = min(max(self._steps - self._free_tokens, 0) * _BONUS_PER_TOKEN, _MOST_BONUS)
+        logits = logits.clone()
+        for answer, row in zip(written, logits, strict=True):
+            if not answer or self._tokenizer.decode(answer).count('"') % 2:  # a quotation is left to finish
+                continue
             # A full stop does not end the answer by itself, since it may be that of "U.S." or "2.5".
-            if last == self._full_stop:
+            if answer[-1] == self._full_stop:
                 row[self._ends] += _MOST_BONUS
-            elif not self._is_one_word(last, int(row.argmax())):
+            elif not self._is_one_word(answer[-1], int(row.argmax())):
                 row[self._ends if self._full_stop is None else [*self._ends, self._full_stop]] += size
         return logits
 

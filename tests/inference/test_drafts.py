@@ -386,6 +386,7 @@ def test_an_answer_that_never_ends_is_no_caption(describer, videos, tmp_path, mo
         ("A dog", "▁with", 3, 20, "▁with"),
         ("A dog runs on the ground", "water", 3, 20, "water"),
         ("A dog runs on the ground with the", "▁ground", 9, 20, "▁ground"),
+        ('A dog " runs on the ground', "▁with", 3, 20, "▁with"),
         ("A dog .", "▁A", 20, 3, "<end>"),
         ("A dog runs on the U .", "S", 20, 9, "S"),
     ],
@@ -396,15 +397,16 @@ def test_an_answer_ends_early_only_where_it_may(text, likeliest, odds_against_st
         "<end>",
         "water",
         "S",
-        *(f"▁{word}" for word in ["A", "dog", "runs", "on", "the", "ground", "with", "U"]),
+        *(f"▁{word}" for word in ["A", "dog", "runs", "on", "the", "ground", "with", "U", '"']),
     ]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}))
     tokenizer.decoder = tokenizers.decoders.Metaspace()
     logits = torch.full((1, len(words)), -30.0)
     logits[0, [0, 1, words.index(likeliest)]] = -torch.tensor([odds_against_stop, odds_against_end, 0.0])
     brevity = _Brevity(tokenizer, ends=[1], is_one_sentence=True)
-    for word in text.split():
-        steered = brevity(torch.tensor([[words.index(word if word == "." else f"▁{word}")]]), logits)
+    tokens = torch.tensor([[words.index(word if word == "." else f"▁{word}") for word in text.split()]])
+    for length in range(1, tokens.shape[1] + 1):
+        steered = brevity(tokens[:, :length], logits)
     assert words[steered.argmax()] == chosen
 
 
