@@ -35,6 +35,6 @@ def describe(decoder: Decoder, requests: Sequence[Request], settings: DecodingSe
         )
 
     def normalised_score(description: Description) -> float:
-        return description.log_probability / (len(description.words) + 1)
+        return description.log_probability / (len(description.words) + 1) ** settings.length_penalty
 
     return [max(options, key=normalised_score) for options in sequences.finished]

@@ -9,9 +9,12 @@ from eventcap.core.types import InferencePrecision
 
 
 class DecodingSettings(Settings):
+    """Stored captions and parts are recognised by a digest of these fields, their order included."""
+
     # Without `beam_size` or `samples`, events are described greedily, and clips as the model's settings say.
     beam_size: PositiveInt | None = None  # 1 is greedy
     samples: Annotated[int, Field(ge=2)] | None = None  # captions drawn for a consensus
+    length_penalty: float = 1.0  # finished beams compete by log-probability / length ** this
     no_repeat: NonNegativeInt = 3  # no run of this many words comes twice in a caption; 0 allows it
     max_events: PositiveInt = 100  # a guard against a model that never stops
     min_confidence: Probability = 0.0  # a detected event below this is dropped; a given one never is
