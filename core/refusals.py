@@ -36,6 +36,7 @@ Case = Literal[
     "unwritable-captions",
     "val-overlap",
     # Predicting and scoring
+    "corrected-predictions",
     "draft-references",
     "missing-speech",
     "non-ascii-references",

@@ -9,7 +9,8 @@ from os import PathLike
 from pathlib import Path
 
 from eventcap.core.distributed.parts import PARTS
-from eventcap.core.errors import EventcapError, counted
+from eventcap.core.errors import EventcapError, counted, name_some
+from eventcap.core.files import read_json
 from eventcap.core.locations import Location
 from eventcap.core.refusals import refuse
 from eventcap.core.types import AnyPath, Event, Prediction, Predictions
@@ -47,6 +48,18 @@ def _refuse_drafts(path: AnyPath, videos: int) -> None:
         "so the scores would measure agreement with that model.",
         "Give annotations that a person made, or corrected in the report.",
     )
+
+
+def _refuse_corrected(path: Path) -> None:
+    """Refuse a caption folder's predictions once people's corrections have replaced some of the drafts."""
+    marks = read_json(path).get("model_labelled", {}) if is_own_predictions(path) else {}
+    if corrected := [video_id for video_id, is_draft in marks.items() if not is_draft]:
+        refuse(
+            "corrected-predictions",
+            f"{path} holds people's corrections of {counted(len(corrected), 'video')} "
+            f"({name_some(corrected, 3)}), so its scores would not be the model's.",
+            "Caption the videos into another --out, and score that.",
+        )
 
 
 def refuse_own_subtitles(
@@ -137,6 +150,7 @@ def read_systems(
 
     warnings = []
     for path, original, system in zip(paths, as_read, systems, strict=True):
+        _refuse_corrected(path)
         found = list(cautions.about_videos(references, original, system))
         if localisation:
             found += cautions.about_answers(references, system, path)

@@ -151,3 +151,11 @@ def test_a_broken_edit_is_refused_and_overwrite_restores_the_corrections(out):
         eventcap.caption(out=out)
     draft(out, "c", overwrite=True)
     assert peoples(out) == {"a": MINE} and (out / "captions.json.bak").read_text() == broken
+
+
+def test_corrections_are_not_scored_as_the_models_work(out):
+    correct(out, a=entry())
+    score = partial(eventcap.evaluate, out / "captions.json", references=out.parent / "corrected.json")
+    with pytest.raises(EventcapError, match=r"people's corrections of 1 video .* corrected-predictions"):
+        score(meteor=False)
+    assert score(meteor=False, accept=["corrected-predictions"]).scores["f1"] == pytest.approx(100)
