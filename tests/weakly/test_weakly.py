@@ -363,7 +363,7 @@ def test_captions_in_another_language_draw_a_warning(tmp_path, capsys):
 def test_mistakes_in_training_are_explained(toy, untimed, trained, tmp_path):
     other = make_shards(tmp_path / "other", {"v": entry()})
     mistakes = {
-        "learned from timestamps": weak(untimed).model_copy(update={"concept_model": tmp_path}),
+        "learned from timestamps": weak(untimed).model_copy(update={"concept_model": trained}),
         "Leave out --init and --stitch": weak(untimed).model_copy(update={"stitch": True}),
         "needs 2 rows or more": weak(untimed, batch_size=1),
         "needs validation data with timestamps": weak(untimed, val=untimed, best_by="cider"),
