@@ -350,7 +350,8 @@ def test_a_real_t5_decodes_as_transformers_does_and_is_stored_whole(real_data, t
     tokens = [*tokenizer.encode("Translate to German: The house is red."), tokenizer.end]
     row = Row(None, [(token, DURING) for token in tokens])
     expected = captioner.network.pretrained.generate(torch.tensor([tokens]), max_new_tokens=20)[0]
-    stored = LanguageCaptioner.read(tmp_path / "language", captioner.write(tmp_path / "language"))
+    config = captioner.write(tmp_path / "language", torch.nn.Module.state_dict)
+    stored = LanguageCaptioner.read(tmp_path / "language", config)
     [caption] = stored.describe([row], 0, DecodingSettings())
     assert tokenizer.decode(caption.words) == tokenizer.decode(expected.tolist())
     assert tokenizer.decode(caption.words).startswith("Das Haus ist")
