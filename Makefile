@@ -32,10 +32,10 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# All cluster, sweep and registry trials, the slow ones too.
+# All tests, with the slow cluster, sweep and registry trials.
 # They need root, and the Debian packages that .ci/run installs.
 trials: $(INSTALLED)
-	$(BIN)/pytest tests/cluster tests/registry -m 'slow or not slow' -raP --show-capture=stdout
+	$(BIN)/pytest --ignore tests/test_versions.py -m 'slow or not slow' -raP --show-capture=stdout
 
 # Builds one environment of the oldest supported versions and one of the newest, and tries eventcap in each.
 versions: $(INSTALLED)

@@ -22,6 +22,7 @@ def gpu_check(monkeypatch):
     return import_module("gpu_check")
 
 
+@pytest.mark.slow
 def test_the_miniature_passes_in_a_bare_checkout_and_wrong_results_would_not(gpu_check, tmp_path):
     checkout = shutil.copytree(
         ROOT, tmp_path / "any name", ignore=shutil.ignore_patterns(".*", "tests", "runs")

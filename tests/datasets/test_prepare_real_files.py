@@ -13,6 +13,7 @@ from eventcap.datasets.shards.read import Shards
 
 
 @pytest.mark.real_data
+@pytest.mark.slow
 def test_activitynets_training_file(real_data, tmp_path):
     file = real_data / "activitynet/train.json"
     originals = read_annotations(file)

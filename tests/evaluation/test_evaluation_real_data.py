@@ -15,7 +15,7 @@ pytestmark = pytest.mark.real_data
     ("case", "references"),
     [
         ("two_references", [f"scoring/two_references/references_{number}.json" for number in (1, 2)]),
-        ("mdvc", ["activitynet/val_1.json"]),
+        pytest.param("mdvc", ["activitynet/val_1.json"], marks=pytest.mark.slow),
     ],
 )
 def test_every_official_value(real_data, meteor, case, references):

@@ -195,6 +195,7 @@ def test_validation_sees_each_video_once_whatever_the_shards_and_ranks(tmp_path,
     assert sorted(name for batch in batches for name in batch.video_ids) == list(everything)
 
 
+@pytest.mark.slow
 def test_two_ranks_can_validate_on_one_video(toy, tmp_path):
     val = make_shards(tmp_path, {"only": entry()}, random_features(["only"], width=32), feature_space="toy")
     two_ranks(

@@ -32,7 +32,9 @@ def prepare_all(data, out):
         "vatex": (data / "vatex/vatex_excerpt.json", out / "i3d"),
     }
     for name, (annotations, features) in inputs.items():
-        command("prepare", annotations, "--features", features, "--feature-space", name, "--out", out / name)
+        split = ("--split", "train") if name == "msrvtt" else ()
+        flags = ("--features", features, "--feature-space", name, *split)
+        command("prepare", annotations, *flags, "--out", out / name)
     return [out / name for name in inputs]
 
 

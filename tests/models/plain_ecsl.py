@@ -7,16 +7,18 @@ from torch import Tensor
 
 from eventcap.models.ecsl.captioner import confidence
 from eventcap.models.ecsl.network import ECSL, Videos
-from eventcap.weakly.objective import Choice, choose
+from eventcap.weakly.objective import ChosenProposals, choose
 from eventcap.weakly.rows import UntimedRows
 
 
-def together(network: ECSL, rows: UntimedRows, proposals: Tensor) -> tuple[Videos, Choice]:
+def together(network: ECSL, rows: UntimedRows, proposals: Tensor) -> tuple[Videos, ChosenProposals]:
     videos = network.encode(rows.features)
     return videos, choose(network, videos, rows.sentences, proposals)
 
 
-def one_by_one(network: ECSL, rows: UntimedRows, proposals: Tensor, share: bool) -> tuple[Videos, Choice]:
+def one_by_one(
+    network: ECSL, rows: UntimedRows, proposals: Tensor, share: bool
+) -> tuple[Videos, ChosenProposals]:
     """A pass with gradients for each proposal, from which the winners are picked."""
     videos, words, states, scores = network.encode(rows.features), rows.sentences.words, [], []
     for number, spans in enumerate(proposals.split(1, dim=1)):
@@ -25,7 +27,7 @@ def one_by_one(network: ECSL, rows: UntimedRows, proposals: Tensor, share: bool)
         states.append(network.read(videos, rows.sentences, spans))
         scores.append(confidence(network.captioner.log_probabilities(states[-1], words), words))
     winners = torch.arange(len(words)), torch.cat(scores, dim=1).argmax(dim=1)
-    return videos, Choice(proposals[winners], torch.cat(states, dim=1)[winners][:, None])
+    return videos, ChosenProposals(proposals[winners], torch.cat(states, dim=1)[winners][:, None])
 
 
 WAYS = {

@@ -180,6 +180,7 @@ def test_stitched_clips_feed_every_task_with_their_own_captions(sources, preset)
             ]
 
 
+@pytest.mark.slow
 def test_stitched_clips_alone_teach_detection(sources, tmp_path):
     model = eventcap.run_finetuning(
         tiny(sources[1], 250, stitch=True, finetune__batch_size=16), tmp_path / "run"

@@ -104,7 +104,7 @@ def test_accumulated_steps_equal_plain_pytorch_on_the_whole_batch(toy, tmp_path,
     assert {record["batch_type"] for record in records(tmp_path)} == {"two_modality", "three_modality"}
 
 
-@pytest.mark.parametrize("stage", ["pretrain", "finetune"])
+@pytest.mark.parametrize("stage", [pytest.param("pretrain", marks=pytest.mark.slow), "finetune"])
 def test_two_ranks_log_what_one_does(toy, tmp_path, stage):
     """With dropout and accumulation, one shard for two ranks of two workers, and an odd validation set."""
     settings = {"model__dropout": 0.1, f"{stage}__micro_batch_size": 2, f"{stage}__validate_every": 6}

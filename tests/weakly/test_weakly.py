@@ -202,6 +202,7 @@ def assert_same_training(first, second):
     assert (gaps < 1e-4).float().mean() > 0.99
 
 
+@pytest.mark.slow
 def test_two_ranks_at_zero_3_match_one(toy, untimed, tmp_path):
     """One rank takes the batch in one pass, and two ranks take it in four.
 
