@@ -107,7 +107,9 @@ def check_alphabet(references: References) -> None:
 
 
 def about_non_ascii(sentences: Iterable[str], kind: str) -> Iterator[str]:
-    if count := sum(not sentence.isascii() for sentence in sentences):
+    """Real data sets have a stray accent or curly quote, which hardly moves a score and draws no warning."""
+    affected = [not sentence.isascii() for sentence in sentences]
+    if (count := sum(affected)) > 0.02 * len(affected):
         yield (
             f"The official protocol blanks non-ASCII characters, which are in {count:,} of the {kind} "
             "sentences: accented words are cut up, and Chinese text counts for nothing."

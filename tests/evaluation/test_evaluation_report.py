@@ -12,6 +12,7 @@ from eventcap.core.errors import EventcapError
 from eventcap.datasets.prepare import prepare
 from eventcap.evaluation.adverse import OPERATIONS
 from eventcap.evaluation.bootstrap import estimate
+from eventcap.evaluation.cautions import about_non_ascii
 from eventcap.evaluation.evaluate import evaluate
 from eventcap.evaluation.metrics.tally import mean_tally
 from eventcap.launch.cli import run_command
@@ -274,3 +275,9 @@ def test_shards_score_as_the_unrepaired_files_they_came_from(write, tmp_path, no
 def test_refusals(run, options, message):
     with pytest.raises(EventcapError, match=message):
         run({"v_000": HALVES}, **options)
+
+
+@pytest.mark.parametrize(("accented", "warns"), [(1, False), (5, True)])
+def test_only_a_share_of_non_ascii_sentences_draws_a_warning(accented, warns):
+    sentences = ["a café"] * accented + ["a dog"] * (100 - accented)
+    assert bool(list(about_non_ascii(sentences, "reference"))) == warns
