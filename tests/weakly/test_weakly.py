@@ -120,7 +120,8 @@ def test_the_model_detects_and_describes_events_in_untimed_videos(toy, untimed, 
     eventcap.predict(trained, untimed, out=tmp_path / "p.json")
     report = eventcap.evaluate(tmp_path / "p.json", references=toy / "train.json", meteor=False)
     assert report.scores["cider"] > 2 * report.baseline["cider"]
-    assert report.scores["f1"] > max(58.9, report.baseline["f1"])  # 15 above the best fixed windows
+    # Blind windows that ignore the duration get F1 43.8 on these videos, and the model must lead them by 15.
+    assert report.scores["f1"] > max(58.9, report.baseline["f1"])
 
 
 def test_a_captioner_describes_and_finds_as_the_commands_do(untimed, trained):
