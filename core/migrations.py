@@ -165,6 +165,33 @@ def _complete_network(network: Content, stage: str) -> None:
     network["settings"] = _filled(network["settings"], _BEFORE_IT_CAME[stage]["network"])
 
 
+_BEFORE_VERSION_4: Content = {
+    "model": {"phrase_model": False, "span_seconds": False},
+    "language": {"beam_size": 1},
+}
+
+
+def _config_decodes_greedily(config: Content) -> Content:
+    return _filled(config, _BEFORE_VERSION_4) if config.keys() >= _WRITTEN_BY_A_RUN else config
+
+
+def _run_decodes_greedily(run: Content) -> Content:
+    return run | {"identity": _filled(run["identity"], _BEFORE_VERSION_4)}
+
+
+def _model_decodes_greedily(model: Content) -> Content:
+    """Before version 4, models decoded greedily, and the span scorer measured lengths in rows."""
+    if model["method"] == "uedvc":
+        before = {"settings": _BEFORE_VERSION_4["model"]}
+        return _filled(model, {"networks": dict.fromkeys(model["networks"], before)})
+    if model["method"] == "language":
+        detector = model["detector"] and _model_decodes_greedily(model["detector"])
+        return _filled(model, {"captioner": {"settings": _BEFORE_VERSION_4["language"]}}) | {
+            "detector": detector
+        }
+    return model
+
+
 def _locate_videos(captions: Content) -> Content:
     """Before version 3, only the player's address tells where a video was, unless it is of a preview."""
     places = {
@@ -185,10 +212,10 @@ _STEPS: dict[Format, list[Callable[[Content], Content]]] = {
     "features": [_unchanged],
     "shards": [_list_the_index, _rename_hears],
     "shard record": [_rename_hears],
-    "config": [_unchanged, _complete_config],
-    "run": [_unchanged, _complete_run],
+    "config": [_unchanged, _complete_config, _config_decodes_greedily],
+    "run": [_unchanged, _complete_run, _run_decodes_greedily],
     "checkpoint": [_mark_score_outdated, _unchanged],
-    "model": [_unchanged, _complete_model],
+    "model": [_unchanged, _complete_model, _model_decodes_greedily],
     "captions": [_unchanged, _locate_videos, _unchanged],
     "parts": [_compare_only_stored_settings],
     "sweep": [],

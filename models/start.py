@@ -158,8 +158,11 @@ def _continued(source: UedvcNetwork, config: StartConfig, train: Mixture) -> Ued
         )
     needed = source.concepts and source.concepts.feature_space in train.feature_spaces
     network = _untrained(config, train, source.vocabulary, source.concepts if needed else None)
+    phrases = {}
     for number, space in enumerate(train.feature_spaces):
         if space in source.feature_spaces:
+            if config.model.phrase_model and (fitted := source.phrases.get(source.input_for(space))):
+                phrases[number] = fitted
             trained = source.module.video.input(source.input_for(space))
             network.module.video.input(number).load_state_dict(trained.state_dict(), strict=False)
         else:
@@ -174,7 +177,7 @@ def _continued(source: UedvcNetwork, config: StartConfig, train: Mixture) -> Ued
     if new_words := len(vocabulary) - len(source.vocabulary):
         network.module.text.grow(len(vocabulary))
         say(f"The vocabulary grows by {counted(new_words, 'word')}, to {len(vocabulary):,}.")
-    return replace(network, vocabulary=vocabulary)
+    return replace(network, vocabulary=vocabulary, phrases=phrases)
 
 
 def _untrained(

@@ -14,7 +14,7 @@ from eventcap.core.distributed.world import World
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import FeatureSpace
 from eventcap.datasets.sampling.caption_lengths import report_cut_captions
-from eventcap.datasets.sampling.event_statistics import usual_overlap
+from eventcap.datasets.sampling.event_statistics import rows_a_second, usual_overlap
 from eventcap.datasets.sampling.examples import Example, Examples
 from eventcap.datasets.sampling.feed import BatchKind, Feed
 from eventcap.datasets.sampling.mixture import Data, Source
@@ -89,6 +89,13 @@ class MaskedTask(ModelTask[Rows]):
         self._scores_spans = "spans" in self._losses.values()
         if self._scores_spans and (scorer := self._network.module.scorer):
             scorer.most_overlap.fill_(usual_overlap(data.train))
+            for space in data.train.feature_spaces:
+                reader = self._network.module.video.input(self._network.input_for(space))
+                # A scorer that has been trained at some rate keeps it.
+                if reader.rows_a_second is not None and not reader.rows_a_second:
+                    reader.rows_a_second.fill_(
+                        rows_a_second(data.train, space)
+                    )
         self._train = [self._examples(source.shards, source.stitch) for source in data.train.sources]
         self._val = self._examples(data.val, stitch=False) if data.val else None
 

@@ -5,7 +5,8 @@ from statistics import median
 
 import numpy as np
 
-from eventcap.core.types import Event, Video
+from eventcap.core.types import Event, FeatureSpace, Video
+from eventcap.datasets.sampling.examples import UNKNOWN_DURATION
 from eventcap.datasets.sampling.mixture import Mixture
 from eventcap.datasets.sampling.statistics import long_duration
 from eventcap.datasets.shards.read import Shards
@@ -29,6 +30,17 @@ def window_duration(train: Mixture, max_frames: int) -> float:
     seconds_a_row = median(video.duration / len(shards.features(index)) for video, shards, index in sampled)
     window = max(_LONG_EVENTS_A_WINDOW * float(np.quantile(lengths, 0.95)), max_frames * seconds_a_row)
     return min(long_duration(train), window)
+
+
+def rows_a_second(train: Mixture, space: FeatureSpace) -> float:
+    """The rate of the features in a typical video with timed events, or 0 if no duration is known."""
+    sampled = _timed_videos(train.only(lambda source: source.space == space), _VIDEOS_READ)
+    rates = [
+        len(shards.features(index)) / video.duration
+        for video, shards, index in sampled
+        if video.duration != UNKNOWN_DURATION
+    ]
+    return median(rates or [0])
 
 
 def usual_overlap(train: Mixture) -> float:

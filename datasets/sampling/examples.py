@@ -15,6 +15,8 @@ from eventcap.datasets.sampling.stitching import choose_clips, stitch
 from eventcap.datasets.shards.read import Shards
 from eventcap.datasets.text import Vocabulary
 
+UNKNOWN_DURATION = 1.0  # what shards store for a video without one, whose times are then shares
+
 
 class Caption(NamedTuple):
     event: int  # an index into the example's spans
@@ -28,12 +30,19 @@ class Timeline:
     features: Features
     source_rows: int  # before any averaging
     events: Sequence[tuple[float, float]] = ()  # as shares of the video's length
+    duration: float = UNKNOWN_DURATION
 
     @classmethod
-    def of(cls, features: Features, max_rows: int, events: Sequence[tuple[float, float]] = ()) -> Self:
+    def of(
+        cls,
+        features: Features,
+        max_rows: int,
+        events: Sequence[tuple[float, float]] = (),
+        duration: float = UNKNOWN_DURATION,
+    ) -> Self:
         """Rows that need no averaging keep their type. The shards' float16 halves the bytes to move."""
         rows = features if len(features) <= max_rows else to_frames(features, max_rows)
-        return cls(rows, len(features), events)
+        return cls(rows, len(features), events, duration)
 
 
 @dataclass(frozen=True)
@@ -124,7 +133,8 @@ class Examples:
 
         frames, timeline = to_frames(features, self.max_frames), None
         if self.max_rows and not video.clip:
-            timeline = Timeline.of(features, self.max_rows, _shares(video, len(features)))
+            duration = video.duration if rng else UNKNOWN_DURATION  # a stitched video's times count rows
+            timeline = Timeline.of(features, self.max_rows, _shares(video, len(features)), duration)
         return Example(
             video.id,
             frames,

@@ -10,7 +10,9 @@ model:
   clip_samples: 0
   next_word: false
   unigram_start: false
+  phrase_model: false
   span_scorer: false
+  span_seconds: false
   span_noise: 0
   max_rows: 256
   train_on_windows: false

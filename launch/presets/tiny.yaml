@@ -11,6 +11,7 @@ model:
   span_noise: 0
   next_word: false
   unigram_start: false
+  phrase_model: false
 concepts:
   network:
     width: 32

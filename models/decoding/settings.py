@@ -11,7 +11,7 @@ from eventcap.core.types import InferencePrecision
 class DecodingSettings(Settings):
     """Stored captions and parts are recognised by a digest of these fields, their order included."""
 
-    # Without `beam_size` or `samples`, events are described greedily, and clips as the model's settings say.
+    # Without `beam_size` or `samples`, the model's own settings choose the decoding.
     beam_size: PositiveInt | None = None  # 1 is greedy
     samples: Annotated[int, Field(ge=2)] | None = None  # captions drawn for a consensus
     length_penalty: float = 1.0  # finished beams compete by log-probability / length ** this

@@ -64,6 +64,8 @@ class LanguageCaptioner:
     @torch.no_grad()
     def describe(self, rows: Sequence[Row], projection: int, settings: DecodingSettings) -> list[Description]:
         """A caption for each row. Rows of similar length are decoded together."""
+        if not (settings.samples or settings.beam_size):
+            settings = settings.model_copy(update={"beam_size": self.settings.beam_size})
         order = sorted(range(len(rows)), key=lambda number: len(rows[number].prompt))
         size = max(1, _SEQUENCES // (settings.samples or settings.beam_size or 1))
         found: dict[int, Description] = {}

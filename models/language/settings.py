@@ -14,6 +14,7 @@ class LanguageSettings(Settings):
     context_tokens: NonNegativeInt = 24  # the tokens of speech before an event, and again after it
     context_seconds: NonNegativeFloat = 15  # how far from the event that speech may be
     max_tokens: PositiveInt = 48  # the longest caption
+    beam_size: PositiveInt = 4  # unless prediction asks for another decoding
 
     # The rate of the pretrained weights, where 0 freezes them. New weights train at the stage's own rate.
     learning_rate: NonNegativeFloat = 6e-4

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eventcap.core.tensors import Standardizing, take
-from eventcap.models.uedvc.plan import EventsPlan, SequencesPlan, VideoPlan, WordsPlan
+from eventcap.datasets.sampling.examples import UNKNOWN_DURATION
+from eventcap.models.uedvc.plan import EventsPlan, SequencesPlan, TimelinesPlan, VideoPlan, WordsPlan
 from eventcap.models.uedvc.rows import EventToken, Rows, inside
 from eventcap.models.uedvc.settings import ModelSettings
 
@@ -28,11 +29,22 @@ def _modality_embedding(width: int) -> nn.Parameter:
 class FeatureInput(Standardizing):
     """The input projections of one feature space, and MVFR's head for it."""
 
+    rows_a_second: Tensor | None  # in a typical training video, or 0 if no duration was known
+
     def __init__(self, feature_width: int, settings: ModelSettings) -> None:
         super().__init__(feature_width, applies=settings.standardize_features)
         self.projection = nn.Linear(feature_width, settings.width)
         self.for_scorer = nn.Linear(feature_width, settings.scorer_content) if settings.span_scorer else None
         self.regression_bias = nn.Parameter(torch.zeros(feature_width))
+        in_seconds = settings.span_scorer and settings.span_seconds
+        self.register_buffer("rows_a_second", torch.zeros(()) if in_seconds else None)
+
+    def typical_rows(self, plan: TimelinesPlan) -> Tensor:
+        """Each video's rows at the training data's rate, since some features have as many for any video."""
+        if self.rows_a_second is None:
+            return plan.source_rows
+        known = (plan.durations != UNKNOWN_DURATION) & (self.rows_a_second > 0)
+        return torch.where(known, plan.durations * self.rows_a_second, plan.source_rows)
 
     def regress(self, states: Tensor) -> Tensor:
         """p(v_m) of Eq. 3. The head is the input projection, transposed."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -15,6 +16,7 @@ from eventcap.core.types import FeatureSpace, Prediction
 from eventcap.datasets.speech.features import with_speech
 from eventcap.datasets.text import Vocabulary
 from eventcap.models.concept_tagger import ConceptModel, TaggerConfig
+from eventcap.models.decoding.phrases import PhraseModel, PhraseSizes
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.files import ModelConfig, TrainingSet, count_parameters, read_weights, write_weights
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
@@ -28,6 +30,7 @@ class _NetworkConfig(Settings):
     feature_spaces: Annotated[list[FeatureSpace], Field(min_length=1)]
     settings: ModelSettings
     concepts: TaggerConfig | None = None
+    phrases: dict[int, PhraseSizes] = Field(default_factory=dict)
 
 
 class UedvcConfig(ModelConfig):
@@ -122,6 +125,7 @@ def _describe(network: UedvcNetwork) -> dict[str, Any]:
     return {
         "parameters": count_parameters(network.module),
         "vocabulary": len(network.vocabulary),
+        "phrases": max((each.sizes.phrases for each in network.phrases.values()), default=0),
         "feature_spaces": [{"name": space.name, "width": space.width} for space in network.feature_spaces],
         "settings": network.module.settings.model_dump(),
         "concept_model": network.concepts.describe() if network.concepts else None,
@@ -132,12 +136,22 @@ def _write(network: UedvcNetwork, stem: Path, state_of: StateOf) -> _NetworkConf
     write_weights(network.module, stem, state_of)
     network.vocabulary.save(stem)
     concepts = network.concepts.write(stem.with_suffix(".concepts"), state_of) if network.concepts else None
-    spaces = list(network.feature_spaces)
-    return _NetworkConfig(feature_spaces=spaces, settings=network.module.settings, concepts=concepts)
+    for number, phrases in network.phrases.items():
+        write_weights(phrases, stem.with_suffix(f".phrases-{number}"), state_of)
+    return _NetworkConfig(
+        feature_spaces=list(network.feature_spaces),
+        settings=network.module.settings,
+        concepts=concepts,
+        phrases={number: phrases.sizes for number, phrases in network.phrases.items()},
+    )
 
 
 def _read(stored: _NetworkConfig, stem: Path, device: torch.device | str) -> UedvcNetwork:
     concepts = ConceptModel.read(stem.with_suffix(".concepts"), stored.concepts) if stored.concepts else None
     vocabulary, widths = Vocabulary.load(stem), input_widths(stored.feature_spaces, concepts)
     module = read_weights(lambda: UEDVC(stored.settings, widths, len(vocabulary)), stem)
-    return UedvcNetwork(module.to(device), vocabulary, tuple(stored.feature_spaces), concepts)
+    phrases = {
+        number: read_weights(partial(PhraseModel, sizes), stem.with_suffix(f".phrases-{number}"))
+        for number, sizes in stored.phrases.items()
+    }
+    return UedvcNetwork(module.to(device), vocabulary, tuple(stored.feature_spaces), concepts, phrases)

@@ -4,8 +4,8 @@ Each pass follows a plan (plan.py). With the setting `span_scorer`, the network 
 of span_scorer.py.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from eventcap.core.types import FeatureSpace
 from eventcap.datasets.features.spaces import match_space
 from eventcap.datasets.text import Vocabulary
 from eventcap.models.concept_tagger import ConceptModel
+from eventcap.models.decoding.phrases import PhraseModel
 from eventcap.models.uedvc.modalities import EventModality, TextModality, VideoModality
 from eventcap.models.uedvc.plan import CaptionsPlan, CrossPlan, SequencesPlan, TimelinesPlan, VideoPlan
 from eventcap.models.uedvc.rows import Rows
@@ -107,7 +108,7 @@ class UEDVC(nn.Module):
             content = reader.for_scorer(features)
             if self.training and self.settings.span_noise:
                 content = content + self.settings.span_noise * projected_noise(features, reader.for_scorer)
-            return self.scorer(features[..., :width], content, plan.lengths, plan.source_rows)
+            return self.scorer(features[..., :width], content, plan.lengths, reader.typical_rows(plan))
 
     def read_captions(
         self, video: EncodedVideo, plan: CaptionsPlan, cache: KVCache | None = None
@@ -162,6 +163,7 @@ class UedvcNetwork:
     vocabulary: Vocabulary
     feature_spaces: tuple[FeatureSpace, ...]  # one for each input projection, the main one first
     concepts: ConceptModel | None = None  # frozen, and so kept outside the module
+    phrases: Mapping[int, PhraseModel] = field(default_factory=dict)  # by input projection, on the CPU
 
     def input_for(self, space: FeatureSpace) -> int:
         """The number of the projection that reads these features. The caller has checked their name."""

@@ -106,6 +106,7 @@ class TimelinesPlan(NamedTuple):
     longest: int
     lengths: Tensor  # (videos, 1)
     source_rows: Tensor  # (videos, 1)
+    durations: Tensor  # (videos, 1)
     events: Tensor  # (videos, events, 2), padded with empty spans
     first_frames: Tensor  # (videos, 1): where each video starts in the features, (rows × frames, width)
     frame_counts: Tensor  # (videos, 1)

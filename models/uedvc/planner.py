@@ -169,7 +169,8 @@ class Planner:
             return ()
         row, lengths = timelines.row[:, None], timelines.lengths[:, None]
         first_frames, frame_counts = row * self._present.shape[1], self._frame_counts[row]
-        facts = lengths, timelines.source_rows[:, None], timelines.events, first_frames, frame_counts
+        sizes = timelines.source_rows[:, None], timelines.durations[:, None]
+        facts = lengths, *sizes, timelines.events, first_frames, frame_counts
         size = _VIDEOS_A_GROUP if self._packing.on_cpu else len(row)
         return tuple(
             TimelinesPlan(videos, int(lengths[videos].max()), *(from_numpy(each[videos]) for each in facts))

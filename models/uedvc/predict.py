@@ -13,6 +13,7 @@ from eventcap.datasets.frames import to_frames, to_seconds, to_span
 from eventcap.datasets.sampling.examples import Timeline
 from eventcap.datasets.text import END, MASK, START, Tokenizer
 from eventcap.models.decoding.beam import describe
+from eventcap.models.decoding.guided import describe_guided
 from eventcap.models.decoding.sequences import Description, Request, Words
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.protocol import VideoInput
@@ -30,6 +31,8 @@ from eventcap.models.uedvc.rows import (
     mask_beside,
     predicting,
 )
+
+_GUIDED_EVENTS = 256  # decoded at a time, which bounds the size of the KV cache
 
 
 class _Event(NamedTuple):
@@ -73,8 +76,7 @@ def detect_and_describe(
             for row, each in enumerate(events)
             for number, event, _ in each
         ]
-        clips = [video.clip for video in inputs]
-        descriptions = iter(_describe(captioner, reader, requests, clips, settings))
+        descriptions = iter(_describe(captioner, reader, requests, inputs, settings))
 
     def captioned(event: _Event) -> Prediction:
         description = next(descriptions)
@@ -118,17 +120,26 @@ def _describe(
     network: UedvcNetwork,
     reader: Reader,
     requests: list[Request],
-    clips: list[bool],
+    inputs: Sequence[VideoInput],
     settings: DecodingSettings,
 ) -> list[Description]:
-    """Describe as the settings ask. If they choose no decoding, clips get the model's own consensus."""
-    samples = 0 if settings.samples or settings.beam_size else network.module.settings.clip_samples
-    decoder, found = UedvcDecoder(reader, network.vocabulary), {}
-    if samples and (sampled := [request for request in requests if clips[request.row]]):
-        agreed = describe(decoder, sampled, settings.model_copy(update={"samples": samples}))
-        found = dict(zip(sampled, agreed, strict=True))
+    """Describe as the settings ask. By default, clips get a consensus, and other events guided decoding."""
+    decoder, found = UedvcDecoder(reader, network.vocabulary), dict[Request, Description]()
+    if not (settings.samples or settings.beam_size):
+        samples = network.module.settings.clip_samples
+        if samples and (clips := [request for request in requests if inputs[request.row].clip]):
+            agreed = describe(decoder, clips, settings.model_copy(update={"samples": samples}))
+            found |= zip(clips, agreed, strict=True)
+        phrases = network.phrases.get(reader.rows.space)
+        if phrases and (events := [request for request in requests if not inputs[request.row].clip]):
+            frames = [to_frames(video.features, network.module.settings.max_frames) for video in inputs]
+            for first in range(0, len(events), _GUIDED_EVENTS):
+                group = events[first : first + _GUIDED_EVENTS]
+                expected = phrases.expected([(frames[request.row], request.span) for request in group])
+                guided = describe_guided(decoder, group, phrases.known, expected, settings.no_repeat)
+                found |= zip(group, guided, strict=True)
     searched = [request for request in requests if request not in found]
-    found |= dict(zip(searched, describe(decoder, searched, settings), strict=True))
+    found |= zip(searched, describe(decoder, searched, settings), strict=True)
     return [found[request] for request in requests]
 
 
@@ -139,7 +150,9 @@ def _reader(
     rows = [
         Row(
             to_frames(video.features, settings.max_frames),
-            timeline=Timeline.of(video.features, settings.max_rows) if timelines else None,
+            timeline=Timeline.of(video.features, settings.max_rows, (), video.duration)
+            if timelines
+            else None,
         )
         for video in inputs
     ]

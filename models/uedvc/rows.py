@@ -133,6 +133,7 @@ class Timelines(Tensors):
     features: Tensor  # (videos, rows of features, width), in float16 if all came so
     lengths: Array  # (videos,)
     source_rows: Array  # (videos,)
+    durations: Array  # (videos,)
     events: Array  # (videos, events, 2), padded with empty spans
 
     @classmethod
@@ -147,6 +148,7 @@ class Timelines(Tensors):
             _padded([each.features for each in ordered], np.float16 if half else np.float32),
             np.array([len(each.features) for each in ordered]),
             np.array([each.source_rows for each in ordered]),
+            np.array([each.duration for each in ordered], dtype=np.float32),
             np.array(events, dtype=np.float32),
         )
 

@@ -15,7 +15,9 @@ ADJUSTABLE = {
     "max_vocabulary",
     "captions_an_event",
     "all_targets",
+    "phrase_model",
     "span_scorer",
+    "span_seconds",
     "span_noise",
     "max_rows",
     "train_on_windows",
@@ -53,7 +55,9 @@ class ModelSettings(Settings):
     unigram_start: bool = True  # whether a new network starts out predicting each word by its frequency
     standardize_features: bool = True
     clip_samples: NonNegativeInt = 64  # captions drawn for a consensus on a clip; 0 decodes it greedily
+    phrase_model: bool = True  # whether fine-tuning fits a model of phrases, which then guides decoding
     span_scorer: bool = True  # whether events are found by scoring spans, in place of generating them
+    span_seconds: bool = True  # whether the scorer measures lengths in seconds, where known, and not in rows
     train_on_windows: bool = True  # whether training cuts long videos into windows, as prediction does
 
     @property

@@ -54,17 +54,17 @@ class SpanScorer(nn.Module):
         # The largest tIoU that two detected events may have. Training measures it on the annotations.
         self.register_buffer("most_overlap", torch.zeros(()))
 
-    def forward(self, features: Tensor, content: Tensor, lengths: Tensor, source_rows: Tensor) -> ScoredSpans:
+    def forward(self, features: Tensor, content: Tensor, lengths: Tensor, durations: Tensor) -> ScoredSpans:
         """Score the candidate spans of standardised `features`, (videos, rows, width).
 
-        `content` is their projection. `lengths`, (videos, 1), counts each video's rows, and `source_rows`
-        those that it had before any averaging.
+        `content` is their projection. `lengths`, (videos, 1), counts each video's rows, and `durations`
+        is its duration, in unaveraged rows at the training data's rate.
         """
         edge = torch.arange(features.shape[1] + 1, device=features.device)
         is_row, is_edge = (edge < lengths)[..., None].float(), (edge <= lengths)[..., None].float()
         similarity = SelfSimilarity(features, lengths)
         inputs = F.pad(content, (0, 0, 0, 1)) * is_row, similarity.edge_cues()
-        states = self.input(torch.cat([*inputs, _edge_priors(edge, lengths, source_rows)], dim=2))
+        states = self.input(torch.cat([*inputs, _edge_priors(edge, lengths, durations)], dim=2))
         states = self._convolve(states, is_edge)
         edge_logits = self.edge_head(states)
 
@@ -82,7 +82,7 @@ class SpanScorer(nn.Module):
 
         start_chances = chances[..., 0].gather(1, starts)
         inner = _inner_boundaries(chances, start_chances, first, last, opens, closes)
-        cues = [similarity.span_cues(first, last), _span_priors(first, last, lengths, source_rows), inner]
+        cues = [similarity.span_cues(first, last), _span_priors(first, last, lengths, durations), inner]
         hidden = (
             self.span_input(torch.cat(cues, dim=1).mT.contiguous())
             + _at(as_start + video, first)
@@ -173,17 +173,17 @@ def _inner_boundaries(
     return torch.cat([expected.mT.log1p(), 3 * likeliest[:, None, opens, closes]], dim=1)
 
 
-def _edge_priors(edge: Tensor, lengths: Tensor, source_rows: Tensor) -> Tensor:
+def _edge_priors(edge: Tensor, lengths: Tensor, durations: Tensor) -> Tensor:
     """Where each edge lies, and how long its video is."""
-    place, size = 2 * edge / lengths - 1, (source_rows / _TYPICAL_VIDEO).log()
+    place, size = 2 * edge / lengths - 1, (durations / _TYPICAL_VIDEO).log()
     return torch.stack(torch.broadcast_tensors(place, place.abs(), edge == 0, edge == lengths, size), dim=2)
 
 
-def _span_priors(first: Tensor, last: Tensor, lengths: Tensor, source_rows: Tensor) -> Tensor:
+def _span_priors(first: Tensor, last: Tensor, lengths: Tensor, durations: Tensor) -> Tensor:
     """Where each candidate lies and how long it is, scaled to about unit size."""
     start, end = first / lengths, last / lengths
     share = end - start
-    sizes = share.log() + 1.5, (share * source_rows / _TYPICAL_EVENT).log()
+    sizes = share.log() + 1.5, (share * durations / _TYPICAL_EVENT).log()
     return torch.stack([4 * start - 2, 4 * end - 2, 4 * share - 2, *sizes], dim=1)
 
 
