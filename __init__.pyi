@@ -3,7 +3,6 @@
 from .core.errors import EventcapError as EventcapError
 from .core.errors import RunStopped as RunStopped
 from .core.types import Prediction as Prediction
-from .datasets.prepare import prepare as prepare
 from .evaluation.evaluate import evaluate as evaluate
 from .inference.align import align as align
 from .inference.caption import caption as caption
@@ -11,10 +10,12 @@ from .inference.captioner import Captioner as Captioner
 from .inference.predict import predict as predict
 from .inference.search import Hit as Hit
 from .inference.search import search as search
+from .launch.adapt import adapt as adapt
 from .launch.config import Config as Config
 from .launch.config import load_config as load_config
 from .launch.demo.run import run_demo as run_demo
 from .launch.inspection import inspect as inspect
+from .launch.prepare import prepare as prepare
 from .launch.recipe import run_recipe as run_recipe
 from .launch.run_sweep import run_sweep as run_sweep
 from .launch.training import run_concepts as run_concepts

@@ -2,21 +2,22 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from eventcap.core.console import say, warn
 from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.refusals import refuse
-from eventcap.core.types import Video
+from eventcap.core.types import FeatureSpace, Video
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.repair import repair
 from eventcap.datasets.annotations.sources import naming
 from eventcap.datasets.collect import Collected
-from eventcap.datasets.features.read import FeatureReader
+from eventcap.datasets.frames import Features
 from eventcap.datasets.ids import match_ids
 from eventcap.datasets.shards.read import Shards
-from eventcap.datasets.shards.samples import Reference
+from eventcap.datasets.shards.samples import Footage, Reference
 from eventcap.datasets.shards.summary import sampled_videos
 from eventcap.datasets.shards.write import Sample
 from eventcap.datasets.speech.features import NO_FEATURES, blank_rows
@@ -28,17 +29,36 @@ _MOST_SPOKEN_SHARE = 0.1  # the share of videos that may say their captions alou
 _ROUNDING = 2.0  # seconds by which a transcript's clock may differ from its video's
 
 
+class Reader(Protocol):
+    """Where the features come from. `FeatureReader` documents the methods."""
+
+    def missing(self) -> dict[str, str]: ...
+    def namesake_of(self, video_id: str) -> str | None: ...
+    def respelled(self) -> dict[str, str]: ...
+    def duration(self, video_id: str) -> float | None: ...
+    def read(self, video_id: str, repairs: Counter[str]) -> Features: ...
+    def feature_space(self, name: str | None) -> FeatureSpace: ...
+
+
+@runtime_checkable
+class FootageReader(Protocol):
+    """A reader of video files, which gives pictures in place of features."""
+
+    def footage(self, references: list[Reference]) -> Footage: ...
+
+
 class Assembler:
     def __init__(
         self,
         collected: Collected,
-        reader: FeatureReader | None,
+        reader: Reader | None,
         transcripts: Transcripts,
         space_name: str | None,
         needs_speech: bool,
     ) -> None:
         """With `needs_speech`, the user has named the transcripts, so it is a mistake if none fits."""
         self._collected, self._reader, self._space_name = collected, reader, space_name
+        self._footage = reader.footage if isinstance(reader, FootageReader) else None
         self._missing = reader.missing() if reader else {}  # each with the source that lacks its features
         transcripts.name_after(ids := collected.last_piece)
         self._transcripts, self._transcript_of = transcripts, match_ids(ids, transcripts.ids)
@@ -105,22 +125,24 @@ class Assembler:
         if self._reader is None:
             return {}
         missing = {name: self._missing[name] for name in ids if name in self._missing}
+        files = "files" if self._footage else "features"
         if respelled := self._reader.respelled():
             ours, theirs = next(iter(respelled.items()))
             how_many = counted(len(respelled), "id")
-            say(f"Matched {how_many} that the features spell differently, such as {ours} to {theirs}.")
+            say(f"Matched {how_many} that the {files} spell differently, such as {ours} to {theirs}.")
         if not missing:
             return {}
         everyone = self._collected.last_piece
         fault = (
-            f"The features of {len(missing):,} of {counted(len(everyone), 'video')} are missing from "
+            f"The {files} of {len(missing):,} of {counted(len(everyone), 'video')} are missing from "
             f"{name_some(sorted(set(missing.values())))}: {name_some(missing, 10)}."
         )
         if namesake := self._reader.namesake_of(next(iter(missing))):
-            fault += f" They have {namesake}. If that is the same video, give --features its own folder."
-        remedy = "Add their features, or leave them out with --skip-missing."
+            flag = "--videos" if self._footage else "--features"
+            fault += f" They have {namesake}. If that is the same video, give {flag} its own folder."
+        remedy = f"Add their {files}, or leave them out with --skip-missing."
         if len(missing) == len(everyone):
-            raise EventcapError(f"{fault} Are these the features of these annotations?")
+            raise EventcapError(f"{fault} Are these the {files} of these annotations?")
         if skip_missing:
             warn(f"{fault} They are left out, and listed in the manifest.")
             return missing
@@ -170,9 +192,10 @@ class Assembler:
                 f"{earlier.label} holds features from {earlier.stored_space}, and the new ones are from "
                 f"{space}. --append needs the same features, and the same --feature-space."
             )
-        return Sample(
-            references, features, replace(space, transcriber=self._transcripts.transcriber), repairs
-        )
+        footage = self._footage(references) if self._footage else None
+        repairs["videos_with_pictures"] += bool(footage)
+        space = replace(space, transcriber=self._transcripts.transcriber)
+        return Sample(references, features, space, repairs, footage)
 
     def _references(self, name: str, repairs: Counter[str]) -> list[Reference]:
         by_source, speech = self._collected.video(name), self._speech_of(name)
@@ -215,7 +238,7 @@ class Assembler:
     def _speech_of(self, name: str) -> Speech:
         return self._transcripts.read(self._transcript_of[name]) if name in self._transcript_of else ()
 
-    def _reader_of(self, name: str) -> FeatureReader | None:
+    def _reader_of(self, name: str) -> Reader | None:
         return None if name in self._missing else self._reader
 
 

@@ -24,6 +24,7 @@ from eventcap.core.settings_file import parse_yaml, read_settings_file
 from eventcap.core.store.addresses import VersionAddress, is_address, parse_address
 from eventcap.core.store.client import default_store_of
 from eventcap.core.types import AnyPath
+from eventcap.finetune.adapt.settings import AdaptSettings
 from eventcap.finetune.settings import FinetuneSettings
 from eventcap.models.folder import find_model
 from eventcap.models.language.settings import LanguageSettings
@@ -46,6 +47,7 @@ _PER_JOB_SETTINGS = {
     "zero_stage",
     "deepspeed",
     "compile",
+    "cache",
 }
 
 
@@ -82,6 +84,7 @@ class Config(Settings):
     finetune: FinetuneSettings = FinetuneSettings()
     concepts: ConceptSettings = ConceptSettings()
     weakly: WeaklySettings = WeaklySettings()
+    adapt: AdaptSettings = AdaptSettings()
     _versions: dict[str, str] = PrivateAttr(default_factory=dict)
     _origin: _Origin = PrivateAttr(default_factory=_Origin)
 
@@ -225,6 +228,8 @@ def with_settings(config: Config, settings: Mapping[str, object], source: str) -
 
 def _with_absolute_paths(config: Config, versions: dict[str, str]) -> Config:
     """Make the config's paths absolute, so that the run's config.yaml works from any folder."""
+    adapt = config.adapt
+    places = {"describer": _folder_or_name(adapt.describer), "embedder": _folder_or_name(adapt.embedder)}
     config = config.model_copy(
         update={
             "train": [Location(place).absolute().given for place in config.train],
@@ -232,6 +237,7 @@ def _with_absolute_paths(config: Config, versions: dict[str, str]) -> Config:
             "init": config.init and _located(config.init),
             "concept_model": config.concept_model and _located(config.concept_model),
             "language_model": config.language_model and _folder_or_name(config.language_model),
+            "adapt": adapt.model_copy(update=places | {"cache": adapt.cache and adapt.cache.absolute()}),
         }
     )
     config._versions = versions

@@ -19,6 +19,8 @@ _SETTING_OF_FLAG = {
     **{name: name for name in ("seed", "weights", "stitch", "ignore_feature_space", "new_feature_space")},
     **{name: name for name in ("init", "concept_model", "language_model")},
     "concepts": "train_concepts",
+    "describer": "adapt.describer",
+    "prompt": "adapt.prompt",
     "task": "finetune.task",
     "induced_set_size": "weakly.network.induced_set_size",
 }
@@ -173,6 +175,35 @@ class WeaklyFlags(TrainingFlags):
     """How many of a video's top concepts lend their features to the captioner."""
     best_by: Annotated[str | None, tyro.conf.arg(metavar="SCORE")] = None
     """What picks the model: loss, or a score that uses validation timestamps, such as meteor."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptFlags(TrainingFlags):
+    labels: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="LABELS...")] = ()
+    """The report's download, or any annotations that `prepare` reads. Uncorrected drafts are left out."""
+    videos: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="PATH...")] = ()
+    """The labelled videos, as files or folders."""
+    describer: str | None = None
+    """The vision-language model to adapt, by its name on huggingface.co or its folder, as for `caption`."""
+    prompt: Annotated[str | None, tyro.conf.arg(metavar="TEXT")] = None
+    """What to ask about each event, if you drafted with a --prompt. The model keeps it."""
+    split: str | None = None
+    """The split of LABELS to take: its name, or a file that lists its videos."""
+    layout: Path | None = None
+    """A YAML file that says where the ids, times and captions are. See docs/data.md."""
+    skip_missing: bool = False
+    """Leave out the labels whose videos are not in --videos."""
+    train: Annotated[list[str], tyro.conf.arg(metavar="SHARDS...")] = field(default_factory=list)
+    """For large sets, in place of LABELS and --videos: shards from `prepare --videos`, by path or URL."""
+    val: Annotated[str | None, tyro.conf.arg(metavar="SHARDS")] = None
+    """Such shards to judge the result on. By default, a fifth of the videos is held out."""
+    best_by: Annotated[str | None, tyro.conf.arg(metavar="SCORE")] = None
+    """Pick the model by one score, not by the verdict: loss, cider, rouge_l, meaning or own_event."""
+    steps: int | None = None
+    """Optimiser steps. By default, as many as make two passes over the events."""
+    stitch: tyro.conf.Suppress[bool] = False
+    preset: tyro.conf.Suppress[None] = None
+    ignore_feature_space: tyro.conf.Suppress[bool] = False
 
 
 def _read_lambda(text: str | None) -> float | None:

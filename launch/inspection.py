@@ -62,6 +62,7 @@ def _describe_shards(shards: Shards) -> dict[str, Any]:
         "clips": int(shards.entries.clip.sum()),
         "model_labelled": shards.drafts,
         "with_speech": manifest.repairs.get("videos_with_speech", 0),
+        "with_pictures": manifest.repairs.get("videos_with_pictures", 0),
         "events": manifest.events,
         "captions": manifest.captions,
         "feature_space": manifest.feature_space.name,

@@ -42,6 +42,7 @@ _AT_THE_START: tuple[Case, ...] = (
     "no-negatives",
     "unfamiliar-features",
 )
+CACHE = ".cache"  # in a run folder: what `adapt` can compute again
 _VIDEOS_COMPARED = 8  # so many videos of each source are compared with the features that --init knows
 
 
@@ -88,6 +89,9 @@ def resolve(
     with accepting(config.accept), accepting(_AT_THE_START if earlier.identity and not overwrite else ()):
         # 2. The data and --init are opened and checked. Accepted faults are stored, for a sweep's new trials.
         data = open_data(config)
+        for shards in (source.shards for source in data.train.sources):
+            if shards.has_pictures and command != "adapt":
+                raise EventcapError(f"{shards.label} has pictures, for `adapt`. Prepare it with --features.")
         start = load_start(config.init) if config.init else None
         if start:
             _check_features(config, data.train, start)
@@ -104,6 +108,8 @@ def resolve(
         # 4. The schedule follows the data. ASHA stops trials at their validations, so it keeps them all.
         val = None if sweep and sweep.asha else data.val
         chosen |= fitted_settings(config, sources, sweep.space if sweep else (), val, start, news.append)
+        if command == "adapt":  # a sweep's trials share it
+            chosen["adapt.cache"] = config.adapt.cache or out / CACHE / "pictures"
         if sweep:
             # Epochs stay, since each trial turns them into steps for its own batch size.
             chosen = {name: value for name, value in chosen.items() if not name.endswith(".epochs")}
@@ -119,7 +125,7 @@ def open_data(config: Config) -> Data:
     train = Mixture(
         config.train, config.weights, config.stitch, config.ignore_feature_space, config.use_speech
     )
-    if not config.language_model:
+    if not (config.language_model or any(source.shards.has_pictures for source in train.sources)):
         train.require_input()
     val = Shards([config.val]).with_speech_features(train.uses_speech) if config.val else None
     if val:

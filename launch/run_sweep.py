@@ -53,7 +53,7 @@ def run_sweep(
     """
     if find_place().size > 1:
         raise EventcapError("A sweep starts its own ranks. Run it without a launcher, and pass --ranks.")
-    if config.val is None:
+    if config.val is None and not STAGES[swept_stages(sweep.command)[-1]].factory.holds_out:
         raise EventcapError("Trials are judged on validation data. Pass --val SHARDS.")
     asked = {"address": address, "ranks": ranks, "cpus": cpus, "gpus": gpus, "parallel": parallel}
     resources, out = Resources.parse(asked, "The trials' resources"), Path(out).absolute()

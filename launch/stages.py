@@ -4,7 +4,7 @@ import pkgutil
 from typing import TYPE_CHECKING, NamedTuple
 
 from eventcap.core.errors import EventcapError
-from eventcap.launch.flags import FinetuneFlags, PretrainFlags, TrainingFlags, WeaklyFlags
+from eventcap.launch.flags import AdaptFlags, FinetuneFlags, PretrainFlags, TrainingFlags, WeaklyFlags
 
 if TYPE_CHECKING:
     from eventcap.training.stage import TaskFactory
@@ -53,6 +53,15 @@ STAGES = {
             WeaklyFlags,
             "eventcap.weakly.stage:WeaklyFactory",
             slurm_template="weakly",
+            can_be_swept=True,
+            shared_settings=(),
+        ),
+        Stage(
+            "adapt",
+            "Teach the describer your wording and your idea of an event, from about a hundred corrections.",
+            AdaptFlags,
+            "eventcap.finetune.adapt.stage:AdaptFactory",
+            slurm_template="finetune",
             can_be_swept=True,
             shared_settings=(),
         ),

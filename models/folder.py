@@ -13,6 +13,7 @@ from eventcap.core.store.addresses import is_address
 from eventcap.core.store.contents import CONFIG_FILE, replaceable_files
 from eventcap.core.types import AnyPath
 from eventcap.models.concept_tagger import ConceptModel
+from eventcap.models.describer.adapter import AdaptedDescriber
 from eventcap.models.describer.model import Describer
 from eventcap.models.ecsl.model import EcslModel
 from eventcap.models.files import ModelConfig
@@ -25,7 +26,8 @@ from eventcap.training.task import StateOf
 
 # Any other name is looked up among the installed packages, which therefore cannot replace one of these.
 METHODS: dict[str, type[TrainedModel]] = {
-    kind.method: kind for kind in (UedvcModel, LanguageModel, EcslModel, ConceptModel, Describer)
+    kind.method: kind
+    for kind in (UedvcModel, LanguageModel, EcslModel, ConceptModel, Describer, AdaptedDescriber)
 }
 
 Kind = TypeVar("Kind", bound=TrainedModel)

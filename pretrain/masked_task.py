@@ -93,9 +93,7 @@ class MaskedTask(ModelTask[Rows]):
                 reader = self._network.module.video.input(self._network.input_for(space))
                 # A scorer that has been trained at some rate keeps it.
                 if reader.rows_a_second is not None and not reader.rows_a_second:
-                    reader.rows_a_second.fill_(
-                        rows_a_second(data.train, space)
-                    )
+                    reader.rows_a_second.fill_(rows_a_second(data.train, space))
         self._train = [self._examples(source.shards, source.stitch) for source in data.train.sources]
         self._val = self._examples(data.val, stitch=False) if data.val else None
 

@@ -14,7 +14,7 @@ from eventcap.models.folder import METHODS, read_config
 from eventcap.models.plugin import GROUP, find_entry_point
 from eventcap.models.stored import PYFUNC_ARTIFACT
 
-# The packages that serving imports. Training and raw video need more.
+# The packages that serving imports. Training needs more, and a model adds its own, as for video files.
 REQUIREMENTS = (
     "filelock",
     "lazy_loader",

@@ -1,4 +1,4 @@
-"""A loopback file server that can misbehave, and that also answers as S3 does."""
+"""Servers on loopback: MLflow's, and a file server that can misbehave and also answers as S3 does."""
 
 import re
 import threading
@@ -6,6 +6,10 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from urllib.parse import urlsplit
+
+import requests
+from cluster.cluster_jobs import Job
+from helpers import BIN, free_port
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -71,3 +75,20 @@ def serve(root, fault=lambda number, path: None, ranges=True):
         finally:
             server.stopping.set()
             server.shutdown()
+
+
+@contextmanager
+def mlflow_server(*words, folder, env):
+    """Start one of MLflow's servers in a new folder, and give its URL once it answers."""
+    folder.mkdir()
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+
+    def answers():
+        with suppress(requests.ConnectionError):
+            return requests.get(f"{url}/health", timeout=60).ok
+
+    flags = ("--host", "127.0.0.1", "--port", port, "--workers", 1)
+    with Job(BIN / "mlflow", *words, *flags, log=folder / "log", env=env, cwd=folder) as job:
+        job.wait_until(answers, pause=0.2)
+        yield url

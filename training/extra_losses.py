@@ -62,6 +62,7 @@ class WithLosses(Task[Inputs]):
         self._heads = nn.ModuleList(loss.function for loss in losses if isinstance(loss.function, nn.Module))
         self.module, self.best_by = nn.ModuleDict({"task": task.module, "heads": self._heads}), task.best_by
         self.few_shapes, self.vocabulary = task.few_shapes, task.vocabulary
+        self.frozen_weights = task.frozen_weights
         names = [*task.loss_weights, *(loss.name for loss in losses)]
         if len(set(names)) < len(names):
             raise EventcapError(f"Each loss needs a name of its own, and these are {', '.join(names)}.")
@@ -103,6 +104,9 @@ class WithLosses(Task[Inputs]):
 
     def validation_captions(self) -> list[CaptionPair]:
         return self._task.validation_captions()
+
+    def conclude(self, validated: Mapping[int, Mapping[str, float]], best_step: int | None) -> bool:
+        return self._task.conclude(validated, best_step)
 
     def save_model(self, folder: Path, state_of: StateOf) -> None:
         self._task.save_model(folder, state_of)

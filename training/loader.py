@@ -23,6 +23,7 @@ from eventcap.training.task import Batch, Task
 _USUAL_MOST_ROWS = 32  # on a CPU, more rows are no faster
 _USABLE_SHARE = 0.8  # of a GPU's memory; the rest is for the allocator's gaps, CUDA and NCCL
 _STATE_BYTES_A_WEIGHT = 20  # the weight, its gradient, the gradient's copy for other ranks, and two moments
+_BYTES_A_FROZEN_WEIGHT = 4
 # A row's activations grow with the network. These estimates are about twice what `base` takes in float32.
 _ROW_BYTES_A_WEIGHT = 4
 _LEAST_ROW_BYTES = 2**26
@@ -69,7 +70,7 @@ class BatchPlan:
         return [range(number * size, (number + 1) * size) for number in self.micro_batches]
 
 
-def most_rows(network: nn.Module, settings: LoopSettings, world: World) -> int:
+def most_rows(network: nn.Module, settings: LoopSettings, world: World, frozen: int = 0) -> int:
     """The most rows that are expected to fit the smallest of the ranks' GPUs. All ranks call this."""
     # The sizes in a user's DeepSpeed config are checked before the network exists, against the usual limit.
     if world.device.type != "cuda" or sets_micro_batches(settings.deepspeed):
@@ -77,8 +78,8 @@ def most_rows(network: nn.Module, settings: LoopSettings, world: World) -> int:
     # The total memory is used and not the free memory, so that the same command repeats its losses.
     memory = min(world.gather(torch.cuda.get_device_properties(world.device).total_memory))
     weights = sum(weight.numel() for weight in network.parameters())
-    room = _USABLE_SHARE * memory - _STATE_BYTES_A_WEIGHT * weights
-    return max(1, int(room // max(_ROW_BYTES_A_WEIGHT * weights, _LEAST_ROW_BYTES)))
+    room = _USABLE_SHARE * memory - _STATE_BYTES_A_WEIGHT * weights - _BYTES_A_FROZEN_WEIGHT * frozen
+    return max(1, int(room // max(_ROW_BYTES_A_WEIGHT * (weights + frozen), _LEAST_ROW_BYTES)))
 
 
 @contextmanager

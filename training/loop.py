@@ -19,7 +19,7 @@ from eventcap.training.checkpoints import Checkpoints, RunState
 from eventcap.training.engine import Engine, OptimizerState, learning_rate
 from eventcap.training.loader import BatchPlan, explaining_full_memory, load_steps, most_rows
 from eventcap.training.reporter import Record, Report, reporting
-from eventcap.training.run_folder import START, RunFolder
+from eventcap.training.run_folder import START, RunFolder, validation_scores, validations
 from eventcap.training.saving import Saver
 from eventcap.training.settings import LoopSettings
 from eventcap.training.task import Batch, Task
@@ -55,7 +55,8 @@ def fit(task: Task[Any], settings: LoopSettings, run: RunFolder, world: World, s
             f"{task.best_by} has not improved. To train on, raise --patience from {settings.patience}."
         )
     best = trainer.state.best_step
-    if best == 0:
+    records = validations(run.metrics) if world.leads else []
+    if not task.conclude({each["step"]: validation_scores(each) for each in records}, best) and best == 0:
         start = "the model that it started from" if run.identity.get("init") else "an untrained network"
         warn(
             f"Training only made validation worse, so the result is step 0: {start}. "
@@ -90,7 +91,7 @@ class _Trainer:
             raise EventcapError(
                 f"{run.path} is at step {self.state.step} already, past --steps {settings.steps}."
             )
-        rows = most_rows(task.module, settings, world)
+        rows = most_rows(task.module, settings, world, task.frozen_weights)
         self._plan = BatchPlan.make(settings, world, self.state.micro_batch_size, rows)
         self._saver = Saver(task, run, self._checkpoints)
         world.on_leader(run.write_config)

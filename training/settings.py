@@ -65,6 +65,7 @@ FREE_ON_RESUME = frozenset(
         "workers",
         "zero_stage",
         "deepspeed",
+        "cache",
         "meteor",
         "compile",
         "predict_on_windows",

@@ -101,6 +101,7 @@ class Task(ABC, Generic[Inputs]):
     loss_weights: Mapping[str, float]  # a loss that is not listed has the weight 1
     best_by: str | None  # the validation figure that picks the model; None without validation data
     few_shapes = False  # whether its batches come in so few shapes that a kernel can be cached for each
+    frozen_weights = 0  # how many it keeps on the device besides those of `module`, and never checkpoints
     vocabulary: Vocabulary | None = None  # if the network writes words from a fixed list
 
     @abstractmethod
@@ -149,6 +150,10 @@ class Task(ABC, Generic[Inputs]):
     def validation_captions(self) -> list[CaptionPair]:
         """A few videos' true and predicted captions, from the latest call of `validation_scores`."""
         return []
+
+    def conclude(self, validated: Mapping[int, Mapping[str, float]], best_step: int | None) -> bool:
+        """Tell the user what came of the run, from its validations by step. Returns whether it has."""
+        return False
 
     @abstractmethod
     def save_model(self, folder: Path, state_of: StateOf) -> None:

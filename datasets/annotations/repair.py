@@ -26,6 +26,7 @@ REPAIRS = {
     "durations_from_events": "videos had no duration, and were taken to end with their last event",
     "durations_unknown": "videos had no duration, so their times are shares of their length, from 0 to 1",
     "durations_from_speech": "videos had no duration, and were taken to end with their last spoken phrase",
+    "videos_with_pictures": "videos have pictures of their events, for `adapt`",
     "videos_with_speech": "videos have speech",
     "videos_silent": "videos have a transcript without any speech",
     "videos_narrated": "videos have no annotations, so their spoken sentences train as captioned events",

@@ -29,9 +29,12 @@ from eventcap.datasets.shards.manifest import MANIFEST_FILE, Manifest, read_mani
 from eventcap.datasets.shards.prefetch import Prefetched
 from eventcap.datasets.shards.samples import (
     BYTES_A_VALUE,
+    Cuts,
     Reference,
     annotations_in,
+    decode_cuts,
     decode_features,
+    decode_pictures,
     decode_references,
 )
 from eventcap.datasets.shards.storage import DamagedFile, Folder, LocalFolder, StoredFile
@@ -107,6 +110,10 @@ class Shards:
     @property
     def has_speech(self) -> bool:
         return self._count("videos_with_speech") > 0
+
+    @property
+    def has_pictures(self) -> bool:
+        return self._count("videos_with_pictures") == len(self)
 
     @property
     def untranscribed(self) -> int:
@@ -198,6 +205,13 @@ class Shards:
                 f"it gives a width of {self.stored_space.width}, and the features have {features.shape[1]}",
             )
         return features
+
+    def pictures(self, index: int, event: int) -> list[bytes]:
+        """The JPEG files of one of a video's `pictured_events`."""
+        return decode_pictures(self._sample(index, last_use=True), event)
+
+    def cuts(self, index: int) -> Cuts:
+        return decode_cuts(self._sample(index, last_use=True))
 
     def references(self, index: int) -> list[Reference]:
         if self._places[self.shard_of[index]].index_is_local:

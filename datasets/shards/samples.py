@@ -1,4 +1,4 @@
-"""One sample of a shard: a video's annotations as JSON, and its features as .npy."""
+"""One sample of a shard: a video's annotations as JSON, its features as .npy, and perhaps JPEG pictures."""
 
 import io
 import json
@@ -6,16 +6,18 @@ import tarfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from eventcap.core.types import Event, Video
-from eventcap.datasets.frames import Features
+from eventcap.datasets.frames import Features, Seconds
 from eventcap.datasets.speech.phrases import Speech, as_speech, as_stored
 
 BYTES_A_VALUE = 2  # features are stored as float16
 _SIZE_FIELD = slice(124, 135)  # of a tar header, in octal
+
+Cuts = dict[float, list[Seconds]]  # the describer's events in a video, at each of several details
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,40 @@ class Reference:
     untimed: bool = False
     speech: Speech = ()  # the same in all the references of a video
     narrated: bool = False  # the events of `video` are its spoken sentences, and `original` has none
+
+
+def pictured_events(references: list[Reference]) -> list[Event]:
+    """The events of all the references, in the order of their pictures."""
+    return sorted((event for each in references for event in each.video.events), key=lambda e: e.start)
+
+
+class Footage(NamedTuple):
+    """What `adapt` needs of a video file."""
+
+    pictures: list[list[bytes]]  # the JPEG files of each of the video's `pictured_events`
+    cuts: Cuts  # empty for a clip
+
+    def files(self) -> dict[str, bytes]:
+        """Each file by its extension in the tar, such as 12-0.jpg for the first picture of event 12."""
+        jpegs = {f"{event}-{n}.jpg": x for event, own in enumerate(self.pictures) for n, x in enumerate(own)}
+        return jpegs | {"cuts.json": json.dumps(self.cuts).encode()}
+
+
+def decode_pictures(sample: bytes, event: int) -> list[bytes]:
+    return _files_in(sample, f".{event}-")
+
+
+def decode_cuts(sample: bytes) -> Cuts:
+    return {float(detail): spans for detail, spans in json.loads(*_files_in(sample, ".cuts.")).items()}
+
+
+def _files_in(sample: bytes, part_of_name: str) -> list[bytes]:
+    with tarfile.open(fileobj=io.BytesIO(sample), mode="r:") as tar:
+        return [
+            sample[each.offset_data : each.offset_data + each.size]
+            for each in tar
+            if part_of_name in each.name
+        ]
 
 
 def encode_references(references: list[Reference]) -> dict[str, Any]:

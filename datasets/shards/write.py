@@ -22,7 +22,12 @@ from eventcap.core.types import FeatureSpace
 from eventcap.datasets.frames import Features
 from eventcap.datasets.shards.index import Entries, Extent, describe
 from eventcap.datasets.shards.manifest import INDEX_FILE, Shard
-from eventcap.datasets.shards.samples import Reference, encode_features, encode_references
+from eventcap.datasets.shards.samples import (
+    Footage,
+    Reference,
+    encode_features,
+    encode_references,
+)
 from eventcap.datasets.shards.summary import Summary
 from eventcap.datasets.text import CaptionCounts
 
@@ -34,6 +39,7 @@ class Sample(NamedTuple):
     features: Features
     feature_space: FeatureSpace
     repairs: Counter[str]
+    footage: Footage | None
 
 
 class WrittenShard(Settings):
@@ -83,7 +89,7 @@ class ShardWriter:
         starts: list[int] = []
         annotations: list[dict[str, Any]] = []
         repairs: Counter[str] = Counter()
-        filled = 0  # only features count, so that other labels give the same shards and order of training
+        filled = 0  # labels do not count, so that other labels give the same shards and order of training
         with path.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
             for sample in samples:
                 # Keys are numbers because WebDataset splits a key at its first dot. The id is in the JSON.
@@ -95,6 +101,9 @@ class ShardWriter:
                 repairs.update(sample.repairs)
                 writer.write({"__key__": name, "npy": stored})
                 writer.write({"__key__": name, "json": json_bytes(annotations[-1])})
+                if files := sample.footage and sample.footage.files():
+                    writer.write({"__key__": name, **files})
+                    filled += sum(map(len, files.values()))
                 if len(starts) == self._most_videos or filled >= _SHARD_BYTES:
                     break
 

@@ -64,6 +64,8 @@ class PrepareFlags:
     speech: Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATH...")] = ()
     """Timed transcripts, as JSON, TSV or subtitles, or folders of them. They make --features optional.
     By default, the speech that `extract --speech` stored with the features."""
+    videos: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="PATH...")] = ()
+    """Video files or folders of them, in place of --features. The shards then hold pictures, for `adapt`."""
     out: Path
     """The folder for the shards."""
     split: str | None = None

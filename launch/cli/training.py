@@ -10,7 +10,7 @@ import tyro
 import eventcap
 from eventcap.core.errors import EventcapError
 from eventcap.launch.cli.shared import Flat, Group
-from eventcap.launch.flags import RecipeFlags, ResourceFlags, TrainingFlags
+from eventcap.launch.flags import AdaptFlags, RecipeFlags, ResourceFlags, TrainingFlags
 from eventcap.launch.stages import RECIPE, STAGES, Stage, swept_stages
 
 
@@ -88,6 +88,15 @@ def train(flags: Flat[RecipeFlags]) -> None:
     )
 
 
+def adapt(flags: Flat[AdaptFlags]) -> None:
+    names = ("videos", "out", "split", "layout", "skip_missing", "train", "val", "config", "register")
+    options = {name: getattr(flags, name) for name in (*names, "overwrite", "accept")}
+    eventcap.adapt(flags.labels, settings=flags.settings("adapt"), **options)
+
+
+adapt.__doc__ = STAGES["adapt"].summary
+
+
 def _stage_command(stage: Stage) -> Callable[..., None]:
     def command(flags: TrainingFlags) -> None:
         from eventcap.launch.training import run_stage
@@ -101,6 +110,7 @@ def _stage_command(stage: Stage) -> Callable[..., None]:
 
 
 TRAINERS: dict[str, Callable[..., None]] = {name: _stage_command(stage) for name, stage in STAGES.items()} | {
+    "adapt": adapt,  # it may first have to make its shards
     "train": train,
     "tune": tune,
 }

@@ -1,5 +1,6 @@
 """An image-text-to-text model of transformers, which runs in this process."""
 
+import copy
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -15,6 +16,8 @@ from eventcap.models.describer.backend import Answer, Prompt, Undescribed
 from eventcap.models.describer.question import Question
 from eventcap.models.hub import LOCAL_AND_SAFE, explained, load_weights
 
+FULL_SIDE, QUICK_SIDE = 512, 384  # in pixels; the quick one takes half the time
+
 _BATCH_SIZE = 8  # events that are described together
 _ANSWER_START = "A"  # for the default question. Without it, small models begin with "The image shows".
 
@@ -29,7 +32,7 @@ _MOST_TOKENS = 200
 
 class VisionLanguageModel:
     pictures_per_event = 1
-    longest_side = 512  # some models would spend thousands of tokens on a larger picture
+    longest_side = FULL_SIDE  # some models would spend thousands of tokens on a larger picture
 
     def __init__(
         self,
@@ -40,17 +43,34 @@ class VisionLanguageModel:
         dtype: torch.dtype,
         beam_size: int,
     ) -> None:
-        self._name, self._question, self._beam_size = name, question, beam_size
-        self._processor = load_processor(folder, name)
+        self._side = FULL_SIDE
+        self._name, self.question, self._beam_size = name, question, beam_size
+        self.processor = load_processor(folder, name)
         with _explained(name):
-            self._model = load_weights(transformers.AutoModelForImageTextToText, folder, dtype=dtype)
-            self._model.to(device)
-        tokenizer = self._processor.tokenizer
+            self.model = load_weights(transformers.AutoModelForImageTextToText, folder, dtype=dtype)
+            self.model.to(device)
+        tokenizer = self.processor.tokenizer
         tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
-        ends = self._model.generation_config.eos_token_id
+        ends = self.model.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id, tokenizer.sep_token_id]
-        self._ends = [token for token in dict.fromkeys(ends) if token is not None]
-        self._start = _ANSWER_START if question.is_default and self._processor.chat_template else ""
+        self.ends = [token for token in dict.fromkeys(ends) if token is not None]
+
+    @property
+    def _start(self) -> str:
+        return _ANSWER_START if self.question.is_default and self.processor.chat_template else ""
+
+    def set_side(self, side: int) -> None:
+        """Encode pictures at a multiple of 64 pixels. This applies to SmolVLM of 512 pixels, and no other."""
+        pictures = getattr(self.processor, "image_processor", None)
+        if dict(getattr(pictures, "max_image_size", None) or {}).get("longest_edge") == self._side != side:
+            self.processor = processor = copy.copy(self.processor)  # a copy of this model may share it
+            processor.image_processor = pictures = copy.copy(pictures)
+            pictures.size = pictures.max_image_size = {"longest_edge": side}
+            processor.image_seq_len, self._side = processor.image_seq_len * side**2 // self._side**2, side
+
+    def inputs(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
+        """The model's arguments, on its device and padded on the left."""
+        return dict(self._processed(prompts).to(self.model.device, self.model.dtype))
 
     def generate(self, prompts: Iterable[Prompt]) -> list[Answer]:
         answers, remaining = [], iter(prompts)
@@ -61,32 +81,32 @@ class VisionLanguageModel:
     def _answers(self, prompts: Sequence[Prompt]) -> list[Answer]:
         """An answer's confidence is the geometric mean of its tokens' probabilities."""
         with _explained(self._name), torch.inference_mode():
-            tokens, log_probabilities = self._decode(self._inputs(prompts))
-        tokenizer = self._processor.tokenizer
+            tokens, log_probabilities = self._decode(self.inputs(prompts))
+        tokenizer = self.processor.tokenizer
         start = tokenizer.encode(self._start, add_special_tokens=False)
         answers = []
         for row, scores in zip(tokens.tolist(), log_probabilities, strict=True):
-            length = next((n for n, token in enumerate(row) if token in self._ends), len(row))
+            length = next((n for n, token in enumerate(row) if token in self.ends), len(row))
             # Decoded together, the start and the rest get a space only if the model wrote one ("A" + "n").
             text = " ".join(tokenizer.decode(start + row[:length], skip_special_tokens=True).split())
-            if fault := self._question.fault(text, is_cut_off=length == len(row)):
+            if fault := self.question.fault(text, is_cut_off=length == len(row)):
                 raise Undescribed(f"{self._name} {fault}.")
-            if self._question.is_default:  # a pure captioner writes neither a capital nor a full stop
+            if self.question.is_default:  # a pure captioner writes neither a capital nor a full stop
                 text = text[0].upper() + text[1:] + "." * text[-1].isalnum()
             answers.append(Answer(text, float(scores[: length + 1].mean().exp())))
         return answers
 
-    def _inputs(self, prompts: Sequence[Prompt]) -> Any:
-        if not self._processor.chat_template:  # a pure captioner, such as BLIP or GIT
+    def _processed(self, prompts: Sequence[Prompt]) -> Any:
+        if not self.processor.chat_template:  # a pure captioner, such as BLIP or GIT
             if any(prompt.text != Question().text(1, speech="") for prompt in prompts):
                 raise EventcapError(
                     f"{self._name} takes no prompt, so it cannot use --prompt, --language or --speech. "
                     "Leave that out, or choose another --describer."
                 )
-            return self._processor(images=[prompt.pictures[0] for prompt in prompts], return_tensors="pt")
+            return self.processor(images=[prompt.pictures[0] for prompt in prompts], return_tensors="pt")
         chats = [self._chat(prompt) for prompt in prompts]
-        first_token = self._processor.tokenizer.bos_token
-        return self._processor(
+        first_token = self.processor.tokenizer.bos_token
+        return self.processor(
             images=[prompt.pictures for prompt in prompts],
             text=chats,
             padding=True,
@@ -98,27 +118,27 @@ class VisionLanguageModel:
         content = [*({"type": "image"} for _ in prompt.pictures), {"type": "text", "text": prompt.text}]
         messages = [{"role": "user", "content": content}]
         if not self._start:
-            return str(self._processor.apply_chat_template(messages, add_generation_prompt=True))
+            return str(self.processor.apply_chat_template(messages, add_generation_prompt=True))
         messages.append({"role": "assistant", "content": [{"type": "text", "text": self._start}]})
-        return str(self._processor.apply_chat_template(messages, continue_final_message=True))
+        return str(self.processor.apply_chat_template(messages, continue_final_message=True))
 
     def _decode(self, inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The new tokens and their log-probabilities, each of the shape (prompts, tokens)."""
-        stops = {"eos_token_id": self._ends, "pad_token_id": self._processor.tokenizer.pad_token_id}
-        output = self._model.generate(
-            **inputs.to(self._model.device, self._model.dtype),
+        stops = {"eos_token_id": self.ends, "pad_token_id": self.processor.tokenizer.pad_token_id}
+        output = self.model.generate(
+            **inputs,
             max_new_tokens=_MOST_TOKENS,
             do_sample=False,
             num_beams=self._beam_size,
-            **stops if self._processor.chat_template else {},  # BLIP sets these itself
-            begin_suppress_tokens=self._ends,  # no answer may be empty
-            suppress_tokens=sorted({*self._processor.tokenizer.all_special_ids} - {*self._ends}),
-            logits_processor=[_Brevity(self._processor.tokenizer, self._ends, self._question.is_default)],
+            **stops if self.processor.chat_template else {},  # BLIP sets these itself
+            begin_suppress_tokens=self.ends,  # no answer may be empty
+            suppress_tokens=sorted({*self.processor.tokenizer.all_special_ids} - {*self.ends}),
+            logits_processor=[_Brevity(self.processor.tokenizer, self.ends, self.question.is_default)],
             output_logits=True,
             return_dict_in_generate=True,
         )
         beams = getattr(output, "beam_indices", None)
-        scores = self._model.compute_transition_scores(output.sequences, output.logits, beams, True)
+        scores = self.model.compute_transition_scores(output.sequences, output.logits, beams, True)
         return output.sequences[:, -scores.shape[1] :], scores.float()
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from evaluation_cases import annotation_file, predictions, predictions_file, random_videos, video_ids
 
+from eventcap import prepare
 from eventcap.core.errors import EventcapError
-from eventcap.datasets.prepare import prepare
 from eventcap.evaluation.adverse import OPERATIONS
 from eventcap.evaluation.bootstrap import estimate
 from eventcap.evaluation.cautions import about_non_ascii

@@ -4,8 +4,8 @@ import pytest
 from evaluation_cases import predictions_file, random_videos, video_ids
 from helpers import random_features, write_hdf5
 
+from eventcap import prepare
 from eventcap.core.errors import EventcapError
-from eventcap.datasets.prepare import prepare
 from eventcap.evaluation.evaluate import evaluate
 
 IDS = video_ids(12)

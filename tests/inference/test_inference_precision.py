@@ -73,4 +73,4 @@ def test_one_network_generates_events_in_float32_and_captions_them_in_bf16():
 def test_the_describer_is_loaded_in_the_precision(tmp_path, precision, dtype):
     captioner = eventcap.Captioner.load(describer=save_describer(tmp_path), precision=precision)
     captioner(np.zeros((2, 16, 16, 3), np.uint8), duration=1)
-    assert [each._model.dtype for each in captioner._pipeline.predictor.model._loaded.values()] == [dtype]
+    assert [each.model.dtype for each in captioner._pipeline.predictor.model._loaded.values()] == [dtype]

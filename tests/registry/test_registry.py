@@ -7,7 +7,6 @@ import shutil
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import h5py
@@ -16,10 +15,10 @@ import numpy as np
 import pytest
 import requests
 import yaml
-from cluster.cluster_jobs import Job
 from helpers import BIN, ROOT, free_port, records, run, tiny, two_ranks
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc.scoring_server import invocations
+from servers import mlflow_server
 from test_weakly import weak
 
 import eventcap
@@ -167,7 +166,9 @@ def test_the_pyfunc_takes_spans_and_clips_as_predict_does(trained, pyfunc, toy, 
     ("change", "cause"),
     [
         ({"features": "features.npy"}, "valid list"),
-        ({"video": "holiday.mp4"}, "not permitted"),
+        ({"path": "holiday.mp4"}, "not permitted"),
+        ({"video": "AAAA"}, "how its features are made"),
+        ({"duration": None}, "in seconds"),
         ({"features": []}, "rows of 32 numbers"),
         ({"features": [[0] * 32, [0]]}, "rows of 32 numbers"),
         ({"features": [[float("nan")] * 32]}, "finite"),
@@ -321,23 +322,6 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(
         command(*words.format(toy=toy, foreign=foreign).split())
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line and "hunter2" not in line and list(tmp_path.iterdir()) == []
-
-
-@contextmanager
-def mlflow_server(*words, folder, env):
-    """Start one of MLflow's servers in a new folder, and give its URL once it answers."""
-    folder.mkdir()
-    port = free_port()
-    url = f"http://127.0.0.1:{port}"
-
-    def answers():
-        with suppress(requests.ConnectionError):
-            return requests.get(f"{url}/health", timeout=60).ok
-
-    flags = ("--host", "127.0.0.1", "--port", port, "--workers", 1)
-    with Job(BIN / "mlflow", *words, *flags, log=folder / "log", env=env, cwd=folder) as job:
-        job.wait_until(answers, pause=0.2)
-        yield url
 
 
 LOAD = """

@@ -1,4 +1,4 @@
-"""`prepare`: from annotations and features to WebDataset shards."""
+"""`prepare`: from annotations, and features or videos, to WebDataset shards."""
 
 import hashlib
 import os
@@ -18,15 +18,16 @@ from eventcap.core.files import file_checksum
 from eventcap.core.locations import Location
 from eventcap.core.outputs import check_folder, refuse_inputs, user_files, writing
 from eventcap.core.refusals import Case, accepting
-from eventcap.core.types import AnyPath
+from eventcap.core.types import AnyPath, as_paths
 from eventcap.datasets.annotations.read import Format, Language, Records, Request, read_videos
 from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.annotations.repair import REPAIRS
 from eventcap.datasets.annotations.splits import refuse_mixing, split_name
-from eventcap.datasets.assemble import Assembler
+from eventcap.datasets.assemble import Assembler, Reader
 from eventcap.datasets.collect import Collected
 from eventcap.datasets.features.read import FeatureReader, ids_in
 from eventcap.datasets.features.write import is_extracted, stored_text
+from eventcap.datasets.ids import VIDEO_EXTENSIONS
 from eventcap.datasets.shards.join import join_shards
 from eventcap.datasets.shards.manifest import INDEX_FILE, MANIFEST_FILE, Manifest, shard_files
 from eventcap.datasets.shards.read import Shards
@@ -34,6 +35,7 @@ from eventcap.datasets.shards.write import ShardWriter
 from eventcap.datasets.speech.read import Transcripts
 from eventcap.datasets.tar_text import read_text_files
 from eventcap.datasets.tars import find_tars, local_tar, read_samples
+from eventcap.video.files import find_videos
 
 _FEATURE_SUFFIXES = (".npy", ".npz", ".pt", ".pth")
 
@@ -43,6 +45,7 @@ def prepare(
     *,
     features: AnyPath | Sequence[AnyPath] = (),
     speech: AnyPath | Sequence[AnyPath] = (),
+    videos: AnyPath | Sequence[AnyPath] = (),
     out: AnyPath,
     split: str | None = None,
     format: Format | None = None,
@@ -65,6 +68,9 @@ def prepare(
     `speech` names timed transcripts, as files or folders, and makes `features` optional. By default it is the
     speech that `extract` stored with the features. Without annotations, its sentences become the events.
 
+    `videos` takes the place of both, for `adapt`. The shards then hold pictures of the events that people
+    have captioned.
+
     With `append`, the videos are added to the shards in `out`. `part` is "I/N", as for the command, and under
     a launcher the ranks share it out. After a kill, the same call resumes. `accept` names refusals to waive.
     """
@@ -72,8 +78,10 @@ def prepare(
     out, spoken = Location(out).local("--out"), [Location(each).local("--speech") for each in _listed(speech)]
     for path in spoken:
         require_all_parts(path)
-    if not (locations or spoken):
-        raise EventcapError("Give at least one path with --features, or with --speech.")
+    if (videos := as_paths(videos)) and (locations or spoken or not sources):
+        raise EventcapError("--videos needs annotations, and takes the place of --features and --speech.")
+    if not (locations or spoken or videos):
+        raise EventcapError("Give at least one path with --features, --speech or --videos.")
     if feature_space and not locations:
         raise EventcapError("--feature-space names the features. Give --features too, or leave it out.")
     if videos_per_shard < 1:
@@ -94,9 +102,11 @@ def prepare(
             transcripts.name_after(ids_in(paths))
             collected.add_source(str(spoken[0]), map(RawVideo, transcripts.ids))
         else:
-            request = replace(request, known_ids=partial(ids_in, paths))
+            request = replace(
+                request, known_ids=partial(find_videos, videos) if videos else partial(ids_in, paths)
+            )
             for name, pieces in inputs.annotations(sources or locations, request, from_features=not sources):
-                collected.add_source(name, pieces)
+                collected.add_source(name, _teachable(pieces, name) if videos else pieces)
         if split is None and len(collected.sources) > 1:
             splits = sorted(set(map(split_name, collected.splits)))
             refuse_mixing(" with ".join(collected.sources), splits, "Prepare each split's files apart.")
@@ -104,32 +114,36 @@ def prepare(
             raise EventcapError(f"{name_some(collected.sources)} lists no videos.")
 
         # Under --append, stored videos' ids are matched too, or a similar new id could get their features.
-        reader = files.enter_context(FeatureReader(paths, ids)) if paths else None
-        videos = Assembler(collected, reader, transcripts, feature_space, needs_speech=bool(spoken))
+        reader: Reader | None = files.enter_context(FeatureReader(paths, ids)) if paths else None
+        if videos:
+            from eventcap.video.pictures import VideoReader  # importing torch takes seconds
+
+            reader = VideoReader(videos, ids)
+        assembler = Assembler(collected, reader, transcripts, feature_space, needs_speech=bool(spoken))
         if earlier:
-            ids = videos.new_to(earlier)
-        missing = videos.check_features(ids, skip_missing)
+            ids = assembler.new_to(earlier)
+        missing = assembler.check_features(ids, skip_missing)
         if len(missing) == len(ids):
             say(f"{out} has all of {'the other' if missing else 'these'} videos already.")
             return out
         ids = [name for name in ids if collected.is_mine(name) and name not in missing]
         settings = {
             "annotations": collected.digest.hexdigest(),
-            "features": inputs.fingerprint(paths),
+            "features": inputs.fingerprint(videos, VIDEO_EXTENSIONS) if videos else inputs.fingerprint(paths),
             "--speech": transcripts.digest.hexdigest(),
             "--feature-space": feature_space,
             "--skip-missing": bool(missing),  # without it, the videos that have only speech are kept
             "--videos-per-shard": videos_per_shard,
             "--append": earlier and earlier.checksum,
         }
-        videos.check_labels(ids)
+        assembler.check_labels(ids)
 
         with working_on(out, mine, settings, is_folder=True, overwrite=overwrite) as work:
             writer = ShardWriter(work.folder, videos_per_shard)
             if writer.videos_done:
                 say(f"Resuming after {writer.videos_done:,} of {counted(len(ids), 'video')}.")
             remaining = track(ids[writer.videos_done :], "prepare", len(ids) - writer.videos_done)
-            samples = (videos.sample(name, earlier) for name in remaining)
+            samples = (assembler.sample(name, earlier) for name in remaining)
             writer.write(samples, (len(earlier) if earlier else 0) + mine.number - 1, mine.count)
             # Free the readers' memory, which the join needs for the table.
             files.close()
@@ -187,16 +201,33 @@ class _Inputs:
             _refuse_reading_flags(request, tars[0])
             yield str(tars[0]), _text_in_tars(tars)
 
-    def fingerprint(self, paths: list[Path]) -> str:
-        """A digest of the feature files' sizes and times. A tar's copy has a new time, so it is hashed."""
+    def fingerprint(self, paths: list[Path], suffixes: Sequence[str] = _FEATURE_SUFFIXES) -> str:
+        """A digest of the files' sizes and times. A tar's copy has a new time, so it is hashed."""
         digest, copies = hashlib.sha256(), set(self._scratch.values())
         for path in paths:
-            inside = (each for each in path.rglob("*") if each.suffix in _FEATURE_SUFFIXES)
+            inside = (each for each in path.rglob("*") if each.suffix.lower() in suffixes)
             for file in sorted(inside, key=str) if path.is_dir() else [path]:
                 status = file.stat() if file.exists() else file.lstat()
                 changed = file_checksum(file) if file.parent in copies else status.st_mtime_ns
                 digest.update(ascii((file.name, status.st_size, changed)).encode())
         return digest.hexdigest()
+
+
+def _teachable(pieces: Iterable[RawVideo], source: str) -> Iterator[RawVideo]:
+    """Only what can teach a describer: the captions that people wrote for known stretches of video."""
+    left_out, kept = set[str](), set[str]()
+    for piece in pieces:
+        events = tuple(event for event in piece.events if "".join(event.captions).strip())
+        if (events or "".join(piece.captions or ()).strip()) and not (piece.model_labelled or piece.untimed):
+            kept.add(piece.id)
+            yield replace(piece, events=events)
+        else:
+            left_out.add(piece.id)
+    what = "only uncorrected drafts, sentences without times or no captions"
+    if not kept:
+        raise EventcapError(f"{source} has {what}. Correct or check some videos in the report first.")
+    if names := sorted(left_out - kept):
+        say(f"Left out {counted(len(names), 'video')} of {source}, with {what}: {name_some(names, 3)}.")
 
 
 def _text_in_tars(tars: list[Path]) -> Iterator[RawVideo]:

@@ -1,0 +1,1 @@
+"""Adapting the describer to a user's captions, with LoRA."""
