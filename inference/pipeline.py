@@ -28,6 +28,7 @@ from eventcap.models.describer.backend import Undescribed
 from eventcap.models.describer.colours import COLOURS
 from eventcap.models.describer.model import DEFAULT_DESCRIBER, Describer
 from eventcap.models.describer.question import Question
+from eventcap.models.describer.scenes import DEFAULT_ENCODER
 from eventcap.models.describer.server import DEFAULT_CONCURRENCY, ChatServer
 from eventcap.models.folder import find_model, load_model
 from eventcap.models.hub import DEFAULT_TRANSCRIBER
@@ -83,8 +84,6 @@ class Pipeline:
         if concurrency is not None and server is None:
             raise EventcapError("--concurrency is for a --server. Give one, or leave it out.")
         if model is None:
-            if backbone is not None:
-                raise EventcapError("--backbone is for a trained model. Give one, or choose a --describer.")
             source = DEFAULT_DESCRIBER if describer is None else str(describer)
             question, served = Question.parse(prompt, language), None
             if server is not None:
@@ -94,9 +93,8 @@ class Pipeline:
                     raise EventcapError("A --server takes no --beam-size or --min-confidence. Leave it out.")
                 concurrency = DEFAULT_CONCURRENCY if concurrency is None else concurrency
                 served = ChatServer(server, source, question, concurrency)
-            untrained = Describer(
-                source, 1.0 if detail is None else detail, default_device(), question, served
-            )
+            detail, encoder = 1.0 if detail is None else detail, str(backbone or DEFAULT_ENCODER)
+            untrained = Describer(source, detail, default_device(), question, served, encoder)
             predictor = Predictor(untrained, settings, Path(source).absolute().name)
             whisper = str(transcriber or DEFAULT_TRANSCRIBER) if asks_for_speech else None
             return cls(predictor, served or untrained.folder, None, whisper, spoken_language)

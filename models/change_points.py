@@ -42,8 +42,18 @@ def segmentations(features: Features, penalties: Sequence[float]) -> list[list[S
     variance = sum(float(np.square(block - mean).sum()) for block in _unit_blocks(features)) / rows
     if rows < 2 * MIN_ROWS or variance < 1e-12:
         return [[(0, rows)] for _ in penalties]
-    last_starts = _search(features, mean, np.array(penalties) * variance * math.log(rows))
+    last_starts = _search(features, mean, np.array(penalties) * variance * math.log(rows), MIN_ROWS)
     return [_trace_back(each) for each in last_starts]
+
+
+def segments_at_price(features: Features, price: float, shortest: int) -> list[Span]:
+    """Segments of `shortest` rows or more, each of which costs `price` whatever the video's variance.
+
+    How a stretch is cut then does not depend on what else the video holds, or on how long it is.
+    """
+    if len(features) < 2 * shortest:
+        return [(0, len(features))]
+    return _trace_back(_search(features, np.zeros(features.shape[1]), np.array([price]), shortest)[0])
 
 
 def _unit_blocks(features: Features) -> Iterator[NDArray[np.float64]]:
@@ -55,7 +65,9 @@ def _unit_blocks(features: Features) -> Iterator[NDArray[np.float64]]:
         yield block / np.where(lengths > 0, lengths, 1.0)
 
 
-def _search(features: Features, mean: NDArray[np.float64], prices: NDArray[np.float64]) -> NDArray[np.int64]:
+def _search(
+    features: Features, mean: NDArray[np.float64], prices: NDArray[np.float64], shortest: int
+) -> NDArray[np.int64]:
     """By dynamic programming, where the last segment starts in the best cut of the first `end` rows.
 
     `prices` are what one segment costs under each penalty, and the result has the shape (prices, rows + 1).
@@ -74,27 +86,29 @@ def _search(features: Features, mean: NDArray[np.float64], prices: NDArray[np.fl
         squares = np.einsum("ij,ij->i", sums, sums)
         lengths = ends[:, None] - starts
         gains = squares[-len(ends) :, None] + squares - 2 * sums[-len(ends) :] @ sums.T
-        costs = np.where(lengths >= MIN_ROWS, -gains / np.maximum(lengths, 1), np.inf)  # (ends, starts)
-        # No segment fits between ends that are fewer than MIN_ROWS apart, so those are solved together.
-        for first in range(0, len(ends), MIN_ROWS):
-            group = slice(first, first + MIN_ROWS)
+        costs = np.where(lengths >= shortest, -gains / np.maximum(lengths, 1), np.inf)  # (ends, starts)
+        # No segment fits between ends that are fewer than `shortest` apart, so those are solved together.
+        for first in range(0, len(ends), shortest):
+            group = slice(first, first + shortest)
             totals = best[:, None, starts] + costs[group]
             best[:, ends[group]] = totals.min(axis=2) + prices[:, None]
             last_starts[:, ends[group]] = starts[totals.argmin(axis=2)]
         if ends[-1] < len(features):
-            excess = best[:, starts] + costs[-MIN_ROWS] - best[:, ends[-MIN_ROWS], None]
-            kept = _worth_keeping(excess.min(axis=0), lengths[-MIN_ROWS])
+            excess = best[:, starts] + costs[-shortest] - best[:, ends[-shortest], None]
+            kept = _worth_keeping(excess.min(axis=0), lengths[-shortest], shortest)
             starts, sums = starts[kept], sums[kept]
     return last_starts
 
 
-def _worth_keeping(excess: NDArray[np.float64], lengths: NDArray[np.int64]) -> NDArray[np.bool_]:
+def _worth_keeping(
+    excess: NDArray[np.float64], lengths: NDArray[np.int64], shortest: int
+) -> NDArray[np.bool_]:
     """Prune the starts, given each one's distance from a row and its cost there above that of a new cut.
 
     A start with an excess can never be the best again (PELT, Killick et al. 2012). Where nothing changes,
     that rule prunes nothing, so the older starts are also limited to the most promising.
     """
-    kept = (excess <= 0) | (lengths < MIN_ROWS)
+    kept = (excess <= 0) | (lengths < shortest)
     older = np.flatnonzero(kept & (lengths > MAX_STARTS))
     kept[older[np.argsort(excess[older], kind="stable")[MAX_STARTS:]]] = False
     return kept

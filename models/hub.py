@@ -20,6 +20,7 @@ LOCAL_AND_SAFE: dict[str, Any] = {"trust_remote_code": False, "local_files_only"
 # The commit of each default model, so that results don't change when its publisher changes it.
 _PINS = {
     DEFAULT_TRANSCRIBER: "e37978b90ca9030d5170a5c07aadb050351a65bb",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
     "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
     "HuggingFaceTB/SmolVLM2-500M-Video-Instruct": "4cde9d208e19519c36917aa170fffc7e381aa0ad",
 }

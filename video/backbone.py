@@ -11,6 +11,7 @@ from eventcap.core.errors import EventcapError
 from eventcap.core.types import Extraction, InferencePrecision
 from eventcap.datasets.frames import Features
 from eventcap.models.describer.colours import COLOURS, ColourBackbone
+from eventcap.models.describer.thumbnails import THUMBNAILS, ThumbnailBackbone
 from eventcap.video.builtin import BuiltinBackbone
 from eventcap.video.files import OnProgress
 from eventcap.video.io import SampledVideo
@@ -43,6 +44,8 @@ class Extractor:
             self._backbone = BuiltinBackbone()
         elif source == COLOURS:
             self._backbone = ColourBackbone()
+        elif source == THUMBNAILS:
+            self._backbone = ThumbnailBackbone()
         else:
             from eventcap.video.pretrained import PretrainedBackbone  # importing transformers takes seconds
 

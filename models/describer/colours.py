@@ -1,4 +1,4 @@
-"""Colour histograms: the features in which the describer looks for change points. They cost very little."""
+"""Colour histograms: a backbone without weights, whose features cost very little."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,9 +21,12 @@ class ColourBackbone:
         self.preprocessing: dict[str, Any] = {"model_type": COLOURS, "version": 1}
 
     def embed(self, pictures: Iterable[Image.Image]) -> Iterator[Features]:
-        """The square root of each bin's share, so that distances between rows are Hellinger distances."""
-        for picture in pictures:
-            small = picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR).convert("HSV")
-            levels = np.asarray(small).reshape(-1, 3) * np.array(BINS) // 256
-            counts = np.bincount(np.ravel_multi_index(tuple(levels.T), BINS), minlength=WIDTH)
-            yield np.sqrt(counts / len(levels))[None]
+        return (colour_histogram(picture)[None] for picture in pictures)
+
+
+def colour_histogram(picture: Image.Image) -> Features:
+    """The square root of each bin's share, so that distances between histograms are Hellinger distances."""
+    small = picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR).convert("HSV")
+    levels = np.asarray(small).reshape(-1, 3) * np.array(BINS) // 256
+    counts = np.bincount(np.ravel_multi_index(tuple(levels.T), BINS), minlength=WIDTH)
+    return np.sqrt(counts / len(levels))

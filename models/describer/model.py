@@ -4,11 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import torch
 from PIL import Image
 
@@ -17,14 +15,14 @@ from eventcap.core.precision import choose_dtype
 from eventcap.core.store.contents import CONFIG_FILE
 from eventcap.core.types import Extraction, FeatureSpace, Prediction
 from eventcap.datasets.features.spaces import space_name
-from eventcap.datasets.frames import Features, Seconds, Span, to_seconds, to_span
+from eventcap.datasets.frames import Seconds
 from eventcap.datasets.speech.phrases import overlapping
-from eventcap.models.change_points import change_points
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.describer.backend import DescriberBackend, Prompt
-from eventcap.models.describer.colours import COLOURS, WIDTH, ColourBackbone
 from eventcap.models.describer.question import Question
+from eventcap.models.describer.scenes import DEFAULT_ENCODER, FRAME_RATE, Scene, SceneEncoder, Scenes
 from eventcap.models.describer.server import ChatServer
+from eventcap.models.describer.thumbnails import THUMBNAILS, WIDTH, ThumbnailBackbone
 from eventcap.models.files import ModelConfig
 from eventcap.models.hub import Pretrained, find_pretrained
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
@@ -33,8 +31,6 @@ if TYPE_CHECKING:
     from eventcap.models.describer.vision_language import VisionLanguageModel
 
 DEFAULT_DESCRIBER = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-FRAME_RATE = 2.0
-PENALTY = 2.25  # for a change point, at a detail of 1; chosen on joined MSR-VTT clips
 
 
 class DescriberConfig(ModelConfig):
@@ -44,7 +40,7 @@ class DescriberConfig(ModelConfig):
 
 @dataclass
 class Describer(TrainedModel):
-    """Cuts a video where its colours change, and asks a pretrained model about each piece."""
+    """Cuts a video into scenes, and asks a pretrained model about each."""
 
     method = "describer"
     title = "a describer"
@@ -54,6 +50,7 @@ class Describer(TrainedModel):
     device: torch.device | str = "cpu"
     question: Question = field(default_factory=Question)
     server: ChatServer | None = None  # without one, the model runs in this process
+    backbone: str = DEFAULT_ENCODER  # which finds the scenes
     _loaded: "dict[DecodingSettings, VisionLanguageModel]" = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -61,6 +58,7 @@ class Describer(TrainedModel):
     def __post_init__(self) -> None:
         if not 0 < self.detail < math.inf:
             raise EventcapError(f"--detail should be above 0, such as 0.5 or 2, not {self.detail:g}.")
+        self._encoder = SceneEncoder(self.backbone, self.device)
 
     @property
     def folder(self) -> Path:
@@ -90,7 +88,7 @@ class Describer(TrainedModel):
 
     @property
     def feature_spaces(self) -> tuple[FeatureSpace, ...]:
-        extraction = Extraction(COLOURS, FRAME_RATE, ColourBackbone().preprocessing)
+        extraction = Extraction(THUMBNAILS, FRAME_RATE, ThumbnailBackbone().preprocessing)
         return (FeatureSpace(space_name(extraction), WIDTH, extraction),)
 
     @property
@@ -101,50 +99,34 @@ class Describer(TrainedModel):
     def usage(self) -> str:
         return "It looks at pictures, so give it videos with `eventcap caption`."
 
+    def scenes(self, video: VideoInput) -> Scenes:
+        return Scenes(video, self._encoder)
+
     def predict(
         self, videos: Sequence[VideoInput], settings: DecodingSettings, space: FeatureSpace
     ) -> list[list[Prediction]]:
         if any(video.pictures is None for video in videos):
             raise EventcapError(f"A describer cannot read features. {self.usage}")
-        backend, spans = self._backend(settings), [self._spans(video) for video in videos]
-        prompts = chain.from_iterable(
-            self._prompts(*each, backend) for each in zip(videos, spans, strict=True)
+        return [self._events(video, self._backend(settings)) for video in videos]
+
+    def _events(self, video: VideoInput, backend: DescriberBackend) -> list[Prediction]:
+        if video.given_spans is None:
+            scenes = self.scenes(video).cut(self.detail)
+        else:
+            scenes = [Scene.given(span, video) for span in video.given_spans]
+        # One decoding of the video serves all scenes, so they are asked about in the order of their pictures.
+        rows = [scene.typical_rows(backend.pictures_per_event) for scene in scenes]
+        order = sorted(range(len(scenes)), key=lambda number: rows[number][-1])
+        prompts = (
+            Prompt(
+                pictures,
+                self.question.text(len(pictures), spoken_during(scenes[number].seconds, video.speech)),
+            )
+            for number, pictures in zip(order, _pictures(video, rows, backend.longest_side), strict=False)
         )
-        numbers: list[int] = []  # of each prompt's event in its video
-
-        def noted() -> Iterator[Prompt]:
-            for number, prompt in prompts:
-                numbers.append(number)
-                yield prompt
-
-        answers, found = zip(numbers, backend.generate(noted()), strict=True), []
-        for video, times in zip(videos, spans, strict=True):
-            by_number = dict(islice(answers, len(times)))
-            events = [Prediction(*span, *by_number[number]) for number, span in enumerate(times)]
-            found.append(merge_repeats(events) if video.given_spans is None else events)
-        return found
-
-    def _spans(self, video: VideoInput) -> Sequence[Seconds]:
-        if video.given_spans is not None:
-            return video.given_spans
-        segments = change_points(video.features, PENALTY / self.detail)
-        return [to_seconds(segment, video.duration, len(video.features)) for segment in segments]
-
-    def _prompts(
-        self, video: VideoInput, spans: Sequence[Seconds], backend: DescriberBackend
-    ) -> Iterator[tuple[int, Prompt]]:
-        """Each span's number and prompt, as its last picture is reached, so that one decoding serves all."""
-        assert video.pictures
-        features, most = video.features, backend.pictures_per_event
-        rows = [typical_rows(features, to_span(*span, video.duration, len(features)), most) for span in spans]
-        wanted = sorted((row, number) for number, own in enumerate(rows) for row in own)
-        gathered: dict[int, list[Image.Image]] = {}
-        for (row, number), picture in zip(wanted, video.pictures([row for row, _ in wanted]), strict=False):
-            picture.thumbnail((backend.longest_side, backend.longest_side))
-            gathered.setdefault(number, []).append(picture.copy())  # threads must not share a picture
-            if row == rows[number][-1]:
-                text = self.question.text(len(rows[number]), spoken_during(spans[number], video.speech))
-                yield number, Prompt(gathered.pop(number), text)
+        answers = dict(zip(order, backend.generate(prompts), strict=True))
+        events = [Prediction(*scene.seconds, *answers[number]) for number, scene in enumerate(scenes)]
+        return events if video.given_spans is not None else merge_repeats(events, scenes)
 
     def describe(self) -> dict[str, Any]:
         return {"describer": self.source, "detail": self.detail}
@@ -159,19 +141,16 @@ class Describer(TrainedModel):
         return cls(stored.describer, stored.detail, device)
 
 
-def typical_rows(features: Features, span: Span, most: int) -> list[int]:
-    """The typical row of each of `most` equal parts of the span, or every row of a shorter span."""
-    first, last = span
-    edges = sorted({first + (last - first) * part // most for part in range(most + 1)})
-    return [typical_row(features, part) for part in pairwise(edges)]
-
-
-def typical_row(features: Features, span: Span) -> int:
-    """The row in the span's middle half that is most like the whole span, and so no flash or cutaway."""
-    first, last = span
-    margin = (last - first) // 4
-    mean = features[first:last].mean(axis=0, dtype=np.float32)
-    return first + margin + int((features[first + margin : last - margin] @ mean).argmax())
+def _pictures(video: VideoInput, rows: Sequence[list[int]], longest_side: int) -> Iterator[list[Image.Image]]:
+    """The pictures of each list of rows, as soon as its last one is decoded."""
+    assert video.pictures
+    wanted = sorted((row, number) for number, own in enumerate(rows) for row in own)
+    gathered: dict[int, list[Image.Image]] = {}
+    for (row, number), picture in zip(wanted, video.pictures([row for row, _ in wanted]), strict=False):
+        picture.thumbnail((longest_side, longest_side))
+        gathered.setdefault(number, []).append(picture.copy())  # threads must not share a picture
+        if row == rows[number][-1]:
+            yield gathered.pop(number)
 
 
 def spoken_during(span: Seconds, speech: Sequence[Prediction]) -> str:
@@ -184,7 +163,14 @@ def spoken_during(span: Seconds, speech: Sequence[Prediction]) -> str:
     )
 
 
-def merge_repeats(events: Sequence[Prediction]) -> list[Prediction]:
+def merge_repeats(events: Sequence[Prediction], scenes: Sequence[Scene]) -> list[Prediction]:
     """Join each run of neighbours that have the same sentence into one event."""
-    runs = (list(run) for _, run in groupby(events, key=lambda event: event.sentence.casefold()))
-    return [replace(run[0], end=run[-1].end, confidence=max(each.confidence for each in run)) for run in runs]
+    merged: list[Prediction] = []
+    for event, scene in zip(events, scenes, strict=True):
+        if merged and not scene.stands_apart and merged[-1].sentence.casefold() == event.sentence.casefold():
+            merged[-1] = replace(
+                merged[-1], end=event.end, confidence=max(merged[-1].confidence, event.confidence)
+            )
+        else:
+            merged.append(event)
+    return merged

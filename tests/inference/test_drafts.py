@@ -20,7 +20,8 @@ from eventcap.datasets.annotations.predictions import read_predictions
 from eventcap.inference.inputs import split_model
 from eventcap.launch.cli import main
 from eventcap.models.describer.backend import Answer
-from eventcap.models.describer.model import Describer, spoken_during, typical_row
+from eventcap.models.describer.model import Describer, spoken_during
+from eventcap.models.describer.scenes import typical_row
 from eventcap.models.describer.vision_language import VisionLanguageModel, _Brevity
 from eventcap.models.folder import save_model
 
@@ -331,7 +332,6 @@ def test_the_first_word_is_a_model_only_if_it_is_one(places, monkeypatch):
         ("run a.mp4 --speech", "--speech is for a model that uses speech"),
         ("run a.mp4 --spoken-language de", "--spoken-language is for a model that uses speech"),
         ("a.mp4 --spoken-language Elvish", "no language that Whisper knows"),
-        ("a.mp4 --backbone builtin", "for a trained model"),
         ("run a.mp4 --prompt Who?", "--prompt is for captions without a model"),
         ("a.mp4 --language Xyzzy", "--language 'Xyzzy' is unknown"),
         ("a.mp4 --prompt ", "--prompt is empty"),

@@ -1,0 +1,100 @@
+"""Thumbnails, which cost almost nothing, and what they tell: black pictures, cuts, and changes of slide."""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from eventcap.datasets.frames import Features
+from eventcap.models.describer.colours import WIDTH as COLOUR_WIDTH
+from eventcap.models.describer.colours import colour_histogram
+
+THUMBNAILS = "thumbnails"  # the backbone's name
+_SIZE = (48, 27)
+WIDTH = COLOUR_WIDTH + _SIZE[0] * _SIZE[1] * 3
+
+_NOISE = 8  # in levels of 255. A thumbnail's cell averages many pixels, so a camera's grain stays below this.
+_BLACK = 24  # the brightest level that still counts as black
+_MOST_MOTION = 0.1  # the share of a still picture that may move, such as a speaker in a slide's corner
+_LEAST_REPLACED = 0.005  # the share of a slide that must go for the next to be another; a clock is smaller
+_TRANSITION = 3  # the rows on each side of a change that a dissolve or a fade may take
+
+
+class ThumbnailBackbone:
+    """Each row is a picture's colour histogram, followed by its thumbnail's levels."""
+
+    def __init__(self) -> None:
+        self.source = THUMBNAILS
+        self.preprocessing: dict[str, Any] = {"model_type": THUMBNAILS, "version": 1}
+
+    def embed(self, pictures: Iterable[Image.Image]) -> Iterator[Features]:
+        for picture in pictures:
+            thumbnail = picture.resize(_SIZE, Image.Resampling.BOX)
+            yield np.concatenate([colour_histogram(thumbnail), np.ravel(thumbnail)])[None]
+
+
+class Thumbnails:
+    """A video's rows without the black ones, so that a fade through black is one cut and no scene.
+
+    Positions count only the rows that are kept, and `rows` gives each one's row in the video.
+    """
+
+    def __init__(self, features: Features) -> None:
+        self._features = features
+        lit = [row for row in range(len(features)) if not _is_black(self._levels(row))]
+        self.rows = lit or list(range(len(features)))
+        self._steps = np.array([0.0, *(self.difference(*pair) for pair in pairwise(range(len(self.rows))))])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def difference(self, first: int, second: int) -> float:
+        """The share of the picture that differs by more than noise."""
+        return float(np.mean(np.abs(self._at(first) - self._at(second)) > _NOISE))
+
+    def sharpest_change(self, first: int, last: int) -> int:
+        """The position from `first` to `last` that differs most from the one before it."""
+        return first + int(self._steps[first : last + 1].argmax())
+
+    def still_changes(self, least_length: int) -> dict[int, bool]:
+        """Where one still picture gives way to another, and for each, whether their background is the same.
+
+        The same background means a change of slide, to which a picture encoder is nearly blind.
+        """
+        changes, previous = {}, 0
+        for at in range(least_length, len(self) - least_length + 1):
+            is_peak = (
+                self._steps[at] and self.sharpest_change(max(at - _TRANSITION, 0), at + _TRANSITION) == at
+            )
+            if is_peak and at >= previous + least_length:
+                for gap in (0, min(_TRANSITION, at - least_length, len(self) - least_length - at)):
+                    before, after = (
+                        range(at - gap - least_length, at - gap),
+                        range(at + gap, at + gap + least_length),
+                    )
+                    if share := self._replaced(before, after):
+                        changes[at], previous = share < 0.5, at
+        return changes
+
+    def _replaced(self, before: range, after: range) -> float:
+        """The share that differs between two still pictures. It is 0 if either moves, or if one only adds."""
+        old, new = (np.stack([self._at(position) for position in each]) for each in (before, after))
+        moves = np.maximum(old.std(axis=0), new.std(axis=0)) > _NOISE / 2
+        old, new = old.mean(axis=0), new.mean(axis=0)
+        differs = ~moves & (np.abs(old - new) > _NOISE)
+        is_ink = np.abs(old - np.median(old, axis=0)) > _NOISE  # a new bullet point replaces only background
+        is_replaced = differs.mean() > 0.5 or (differs & is_ink).mean() > _LEAST_REPLACED + moves.mean() / 2
+        return float(differs.mean()) if is_replaced and moves.mean() < _MOST_MOTION else 0.0
+
+    def _at(self, position: int) -> NDArray[np.float32]:
+        return self._levels(self.rows[position])
+
+    def _levels(self, row: int) -> NDArray[np.float32]:
+        return self._features[row, COLOUR_WIDTH:].astype(np.float32).reshape(-1, 3)
+
+
+def _is_black(levels: NDArray[np.float32]) -> bool:
+    return bool(levels.max() <= _BLACK and np.ptp(levels) <= _NOISE)
