@@ -8,13 +8,15 @@ from pathlib import Path
 
 from PIL.Image import Image
 
+from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
 from eventcap.core.types import FeatureSpace, Video
-from eventcap.datasets.frames import Features, to_span
+from eventcap.datasets.frames import Features
 from eventcap.datasets.ids import loose_id, match_ids, refuse_other_folders
 from eventcap.datasets.shards.samples import Cuts, Footage, Reference, pictured_events
 from eventcap.datasets.speech.features import NO_FEATURES, blank_rows
-from eventcap.models.describer.model import Describer, typical_rows
+from eventcap.models.describer.model import Describer
+from eventcap.models.describer.scenes import Scene
 from eventcap.models.protocol import VideoInput
 from eventcap.video.backbone import Extractor
 from eventcap.video.files import find_videos
@@ -32,7 +34,8 @@ class VideoReader:
         self._files, self._label = find_videos(paths), ", ".join(map(str, paths))
         self._video_ids, self._keys = list(video_ids), match_ids(video_ids, self._files)
         refuse_other_folders({ours: self._files[theirs] for ours, theirs in self._keys.items()}, video_ids)
-        extraction = Describer().feature_spaces[0].extraction
+        self._describer = Describer(device=default_device())
+        extraction = self._describer.feature_spaces[0].extraction
         assert extraction
         self._extractor = Extractor(extraction.backbone, extraction.frame_rate)
 
@@ -62,10 +65,7 @@ class VideoReader:
         self._check_duration(labelled, duration)
         video = VideoInput(features, duration, pictures=partial(self._sampled, labelled.id))
         spans = [(0, duration) if labelled.clip else (e.start, e.end) for e in pictured_events(references)]
-        shown = [
-            typical_rows(features, to_span(*span, duration, len(features)), _PICTURES_AN_EVENT)
-            for span in spans
-        ]
+        shown = [Scene.given(span, video).typical_rows(_PICTURES_AN_EVENT) for span in spans]
         rows = sorted({row for own in shown for row in own})
         jpegs = dict(zip(rows, map(_jpeg, self._sampled(labelled.id, rows)), strict=True))
         return Footage(
@@ -73,7 +73,8 @@ class VideoReader:
         )
 
     def _cuts(self, video: VideoInput) -> Cuts:
-        return {detail: list(Describer(detail=detail)._spans(video)) for detail in _DETAILS}
+        scenes = self._describer.scenes(video)
+        return {detail: [scene.seconds for scene in scenes.cut(detail)] for detail in _DETAILS}
 
     def _check_duration(self, labelled: Video, duration: float) -> None:
         if not labelled.clip and abs(labelled.duration - duration) > max(2, 0.1 * duration):

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from threading import Lock
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import safetensors.torch
 import torch
@@ -15,16 +14,17 @@ from eventcap.core.files import json_bytes
 from eventcap.core.store.contents import CONFIG_FILE
 from eventcap.core.tensors import write_tensors
 from eventcap.models.decoding.settings import DecodingSettings
-from eventcap.models.describer.backend import DescriberBackend
 from eventcap.models.describer.model import Describer, DescriberConfig
 from eventcap.models.describer.question import Question
 from eventcap.models.files import ModelConfig
+
+if TYPE_CHECKING:
+    from eventcap.models.describer.vision_language import VisionLanguageModel
 
 SCALE = 2  # of an adapter's products, which is PEFT's lora_alpha divided by the rank
 
 _WEIGHTS_FILE, _PEFT_FILE = "adapter_model.safetensors", "adapter_config.json"
 _PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"  # of PEFT's keys
-_LOADING = Lock()
 
 Side = Annotated[int, Field(ge=64, le=512, multiple_of=64)]
 Adapter = dict[str, tuple[Tensor, Tensor]]  # the two matrices, A and B, by the name of the linear layer
@@ -46,16 +46,13 @@ class AdaptedDescriber(Describer):
     scale: float = SCALE
     picture_side: int | None = None  # at which the adapter was trained
 
-    def _backend(self, settings: DecodingSettings) -> DescriberBackend:
-        with _LOADING:  # no other thread may use the model before it has its adapter
-            if settings not in self._loaded:
-                super()._backend(settings)
-                backend = self._loaded.pop(settings)
-                self._merge_into(backend.model)
-                if self.picture_side:
-                    backend.set_side(self.picture_side)
-                self._loaded[settings] = backend
-            return self._loaded[settings]
+    def _prepare(self, backend: "VisionLanguageModel", settings: DecodingSettings) -> None:
+        """An adapted model is not packed, so that it answers as in training, and as in peft."""
+        if not self.adapter:
+            super()._prepare(backend, settings)
+        self._merge_into(backend.model)
+        if self.picture_side:
+            backend.set_side(self.picture_side)
 
     @property
     def base(self) -> str:

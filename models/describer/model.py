@@ -1,7 +1,7 @@
 """The describer: the model that `caption` uses when it is given none."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,11 +18,13 @@ from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Seconds
 from eventcap.datasets.speech.phrases import overlapping
 from eventcap.models.decoding.settings import DecodingSettings
-from eventcap.models.describer.backend import DescriberBackend, Prompt
+from eventcap.models.describer.backend import Answer, DescriberBackend, Prompt
+from eventcap.models.describer.packing import pack
 from eventcap.models.describer.question import Question
 from eventcap.models.describer.scenes import DEFAULT_ENCODER, FRAME_RATE, Scene, SceneEncoder, Scenes
 from eventcap.models.describer.server import ChatServer
 from eventcap.models.describer.thumbnails import THUMBNAILS, WIDTH, ThumbnailBackbone
+from eventcap.models.describer.topics import MULTILINGUAL_EMBEDDER, topic_changes
 from eventcap.models.files import ModelConfig
 from eventcap.models.hub import Pretrained, find_pretrained
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
@@ -51,6 +53,7 @@ class Describer(TrainedModel):
     question: Question = field(default_factory=Question)
     server: ChatServer | None = None  # without one, the model runs in this process
     backbone: str = DEFAULT_ENCODER  # which finds the scenes
+    embedder: str = MULTILINGUAL_EMBEDDER  # which finds the topics of speech
     _loaded: "dict[DecodingSettings, VisionLanguageModel]" = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -81,10 +84,19 @@ class Describer(TrainedModel):
 
         if settings not in self._loaded:
             dtype = choose_dtype(settings.precision, self.device)
-            self._loaded[settings] = VisionLanguageModel(
-                self.folder, self.source, self.question, self.device, dtype, settings.beam_size or 1
-            )
+            beams = settings.beam_size or 1
+            backend = VisionLanguageModel(self.folder, self.source, self.question, self.device, dtype, beams)
+            self._prepare(backend, settings)
+            self._loaded[settings] = backend
         return self._loaded[settings]
+
+    def _prepare(self, backend: "VisionLanguageModel", settings: DecodingSettings) -> None:
+        if settings.precision == "auto":
+            pack(backend.model)
+
+    def ask(self, prompts: Iterable[Prompt], question: Question, settings: DecodingSettings) -> list[Answer]:
+        """Put another question to the same model."""
+        return self._backend(settings).asking(question).generate(prompts)
 
     @property
     def feature_spaces(self) -> tuple[FeatureSpace, ...]:
@@ -111,7 +123,8 @@ class Describer(TrainedModel):
 
     def _events(self, video: VideoInput, backend: DescriberBackend) -> list[Prediction]:
         if video.given_spans is None:
-            scenes = self.scenes(video).cut(self.detail)
+            topics = topic_changes(video.speech, video.duration, self.detail, self.embedder)
+            scenes = self.scenes(video).cut(self.detail, topics)
         else:
             scenes = [Scene.given(span, video) for span in video.given_spans]
         # One decoding of the video serves all scenes, so they are asked about in the order of their pictures.

@@ -30,7 +30,7 @@ _PRICE = 1.25  # of a scene at a detail of 1, in squared distances between embed
 _SHORTEST_SCENE = 2  # steps
 _SHORTEST_STILL = 8  # the rows for which a still picture must stay to be a scene, at a detail of 1
 _UNCHANGED = 0.01  # a picture that differs from the last embedded one in a smaller share is not embedded
-_NEAR = 20  # rows within which a change of topic moves to a cut between pictures
+_NEAR = 10  # rows within which a change of topic moves to a cut between pictures
 
 _SIZE = (140, 98)  # 70 patches, which tell scenes apart at a quarter of the usual size's cost
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -58,6 +58,10 @@ class VisionLanguageModel:
     @property
     def _start(self) -> str:
         return _ANSWER_START if self.question.is_default and self.processor.chat_template else ""
+
+    def asking(self, question: Question) -> Self:
+        (other := copy.copy(self)).question = question
+        return other
 
     def set_side(self, side: int) -> None:
         """Encode pictures at a multiple of 64 pixels. This applies to SmolVLM of 512 pixels, and no other."""

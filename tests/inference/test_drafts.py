@@ -100,7 +100,7 @@ def test_spans_frames_detail_and_a_saved_describer(describer, asked, tmp_path):
     save_model(Describer(str(describer)), tmp_path / "model")
     assert Captioner.load(tmp_path / "model")(video) == captioner(video)
     with pytest.raises(EventcapError, match="cannot read features"):
-        captioner(np.ones((8, 192)), duration=4)
+        captioner(np.ones((8, 4080)), duration=4)
 
 
 def test_a_run_resumes_and_only_what_changed_is_captioned_again(
