@@ -216,7 +216,7 @@ _STEPS: dict[Format, list[Callable[[Content], Content]]] = {
     "run": [_unchanged, _complete_run, _run_decodes_greedily],
     "checkpoint": [_mark_score_outdated, _unchanged],
     "model": [_unchanged, _complete_model, _model_decodes_greedily],
-    "captions": [_unchanged, _locate_videos, _unchanged],
+    "captions": [_unchanged, _locate_videos, _unchanged, _unchanged],
     "parts": [_compare_only_stored_settings],
     "sweep": [],
     "trial": [],
