@@ -15,11 +15,13 @@ import eventcap
 from eventcap.core.types import Event, Video
 from eventcap.datasets.frames import to_seconds
 from eventcap.datasets.sampling.event_statistics import usual_overlap, window_duration
-from eventcap.datasets.sampling.examples import Timeline, _random_window
+from eventcap.datasets.sampling.examples import UNKNOWN_DURATION, Timeline, _random_window
+from eventcap.finetune.task import Finetuning
 from eventcap.inference.predictor import Predictor
 from eventcap.launch.resolve import open_data
 from eventcap.models.decoding.spans import THRESHOLDS, choose_events, tiou
 from eventcap.models.protocol import VideoInput
+from eventcap.models.start import starting_model
 from eventcap.models.uedvc.boundary_cues import SelfSimilarity
 from eventcap.models.uedvc.losses import row_losses
 from eventcap.models.uedvc.reader import Reader
@@ -173,3 +175,29 @@ def test_likely_spans_stand_beyond_the_expected_number_but_guesses_do_not():
     spans, counts = torch.tensor([[n, n + 1] for n in range(5)]) / 5, torch.full((5,), 0.2)
     for chance, found in ((0.9, 5), (0.4, 2)):  # one event is expected
         assert len(choose_events(spans, torch.full((5, 4), chance), counts, 0, max_events=10)) == found
+
+
+def test_lengths_are_in_seconds_where_the_duration_is_known():
+    model, features = (
+        network(span_scorer=True),
+        np.random.default_rng(0).standard_normal((20, WIDTH), np.float32),
+    )
+
+    def chances(duration):
+        rows = Rows.stack([Row(features, timeline=Timeline.of(features, 256, (), duration))])
+        return Reader(model, rows, for_events=True).spans()[0].match_logits
+
+    by_rows = chances(UNKNOWN_DURATION)
+    assert_close(chances(80), by_rows)  # training knew no duration
+    model.video.input(0).rows_a_second.fill_(2)
+    assert_close(chances(10), by_rows)
+    assert_close(chances(UNKNOWN_DURATION), by_rows)
+    assert not torch.allclose(chances(80), by_rows, atol=1e-3)
+
+
+def test_the_rate_of_features_is_that_of_the_median_video(tmp_path):
+    shards = make_shards(tmp_path, {"a": entry(10), "b": entry(20), "c": entry(100)})
+    config = tiny(shards)
+    data = open_data(config)
+    task = Finetuning(starting_model(config, data.train, "joint"), "both", data, config.finetune, 0)
+    assert task.module.video.input(0).rows_a_second == 10 / 20
