@@ -45,10 +45,13 @@ from eventcap.video.files import UnreadableVideo
 from eventcap.video.io import SampledVideo, samples_before
 from eventcap.video.pretrained import ImageTextBackbone
 
-PICTURE_WEIGHT = 6.0  # of the pictures' cosine, beside the texts'
+PICTURE_WEIGHT = 12.0  # of the pictures' cosine, beside the caption's; chosen on MSR-VTT
 
+# A text that the pictures cannot confirm weighs more, so that a good match still outranks their chance ones.
+_LONE_TEXT_WEIGHT = 4.0
+_CHANCE = 0.12  # by which the cosine of speech on another topic often passes the mean
 _CACHE = ".search"
-_PICTURES_AT = (0.25, 0.75)  # shares of an event's length
+_PICTURES_AT = (0.1, 0.5, 0.9)  # shares of an event's length
 _FRAME_RATE = 100  # so fine that a picture's time falls inside even a short event
 _PASSAGE = 200  # characters of speech in one vector, since a topic would be lost in the mean of many
 
@@ -168,7 +171,9 @@ class Index:
             for video_id, events in track(captions.items(), "index", len(captions))
             for vectors in self._embed(video_id, events)
         ]
-        self._first_texts = np.cumsum([0, *(len(texts) for texts, _ in embedded)])[:-1]
+        self._captions = np.cumsum([0, *(len(texts) for texts, _ in embedded)])[
+            :-1
+        ]  # each is an event's first
         self._texts = np.array([vector for texts, _ in embedded for vector in texts], np.float32)
         self._has_pictures = np.array([picture is not None for _, picture in embedded], bool)
         self._pictures = np.array([picture for _, picture in embedded if picture is not None], np.float32)
@@ -179,23 +184,25 @@ class Index:
     def best(self, text: str, top: int) -> list[Hit]:
         if not self.events:
             return []
-        by_text, by_pictures = self.similarities(text)
-        # An event without pictures has its text count twice, so that it can still come first.
-        scores = by_text + np.where(self._has_pictures, PICTURE_WEIGHT * by_pictures, by_text)
+        caption, pictures, speech = self.similarities(text)
+        seen = np.where(self._has_pictures, caption + PICTURE_WEIGHT * pictures, _LONE_TEXT_WEIGHT * caption)
+        scores = seen + _LONE_TEXT_WEIGHT * np.maximum(speech - _CHANCE, 0)
         return [
             Hit(video_id, event.start, event.end, event.sentence, round(float(scores[number]), 4))
             for number in np.argsort(-scores, kind="stable")[:top]
             for video_id, event in [self.events[number]]
         ]
 
-    def similarities(self, text: str) -> tuple[Features, Features]:
-        """Each event's cosine to the text, less the mean: that of its nearest text, and of its pictures."""
-        by_text = np.maximum.reduceat(self._texts @ self._models.embedder.embed([text])[0], self._first_texts)
-        by_pictures = np.zeros_like(by_text)
+    def similarities(self, text: str) -> tuple[Features, Features, Features]:
+        """Each event's cosines to the text, less the mean: of its caption, pictures and nearest speech."""
+        by_text = self._texts @ self._models.embedder.embed([text])[0]
+        by_text -= by_text[self._captions].mean()
+        by_caption, by_pictures = by_text[self._captions], np.zeros(len(self.events), np.float32)
+        by_text[self._captions] = 0  # which leaves each event's speech
         if len(self._pictures):
             cosines = self._pictures @ _unit(self._models.backbone.embed_text(text))
             by_pictures[self._has_pictures] = cosines - cosines.mean()
-        return by_text - by_text.mean(), by_pictures
+        return by_caption, by_pictures, np.maximum.reduceat(by_text, self._captions)
 
     def _embed(
         self, video_id: str, events: list[Prediction]
@@ -224,13 +231,13 @@ class Index:
         """Embed the texts that `vectors` lacks. Returns the names of each event's."""
         embedder = self._models.embedder
         named = [
-            {_digest(embedder.identity, text): text for text in (event.sentence, *passages)}
+            [(_digest(embedder.identity, text), text) for text in (event.sentence, *passages)]
             for event in events
             for passages in [textwrap.wrap(words_between(speech, event.start, event.end), _PASSAGE)]
         ]
-        if new := {name: text for texts in named for name, text in texts.items() if name not in vectors}:
+        if new := {name: text for texts in named for name, text in texts if name not in vectors}:
             vectors.update(zip(new, embedder.embed(list(new.values())).astype(np.float16), strict=True))
-        return [list(texts) for texts in named]
+        return [[name for name, _ in texts] for texts in named]
 
     def _add_pictures(self, events: list[Prediction], file: _VideoFile | None, vectors: Vectors) -> list[str]:
         """Embed the pictures that `vectors` lacks, if the video can be read. Returns each event's name."""

@@ -124,6 +124,13 @@ def test_a_caption_or_a_passage_of_speech_finds_its_event(out, find, texts_decid
     assert places(find("word30 " * 28, top=1)) == [(B, 0)]
 
 
+def test_speech_outranks_a_picture_that_matches_by_chance(out, find, monkeypatch):
+    """The cosines, less their means, are typical of the default models."""
+    cosines = np.array([[0.2, 0, 0, -0.2], [0.075, 0, -0.075, 0], [0, 0, 0, 0.55]])
+    monkeypatch.setattr(module.Index, "similarities", lambda *_: cosines)
+    assert places(find("word9", top=2)) == [(B, 1), (A, 0)]
+
+
 def test_only_what_is_new_is_embedded(models, out, find, embedded):
     def work():
         embedded.clear()
@@ -131,7 +138,7 @@ def test_only_what_is_new_is_embedded(models, out, find, embedded):
         texts = [each for each in embedded if isinstance(each, str) and each != "word9"]
         return texts, sum(isinstance(each, Image.Image) for each in embedded)
 
-    assert work() == ([*SENTENCES[A], *SENTENCES[B]], 8)
+    assert work() == ([*SENTENCES[A], *SENTENCES[B]], 12)
     module._index.cache_clear()  # as in a new process
     assert work() == ([], 0)
     set_sentences(out, SENTENCES | {A: ["word1 word2", "word10"]})
@@ -140,7 +147,7 @@ def test_only_what_is_new_is_embedded(models, out, find, embedded):
 
     write_scenes(new := out.parent / "videos/c.mp4", COLOURS[A])
     [event] = eventcap.caption(new, out=out, describer=models / "describer", clip=True)["c"]
-    assert work() == ([event.sentence], 2)
+    assert work() == ([event.sentence], 3)
 
 
 def test_an_unchanged_folder_is_read_once(find, monkeypatch):
