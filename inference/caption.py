@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -27,15 +27,17 @@ from eventcap.datasets.annotations.record import RawVideo
 from eventcap.datasets.frames import Seconds
 from eventcap.datasets.identity import Identity
 from eventcap.datasets.speech.phrases import Speech
+from eventcap.datasets.speech.read import within
 from eventcap.inference.caption_folder import CAPTIONS_FILE, REPORT_FILE, CaptionFolder, correct
 from eventcap.inference.html_report import Section
-from eventcap.inference.inputs import Inputs
+from eventcap.inference.inputs import GivenTranscripts, Inputs
 from eventcap.inference.pipeline import Pipeline, check_span
 from eventcap.models.describer.backend import Undescribed
 from eventcap.models.describer.model import Describer
 from eventcap.models.describer.server import ChatServer, keeping_answers
 from eventcap.models.files import external_data
 from eventcap.models.protocol import VideoInput
+from eventcap.models.sentence_embedder import SentenceEmbedder
 from eventcap.video.files import Attempts, OnProgress, UnreadableVideo, identify_video
 
 _SAY_EVERY = 60  # seconds between two lines about the time left
@@ -43,6 +45,7 @@ _PUBLISH_EVERY = 300  # seconds between two updates of the folder, while a long 
 _MOST_FAILURES = 20  # a run stops once the model has failed on this many videos, and described none
 _ANSWERS = ".answers"  # in --out: what a server has said about the videos that are not finished
 
+_Draft = tuple[list[Prediction], list[Prediction]]  # a video's events and chapters
 _Finish = Callable[[], list[Prediction]]  # waits for one video's events, and adds them to the folder
 
 
@@ -72,6 +75,8 @@ def caption(
     speech: bool = False,
     transcriber: AnyPath | None = None,
     spoken_language: str | None = None,
+    transcripts: AnyPath | Sequence[AnyPath] = (),
+    embedder: AnyPath | None = None,
     precision: InferencePrecision = "auto",
     part: str | None = None,
     ignore_feature_space: bool = False,
@@ -96,6 +101,9 @@ def caption(
         return correct(out, corrections, overwrite)
     with accepting(accept):
         given = Inputs([Location(path).local("caption") for path in as_paths(videos)], out)
+        spoken = GivenTranscripts(
+            [Location(path).local("--transcripts") for path in as_paths(transcripts)], given.ids
+        )
     files, stored, ids, places = given.files, given.stored, given.ids, given.places
     if stored and model is None:
         raise EventcapError(
@@ -112,7 +120,7 @@ def caption(
         raise EventcapError(
             "--given-events describes the spans of --references. Give that, and no --span or --clip."
         )
-    inputs = [*as_paths(references), *files.values(), *(each.path for each in stored)]
+    inputs = [*as_paths(references), *spoken.files, *files.values(), *(each.path for each in stored)]
     if model is not None:
         inputs += model_files(Path(model)) + model_files(Path(model, "model"))
     folder = CaptionFolder(out, ids, inputs, overwrite, corrections)
@@ -146,6 +154,7 @@ def caption(
         speech=speech,
         transcriber=transcriber,
         spoken_language=spoken_language,
+        embedder=embedder,
         beam_size=beam_size,
         windows=windows,
         min_confidence=min_confidence,
@@ -162,21 +171,26 @@ def caption(
         "decoding": predictor.settings.model_dump(),
     }
     optional = {"--spoken-language": pipeline.spoken_language, "--given-events": given_events}
+    optional["--embedder"] = embedder and SentenceEmbedder(str(embedder)).identity
     if isinstance(predictor.model, Describer):
         optional |= {"--prompt": prompt, "--language": predictor.model.question.language}
+        if model is not None:  # the flags replace what its folder says
+            optional |= {"--describer": describer and str(describer), "--detail": detail}
     settings |= {flag: value for flag, value in optional.items() if value}  # an unused flag changes no key
     outside_data = external_data(predictor.model.trained_on)
     if model is None:
         outside_data = {"used": True, "details": f"Described by the pretrained model {predictor.name}."}
 
-    captioner = _FolderCaptioner(pipeline, folder, annotations, span, clip, given_events, _digest(settings))
+    captioner = _FolderCaptioner(
+        pipeline, folder, annotations, spoken, span, clip, given_events, _digest(settings)
+    )
     attempts = Attempts("caption", is_only_video=len(ids) == 1)
     found: Predictions = {}
     undescribed: dict[str, str] = {}  # the cause, by video
 
     def started(wanted: set[str]) -> Iterator[tuple[str, _Finish]]:
         for each in stored:
-            for name, video in each.read(wanted, durations, predictor, ignore_feature_space):
+            for name, video in each.read(wanted, durations, predictor, ignore_feature_space, spoken.matches):
                 source = Identity(place=places[name], fingerprint=each.fingerprint(name, video.features))
                 yield name, captioner.from_features(name, video, source)
         for video_id in attempts.track([video_id for video_id in files if video_id in wanted]):
@@ -211,7 +225,7 @@ def caption(
 
     own = {video_id for video_id in ids if mine.owns(video_id)}
     plan = settings | {"--duration": duration}
-    with accepting(accept), closing(captioner), ExitStack() as stack:
+    with accepting(accept), closing(captioner), closing(spoken), ExitStack() as stack:
         if mine.count > 1:
             work = stack.enter_context(
                 working_on(out / CAPTIONS_FILE, mine, plan, overwrite=overwrite, inputs=_digest(sorted(ids)))
@@ -258,6 +272,7 @@ class _FolderCaptioner:
     pipeline: Pipeline
     folder: CaptionFolder
     annotations: dict[str, list[RawVideo]]
+    transcripts: GivenTranscripts
     span: Seconds | None
     clip: bool
     given_events: bool
@@ -282,7 +297,7 @@ class _FolderCaptioner:
 
     def from_features(self, video_id: str, video: VideoInput, source: Identity) -> _Finish:
         content = f"{hashlib.sha256(video.features.tobytes()).hexdigest()} {video.duration} {video.speech}"
-        return self._caption(video_id, None, source, content, lambda: video)
+        return self._caption(video_id, None, source, content, partial(replace, video))
 
     def say_time_left(self, done: int, total: int) -> None:
         """A line for log files, which show no progress bar. Skipped videos don't count towards the speed."""
@@ -293,41 +308,50 @@ class _FolderCaptioner:
             self._said_at = now
 
     def _caption(
-        self, video_id: str, file: Path | None, source: Identity, content: str, read: Callable[[], VideoInput]
+        self,
+        video_id: str,
+        file: Path | None,
+        source: Identity,
+        content: str,
+        read: Callable[..., VideoInput],
     ) -> _Finish:
         spans = _given_spans(self.annotations[video_id]) if self.given_events else []
-        key, answers = (
-            _digest([self.settings, content, *spans]),
-            self.folder.path / _ANSWERS / _digest(video_id),
-        )
+        given = self.transcripts.read(video_id)
+        key = _digest([self.settings, content, *spans, *([] if given is None else [given])])
+        answers = self.folder.path / _ANSWERS / _digest(video_id)
 
-        def store(duration: float, events: list[Prediction], speech: Speech = ()) -> list[Prediction]:
+        def store(
+            duration: float, speech: Speech, events: list[Prediction], chapters: Sequence[Prediction] = ()
+        ) -> list[Prediction]:
             annotated = [each.video(duration).events for each in self.annotations[video_id]]
             section = Section(video_id, duration, events, annotated)
-            self.folder.add(section, file, self.pipeline.predictor.name, key, source, speech)
+            self.folder.add(section, file, self.pipeline.predictor.name, key, source, speech, chapters)
             delete(answers)
             return events
 
         def reuse(duration: float, events: list[Prediction]) -> list[Prediction]:
             self.reused += 1
-            return store(duration, events)
+            return store(duration, within(given or (), video_id, duration, "--transcripts"), events)
 
         if earlier := self.folder.find(video_id, key, source):
             return partial(reuse, *earlier)
-        video = read()
-        events: _Finish = partial(self._events, video_id, video, answers)
+        video = read() if given is None else read(speech=given)
+        if given:
+            video = replace(video, speech=within(given, video_id, video.duration, "--transcripts"))
+        draft: Callable[[], _Draft] = partial(self._draft, video_id, video, answers)
         if self._threads:
-            events = self._threads.submit(copy_context().run, events).result
-        return lambda: store(video.duration, events(), video.speech)
+            draft = self._threads.submit(copy_context().run, draft).result
+        return lambda: store(video.duration, video.speech, *draft())
 
-    def _events(self, video_id: str, video: VideoInput, answers: Path) -> list[Prediction]:
+    def _draft(self, video_id: str, video: VideoInput, answers: Path) -> _Draft:
         try:
             with keeping_answers(answers):
                 if self.given_events:
-                    return self.pipeline.describe(
-                        video, _given_spans(self.annotations[video_id], video.duration)
-                    )
-                return self.pipeline.events(video, self.span, self.clip)
+                    spans = _given_spans(self.annotations[video_id], video.duration)
+                    events = self.pipeline.describe(video, spans)
+                else:
+                    events = self.pipeline.events(video, self.span, self.clip)
+                return events, self.pipeline.chapters(video, events)
         except (UnreadableVideo, Undescribed):
             raise
         except EventcapError as error:

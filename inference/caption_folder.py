@@ -9,7 +9,6 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -36,9 +35,18 @@ from eventcap.core.settings import Settings
 from eventcap.core.types import AnyPath, Event, Prediction, Predictions
 from eventcap.datasets.annotations.predictions import is_own_predictions, read_predictions, write_predictions
 from eventcap.datasets.identity import Identity, file_at, fingerprint, refuse_namesakes
+from eventcap.inference.chapters import chapters_of
 from eventcap.inference.corrections import Captioned, Correction, CorrectionsFile, same_length
 from eventcap.inference.html_report import Section, is_own_report, render_report
-from eventcap.inference.subtitles import list_chapters, to_chapter_list, to_chapter_vtt, to_srt, to_vtt
+from eventcap.inference.subtitles import (
+    FEWEST_LISTED_CHAPTERS,
+    SHORTEST_LISTED_CHAPTER,
+    list_chapters,
+    to_chapter_list,
+    to_chapter_vtt,
+    to_srt,
+    to_vtt,
+)
 from eventcap.video.io import SampledVideo, encode_mp4, plays_in_browsers
 
 CAPTIONS_FILE = "captions.json"
@@ -69,6 +77,7 @@ class _Record(Settings):
     address: str | None = None  # the video's URL for the player, relative to the report
     key: str | None = None  # a digest of the video, the model and the settings that gave these events
     events: list[Prediction] = []  # noqa: RUF012 - the model's drafts
+    chapters: list[Prediction] = []  # noqa: RUF012 - those of the drafts, with their titles
     source: Identity | None = None
     correction: Correction | None = None
 
@@ -95,6 +104,7 @@ class CaptionFolder:
         """Check, before any work, that captioning these videos would replace only earlier captions."""
         self.path, self._video_ids = path, list(video_ids)
         self._inputs, self._overwrite = inputs, overwrite
+        self._resolved_inputs = {each.resolve() for each in inputs if each.suffix == ".vtt"}
         self._corrections = None if corrections is None else CorrectionsFile(Path(corrections))
         check_folder(path)
         with FileLock(path / ".lock") if (path / ".lock").exists() else nullcontext():
@@ -155,14 +165,13 @@ class CaptionFolder:
         key: str,
         source: Identity,
         speech: Sequence[Prediction] = (),
+        chapters: Sequence[Prediction] = (),
     ) -> None:
         """Save one video until the next `publish`. `file` is None for a video that came as features."""
         earlier = self._find(section.id, key, source)
         if earlier and earlier.key != key:  # a corrected video keeps the drafts that it had
             model, key = earlier.model, earlier.key or ""
-        if speech:
-            transcript = self.path / TRANSCRIPT_FILE.format(file_stem(section.id))
-            publish_or_keep(transcript, to_vtt(speech).encode(), overwrite=self._overwrite)
+        self._write_transcript(section.id, speech, source)
         record = _Record(
             model=model,
             duration=section.duration,
@@ -170,10 +179,18 @@ class CaptionFolder:
             address=self._address(section.id, file, not earlier) if file else None,
             key=key,
             events=list(section.events),
+            chapters=earlier.chapters if earlier else list(chapters),
             source=source,
         )
         if record != self._pending(section.id):
             _write_records(self._pending_file(section.id), _Records(videos={section.id: record}))
+
+    def _write_transcript(self, video_id: str, speech: Sequence[Prediction], source: Identity) -> None:
+        file, before = self.path / TRANSCRIPT_FILE.format(file_stem(video_id)), self.source_of(video_id)
+        if speech and file.resolve() not in self._resolved_inputs:
+            publish_or_keep(file, to_vtt(speech).encode(errors="replace"), overwrite=self._overwrite)
+        elif not speech and before and before.fingerprint != source.fingerprint and may_replace(file):
+            delete(file)  # it is of the video that was here before
 
     def publish(self, external_data: dict[str, Any]) -> Predictions:
         """Write this run's pending videos, and keep all others. Returns all the folder's events."""
@@ -194,14 +211,11 @@ class CaptionFolder:
 
             corrected = self.corrected()
             predictions = listed | {name: record.events for name, record in new.items()} | corrected
-            for name, pattern in product(new | edits | imported, _TEXT_FILES):
+            unlisted = []
+            for name in new | edits | imported:
                 earlier = stored.videos[name].captions if name in stored.videos else []
-                publish_or_keep(
-                    self.path / pattern.format(file_stem(name)),
-                    _TEXT_FILES[pattern](predictions[name]).encode(),
-                    earlier=_UNRECORDED_TEXT_FILES[pattern](earlier or listed.get(name, [])).encode(),
-                    overwrite=self._overwrite,
-                )
+                chapter_list = self._write_text_files(name, records[name], earlier or listed.get(name, []))
+                unlisted += [name] * (chapter_list.count("\n") < FEWEST_LISTED_CHAPTERS)
             durations = {name: record.duration for name, record in records.items() if name in predictions}
             marks = {name: name not in corrected for name in predictions} if corrected else None
             external_data = external_data or _external_data(captions)
@@ -213,7 +227,24 @@ class CaptionFolder:
                 delete(pending[name])
         if taken := edits | imported:
             say(f"Took in the corrections of {counted(len(taken), 'video')}: {name_some(taken)}.")
+        if unlisted:
+            say(
+                f"YouTube would not accept the chapters of {name_some(unlisted)}: it wants at least "
+                f"{FEWEST_LISTED_CHAPTERS}, of {SHORTEST_LISTED_CHAPTER:g} seconds or more each."
+            )
         return predictions
+
+    def _write_text_files(self, video_id: str, record: _Record, earlier: list[Prediction]) -> str:
+        """Write a video's subtitles and chapters, in place of those of `earlier`. Returns the list."""
+        chapters = chapters_of(record.captions, record.events, record.chapters)
+        for pattern, write in _TEXT_FILES.items():
+            publish_or_keep(
+                self.path / pattern.format(file_stem(video_id)),
+                write(chapters if pattern.startswith("chapters/") else record.captions).encode(),
+                earlier=_UNRECORDED_TEXT_FILES[pattern](earlier).encode(),
+                overwrite=self._overwrite,
+            )
+        return to_chapter_list(chapters)
 
     def _write_report(self, project: str, predictions: Predictions) -> None:
         records = self._published

@@ -16,6 +16,7 @@ from eventcap.core.types import AnyPath, InferencePrecision, Prediction
 from eventcap.datasets.frames import Features
 from eventcap.datasets.speech.read import read_phrases
 from eventcap.inference.pipeline import Pipeline, check_span
+from eventcap.models.describer.model import Describer
 from eventcap.models.protocol import VideoInput
 
 
@@ -49,6 +50,7 @@ class Captioner:
         speech: bool = False,
         transcriber: AnyPath | None = None,
         spoken_language: str | None = None,
+        embedder: AnyPath | None = None,
         precision: InferencePrecision = "auto",
         accept: Sequence[Case] = (),
     ) -> Self:
@@ -70,6 +72,7 @@ class Captioner:
                 speech=speech,
                 transcriber=transcriber,
                 spoken_language=spoken_language,
+                embedder=embedder,
                 beam_size=beam_size,
                 windows=windows,
                 min_confidence=min_confidence,
@@ -95,8 +98,8 @@ class Captioner:
             duration: The seconds that an array covers.
             span: The start and end of one event to describe, in place of detecting events.
             clip: The video is trimmed, and is described as one event.
-            speech: The transcript, as [{"start": 1.5, "end": 4, "text": "..."}], if the model uses speech.
-                By default, a video file is transcribed.
+            speech: The transcript, as [{"start": 1.5, "end": 4, "text": "..."}], for a describer or a
+                model that uses speech. With such a model, or `speech=True`, a file is otherwise transcribed.
         """
         check_span(span, clip)
         if span is None and not clip:
@@ -127,7 +130,7 @@ class Captioner:
 
     def _read(self, video: AnyPath | NDArray[Any], duration: float | None, transcript: object) -> VideoInput:
         pipeline, predictor = self._pipeline, self._pipeline.predictor
-        if transcript is not None and not pipeline.transcriber:
+        if transcript is not None and not (predictor.uses_speech or isinstance(predictor.model, Describer)):
             raise EventcapError(f"{predictor.name} does not read speech. Leave out `speech`.")
         speech = None if transcript is None else read_phrases(transcript, " in `speech`")
         if isinstance(video, str | PathLike):

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
-from eventcap.core.console import track
+from eventcap.core.console import track, warn
 from eventcap.core.distributed.parts import require_all_parts
 from eventcap.core.errors import EventcapError, name_some
 from eventcap.core.locations import Location
@@ -23,6 +23,7 @@ from eventcap.datasets.features.write import stored_identities
 from eventcap.datasets.frames import Features
 from eventcap.datasets.identity import fingerprint, place_of
 from eventcap.datasets.ids import VIDEO_EXTENSIONS, match_ids, refuse_other_folders
+from eventcap.datasets.speech.phrases import Speech
 from eventcap.datasets.speech.read import Transcripts
 from eventcap.inference.predictor import Predictor
 from eventcap.models.protocol import VideoInput
@@ -65,7 +66,12 @@ class StoredFeatures:
             return {name: self.fingerprint(name, reader.read(name, Counter())) for name in self.ids}
 
     def read(
-        self, wanted: Collection[str], known: Mapping[str, float], predictor: Predictor, any_name: bool
+        self,
+        wanted: Collection[str],
+        known: Mapping[str, float],
+        predictor: Predictor,
+        any_name: bool,
+        with_transcript: Collection[str],
     ) -> Iterator[tuple[str, VideoInput]]:
         """The wanted videos, checked against the model. `known` has the durations that the file lacks."""
         path, space = self.path, predictor.feature_spaces[0]
@@ -81,9 +87,9 @@ class StoredFeatures:
         with ExitStack() as files:
             transcripts = Transcripts([path] if predictor.uses_speech and self._extraction else [], files)
             transcribed = set(transcripts.ids)
-            lacking = [video_id for video_id in self.ids if video_id not in transcribed]
+            lacking = [each for each in self.ids if each not in transcribed and each not in with_transcript]
             holder = f"{name_some(lacking, 3)} in {path}" if transcribed else str(path)
-            predictor.check_speech(not lacking, holder, "Extract it with --speech.")
+            predictor.check_speech(not lacking, holder, "Extract it with --speech, or give --transcripts.")
 
             reader = files.enter_context(FeatureReader([path], self.ids))
             durations = {each: reader.duration(each) or known[each] for each in self.ids if each in wanted}
@@ -100,6 +106,26 @@ class StoredFeatures:
                     predictor.check_features(features, f"{video_id} in {path}")
                 speech = transcripts.read(video_id) if video_id in transcribed else ()
                 yield video_id, VideoInput(features, duration, speech=speech)
+
+
+class GivenTranscripts:
+    """The files of --transcripts, matched to the videos as `prepare` matches them."""
+
+    def __init__(self, paths: list[Path], video_ids: list[str]) -> None:
+        self._open_files = ExitStack()
+        self._transcripts = Transcripts(paths, self._open_files, "--transcripts")
+        self.matches = self._transcripts.match(video_ids, required=bool(paths))
+        self.files = self._transcripts.files
+
+    def read(self, video_id: str) -> Speech | None:
+        if video_id not in self.matches:
+            return None
+        if not (speech := self._transcripts.read(self.matches[video_id])):
+            warn(f"The transcript of {video_id} in --transcripts is empty, so that video counts as silent.")
+        return speech
+
+    def close(self) -> None:
+        self._open_files.close()
 
 
 class Inputs:

@@ -23,6 +23,7 @@ from eventcap.datasets.features.spaces import space_name
 from eventcap.datasets.frames import Seconds
 from eventcap.datasets.speech.phrases import Speech
 from eventcap.inference.predictor import Predictor
+from eventcap.inference.titles import Titler
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.describer.backend import Undescribed
 from eventcap.models.describer.colours import COLOURS
@@ -30,6 +31,7 @@ from eventcap.models.describer.model import DEFAULT_DESCRIBER, Describer
 from eventcap.models.describer.question import Question
 from eventcap.models.describer.scenes import DEFAULT_ENCODER
 from eventcap.models.describer.server import DEFAULT_CONCURRENCY, ChatServer
+from eventcap.models.describer.topics import MULTILINGUAL_EMBEDDER
 from eventcap.models.folder import find_model, load_model
 from eventcap.models.hub import DEFAULT_TRANSCRIBER
 from eventcap.models.protocol import VideoInput
@@ -50,6 +52,7 @@ class Pipeline:
     backbone: AnyPath | None = None  # a copy of the model's backbone
     transcriber: str | None = None  # the Whisper model, if speech is read
     spoken_language: str | None = None  # its code, unless Whisper is to detect it
+    embedder: str = MULTILINGUAL_EMBEDDER  # for the topics of speech
 
     @classmethod
     def load(
@@ -62,6 +65,7 @@ class Pipeline:
         speech: bool,
         transcriber: AnyPath | None,
         spoken_language: str | None = None,
+        embedder: AnyPath | None = None,
         prompt: str | None = None,
         language: str | None = None,
         server: str | None = None,
@@ -81,6 +85,7 @@ class Pipeline:
             "--spoken-language": spoken_language,
         }
         asks_for_speech = _first_given(speech_flags)
+        embedder = str(embedder or MULTILINGUAL_EMBEDDER)
         if concurrency is not None and server is None:
             raise EventcapError("--concurrency is for a --server. Give one, or leave it out.")
         if model is None:
@@ -94,23 +99,35 @@ class Pipeline:
                 concurrency = DEFAULT_CONCURRENCY if concurrency is None else concurrency
                 served = ChatServer(server, source, question, concurrency)
             detail, encoder = 1.0 if detail is None else detail, str(backbone or DEFAULT_ENCODER)
-            untrained = Describer(source, detail, default_device(), question, served, encoder)
+            untrained = Describer(source, detail, default_device(), question, served, encoder, embedder)
             predictor = Predictor(untrained, settings, Path(source).absolute().name)
             whisper = str(transcriber or DEFAULT_TRANSCRIBER) if asks_for_speech else None
-            return cls(predictor, served or untrained.folder, None, whisper, spoken_language)
+            return cls(predictor, served or untrained.folder, None, whisper, spoken_language, embedder)
 
-        describer_flags = {"--describer": describer, "--detail": detail, "--server": server}
-        if flag := _first_given(describer_flags | {"--prompt": prompt, "--language": language}):
+        loaded = load_model(folder := find_model(Path(model)), default_device())
+        unfit: dict[str, object] = {"--server": server, "--prompt": prompt, "--language": language}
+        if isinstance(loaded, Describer):  # such as one that `adapt` has taught
+            loaded = replace(
+                loaded,
+                source=str(describer or loaded.source),
+                detail=loaded.detail if detail is None else detail,
+                backbone=str(backbone or loaded.backbone),
+                embedder=embedder,
+            )
+            backbone = None
+        else:
+            unfit |= {"--describer": describer, "--detail": detail}
+        if flag := _first_given(unfit):
             raise EventcapError(f"{flag} is for captions without a model. Leave out that, or {model}.")
-        folder = find_model(Path(model))
-        predictor = Predictor(load_model(folder, default_device()), settings, str(model))
+        predictor = Predictor(loaded, settings, str(model))
         predictor.require("caption")
-        if asks_for_speech and not predictor.uses_speech:
+        if asks_for_speech and not (predictor.uses_speech or isinstance(loaded, Describer)):
             raise EventcapError(
                 f"{asks_for_speech} is for a model that uses speech, and {model} was trained without it."
             )
         whisper = str(transcriber or predictor.feature_spaces[0].transcriber or DEFAULT_TRANSCRIBER)
-        return cls(predictor, folder, backbone, whisper if predictor.uses_speech else None, spoken_language)
+        transcribing = whisper if predictor.uses_speech or asks_for_speech else None
+        return cls(predictor, folder, backbone, transcribing, spoken_language, embedder)
 
     def checksum(self, transcribing: bool) -> str:
         """A value that changes with the models' files, and not with where they are kept."""
@@ -155,6 +172,14 @@ class Pipeline:
                 f"{video.duration:.2f}. Correct the times, or copy the whole video."
             )
         return self.predictor.predict([replace(video, spans=spans)])[0]
+
+    def chapters(self, video: VideoInput, events: Sequence[Prediction]) -> list[Prediction]:
+        if not isinstance(model := self.predictor.model, Describer):
+            return Titler(video, events, self.embedder).chapters()
+        ask, language = partial(model.ask, settings=self.predictor.settings), model.question.language
+        return Titler(
+            video, events, self.embedder, model.detail, language, ask, bool(model.server)
+        ).chapters()
 
     def require_detection(self) -> None:
         self.predictor.require("detect", instead="Pass --clip for a trimmed video, or --span START END")

@@ -8,7 +8,8 @@ from eventcap.core.types import Prediction
 
 # SRT has no escapes, and players obey <tags>, {overrides} and \N in it. Full-width forms read the same.
 _SRT_LOOKALIKES = str.maketrans("<>{}\\", "＜＞｛｝＼")
-_SHORTEST_LISTED_CHAPTER = 10.0  # seconds; YouTube ignores a list that has a shorter chapter
+SHORTEST_LISTED_CHAPTER = 10.0  # seconds; YouTube ignores a list that has a shorter chapter
+FEWEST_LISTED_CHAPTERS = 3  # and one that has fewer
 _SHORTEST_CHAPTER = 0.01
 _LONGEST_LIST = 5000  # the limit of a description on YouTube: characters on its pages, and bytes in its API
 
@@ -32,7 +33,7 @@ def to_chapter_vtt(events: Sequence[Prediction]) -> str:
 
 def to_chapter_list(events: Sequence[Prediction]) -> str:
     """Lines such as "1:05 A man lifts a barbell", with chapters long enough to fit a video's description."""
-    shortest = _SHORTEST_LISTED_CHAPTER
+    shortest = SHORTEST_LISTED_CHAPTER
     while len((text := list_chapters(events, shortest)).encode(errors="replace")) > _LONGEST_LIST:
         if text.count("\n") == 1:  # a single title is too long
             return text.encode(errors="replace")[: _LONGEST_LIST - 1].decode(errors="ignore") + "\n"
@@ -40,7 +41,7 @@ def to_chapter_list(events: Sequence[Prediction]) -> str:
     return text
 
 
-def list_chapters(events: Sequence[Prediction], shortest: float = _SHORTEST_LISTED_CHAPTER) -> str:
+def list_chapters(events: Sequence[Prediction], shortest: float = SHORTEST_LISTED_CHAPTER) -> str:
     lines = []
     for chapter in chapters(events, shortest):
         minutes, seconds = divmod(int(chapter.start), 60)

@@ -27,8 +27,11 @@ class _Handler(BaseHTTPRequestHandler):
         jpegs = [base64.b64decode(each["image_url"]["url"].partition(",")[2]) for each in pictures]
         colours = [colour_of(Image.open(io.BytesIO(jpeg))) for jpeg in jpegs]
         request = body | {"colours": colours, "text": text["text"], "key": self.headers["Authorization"]}
-        self.server.requests.append(request)
-        reply = self.server.reply(request) or completion(f"A {colours[0]} wall.")
+        if "chapter" in request["text"]:
+            reply = completion(self.server.title(request))
+        else:
+            self.server.requests.append(request)
+            reply = self.server.reply(request) or completion(f"A {colours[0]} wall.")
         if reply == "drop":
             return
         content = json.dumps(reply[1]).encode()
@@ -48,10 +51,14 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def chat_server(reply=lambda request: None):
-    """`reply` gives a status and a body, or "drop" to close the connection, or None for the usual answer."""
+def chat_server(reply=lambda request: None, title=lambda request: request["colours"][0]):
+    """`reply` gives a status and a body, or "drop" to close the connection, or None for the usual answer.
+
+    Requests for a chapter's title go to `title` instead, and are not listed in `requests`.
+    """
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.reply, server.requests, server.url = reply, [], f"http://127.0.0.1:{server.server_port}/v1"
+        server.title = title
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -35,11 +35,13 @@ from eventcap.datasets.speech.phrases import Speech, StoredPhrase, as_speech, as
 _SUFFIXES = (".json", ".json3", *SUBTITLE_SUFFIXES, ".tsv")
 _TABLE_SUFFIXES = (".tsv", ".csv", ".jsonl", ".xlsx", ".parquet")
 _NO_TRANSCRIPT = (".info.json", ".live_chat.json")  # yt-dlp saves these beside the subtitles
+_OURS = ".transcript"  # `caption` writes ID.transcript.vtt
 _ID_IN_BRACKETS = re.compile(r".*\[([^\[\]/]+)\]")  # yt-dlp names a file "Title [id]"
 # The key of the phrases in the JSON of Whisper, transformers' pipeline, whisper.cpp and YouTube (json3).
 _PHRASE_LISTS = ("segments", "chunks", "transcription", "events")
 _LAYOUTS = 'Give {"VIDEO": [{"start": 1.5, "end": 4, "text": "..."}]}, Whisper\'s JSON or TSV, or subtitles'
 _SECONDS_A_WORD = 0.4  # of a phrase whose end Whisper did not predict
+_ROUNDING = 2.0  # seconds by which a transcript's clock may differ from its video's
 _UNNAMED = "/"  # the id of a video that its file does not name, until the file's own name replaces it
 
 
@@ -52,8 +54,9 @@ class _Source(NamedTuple):
 class Transcripts:
     """The speech of many videos, by id. Opening checks it all, and keeps only many-video files in memory."""
 
-    def __init__(self, paths: Sequence[Path], files: ExitStack) -> None:
-        """`files` keeps the HDF5 files among `paths` open."""
+    def __init__(self, paths: Sequence[Path], files: ExitStack, flag: str = "--speech") -> None:
+        """`files` keeps the HDF5 files among `paths` open. `flag` is the option that named the paths."""
+        self._flag = flag
         self.transcriber: str | None = None  # the Whisper model, if `extract` wrote the transcripts
         self.digest = hashlib.sha256()
         self._sources: dict[str, dict[str, _Source]] = {}  # by video, and then by language
@@ -62,8 +65,8 @@ class Transcripts:
             if is_extracted(path):
                 self._add_extracted(path, files)
             else:
-                for file, name in _files_in(path) if path.is_dir() else [(path, Path(path.name))]:
-                    self._add_file(file, name.with_suffix("").as_posix())
+                for file, name in _files_in(path, flag) if path.is_dir() else [(path, Path(path.name))]:
+                    self._add_file(file, name.with_suffix("").as_posix().removesuffix(_OURS))
         if self._loops:
             say(
                 f"Left out {counted(sum(self._loops.values()), 'phrase')} in which the transcriber was stuck "
@@ -73,6 +76,27 @@ class Transcripts:
     @property
     def ids(self) -> list[str]:
         return list(self._sources)
+
+    @property
+    def files(self) -> set[Path]:
+        return {source.file for sources in self._sources.values() for source in sources.values()}
+
+    def match(self, video_ids: Collection[str], required: bool) -> dict[str, str]:
+        """The id of each video's transcript. If they are `required`, it is a mistake that none fits."""
+        self.name_after(video_ids)
+        matches = match_ids(video_ids, self.ids)
+        if required and not matches:
+            held = f"those of {name_some(self.ids, 3)}" if self.ids else "none"
+            raise EventcapError(
+                f"{self._flag} has no transcript of {name_some(video_ids, 3)}: it has {held}. "
+                "Name each transcript after its video, or run `eventcap extract --speech`."
+            )
+        if matches and (lacking := [name for name in video_ids if name not in matches]):
+            share = f"{len(lacking):,} of {counted(len(video_ids), 'video')}"
+            spare = sorted(set(self.ids) - set(matches.values()))
+            hint = f" These transcripts match no video: {name_some(spare)}." if spare else ""
+            say(f"There is no transcript for {share}: {name_some(lacking)}.{hint}")
+        return matches
 
     def name_after(self, video_ids: Collection[str]) -> None:
         """Settle what the files' names mean, now that the videos are known.
@@ -140,11 +164,21 @@ class Transcripts:
         if (other := self._sources.setdefault(video_id, {}).setdefault(language, source)) is not source:
             raise EventcapError(
                 f"{other.file} and {source.file} both hold the speech of {video_id}. "
-                "Give --speech one of them."
+                f"Give {self._flag} one of them."
             )
 
 
-def _files_in(folder: Path) -> Iterator[tuple[Path, Path]]:
+def within(speech: Speech, video_id: str, duration: float, flag: str = "--speech") -> list[Prediction]:
+    """The phrases that start before the video ends. If most do not, the transcript is not this video's."""
+    if 2 * sum(phrase.start > duration + _ROUNDING for phrase in speech) > max(len(speech), 2):
+        raise EventcapError(
+            f"The speech of video {video_id} runs to {speech[-1].end:g} s, far past its {duration:g} s. "
+            f"Give {flag} its times in seconds, from the start of this video."
+        )
+    return [phrase for phrase in speech if phrase.start < duration]
+
+
+def _files_in(folder: Path, flag: str) -> Iterator[tuple[Path, Path]]:
     """Each transcript in a folder, with its path from there. Other files may lie beside them."""
     chosen: dict[Path, Path] = {}
     for name, file in visible_files(folder).items():
@@ -153,7 +187,7 @@ def _files_in(folder: Path) -> Iterator[tuple[Path, Path]]:
             rival = chosen.setdefault(stem := name.with_suffix(""), name)
             chosen[stem] = min(rival, name, key=lambda each: _SUFFIXES.index(each.suffix.lower()))
     if not chosen:
-        raise EventcapError(f"--speech {folder} holds no {', '.join(_SUFFIXES)} files.")
+        raise EventcapError(f"{flag} {folder} holds no {', '.join(_SUFFIXES)} files.")
     return ((folder / name, name) for name in chosen.values())
 
 

@@ -39,9 +39,15 @@ class CaptionFlags:
     prompt: Annotated[str | None, tyro.conf.arg(metavar="TEXT")] = None
     """Without a model, what to ask about each event, such as "What is the slide's title?"."""
     language: Annotated[str | None, tyro.conf.arg(metavar="CODE")] = None
-    """Without a model, the language to write the captions in, such as de."""
+    """Without a model, the language of the captions and chapter titles, such as de."""
     detail: float | None = None
     """Without a model, how finely to cut: 2 gives more and shorter events than 1, and 0.5 fewer."""
+    transcripts: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="PATH...")] = ()
+    """Timed transcripts that you have, such as subtitles or Whisper's JSON: files named after their videos,
+    or folders of them. With --speech, Whisper transcribes only the other videos."""
+    embedder: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
+    """The name or folder of the sentence-transformers model that finds and names the topics of speech.
+    The default is paraphrase-multilingual-MiniLM-L12-v2, a 471 MB download."""
     span: Annotated[tuple[float, float] | None, tyro.conf.arg(metavar="START END")] = None
     """Describe these seconds of each video, instead of detecting events."""
     clip: bool = False
@@ -59,7 +65,7 @@ class CaptionFlags:
     duration: float | None = None
     """The seconds that each video of a feature file lasts, where the file does not say."""
     backbone: str | None = None
-    """A copy of the model's backbone, if it is no longer where the model was trained with it."""
+    """A copy of the model's backbone, or without a model, of facebook/dinov2-small, which finds scenes."""
     overwrite: bool = False
     """Replace edited subtitles in --out, and other tools' files, keeping copies. Corrections stay."""
     accept: Accept = ()

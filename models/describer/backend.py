@@ -1,11 +1,12 @@
 """What the describer needs of a vision-language model, whether that runs here or behind a server."""
 
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from PIL.Image import Image
 
 from eventcap.core.errors import EventcapError
+from eventcap.models.describer.question import Question
 
 
 class Prompt(NamedTuple):
@@ -25,6 +26,9 @@ class Undescribed(EventcapError):
 class DescriberBackend(Protocol):
     pictures_per_event: int
     longest_side: int  # of a picture, in pixels
+
+    def asking(self, question: Question) -> Self:
+        """The same model, which takes its answers to be those to another question."""
 
     def generate(self, prompts: Iterable[Prompt]) -> list[Answer]:
         """A whole answer to each prompt, or else `Undescribed`.

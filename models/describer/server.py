@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from PIL.Image import Image
 
@@ -73,6 +74,10 @@ class ChatServer:
         self.identity = f"served {model}"  # without the address, which changes from job to job on a cluster
         self._requests = ThreadPoolExecutor(concurrency)
         self._room = threading.Semaphore(2 * concurrency)  # so that decoding stays only a little ahead
+
+    def asking(self, question: Question) -> Self:
+        (other := copy(self))._question = question
+        return other
 
     def generate(self, prompts: Iterable[Prompt]) -> list[Answer]:
         answers: list[Future[Answer]] = []

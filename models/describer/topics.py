@@ -1,4 +1,4 @@
-"""Where speech changes its topic.
+"""Where speech changes its topic, and what each topic is called.
 
 The sentences are divided into the runs that hold together best, less a penalty for each run. A run holds
 together if its sentences' embeddings are alike, as in kernel temporal segmentation, and if it repeats its own
@@ -11,7 +11,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from eventcap.core.types import Prediction
 from eventcap.datasets.frames import Features
 from eventcap.datasets.speech.phrases import Speech
-from eventcap.datasets.speech.words import language_of, words_of
+from eventcap.datasets.speech.words import key_phrases, language_of, words_of
 from eventcap.models.sentence_embedder import SentenceEmbedder
 
 MULTILINGUAL_EMBEDDER = (
@@ -40,10 +40,11 @@ _LONGEST_SENTENCE = 100  # characters, after which text without punctuation star
 _PAUSE = 1.0  # seconds of silence that end a sentence too
 _SENTENCE = re.compile(r"\S.*?(?:(?<!\d)[.?!।؟](?=\s)|[。？！]|$)")
 _ENDS = tuple(".?!।؟。？！")
+_CANDIDATES = 60  # key phrases that are embedded to name one topic
+_MOST_KEPT = 20_000  # vectors
 _FORBIDDEN = 1e6  # a penalty, and not infinite, so that any transcript has some division
 
 _embedding = threading.Lock()  # a server's videos are worked on in threads, which must not share a tokenizer
-_embedder = lru_cache(maxsize=1)(SentenceEmbedder)
 
 Scores = NDArray[np.float64]
 
@@ -55,11 +56,31 @@ def topic_changes(
     sentences = sentences_of([phrase for phrase in speech if phrase.start < duration])
     if len(sentences) < _FEWEST_SENTENCES or duration < 2 * _SHORTEST_TOPIC:
         return []
-    with _embedding:
-        vectors = _embedded(tuple(each.sentence for each in sentences), embedder)
+    vectors = _embedded([each.sentence for each in sentences], embedder)
     middles = [(min(one.end, other.start) + other.start) / 2 for one, other in pairwise(sentences)]
     times = np.array([0, *middles, duration])
     return [round(float(times[first]), 3) for first in _divide(sentences, vectors, times, detail)]
+
+
+def topic_names(topics: Sequence[Sequence[str]], embedder: str = MULTILINGUAL_EMBEDDER) -> list[str]:
+    """For the sentences of each topic, a few words of them that name it and no earlier one, or else "".
+
+    The best key phrase is near the topic's meaning and far from the others', short, and said at the start.
+    """
+    means = {n: _embedded(texts, embedder).mean(axis=0) for n, texts in enumerate(topics) if texts}
+    names = [""] * len(topics)
+    for number, mean in means.items():
+        texts, taken = topics[number], {name.casefold() for name in names}
+        phrases = key_phrases(texts, language_of(" ".join(texts))).items()
+        if scores := dict(islice((each for each in phrases if each[0].casefold() not in taken), _CANDIDATES)):
+            own = mean - np.mean(list(means.values()), axis=0) / 2
+            bonuses = [
+                0.15 * math.log(score) + 0.2 * (phrase in texts[0]) - 0.1 * max(len(phrase.split()) - 2, 0)
+                for phrase, score in scores.items()
+            ]
+            nearness = _embedded(list(scores), embedder) @ own / np.linalg.norm(own)
+            names[number] = list(scores)[np.argmax(nearness + bonuses)]
+    return names
 
 
 def sentences_of(speech: Speech) -> list[Prediction]:
@@ -80,9 +101,20 @@ def _goes_on(last: Prediction, time: float) -> bool:
     return not is_whole and time - last.end < _PAUSE
 
 
-@lru_cache(maxsize=16)  # a video's events and its chapters both ask
-def _embedded(texts: tuple[str, ...], embedder: str) -> Features:
-    return _embedder(embedder).embed(texts)
+def _embedded(texts: Sequence[str], source: str) -> Features:
+    """Recent vectors are kept, since a video's events, chapters and titles all need the same."""
+    with _embedding:
+        embedder, known = _embedder(source)
+        if len(known) > _MOST_KEPT:
+            known.clear()
+        if new := [text for text in dict.fromkeys(texts) if text not in known]:
+            known.update(zip(new, embedder.embed(new), strict=True))
+        return np.array([known[text] for text in texts])
+
+
+@lru_cache(maxsize=1)
+def _embedder(source: str) -> tuple[SentenceEmbedder, dict[str, Features]]:
+    return SentenceEmbedder(source), {}
 
 
 def _divide(sentences: Speech, vectors: Features, times: Scores, detail: float) -> list[int]:

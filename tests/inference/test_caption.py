@@ -296,6 +296,8 @@ def mistakes(shapes, toy, tmp_path_factory):
         ("{run} {video} --span 3 200", "goes past"),
         ("{run} {video} --span 0 1 --clip", "either"),
         ("{run} {video} --references {here}/others.json", "No video of"),
+        ("{run} {video} --spoken-language de", "--spoken-language is for a model that uses speech"),
+        ("{run} {video} --detail 2", "--detail is for captions without a model"),
         ("{run} {video} --beam-size 0", "beam_size"),
     ],
 )

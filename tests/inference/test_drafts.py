@@ -137,7 +137,7 @@ def test_a_long_run_says_the_time_left_and_shows_its_results_early(
     monkeypatch.setattr("eventcap.inference.caption._PUBLISH_EVERY", 0)
     eventcap.caption(videos, out=tmp_path / "out", describer=describer)
     assert re.search(
-        r"Captioned 1 of 3 videos. About 0:00:\d\d left.\n.* of 1 video\.", capsys.readouterr().err
+        r"Captioned 1 of 3 videos. About 0:00:\d\d left.\n.*\n.* of 1 video\.", capsys.readouterr().err
     )
 
 
@@ -329,8 +329,6 @@ def test_the_first_word_is_a_model_only_if_it_is_one(places, monkeypatch):
         ("hub a.mp4", "use --describer"),
         ("b.mp4 a.mp4", "The video b.mp4 does not exist"),
         ("rows.npy", "only a trained model"),
-        ("run a.mp4 --speech", "--speech is for a model that uses speech"),
-        ("run a.mp4 --spoken-language de", "--spoken-language is for a model that uses speech"),
         ("a.mp4 --spoken-language Elvish", "no language that Whisper knows"),
         ("run a.mp4 --prompt Who?", "--prompt is for captions without a model"),
         ("a.mp4 --language Xyzzy", "--language 'Xyzzy' is unknown"),
