@@ -46,7 +46,8 @@ class Finetuning(MaskedTask):
         super().__init__(model, ROLES[goal], data, settings, seed, layouts)
         self.loss_weights = settings.causal_weights() | ({} if goal == "both" else {"detection": 1.0})
 
-        self.scored_part = replace(model, networks={ROLES[goal]: network})
+        # Validation judges the network without guidance, with which even an untrained one would score well.
+        self.scored_part = replace(model, networks={ROLES[goal]: replace(network, phrases={})})
         self.validator = make_validator(data.val, goal, settings)
         if self.validator:
             self.best_by = self.validator.best_by

@@ -9,11 +9,14 @@ from test_decoding import REQUESTS, decoder, lively, uncached_score
 import eventcap
 from eventcap.datasets.sampling.examples import Caption, Example
 from eventcap.datasets.text import SPECIAL_TOKENS
+from eventcap.finetune.task import Finetuning
+from eventcap.launch.resolve import open_data
 from eventcap.models.decoding import phrases
 from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.guided import describe_guided
 from eventcap.models.decoding.phrases import RARE, Expected, PhraseModel
 from eventcap.models.decoding.settings import DecodingSettings
+from eventcap.models.start import starting_model
 
 LOOKS = np.eye(WIDTH, dtype=np.float32)[:2] * 4
 SAID = [(5, 6, 7), (8, 9, 10, 11, 12, 13, 14, 15, 16)]  # of each look
@@ -80,6 +83,15 @@ def test_a_sure_network_is_not_overruled():
     model.final_norm.weight.mul_(1e4)
     guided = describe_guided(decoder(model), REQUESTS, KNOWN, [expecting(WORDS[0], 2)] * len(REQUESTS), 3)
     assert guided == describe(decoder(model), REQUESTS, DecodingSettings())
+
+
+def test_validation_judges_the_network_alone(tmp_path):
+    shards = make_shards(tmp_path, {f"video{number}": entry() for number in range(50)})
+    config = tiny(shards, model__phrase_model=True)
+    data = open_data(config)
+    task = Finetuning(starting_model(config, data.train, "joint"), "both", data, config.finetune, 0)
+    assert task.model.captioner.phrases and not task.scored_part.captioner.phrases
+    assert task.scored_part.captioner.module is task.module
 
 
 def test_a_trained_model_is_guided_by_default_and_keeps_its_phrases_through_a_few_corrections(tmp_path):
