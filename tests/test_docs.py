@@ -192,7 +192,7 @@ def default(toy):
 
 @every_page
 def test_every_setting_exists_and_has_the_default_that_its_table_gives(page, default):
-    sections = "|".join([*STAGES, "model", "language"])
+    sections = "|".join([*STAGES, "model", "language", "adapt"])
     for name in re.findall(rf"(?<![\w./-])(?:{sections})\.[a-z_.]*[a-z](?![\w(])", TEXT[page]):
         if not name.endswith(".sbatch"):
             default(name)

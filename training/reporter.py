@@ -129,4 +129,5 @@ def _speed(pace: Pace, step: int, later_rows: int) -> str:
     # Later stages train the same network, so their rows are taken to cost what this stage's do.
     later = timedelta(seconds=round(later_rows / rows))
     overall = f"  (about {left + later} for all stages)" if later_rows else ""
-    return f"{rows:,.0f} rows/s  {captions:,.0f} captions/s  {left} left{overall}"
+    digits = 2 if rows < 10 else 0
+    return f"{rows:,.{digits}f} rows/s  {captions:,.{digits}f} captions/s  {left} left{overall}"

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from eventcap.core.settings import Probability
-from eventcap.models.describer.adapter import Side
 from eventcap.models.describer.model import DEFAULT_DESCRIBER
 from eventcap.models.sentence_embedder import DEFAULT_EMBEDDER
 from eventcap.training.settings import LoopSettings
@@ -23,7 +22,6 @@ class AdaptSettings(LoopSettings):
 
     describer: Annotated[str, Field(min_length=1)] = DEFAULT_DESCRIBER
     prompt: str | None = None  # the user's own question, as for `caption`
-    picture_side: Side | None = None  # in pixels; None is 384, or 512 with a prompt, as in `caption`
     rank: PositiveInt = 8
     layers: Annotated[float, Field(gt=0, le=1)] = 0.5  # the share of the language model's, from the top
     tailr_gamma: Probability = 0.1  # a word that the describer finds this likely is learned at half weight

@@ -1,6 +1,5 @@
 """The describer's vision-language model with LoRA layers: its loss on given captions, and its own."""
 
-import copy
 import inspect
 import io
 import math
@@ -21,7 +20,7 @@ from eventcap.finetune.adapt.settings import AdaptSettings
 from eventcap.models.describer.adapter import SCALE, AdaptedDescriber, Adapter
 from eventcap.models.describer.backend import Prompt, Undescribed
 from eventcap.models.describer.question import Question
-from eventcap.models.describer.vision_language import FULL_SIDE, QUICK_SIDE, VisionLanguageModel
+from eventcap.models.describer.vision_language import VisionLanguageModel
 from eventcap.models.hub import explained
 
 _IGNORED = -100
@@ -45,10 +44,8 @@ class Student:
         )
         base.cache_in(settings.cache, describer.base)
         # Asked as for --prompt, the adapted model's answers are left as it writes them.
-        self._adapted, self.question = copy.copy(base), Question(describer.question.text(1, speech=""))
-        self._adapted.question, self._gamma = self.question, settings.tailr_gamma
-        self.side = settings.picture_side or (QUICK_SIDE if describer.question.is_default else FULL_SIDE)
-        self._adapted.set_side(self.side)
+        self.question = Question(describer.question.text(1, speech=""))
+        self._adapted, self._gamma = base.asking(self.question), settings.tailr_gamma
         self._failure = f"Cannot adapt {describer.source}", "Choose another --describer."
 
         with explained(*self._failure):

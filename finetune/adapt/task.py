@@ -136,8 +136,7 @@ class Adaptation(Task[Rows]):
     def save_model(self, folder: Path, state_of: StateOf) -> None:
         model = replace(self._describer, adapter=self._student.learned(state_of(self.module)))
         if model.adapter:
-            model.question, model.picture_side = self._student.question, self._student.side
-            model.trained_on = TrainingSet.all_of(self._train)
+            model.question, model.trained_on = self._student.question, TrainingSet.all_of(self._train)
         save_model(model, folder)
 
     @property

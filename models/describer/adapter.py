@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import safetensors.torch
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from eventcap.core.errors import EventcapError
@@ -26,14 +26,12 @@ SCALE = 2  # of an adapter's products, which is PEFT's lora_alpha divided by the
 _WEIGHTS_FILE, _PEFT_FILE = "adapter_model.safetensors", "adapter_config.json"
 _PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"  # of PEFT's keys
 
-Side = Annotated[int, Field(ge=64, le=512, multiple_of=64)]
 Adapter = dict[str, tuple[Tensor, Tensor]]  # the two matrices, A and B, by the name of the linear layer
 
 
 class AdaptedConfig(DescriberConfig):
     prompt: str | None
     scale: PositiveFloat
-    picture_side: Side | None
 
 
 @dataclass
@@ -44,15 +42,12 @@ class AdaptedDescriber(Describer):
 
     adapter: Adapter = field(default_factory=dict, repr=False, compare=False)
     scale: float = SCALE
-    picture_side: int | None = None  # at which the adapter was trained
 
     def _prepare(self, backend: "VisionLanguageModel", settings: DecodingSettings) -> None:
         """An adapted model is not packed, so that it answers as in training, and as in peft."""
         if not self.adapter:
             super()._prepare(backend, settings)
         self._merge_into(backend.model)
-        if self.picture_side:
-            backend.set_side(self.picture_side)
 
     @property
     def base(self) -> str:
@@ -72,12 +67,7 @@ class AdaptedDescriber(Describer):
 
     def describe(self) -> dict[str, Any]:
         size = sum(down.numel() + up.numel() for down, up in self.adapter.values())
-        facts = {
-            "prompt": self.question.prompt,
-            "picture_side": self.picture_side,
-            "adapter_parameters": size,
-        }
-        return super().describe() | facts
+        return super().describe() | {"prompt": self.question.prompt, "adapter_parameters": size}
 
     def save(self, folder: Path, state_of: object = None) -> ModelConfig:
         if self.adapter:
@@ -88,7 +78,6 @@ class AdaptedDescriber(Describer):
             detail=self.detail,
             prompt=self.question.prompt,
             scale=self.scale,
-            picture_side=self.picture_side,
         )
 
     def _write_adapter(self, folder: Path) -> None:
@@ -127,5 +116,4 @@ class AdaptedDescriber(Describer):
             Question(stored.prompt),
             adapter=adapter,
             scale=stored.scale,
-            picture_side=stored.picture_side,
         )

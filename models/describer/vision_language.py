@@ -16,8 +16,6 @@ from eventcap.models.describer.backend import Answer, Prompt, Undescribed
 from eventcap.models.describer.question import Question
 from eventcap.models.hub import LOCAL_AND_SAFE, explained, load_weights
 
-FULL_SIDE, QUICK_SIDE = 512, 384  # in pixels; the quick one takes half the time
-
 _BATCH_SIZE = 8  # events that are described together
 _ANSWER_START = "A"  # for the default question. Without it, small models begin with "The image shows".
 
@@ -32,7 +30,7 @@ _MOST_TOKENS = 200
 
 class VisionLanguageModel:
     pictures_per_event = 1
-    longest_side = FULL_SIDE  # some models would spend thousands of tokens on a larger picture
+    longest_side = 512  # some models would spend thousands of tokens on a larger picture
 
     def __init__(
         self,
@@ -43,7 +41,6 @@ class VisionLanguageModel:
         dtype: torch.dtype,
         beam_size: int,
     ) -> None:
-        self._side = FULL_SIDE
         self._name, self.question, self._beam_size = name, question, beam_size
         self.processor = load_processor(folder, name)
         with _explained(name):
@@ -62,15 +59,6 @@ class VisionLanguageModel:
     def asking(self, question: Question) -> Self:
         (other := copy.copy(self)).question = question
         return other
-
-    def set_side(self, side: int) -> None:
-        """Encode pictures at a multiple of 64 pixels. This applies to SmolVLM of 512 pixels, and no other."""
-        pictures = getattr(self.processor, "image_processor", None)
-        if dict(getattr(pictures, "max_image_size", None) or {}).get("longest_edge") == self._side != side:
-            self.processor = processor = copy.copy(self.processor)  # a copy of this model may share it
-            processor.image_processor = pictures = copy.copy(pictures)
-            pictures.size = pictures.max_image_size = {"longest_edge": side}
-            processor.image_seq_len, self._side = processor.image_seq_len * side**2 // self._side**2, side
 
     def inputs(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         """The model's arguments, on its device and padded on the left."""
