@@ -23,10 +23,9 @@ from eventcap.datasets.shards.write import Sample
 from eventcap.datasets.speech.features import NO_FEATURES, blank_rows
 from eventcap.datasets.speech.narration import narrated_events, repeats
 from eventcap.datasets.speech.phrases import Speech
-from eventcap.datasets.speech.read import Transcripts
+from eventcap.datasets.speech.read import Transcripts, within
 
 _MOST_SPOKEN_SHARE = 0.1  # the share of videos that may say their captions aloud, as how-to videos do
-_ROUNDING = 2.0  # seconds by which a transcript's clock may differ from its video's
 
 
 class Reader(Protocol):
@@ -60,19 +59,8 @@ class Assembler:
         self._collected, self._reader, self._space_name = collected, reader, space_name
         self._footage = reader.footage if isinstance(reader, FootageReader) else None
         self._missing = reader.missing() if reader else {}  # each with the source that lacks its features
-        transcripts.name_after(ids := collected.last_piece)
-        self._transcripts, self._transcript_of = transcripts, match_ids(ids, transcripts.ids)
-        if needs_speech and not self._transcript_of:
-            held = f"those of {name_some(transcripts.ids, 3)}" if transcripts.ids else "none"
-            raise EventcapError(
-                f"--speech has no transcript of {name_some(ids, 3)}: it has {held}. "
-                "Name each transcript after its video, or run `eventcap extract --speech`."
-            )
-        if self._transcript_of and (lacking := [name for name in ids if name not in self._transcript_of]):
-            share = f"{len(lacking):,} of {counted(len(ids), 'video')}"
-            spare = sorted(set(transcripts.ids) - set(self._transcript_of.values()))
-            hint = f" These transcripts match no video: {name_some(spare)}." if spare else ""
-            say(f"There is no transcript for {share}: {name_some(lacking)}.{hint}")
+        self._transcripts = transcripts
+        self._transcript_of = transcripts.match(collected.last_piece, required=needs_speech)
 
     def new_to(self, earlier: Shards) -> list[str]:
         """The videos that the shards lack, under any spelling. The others must be what the shards hold."""
@@ -243,13 +231,7 @@ class Assembler:
 
 
 def _within(speech: Speech, video_id: str, duration: float, repairs: Counter[str]) -> Speech:
-    """The phrases that start before the video ends. If most do not, the transcript is not this video's."""
-    kept = [phrase for phrase in speech if phrase.start < duration]
-    if 2 * sum(phrase.start > duration + _ROUNDING for phrase in speech) > max(len(speech), 2):
-        raise EventcapError(
-            f"The speech of video {video_id} runs to {speech[-1].end:g} s, far past its {duration:g} s. "
-            "Give --speech its times in seconds, from the start of this video."
-        )
+    kept = within(speech, video_id, duration)
     repairs["phrases_past_end"] += len(speech) - len(kept)
     repairs["videos_with_speech"] += bool(kept)
     return kept

@@ -192,21 +192,23 @@ def test_a_caption_is_text_even_if_it_spells_a_control_token(work, tmp_path):
 
 
 def test_the_detail_follows_the_users_boundaries(tmp_path, capsys):
-    """Each shot lasts 3 seconds. One user takes each as an event, and another takes three as one."""
+    """The user has drafted at a high detail, and corrected only the sentences."""
     shots = [np.full((32, 32, 3), COLOURS[number // 3], np.uint8) for number in range(6)]
     for number, shot in enumerate(shots):
         shot[: 6 * (number % 3)] = COLOURS[2]
     for name in "ab":
         write_video(tmp_path / f"videos/{name}.mp4", [shot for shot in shots for _ in range(6)], rate=2)
-    details = []
-    for length in (3, 9):
-        spans = [[start, start + length] for start in range(0, 18, length)]
+
+    def prepared(spans):
         entry = {"duration": 18, "timestamps": spans, "sentences": ["word1"] * len(spans)}
         labels = write_json(tmp_path / "labels.json", dict.fromkeys("ab", entry))
-        shards = Shards([eventcap.prepare(labels, videos=tmp_path / "videos", out=tmp_path / "shards")])
-        details.append(learn_detail([(shards, 0)], [(shards, 1)]))
-    assert shards.cuts(1)[details[1]] == [[0, 9], [9, 18]]
-    assert details[0] > details[1] and "held-out videos' events" in capsys.readouterr().err
+        return Shards([eventcap.prepare(labels, videos=tmp_path / "videos", out=tmp_path / "shards")])
+
+    cuts = prepared([[0, 18]]).cuts(0)
+    assert len(cuts[8]) > len(cuts[1])
+    fine = prepared(cuts[8])
+    detail = learn_detail([(fine, 0)], [(fine, 1)])
+    assert detail > 1 and cuts[detail] == cuts[8] and "held-out videos' events" in capsys.readouterr().err
 
 
 def test_shards_hold_the_pictures_of_peoples_captions(work, tmp_path, capsys):
