@@ -15,6 +15,7 @@ from itertools import accumulate
 from pathlib import Path
 from subprocess import run
 
+import av
 import numpy as np
 import tyro
 from matplotlib.font_manager import findfont
@@ -25,7 +26,6 @@ from eventcap.core.types import Prediction
 from eventcap.datasets.annotations.cues import read_cues
 from eventcap.inference.subtitles import to_vtt
 from eventcap.video.io import MP4_SAMPLE_RATE, encode_mp4
-from eventcap.video.sound import read_stereo
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from describer_cases import save_describer
@@ -123,7 +123,10 @@ def talks(*, out: Path) -> None:
 def _spoken(text: str, language: str, file: Path) -> np.ndarray:
     """The sound, with silence up to the next whole second."""
     run(["espeak-ng", "-v", language, "-s", "140", "-w", file, text], check=True)
-    sound = np.hstack(list(read_stereo(file, MP4_SAMPLE_RATE, longest_gap=1)))
+    resampler = av.AudioResampler("fltp", "stereo", MP4_SAMPLE_RATE)
+    with av.open(file) as container:
+        frames = [*container.decode(audio=0), None]
+    sound = np.hstack([piece.to_ndarray() for frame in frames for piece in resampler.resample(frame)])
     return np.pad(sound, ((0, 0), (0, -sound.shape[1] % MP4_SAMPLE_RATE)))
 
 
