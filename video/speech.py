@@ -41,7 +41,8 @@ _GUESS, _SURE = 0.5, 0.9
 _TRIED_LANGUAGES = 3
 _LEAST_LANGUAGE = 0.03  # a less probable language is not tried
 _TEXT_WEIGHT = 10  # of the tokens' mean log-probability, against the language's own
-_LATIN_WEIGHT = 0.01  # Whisper takes many a flat or synthetic voice for Latin, which hardly anyone speaks
+# Whisper takes many a flat or synthetic voice for Latin, or a German one for Yiddish. Both are seldom spoken.
+_LANGUAGE_WEIGHTS = {"la": 0.01, "yi": 0.05}
 # Whisper invents text where nobody speaks. These are its paper's three signs of that.
 _MAX_NO_SPEECH = 0.6
 _MIN_LOG_PROBABILITY = -1.5  # the paper's -1 is for a whole window, and would drop unclear phrases
@@ -170,7 +171,7 @@ class Transcriber:
         if self.language or not self._languages:
             return self._generate(encoded, self.language)
         chances = first[list(self._languages.values())].cpu()
-        chances[list(self._languages).index("la")] *= _LATIN_WEIGHT
+        chances *= torch.tensor([_LANGUAGE_WEIGHTS.get(code, 1.0) for code in self._languages])
         votes += (chances := chances / chances.sum())
         if chances.max() < _SURE:
             chances = votes / votes.sum()
