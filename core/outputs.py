@@ -135,6 +135,11 @@ def back_up(file: Path) -> Path:
     return backup
 
 
+def was_published(path: Path) -> bool:
+    """Whether eventcap wrote this file, even if a person has edited it since."""
+    return bool(_recorded(path))
+
+
 def may_replace(path: Path, is_ours: LooksOurs = lambda _: False) -> bool:
     """Whether the file is absent, empty, or as it was published. Without a checksum, `is_ours` decides."""
     if not (path.exists() and path.stat().st_size):

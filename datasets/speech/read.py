@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from eventcap.core.console import say
 from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.files import parse_json, read_bytes, read_text
+from eventcap.core.outputs import was_published
 from eventcap.core.types import Event, Prediction
 from eventcap.datasets.annotations.cues import SUBTITLED_VIDEOS, has_cues, read_cues, read_subtitle_track
 from eventcap.datasets.annotations.names import (
@@ -179,14 +180,20 @@ def within(speech: Speech, video_id: str, duration: float, flag: str = "--speech
 
 
 def _files_in(folder: Path, flag: str) -> Iterator[tuple[Path, Path]]:
-    """Each transcript in a folder, with its path from there. Other files may lie beside them."""
+    """Each transcript in a folder, with its path from there. Other files may lie beside them.
+
+    So may the output of `caption`, whose copies of transcripts count only where there are no others.
+    """
     chosen: dict[Path, Path] = {}
+    copies: dict[Path, Path] = {}
     for name, file in visible_files(folder).items():
         suffix = file.suffix.lower()
-        if suffix in _SUFFIXES and not file.name.endswith(_NO_TRANSCRIPT) and not _is_other_table(file):
+        if suffix in _SUFFIXES and was_published(file):
+            copies |= {name: name} if name.stem.endswith(_OURS) else {}
+        elif suffix in _SUFFIXES and not file.name.endswith(_NO_TRANSCRIPT) and not _is_other_table(file):
             rival = chosen.setdefault(stem := name.with_suffix(""), name)
             chosen[stem] = min(rival, name, key=lambda each: _SUFFIXES.index(each.suffix.lower()))
-    if not chosen:
+    if not (chosen := chosen or copies):
         raise EventcapError(f"{flag} {folder} holds no {', '.join(_SUFFIXES)} files.")
     return ((folder / name, name) for name in chosen.values())
 
