@@ -74,15 +74,17 @@ def groups_at(starts: Collection[float], events: Sequence[Prediction], start: fl
     return [Group(*span, tuple(run)) for span, (_, run) in zip(spans, runs, strict=True)]
 
 
-def merged(groups: Sequence[Group], most: int) -> list[Group]:
+def merged(groups: Sequence[Group], most: int, firm: Collection[float] = ()) -> list[Group]:
     """Merge neighbours until at most `most` are left, each long enough for YouTube.
 
-    As in Ward's clustering, those go first that are short, and whose captions are alike.
+    As in Ward's clustering, those go first that are short, and whose captions are alike. The `firm` starts
+    go last.
     """
 
-    def cost(one: Group, other: Group) -> tuple[bool, float]:
+    def cost(one: Group, other: Group) -> tuple[bool, bool, float]:
         size = one.length * other.length / max(one.length + other.length, 1e-9)
-        return min(one.length, other.length) >= SHORTEST_LISTED_CHAPTER, size * (1.1 - one.likeness(other))
+        may_stay = min(one.length, other.length) >= SHORTEST_LISTED_CHAPTER
+        return may_stay, other.start in firm, size * (1.1 - one.likeness(other))
 
     groups, costs = list(groups), [cost(*pair) for pair in pairwise(groups)]
     while costs and (len(groups) > most or not min(costs)[0]):

@@ -15,8 +15,10 @@ _WORDFREQ_CODES = {"no": "nb", "nn": "nb", "hr": "sh", "bs": "sh", "sr": "sh", "
 _STEM = 5  # letters. Cutting words short joins most inflected forms, in any language.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _RUN = regex.compile(rf"([{_UNSPACED}]+)|[\w--[{_UNSPACED}]]+(?:['’-]\w+)*", regex.VERSION1)
+_SCRAP = regex.compile(r"\d+|[a-z]{1,2}|n't")  # a number, "uh", or what some transcribers split off "we're"
 _LONGEST_UNSPACED = 6  # characters of a word in a script without spaces
 _RARE = 3e-6  # a rarer word weighs no more, since it is often a name or misheard
+_LEAST_WEIGHT = 3.0  # since an everyday word, such as "music", can name a topic too
 _LONGEST_PHRASE = 6  # words
 # The common words that a phrase may have inside it, as in "game of chess".
 _LINK = regex.compile(
@@ -38,7 +40,7 @@ class Word(NamedTuple):
 
     @property
     def weight(self) -> float:
-        return max(math.log(_COMMON / max(self.frequency, _RARE)), 0)
+        return 0 if self.is_common else _LEAST_WEIGHT + math.log(_COMMON / max(self.frequency, _RARE))
 
 
 def language_of(text: str) -> str:
@@ -55,7 +57,8 @@ def words_of(text: str, language: str) -> Iterator[Word]:
         while start < run.end():
             end = _end_of_word(text, start, run.end(), frequencies) if run[1] else run.end()
             word = text[start:end].casefold().replace("’", "'")
-            yield Word(start, end, word[:_STEM], frequencies.get(word, 0.0))
+            is_scrap = _SCRAP.fullmatch(text, start, end)
+            yield Word(start, end, word[:_STEM], _COMMON if is_scrap else frequencies.get(word, 0.0))
             start = end
 
 
@@ -72,16 +75,23 @@ def key_phrases(texts: Sequence[str], language: str) -> dict[str, float]:
     return dict(sorted(scores.items(), key=lambda item: -item[1]))
 
 
+def topic_words(language: str) -> list[str]:
+    """The words of a language that are neither common nor rare."""
+    frequencies = _frequencies(language).items()
+    words = (word for word, frequency in frequencies if _RARE < frequency < _COMMON and word.isalpha())
+    return [word for word in words if not (_OFFENSIVE.search(word) or _SCRAP.fullmatch(word))]
+
+
 def _phrases(text: str, language: str) -> Iterator[tuple[str, list[Word]]]:
-    """Each uncommon word, the endings of each run of such words, and each two runs that a link joins."""
+    """Each part of each run of uncommon words, and each two runs that a link joins."""
     runs: list[list[Word]] = []
     for word in words_of(text, language):
         if not word.is_common:
             if not runs or text[runs[-1][-1].end : word.start] not in ("", " "):
                 runs.append([])
             runs[-1].append(word)
-    found = [[word] for run in runs for word in run]
-    found += [run[-length:] for run in runs for length in range(2, min(len(run), _LONGEST_PHRASE) + 1)]
+    lengths = range(1, _LONGEST_PHRASE + 1)
+    found = [run[first : first + n] for run in runs for n in lengths for first in range(len(run) - n + 1)]
     for one, other in pairwise(runs):
         link = text[one[-1].end : other[0].start]
         is_whole = not text.startswith(",", other[-1].end)  # unlike "a stage with a large, ornate statue"

@@ -8,10 +8,11 @@ words (Eisenstein and Barzilay 2008). A pause that is unusually long for the spe
 import math
 import re
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import islice, pairwise
+from heapq import nlargest
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 from eventcap.core.types import Prediction
 from eventcap.datasets.frames import Features
 from eventcap.datasets.speech.phrases import Speech
-from eventcap.datasets.speech.words import key_phrases, language_of, words_of
+from eventcap.datasets.speech.words import key_phrases, language_of, topic_words, words_of
 from eventcap.models.sentence_embedder import SentenceEmbedder
 
 MULTILINGUAL_EMBEDDER = (
@@ -37,10 +38,19 @@ _SHORTEST_TOPIC = 8.0  # seconds
 _LONGEST_TOPIC = 12_000  # characters, or about a quarter of an hour
 _FEWEST_SENTENCES = 4
 _LONGEST_SENTENCE = 100  # characters, after which text without punctuation starts a new sentence
+_FEWEST_PIECES = 32  # into which a short text without punctuation is cut, so that a topic has several
 _PAUSE = 1.0  # seconds of silence that end a sentence too
 _SENTENCE = re.compile(r"\S.*?(?:(?<!\d)[.?!।؟](?=\s)|[。？！]|$)")
 _ENDS = tuple(".?!।؟。？！")
-_CANDIDATES = 60  # key phrases that are embedded to name one topic
+_CANDIDATES = 40  # key phrases that are embedded to name one topic
+# The embedder finds the like of these in other words, and in other languages.
+_ANNOUNCEMENTS = (
+    "Now let's talk about the next topic.",
+    "Our first subject is this.",
+    "In this section we will discuss",
+    "Next we come to",
+)
+_SMALL_TALK = ("Hello everyone", "Okay", "Thank you", "The next topic", "My name is John")
 _MOST_KEPT = 20_000  # vectors
 _FORBIDDEN = 1e6  # a penalty, and not infinite, so that any transcript has some division
 
@@ -65,39 +75,75 @@ def topic_changes(
 def topic_names(topics: Sequence[Sequence[str]], embedder: str = MULTILINGUAL_EMBEDDER) -> list[str]:
     """For the sentences of each topic, a few words of them that name it and no earlier one, or else "".
 
-    The best key phrase is near the topic's meaning and far from the others', short, and said at the start.
+    The best key phrase is near the topic's meaning, and far from small talk and from what all topics share.
     """
     means = {n: _embedded(texts, embedder).mean(axis=0) for n, texts in enumerate(topics) if texts}
+    uses = Counter(word for texts in topics for word in set(" ".join(texts).split()))  # in how many topics
     names = [""] * len(topics)
     for number, mean in means.items():
-        texts, taken = topics[number], {name.casefold() for name in names}
-        phrases = key_phrases(texts, language_of(" ".join(texts))).items()
-        if scores := dict(islice((each for each in phrases if each[0].casefold() not in taken), _CANDIDATES)):
+        taken = {name.casefold() for name in names}
+        merits = {
+            phrase: merit - 0.3 * (max(1, *(uses[word] for word in phrase.split())) - 1) / len(means)
+            for phrase, merit in _merits(topics[number], embedder).items()
+            if phrase.casefold() not in taken
+        }
+        if phrases := nlargest(_CANDIDATES, merits, key=merits.__getitem__):
             own = mean - np.mean(list(means.values()), axis=0) / 2
-            bonuses = [
-                0.15 * math.log(score) + 0.2 * (phrase in texts[0]) - 0.1 * max(len(phrase.split()) - 2, 0)
-                for phrase, score in scores.items()
-            ]
-            nearness = _embedded(list(scores), embedder) @ own / np.linalg.norm(own)
-            names[number] = list(scores)[np.argmax(nearness + bonuses)]
+            own = own / np.linalg.norm(own) - _embedded(_SMALL_TALK, embedder).mean(axis=0) / 2
+            scores = _embedded(phrases, embedder) @ own + [merits[phrase] for phrase in phrases]
+            names[number] = phrases[np.argmax(scores)]
     return names
+
+
+def translated_name(name: str, texts: Sequence[str], language: str, embedder: str) -> str:
+    """The word of a language that is nearest to a topic's name and sentences. Without a list, the name."""
+    words, vectors = _dictionary(language, embedder)
+    meaning = _embedded([name], embedder)[0] / 2 + _embedded(texts or [name], embedder).mean(axis=0)
+    return words[np.argmax(vectors @ meaning)] if words else name
+
+
+@lru_cache(maxsize=1)
+def _dictionary(language: str, embedder: str) -> tuple[list[str], Features]:
+    words = topic_words(language)
+    return words, _embedded(words or [""], embedder)
+
+
+def _merits(texts: Sequence[str], embedder: str) -> dict[str, float]:
+    """A good name is a short key phrase that is said early, and ends a clause or an announcement."""
+    whole, first = " ".join(texts), [text.rstrip("".join(_ENDS)) for text in texts[:3]]
+    announces = (_embedded(texts[:3], embedder) @ _embedded(_ANNOUNCEMENTS, embedder).T).max(axis=1)
+    lowered, merits = whole.casefold(), {}
+    for phrase, score in key_phrases(texts, language_of(whole)).items():
+        words, said = len(phrase.split()), phrase.casefold()
+        merits[phrase] = (
+            0.3 * math.log(score / math.sqrt(words))
+            + 0.8 * math.exp(-lowered.find(said) / (80 + len(whole) / 10))
+            + 0.2 * any(said + end in lowered for end in (",", *_ENDS))
+            + 0.5 * max(announces * [text.endswith(phrase) for text in first])
+            - 0.4 * max(words - 2, 0)
+        )
+    return merits
 
 
 def sentences_of(speech: Speech) -> list[Prediction]:
     """The speech in sentences, whether its phrases are single words, lines of subtitles or paragraphs."""
+    whole = " ".join(phrase.sentence for phrase in speech)
+    longest = _LONGEST_SENTENCE
+    if len(whole) > 2 * longest * len(_SENTENCE.findall(whole)):  # as in automatic subtitles
+        longest = min(max(len(whole) // _FEWEST_PIECES, longest // 3), longest)
     sentences: list[Prediction] = []
     for phrase in speech:
         pace = (phrase.end - phrase.start) / max(len(phrase.sentence), 1)
         for part in _SENTENCE.finditer(phrase.sentence):
             start, end, text = phrase.start + pace * part.start(), phrase.start + pace * part.end(), part[0]
-            if sentences and _goes_on(last := sentences[-1], start):
+            if sentences and _goes_on(last := sentences[-1], start, longest):
                 start, text = sentences.pop().start, f"{last.sentence} {text}"
             sentences.append(Prediction(start, end, text))
     return sorted(sentences, key=lambda sentence: sentence.start)  # phrases may overlap
 
 
-def _goes_on(last: Prediction, time: float) -> bool:
-    is_whole = last.sentence.endswith(_ENDS) or len(last.sentence) >= _LONGEST_SENTENCE
+def _goes_on(last: Prediction, time: float, longest: int) -> bool:
+    is_whole = last.sentence.endswith(_ENDS) or len(last.sentence) >= longest
     return not is_whole and time - last.end < _PAUSE
 
 

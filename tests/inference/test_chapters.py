@@ -1,6 +1,7 @@
 """Chapters from captions, slides and speech, and the transcripts that users bring."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -17,9 +18,10 @@ from video_cases import noise, write_video
 import eventcap
 from eventcap import EventcapError, Prediction
 from eventcap.datasets.speech.words import key_phrases
-from eventcap.inference.chapters import chapters_of, most_chapters, shortened
+from eventcap.inference.chapters import chapters_of, groups_at, merged, most_chapters, shortened
 from eventcap.inference.subtitles import to_srt
 from eventcap.inference.titles import Titler
+from eventcap.models.describer import topics
 from eventcap.models.describer.backend import Answer
 from eventcap.models.describer.model import Describer
 from eventcap.models.describer.topics import sentences_of, topic_changes, topic_names
@@ -80,7 +82,7 @@ def test_a_correction_retitles_only_its_own_chapter(caption, tmp_path):
     ("answer", "expected"),
     [
         (lambda text: f'"{re.findall("lava|checkmate|dough", text)[0]}."', ["Lava", "Checkmate", "Dough"]),
-        (lambda text: "**The same**", ["The same", *TITLES[1:]]),
+        (lambda text: "**Title:** The same", ["The same", *TITLES[1:]]),
         (lambda text: "", TITLES),
     ],
 )
@@ -108,6 +110,12 @@ def test_wrong_transcripts_are_refused_and_an_input_is_never_replaced(caption, t
             caption(**options)
 
 
+def test_a_folder_of_transcripts_may_hold_the_captions_or_be_them(caption, asked, tmp_path):  # noqa: F811
+    for folder in tmp_path, tmp_path, tmp_path / "out":
+        caption(transcripts=folder)
+        assert titles(tmp_path / "out") == TITLES and len(asked) == 3
+
+
 def test_a_replaced_video_loses_the_transcript_of_the_earlier_one(caption, tmp_path):
     caption()
     film(tmp_path / "talk.mp4", GREEN, BLUE)
@@ -123,29 +131,59 @@ def test_a_stored_describer_takes_a_detail(describer, asked, tmp_path):  # noqa:
     assert [len(caption(detail=detail)["a"]) for detail in (None, 1)] == [1, 3]
 
 
-def slide(text):
-    ImageDraw.Draw(picture := Image.new("RGB", (320, 180), "white")).text((9, 9), text, "black", font_size=30)
+def slide(text, speaker=None):
+    picture = Image.new("RGB", (320, 180), "white")
+    ImageDraw.Draw(picture).text((9, 9), text, "black", font_size=30)
+    if speaker is not None:
+        picture.paste((40 * speaker, 0, 0), (260, 140, 320, 180))
+    picture.info["title"] = text
     return picture
 
 
-@pytest.mark.parametrize(
-    ("pictures", "options", "expected"),
-    [
-        ([slide("One"), slide("Two"), slide("Three")], {}, ["Read 0", "Read 1", "Bake bread"]),
-        ([slide("Welcome")] * 3, {}, TITLES),
-        (list(map(Image.fromarray, noise(3))), {}, TITLES),
-        ([slide("Welcome")] * 3, {"language": "en-GB"}, TITLES),
-        ([slide("Welcome")] * 3, {"language": "de"}, ["German 0", "German 1", "German 2"]),
-    ],
-)
-def test_a_local_describer_only_reads_slides_and_translates(pictures, options, expected):
-    def ask(prompts, question):
-        words = ["German" if "in German" in prompt.text else "Read" for prompt in prompts]
-        return [Answer(f"{word} {n}.", 0.3 if n == 2 else 0.9) for n, word in enumerate(words)]
+def titles_over(pictures, speech=SPEECH, **options):
+    """Each of three events shows two of the pictures. The describer doubts the title "Three"."""
 
-    video = VideoInput(np.zeros((3, 1)), 60, pictures=lambda rows: [pictures[n] for n in rows], speech=SPEECH)
+    def ask(prompts, question):
+        read = [prompt.pictures[0].info.get("title", "Invented") for prompt in prompts]
+        return [Answer(f"{title}.", 0.6 if title == "Three" else 0.9) for title in read]
+
+    video = VideoInput(np.zeros((6, 1)), 60, pictures=lambda rows: [pictures[n] for n in rows], speech=speech)
     chapters = Titler(video, events_of("aaa"), DEFAULT_EMBEDDER, ask=ask, **options).chapters()
-    assert [each.sentence.capitalize() for each in chapters] == expected
+    return [each.sentence.capitalize() for each in chapters]
+
+
+DECK = ["One", "One", "Two", "Two", "Three", "Three"]
+
+
+def test_a_local_describer_reads_slides_unless_it_doubts_them():
+    assert titles_over(list(map(slide, DECK))) == ["One", "Two", TITLES[2]]
+    assert titles_over(list(map(slide, DECK)), speech=()) == ["One", "Two", "Three"]
+    assert titles_over([slide(text, speaker=n) for n, text in enumerate(DECK)]) == ["One", "Two", TITLES[2]]
+
+
+def test_only_a_picture_that_stays_is_a_slide_when_it_is_not_plain():
+    photos = list(map(Image.fromarray, noise(6)))
+    assert titles_over(photos) == TITLES
+    assert titles_over([photos[n // 2] for n in range(6)], speech=()) == ["Invented"] * 3
+
+
+@pytest.mark.parametrize("speakers", [[None] * 6, range(6)])
+def test_a_title_card_names_no_chapter(speakers):
+    assert titles_over([slide("Welcome", speaker=each) for each in speakers]) == TITLES
+
+
+def test_names_are_translated_only_from_another_language(monkeypatch):
+    monkeypatch.setattr(topics, "topic_words", lambda _: ["tiger", "lava", "chess", "bread"])
+    topics._dictionary.cache_clear()
+    assert titles_over([slide("Welcome")] * 6, language="en-GB") == TITLES
+    assert titles_over([slide("Welcome")] * 6, language="de") == ["Lava", "Chess", "Bread"]
+    topics._dictionary.cache_clear()
+
+
+def test_a_change_of_topic_outlasts_changes_of_slide():
+    groups = groups_at([10, 20, 60], [*events_of("ab", 10), Prediction(20, 60, "c"), Prediction(60, 99, "d")])
+    assert [each.start for each in merged(groups, 2)] == [0, 60]
+    assert [each.start for each in merged(groups, 2, firm=[10])] == [0, 10]
 
 
 def test_topics_do_not_depend_on_how_a_transcript_is_divided():
@@ -157,6 +195,8 @@ def test_topics_do_not_depend_on_how_a_transcript_is_divided():
     ]
     assert [each.sentence for each in sentences_of(words)] == [each.sentence for each in sentences_of(SPEECH)]
     assert topic_changes(words, 60, 1, DEFAULT_EMBEDDER) == topic_changes(SPEECH, 60, 1, DEFAULT_EMBEDDER)
+    bare = [replace(word, sentence=word.sentence.strip(".,").lower()) for word in words]
+    assert topic_changes(bare, 60, 1, DEFAULT_EMBEDDER) == pytest.approx([20, 40], abs=7)  # a piece
     assert topic_changes(events_of(["Go on."] * 30, 2), 60, 1, DEFAULT_EMBEDDER) == []
     assert topic_changes(SPEECH[:1], 60, 1, "no model is needed") == []
 
@@ -175,6 +215,7 @@ def test_a_long_caption_gives_a_phrase_of_it():
     assert shortened("A man in a white shirt is walking on a dirt path.") == "walking on a dirt path"
     assert shortened("A red wall.") == "A red wall."
     assert "火山" in next(iter(key_phrases(["今天我们来讲火山。火山是怎么形成的？"], "zh")))
+    assert list(key_phrases(["we 're not, do n't uh sushi"], "en")) == ["sushi"]
     assert list(key_phrases(["the fucking sushi"], "en")) == ["sushi"]
 
 
