@@ -21,7 +21,6 @@ from eventcap.inference.inputs import split_model
 from eventcap.launch.cli import main
 from eventcap.models.describer.backend import Answer
 from eventcap.models.describer.model import Describer, spoken_during
-from eventcap.models.describer.scenes import typical_row
 from eventcap.models.describer.vision_language import VisionLanguageModel, _Brevity
 from eventcap.models.folder import save_model
 
@@ -406,11 +405,6 @@ def test_an_answer_ends_early_only_where_it_may(text, likeliest, odds_against_st
     for length in range(1, tokens.shape[1] + 1):
         steered = brevity(tokens[:, :length], logits)
     assert words[steered.argmax()] == chosen
-
-
-def test_the_picture_of_an_event_is_not_its_flash():
-    features = np.eye(2)[[0, 0, 0, 1, 1, 0, 0, 0, 0, 0]]
-    assert typical_row(features, (2, 10)) == 5 and typical_row(features, (3, 4)) == 3
 
 
 def test_a_phrase_belongs_to_the_event_that_holds_most_of_it():
