@@ -20,6 +20,7 @@ from eventcap.models.describer.vision_language import VisionLanguageModel
 class CachingModel(VisionLanguageModel):
     """Hands the model cached tokens in place of pixels, unless its architecture cannot take them."""
 
+    shares_context = False  # its batches mix videos
     _folder: Path | None = None
 
     def cache_in(self, folder: Path, weights: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -15,19 +15,21 @@ from eventcap.core.precision import choose_dtype
 from eventcap.core.store.contents import CONFIG_FILE
 from eventcap.core.types import Extraction, FeatureSpace, Prediction
 from eventcap.datasets.features.spaces import space_name
-from eventcap.datasets.frames import Seconds
+from eventcap.datasets.frames import Features, Seconds
 from eventcap.datasets.speech.phrases import overlapping
 from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.describer.backend import Answer, DescriberBackend, Prompt
+from eventcap.models.describer.merging import merge_repeats
 from eventcap.models.describer.packing import pack
 from eventcap.models.describer.question import Question
 from eventcap.models.describer.scenes import DEFAULT_ENCODER, FRAME_RATE, Scene, SceneEncoder, Scenes
 from eventcap.models.describer.server import ChatServer
 from eventcap.models.describer.thumbnails import THUMBNAILS, WIDTH, ThumbnailBackbone
-from eventcap.models.describer.topics import MULTILINGUAL_EMBEDDER, topic_changes
+from eventcap.models.describer.topics import MULTILINGUAL_EMBEDDER, embedded, topic_changes
 from eventcap.models.files import ModelConfig
 from eventcap.models.hub import Pretrained, find_pretrained
 from eventcap.models.protocol import Ability, TrainedModel, VideoInput
+from eventcap.models.sentence_embedder import DEFAULT_EMBEDDER
 
 if TYPE_CHECKING:
     from eventcap.models.describer.vision_language import VisionLanguageModel
@@ -53,7 +55,7 @@ class Describer(TrainedModel):
     question: Question = field(default_factory=Question)
     server: ChatServer | None = None  # without one, the model runs in this process
     backbone: str = DEFAULT_ENCODER  # which finds the scenes
-    embedder: str = MULTILINGUAL_EMBEDDER  # which finds the topics of speech
+    embedder: str = MULTILINGUAL_EMBEDDER  # which compares captions, and finds the topics of speech
     _loaded: "dict[DecodingSettings, VisionLanguageModel]" = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -139,7 +141,14 @@ class Describer(TrainedModel):
         )
         answers = dict(zip(order, backend.generate(prompts), strict=True))
         events = [Prediction(*scene.seconds, *answers[number]) for number, scene in enumerate(scenes)]
-        return events if video.given_spans is not None else merge_repeats(events, scenes)
+        if video.given_spans is not None:
+            return events
+        # Answers to the user's own prompt may differ in one word that matters, so those must be identical.
+        return merge_repeats(events, scenes, None if self.question.prompt else self._embed_captions)
+
+    def _embed_captions(self, captions: Sequence[str]) -> Features:
+        is_english = self.embedder == MULTILINGUAL_EMBEDDER and not self.question.language
+        return embedded(captions, DEFAULT_EMBEDDER if is_english else self.embedder)  # a fifth of the size
 
     def describe(self) -> dict[str, Any]:
         return {"describer": self.source, "detail": self.detail}
@@ -174,16 +183,3 @@ def spoken_during(span: Seconds, speech: Sequence[Prediction]) -> str:
         for phrase in overlapping(speech, start, end)
         if min(end, phrase.end) - max(start, phrase.start) >= min(phrase.end - phrase.start, end - start) / 2
     )
-
-
-def merge_repeats(events: Sequence[Prediction], scenes: Sequence[Scene]) -> list[Prediction]:
-    """Join each run of neighbours that have the same sentence into one event."""
-    merged: list[Prediction] = []
-    for event, scene in zip(events, scenes, strict=True):
-        if merged and not scene.stands_apart and merged[-1].sentence.casefold() == event.sentence.casefold():
-            merged[-1] = replace(
-                merged[-1], end=event.end, confidence=max(merged[-1].confidence, event.confidence)
-            )
-        else:
-            merged.append(event)
-    return merged

@@ -66,7 +66,7 @@ def topic_changes(
     sentences = sentences_of([phrase for phrase in speech if phrase.start < duration])
     if len(sentences) < _FEWEST_SENTENCES or duration < 2 * _SHORTEST_TOPIC:
         return []
-    vectors = _embedded([each.sentence for each in sentences], embedder)
+    vectors = embedded([each.sentence for each in sentences], embedder)
     middles = [(min(one.end, other.start) + other.start) / 2 for one, other in pairwise(sentences)]
     times = np.array([0, *middles, duration])
     return [round(float(times[first]), 3) for first in _divide(sentences, vectors, times, detail)]
@@ -77,7 +77,7 @@ def topic_names(topics: Sequence[Sequence[str]], embedder: str = MULTILINGUAL_EM
 
     The best key phrase is near the topic's meaning, and far from small talk and from what all topics share.
     """
-    means = {n: _embedded(texts, embedder).mean(axis=0) for n, texts in enumerate(topics) if texts}
+    means = {n: embedded(texts, embedder).mean(axis=0) for n, texts in enumerate(topics) if texts}
     uses = Counter(word for texts in topics for word in set(" ".join(texts).split()))  # in how many topics
     names = [""] * len(topics)
     for number, mean in means.items():
@@ -89,8 +89,8 @@ def topic_names(topics: Sequence[Sequence[str]], embedder: str = MULTILINGUAL_EM
         }
         if phrases := nlargest(_CANDIDATES, merits, key=merits.__getitem__):
             own = mean - np.mean(list(means.values()), axis=0) / 2
-            own = own / np.linalg.norm(own) - _embedded(_SMALL_TALK, embedder).mean(axis=0) / 2
-            scores = _embedded(phrases, embedder) @ own + [merits[phrase] for phrase in phrases]
+            own = own / np.linalg.norm(own) - embedded(_SMALL_TALK, embedder).mean(axis=0) / 2
+            scores = embedded(phrases, embedder) @ own + [merits[phrase] for phrase in phrases]
             names[number] = phrases[np.argmax(scores)]
     return names
 
@@ -98,20 +98,20 @@ def topic_names(topics: Sequence[Sequence[str]], embedder: str = MULTILINGUAL_EM
 def translated_name(name: str, texts: Sequence[str], language: str, embedder: str) -> str:
     """The word of a language that is nearest to a topic's name and sentences. Without a list, the name."""
     words, vectors = _dictionary(language, embedder)
-    meaning = _embedded([name], embedder)[0] / 2 + _embedded(texts or [name], embedder).mean(axis=0)
+    meaning = embedded([name], embedder)[0] / 2 + embedded(texts or [name], embedder).mean(axis=0)
     return words[np.argmax(vectors @ meaning)] if words else name
 
 
 @lru_cache(maxsize=1)
 def _dictionary(language: str, embedder: str) -> tuple[list[str], Features]:
     words = topic_words(language)
-    return words, _embedded(words or [""], embedder)
+    return words, embedded(words or [""], embedder)
 
 
 def _merits(texts: Sequence[str], embedder: str) -> dict[str, float]:
     """A good name is a short key phrase that is said early, and ends a clause or an announcement."""
     whole, first = " ".join(texts), [text.rstrip("".join(_ENDS)) for text in texts[:3]]
-    announces = (_embedded(texts[:3], embedder) @ _embedded(_ANNOUNCEMENTS, embedder).T).max(axis=1)
+    announces = (embedded(texts[:3], embedder) @ embedded(_ANNOUNCEMENTS, embedder).T).max(axis=1)
     lowered, merits = whole.casefold(), {}
     for phrase, score in key_phrases(texts, language_of(whole)).items():
         words, said = len(phrase.split()), phrase.casefold()
@@ -147,7 +147,7 @@ def _goes_on(last: Prediction, time: float, longest: int) -> bool:
     return not is_whole and time - last.end < _PAUSE
 
 
-def _embedded(texts: Sequence[str], source: str) -> Features:
+def embedded(texts: Sequence[str], source: str) -> Features:
     """Recent vectors are kept, since a video's events, chapters and titles all need the same."""
     with _embedding:
         embedder, known = _embedder(source)
@@ -158,7 +158,7 @@ def _embedded(texts: Sequence[str], source: str) -> Features:
         return np.array([known[text] for text in texts])
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _embedder(source: str) -> tuple[SentenceEmbedder, dict[str, Features]]:
     return SentenceEmbedder(source), {}
 

@@ -1,9 +1,9 @@
 """An image-text-to-text model of transformers, which runs in this process."""
 
 import copy
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -14,22 +14,17 @@ import transformers
 from eventcap.core.errors import EventcapError
 from eventcap.models.describer.backend import Answer, Prompt, Undescribed
 from eventcap.models.describer.question import Question
+from eventcap.models.describer.steering import Agreement, Brevity, rare_words
 from eventcap.models.hub import LOCAL_AND_SAFE, explained, load_weights
 
 _BATCH_SIZE = 8  # events that are described together
 _ANSWER_START = "A"  # for the default question. Without it, small models begin with "The image shows".
-
-# Answers are kept short by a bonus on the logits of the tokens that end them. It starts after some tokens and
-# grows with each further one. It has a ceiling, so an answer ends only where the model finds that likely.
-_FREE_TOKENS = 3
-_FREE_TOKENS_IF_ASKED = 60  # the user's question may need more, and so may another language
-_BONUS_PER_TOKEN = 2.0
-_MOST_BONUS = 6.0
 _MOST_TOKENS = 200
 
 
 class VisionLanguageModel:
     pictures_per_event = 1
+    shares_context = True  # among the prompts of one call, which are of one video
     longest_side = 512  # some models would spend thousands of tokens on a larger picture
 
     def __init__(
@@ -65,15 +60,24 @@ class VisionLanguageModel:
         return dict(self._processed(prompts).to(self.model.device, self.model.dtype))
 
     def generate(self, prompts: Iterable[Prompt]) -> list[Answer]:
-        answers, remaining = [], iter(prompts)
+        answers, remaining, agreement = [], iter(prompts), None
         while batch := list(islice(remaining, _BATCH_SIZE)):
-            answers += self._answers(batch)
+            if self.shares_context and self._start:
+                agreement = Agreement(self._rare_words, len(batch), earlier=agreement)
+            answers += self._answers(batch, agreement)
         return answers
 
-    def _answers(self, prompts: Sequence[Prompt]) -> list[Answer]:
+    @cached_property
+    def _rare_words(self) -> torch.Tensor:
+        size = self.model.config.get_text_config().vocab_size
+        return rare_words(self.processor.tokenizer, size).to(self.model.device)
+
+    def _answers(self, prompts: Sequence[Prompt], agreement: Agreement | None) -> list[Answer]:
         """An answer's confidence is the geometric mean of its tokens' probabilities."""
+        brevity = Brevity(self.processor.tokenizer, self.ends, self.question.is_default)
         with _explained(self._name), torch.inference_mode():
-            tokens, log_probabilities = self._decode(self.inputs(prompts))
+            steering = [agreement, brevity] if agreement else [brevity]
+            tokens, log_probabilities = self._decode(self.inputs(prompts), steering)
         tokenizer = self.processor.tokenizer
         start = tokenizer.encode(self._start, add_special_tokens=False)
         answers = []
@@ -114,7 +118,7 @@ class VisionLanguageModel:
         messages.append({"role": "assistant", "content": [{"type": "text", "text": self._start}]})
         return str(self.processor.apply_chat_template(messages, continue_final_message=True))
 
-    def _decode(self, inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def _decode(self, inputs: Any, steering: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
         """The new tokens and their log-probabilities, each of the shape (prompts, tokens)."""
         stops = {"eos_token_id": self.ends, "pad_token_id": self.processor.tokenizer.pad_token_id}
         output = self.model.generate(
@@ -125,42 +129,13 @@ class VisionLanguageModel:
             **stops if self.processor.chat_template else {},  # BLIP sets these itself
             begin_suppress_tokens=self.ends,  # no answer may be empty
             suppress_tokens=sorted({*self.processor.tokenizer.all_special_ids} - {*self.ends}),
-            logits_processor=[_Brevity(self.processor.tokenizer, self.ends, self.question.is_default)],
+            logits_processor=steering,
             output_logits=True,
             return_dict_in_generate=True,
         )
         beams = getattr(output, "beam_indices", None)
         scores = self.model.compute_transition_scores(output.sequences, output.logits, beams, True)
         return output.sequences[:, -scores.shape[1] :], scores.float()
-
-
-class _Brevity:
-    """The logits processor that adds the bonus. One serves one call of `generate`, whose steps it counts."""
-
-    def __init__(self, tokenizer: Any, ends: list[int], is_one_sentence: bool) -> None:
-        self._tokenizer, self._ends = tokenizer, ends
-        self._full_stop = tokenizer.get_vocab().get(".") if is_one_sentence else None
-        self._free_tokens, self._steps = _FREE_TOKENS if is_one_sentence else _FREE_TOKENS_IF_ASKED, 0
-
-    def __call__(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        written = tokens[:, tokens.shape[1] - self._steps :].tolist()
-        self._steps += 1
-        size = min(max(self._steps - self._free_tokens, 0) * _BONUS_PER_TOKEN, _MOST_BONUS)
-        logits = logits.clone()
-        for answer, row in zip(written, logits, strict=True):
-            if not answer or self._tokenizer.decode(answer).count('"') % 2:  # a quotation is left to finish
-                continue
-            # A full stop does not end the answer by itself, since it may be that of "U.S." or "2.5".
-            if answer[-1] == self._full_stop:
-                row[self._ends] += _MOST_BONUS
-            elif not self._is_one_word(answer[-1], int(row.argmax())):
-                row[self._ends if self._full_stop is None else [*self._ends, self._full_stop]] += size
-        return logits
-
-    def _is_one_word(self, token: int, following: int) -> bool:
-        """Whether the word goes on, as after the "ground" of "groundwater"."""
-        first, both = (self._tokenizer.decode(each) for each in ([token], [token, following]))
-        return bool(re.match(r"\w[\w'-]", both[len(first) - 1 :]))
 
 
 def _explained(name: str) -> AbstractContextManager[None]:

@@ -7,8 +7,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-import tokenizers
-import torch
 from chat_server import colour_of
 from describer_cases import save_describer
 from identity_cases import change_middle, padded
@@ -21,7 +19,7 @@ from eventcap.inference.inputs import split_model
 from eventcap.launch.cli import main
 from eventcap.models.describer.backend import Answer
 from eventcap.models.describer.model import Describer, spoken_during
-from eventcap.models.describer.vision_language import VisionLanguageModel, _Brevity
+from eventcap.models.describer.vision_language import VisionLanguageModel
 from eventcap.models.folder import save_model
 
 RED, PINK, GREEN, BLUE = (230, 0, 0), (230, 120, 120), (0, 230, 0), (0, 0, 230)
@@ -50,7 +48,7 @@ def asked(monkeypatch):
     """Makes the describer name each picture's strongest colour. Lists the question about each."""
     calls = []
 
-    def answers(self, prompts):
+    def answers(self, prompts, agreement):
         calls.extend(prompt.text for prompt in prompts)
         return [Answer(f"A {colour_of(prompt.pictures[0])} wall.", 0.5) for prompt in prompts]
 
@@ -110,10 +108,10 @@ def test_a_run_resumes_and_only_what_changed_is_captioned_again(
         eventcap.caption(videos, out=tmp_path / "out", **{"describer": describer} | options)
         return len(asked)
 
-    def interrupt(self, prompts, answers=VisionLanguageModel._answers):
+    def interrupt(self, prompts, agreement, answers=VisionLanguageModel._answers):
         if len(asked) == 2:
             raise KeyboardInterrupt
-        return answers(self, prompts)
+        return answers(self, prompts, agreement)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(VisionLanguageModel, "_answers", interrupt)
@@ -374,37 +372,6 @@ def test_an_answer_that_never_ends_is_no_caption(describer, videos, tmp_path, mo
     with pytest.raises(EventcapError, match="did not finish its answer"):
         eventcap.caption(videos, out=tmp_path / "out", describer=describer)
     assert not (tmp_path / "out/captions.json").exists()
-
-
-@pytest.mark.parametrize(
-    ("text", "likeliest", "odds_against_stop", "odds_against_end", "chosen"),
-    [
-        ("A dog runs on the ground", "▁with", 3, 20, "."),
-        ("A dog", "▁with", 3, 20, "▁with"),
-        ("A dog runs on the ground", "water", 3, 20, "water"),
-        ("A dog runs on the ground with the", "▁ground", 9, 20, "▁ground"),
-        ('A dog " runs on the ground', "▁with", 3, 20, "▁with"),
-        ("A dog .", "▁A", 20, 3, "<end>"),
-        ("A dog runs on the U .", "S", 20, 9, "S"),
-    ],
-)
-def test_an_answer_ends_early_only_where_it_may(text, likeliest, odds_against_stop, odds_against_end, chosen):
-    words = [
-        ".",
-        "<end>",
-        "water",
-        "S",
-        *(f"▁{word}" for word in ["A", "dog", "runs", "on", "the", "ground", "with", "U", '"']),
-    ]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}))
-    tokenizer.decoder = tokenizers.decoders.Metaspace()
-    logits = torch.full((1, len(words)), -30.0)
-    logits[0, [0, 1, words.index(likeliest)]] = -torch.tensor([odds_against_stop, odds_against_end, 0.0])
-    brevity = _Brevity(tokenizer, ends=[1], is_one_sentence=True)
-    tokens = torch.tensor([[words.index(word if word == "." else f"▁{word}") for word in text.split()]])
-    for length in range(1, tokens.shape[1] + 1):
-        steered = brevity(tokens[:, :length], logits)
-    assert words[steered.argmax()] == chosen
 
 
 def test_a_phrase_belongs_to_the_event_that_holds_most_of_it():

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from eventcap import EventcapError
-from eventcap.models.describer.scenes import SceneEncoder, Scenes, typical_row
+from eventcap import EventcapError, Prediction
+from eventcap.models.describer.merging import merge_repeats
+from eventcap.models.describer.scenes import Scene, SceneEncoder, Scenes, typical_row
 from eventcap.models.describer.thumbnails import ThumbnailBackbone
 from eventcap.models.protocol import VideoInput
 
@@ -114,3 +115,28 @@ def test_the_encoder_is_a_dinov2(tmp_path):
     (tmp_path / "dinov2/model.safetensors").write_bytes(b"")
     with pytest.raises(EventcapError, match="cannot embed pictures"):
         SceneEncoder(str(tmp_path / "dinov2"), "cpu").embed(pictures)
+
+
+@pytest.mark.parametrize(
+    ("sentences", "scene", "expected"),
+    [
+        (
+            ["pull", "tug", "heave"],
+            {},
+            [(0, 4, "tug"), (4, 9, "heave")],
+        ),  # the last is too far from the first
+        (["pull", "tug"], {"likeness": 0.2}, [(0, 1, "pull"), (1, 4, "tug")]),
+        (["pull", "Pull"], {"likeness": 0.2}, [(0, 4, "Pull")]),
+        (["pull", "pull"], {"stands_apart": True}, [(0, 1, "pull"), (1, 4, "pull")]),
+        (["pull 1", "pull 2"], {}, [(0, 1, "pull 1"), (1, 4, "pull 2")]),
+    ],
+)
+def test_neighbours_merge_if_they_look_alike_and_mean_the_same(sentences, scene, expected):
+    def embed(texts):
+        angles = [{"pull": 0, "tug": 0.6, "heave": 1.2}[text.split()[0]] for text in texts]
+        return np.stack([np.cos(angles), np.sin(angles)], axis=1)
+
+    events = [Prediction(n**2, (n + 1) ** 2, sentence) for n, sentence in enumerate(sentences)]
+    scenes = [Scene((each.start, each.end), [], [], **{"likeness": 0.9} | scene) for each in events]
+    merged = merge_repeats(events, scenes, embed)
+    assert [(each.start, each.end, each.sentence) for each in merged] == expected
