@@ -4,8 +4,8 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import combinations
-from statistics import median_high
+from itertools import chain, combinations, pairwise, permutations
+from statistics import fmean, median_high
 from typing import Any, ClassVar, get_args
 
 import numpy as np
@@ -23,7 +23,8 @@ Window = tuple[float, float]  # a start and an end, as shares of the duration
 
 _CANDIDATES = np.array(list(combinations(np.arange(21) / 20, 2)))  # every window on a 5% grid
 _PIECE_WIDTHS = (1.0, 0.8, 0.6, 1.2, 1.4)
-_MOST_COMPARED = 1000  # videos on which fixed windows and equal pieces are compared
+_GROUPS, _FEWEST_TO_GROUP = 8, 200  # of videos by duration, each with windows of its own
+_MOST_COMPARED = 2000  # videos on which the kinds of events are compared
 _MOST_EVENTS, _MOST_CAPTIONS = 10_000, 256  # that the caption is chosen on, and among
 
 
@@ -51,6 +52,14 @@ class Pieces:
 
 
 @dataclass(frozen=True)
+class Group:
+    """The windows for videos of up to `longest` seconds."""
+
+    longest: float
+    windows: tuple[Window, ...]
+
+
+@dataclass(frozen=True)
 class BlindBaseline:
     """The rival that every task has. `rivals.Rival` describes its methods."""
 
@@ -61,19 +70,21 @@ class BlindBaseline:
     windows: tuple[Window, ...]  # none for given events or pieces; for localisation, one for each threshold
     caption: str  # empty if it was fitted on times alone
     pieces: Pieces | None = None
+    groups: tuple[Group, ...] = ()  # from short to long; a video that is too long for them gets the pieces
 
     @classmethod
     def fit(cls, examples: Sequence[AnnotatedVideo], task: ScoredTask, fitted: object) -> "BlindBaseline":
         videos = [example.video for example in examples]
         if task == "localisation":  # each threshold gets its own window, since none suits them all
             return cls(tuple(_best_single_window(videos, at) for at in LOCALISATION_THRESHOLDS.values()), "")
-        return cls((), _fit_caption(videos)) if task == "given_events" else fit_baseline(videos)
+        return cls((), _fit_caption(videos, idf_power=1)) if task == "given_events" else fit_baseline(videos)
 
     def answer(self, examples: Sequence[AnnotatedVideo]) -> list[list[Prediction]]:
         return [self.predict(example.video) for example in examples]
 
     def predict(self, video: Video) -> list[Prediction]:
         windows = self.pieces.windows(video.duration) if self.pieces else self.windows
+        windows = next((group.windows for group in self.groups if video.duration <= group.longest), windows)
         if not windows:
             return [Prediction(event.start, event.end, self.caption) for event in video.events]
         length = video.duration
@@ -82,6 +93,9 @@ class BlindBaseline:
     def summary(self, task: ScoredTask) -> dict[str, Any]:
         windows = ", ".join(map(_percent, self.windows))
         events = str(self.pieces or f"windows {windows}")
+        if self.groups:
+            longest = self.groups[-1].longest
+            events = f"windows for each of {len(self.groups)} durations, and beyond {longest:.0f} s {events}"
         description = {
             "dense_captioning": f'{events}, each captioned "{self.caption}"',
             "given_events": f'the annotated spans, each captioned "{self.caption}"',
@@ -93,16 +107,27 @@ class BlindBaseline:
 
 
 def fit_baseline(videos: Sequence[Video]) -> BlindBaseline:
-    return replace(fit_spans(videos), caption=_fit_caption(videos))
+    idf_power = 1 if all(video.clip for video in videos) else 0
+    return replace(fit_spans(videos), caption=_fit_caption(videos, idf_power))
 
 
 def fit_spans(videos: Sequence[Video]) -> BlindBaseline:
-    """Fixed windows or evenly spaced pieces, whichever have the best F1, and no caption."""
+    """Fixed windows, even pieces or windows by duration, whichever have the best F1, and no caption."""
     if all(video.clip for video in videos):
         return BlindBaseline(((0.0, 1.0),), "")
     sample = _shuffled(videos)[:_MOST_COMPARED]
-    pieces = (BlindBaseline((), "", each) for each in _fit_pieces(videos))
-    return max(BlindBaseline(_best_windows(videos), ""), *pieces, key=lambda each: _f1(each, sample))
+
+    def f1(baseline: BlindBaseline) -> float:
+        return _f1(baseline, sample)
+
+    pieces = max((BlindBaseline((), "", each) for each in _fit_pieces(videos)), key=f1)
+    best = max(BlindBaseline(_best_windows(videos), ""), pieces, key=f1)
+    if len(sample) >= _FEWEST_TO_GROUP:
+        # So many windows would flatter themselves on the videos that they were fitted on.
+        halves = permutations([sample[::2], sample[1::2]])
+        if fmean(_f1(replace(pieces, groups=_fit_groups(one)), other) for one, other in halves) > f1(best):
+            return replace(pieces, groups=_fit_groups(videos))
+    return best
 
 
 def _shuffled(videos: Sequence[Video]) -> list[Video]:
@@ -110,11 +135,11 @@ def _shuffled(videos: Sequence[Video]) -> list[Video]:
     return sorted(videos, key=lambda video: zlib.crc32(repr(video).encode()))
 
 
-def _fit_caption(videos: Sequence[Video]) -> str:
+def _fit_caption(videos: Sequence[Video], idf_power: float) -> str:
     events = [(video.id, event) for video in _shuffled(videos) for event in filter(has_caption, video.events)]
     if not events:
         return ""
-    candidates = score_candidates(events[:_MOST_EVENTS], _MOST_CAPTIONS)
+    candidates = score_candidates(events[:_MOST_EVENTS], _MOST_CAPTIONS, idf_power=idf_power)
     return candidates.captions[candidates.expected.argmax()]
 
 
@@ -126,6 +151,18 @@ def _fit_pieces(videos: Sequence[Video]) -> list[Pieces]:
     first, last = np.median(ends, axis=0).clip(0, 1).tolist()
     scale = math.exp(events.mean() - power * seconds.mean())
     return [Pieces(scale, power, (first, last), width) for width in _PIECE_WIDTHS]
+
+
+def _fit_groups(videos: Sequence[Video]) -> tuple[Group, ...]:
+    """Equal shares of the videos by duration. Each is fitted with its neighbours, to overfit less."""
+    ordered = sorted(_shuffled(videos), key=lambda video: video.duration)
+    shares = [
+        ordered[first:last] for first, last in pairwise(np.linspace(0, len(videos), _GROUPS + 1, dtype=int))
+    ]
+    return tuple(
+        Group(share[-1].duration, _best_windows(list(chain(*shares[max(0, number - 1) : number + 2]))))
+        for number, share in enumerate(shares)
+    )
 
 
 def _f1(baseline: BlindBaseline, videos: Sequence[Video]) -> float:

@@ -50,14 +50,18 @@ def queries(video: Video, features: Features, events: Iterable[Event | Predictio
 class Retrieval:
     shrinkage: float
     centre: Vectors  # the mean of the training events' features
+    spread: Vectors  # and their standard deviation
     points: Vectors  # a row for each training event
     captions: list[str]
     expected: Vectors  # each caption's mean score
     coefficients: Vectors  # (events, captions)
 
     @classmethod
-    def fit(cls, videos: Iterable[tuple[Video, Features]]) -> Self:
-        """Fit on the first videos, and read no more once they have enough events."""
+    def fit(cls, videos: Iterable[tuple[Video, Features]], dense: bool = False) -> Self:
+        """Fit on the first videos, and read no more once they have enough events.
+
+        With `dense`, it aims at dense captioning's scores, and otherwise at a corpus's CIDEr.
+        """
         events, known = list[tuple[str, Event]](), list[Query]()
         for video, features in videos:
             captioned = list(filter(has_caption, video.events))[: _MOST_EVENTS - len(events)]
@@ -67,18 +71,21 @@ class Retrieval:
                 break
         if not events:
             raise EventcapError("The videos to fit on have no captions. Give --train shards that have some.")
-        centre = np.mean([each.looks[0] for each in known], axis=0)
-        points = _points(known, centre)
-        del known
-        candidates, kernel = score_candidates(events, _MOST_CAPTIONS), _kernel(points, points)
+        looks = np.stack([each.looks[0] for each in known])
+        centre, spread = looks.mean(axis=0), looks.std(axis=0)
+        spread += spread.mean() / 10 + 1e-12  # a feature that hardly varies must not be blown up
+        points = _points(known, centre, spread)
+        del known, looks
+        candidates = score_candidates(events, _MOST_CAPTIONS, idf_power=0.5 if dense else 1, meteor=dense)
+        kernel = _kernel(points, points)
         held_out = np.array([zlib.crc32(repr(video_id).encode()) % 4 == 0 for video_id, _ in events])
         shrinkage = _best_shrinkage(kernel, candidates, held_out)
         coefficients = _solve(kernel, shrinkage, candidates.gains)
-        return cls(shrinkage, centre, points, candidates.captions, candidates.expected, coefficients)
+        return cls(shrinkage, centre, spread, points, candidates.captions, candidates.expected, coefficients)
 
     def captions_for(self, asked: Sequence[Query]) -> Iterator[str]:
         for first in range(0, len(asked), _QUERIES_A_BATCH):
-            points = _points(asked[first : first + _QUERIES_A_BATCH], self.centre)
+            points = _points(asked[first : first + _QUERIES_A_BATCH], self.centre, self.spread)
             scores = _kernel(points, self.points) @ self.coefficients + self.expected
             yield from (self.captions[best] for best in scores.argmax(axis=1))
 
@@ -101,10 +108,11 @@ def _solve(kernel: Vectors, shrinkage: float, targets: Vectors) -> Vectors:
     return cho_solve(cho_factor(kernel.T, overwrite_a=True), targets)
 
 
-def _points(events: Sequence[Query], centre: Vectors) -> Vectors:
-    """Vectors whose squared distance is the kernel's weighted sum, with centred and normalised features."""
+def _points(events: Sequence[Query], centre: Vectors, spread: Vectors) -> Vectors:
+    """Vectors whose squared distance is the kernel's weighted sum, with features of unit length."""
     looks = np.stack([each.looks for each in events])
     looks -= centre
+    looks /= spread
     looks *= np.sqrt(_LOOK_WEIGHTS)[:, None] / np.linalg.norm(looks, axis=2, keepdims=True).clip(min=1e-12)
     times = np.array([each.times for each in events], np.float32) * np.sqrt(_TIME_WEIGHTS)
     return np.hstack([looks.reshape(len(events), -1), times])

@@ -57,9 +57,10 @@ class NearestNeighbours:
 
     @classmethod
     def fit(cls, examples: Sequence[AnnotatedVideo], task: ScoredTask, fitted: Fitted) -> Self:
-        retrieval = Retrieval.fit(_sample(examples, most_videos=len(examples), most_values=500_000_000))
-        videos = [example.video for example in examples]
-        return cls(retrieval, fit_spans(videos) if task == "dense_captioning" else BlindBaseline((), ""))
+        sample = _sample(examples, most_videos=len(examples), most_values=500_000_000)
+        dense = task == "dense_captioning"
+        spans = fit_spans([example.video for example in examples]) if dense else BlindBaseline((), "")
+        return cls(Retrieval.fit(sample, dense), spans)
 
     def answer(self, examples: Sequence[AnnotatedVideo]) -> list[list[Prediction]]:
         return self.caption(examples, self.spans.answer(examples))

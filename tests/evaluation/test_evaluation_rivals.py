@@ -11,7 +11,9 @@ from eventcap.core.types import Event, Video
 from eventcap.datasets.shards.read import Shards
 from eventcap.evaluation import inputs, retrieval
 from eventcap.evaluation.baseline import fit_baseline
+from eventcap.evaluation.candidates import score_candidates
 from eventcap.evaluation.evaluate import evaluate
+from eventcap.evaluation.metrics.ngrams import cider
 
 CAPTIONS = ["a man opens the door", "two dogs run outside", "she cuts an onion slowly", "kids play with toys"]
 pytestmark = pytest.mark.usefixtures("no_java")
@@ -53,6 +55,31 @@ def test_the_blind_baseline_gives_a_longer_video_more_events():
 
     found = fit_baseline([video(count) for count in range(2, 12)]).predict(video(40))
     assert np.allclose([(e.start, e.end) for e in found], [(e.start, e.end) for e in video(40).events])
+
+
+def test_the_blind_baseline_has_windows_for_each_duration_and_pieces_beyond():
+    def video(duration):
+        windows = [(0, 0.2), (0.2, 1)] if duration < 200 else [(0, 0.7), (0.7, 0.85), (0.85, 1)]
+        events = tuple(Event(start * duration, end * duration, ("a step",)) for start, end in windows)
+        return Video(str(duration), duration, events)
+
+    blind = fit_baseline([video(duration) for duration in range(100, 300)])
+    for unseen in video(120.5), video(280.5):
+        found, annotated = (
+            [(e.start, e.end) for e in each] for each in (blind.predict(unseen), unseen.events)
+        )
+        assert np.allclose(found, annotated, atol=0.051 * unseen.duration)
+    assert len(blind.predict(video(3000))) > 5
+
+
+def test_a_candidate_earns_no_more_for_repeating_a_word_than_in_cider():
+    texts = ["go go go on now", "go on now please", "dogs bark", "cats purr"]
+    candidates = score_candidates([(text, Event(0, 1, (text,))) for text in texts], most=4)
+    # The candidates' document frequencies are smoothed, as if there were one more event.
+    official = cider([(texts[0], (text,)) for text in (*texts, "")])[1] / 3
+    assert 1000 * candidates.expected[candidates.captions.index(texts[0])] == pytest.approx(
+        official, rel=1e-5
+    )
 
 
 def test_the_blind_caption_is_not_one_that_a_single_clip_repeats():
