@@ -11,11 +11,12 @@ from eventcap.finetune.settings import FinetuneSettings, Goal
 from eventcap.finetune.task import ROLES, Finetuning, choose_goal
 from eventcap.finetune.validation import make_validator
 from eventcap.models.folder import load_as, load_model, save_model
-from eventcap.models.start import StartConfig, starting_model
+from eventcap.models.start import StartConfig, generative_data, starting_model
 from eventcap.models.uedvc.model import UedvcModel
 from eventcap.pretrain.language_start import LanguageStart
 from eventcap.pretrain.language_task import LanguageCaptioning
 from eventcap.pretrain.model_task import ModelTask
+from eventcap.pretrain.phrase_fit import with_phrase_models
 from eventcap.pretrain.side_by_side import SideBySide
 from eventcap.pretrain.stage import UedvcFactory
 from eventcap.training.task import Task
@@ -38,6 +39,10 @@ class FinetuneFactory(UedvcFactory):
         if config.language_model:
             return self._with_language_model(data, goal, settings)
         model = starting_model(config, data.train, ROLES[goal], self.start)
+        if goal != "detection":
+            # A phrase model that knows less than its network misleads it, so one of more data is kept.
+            keep = generative_data(self.start) > {source.shards.checksum for source in data.train.sources}
+            model = with_phrase_models(model, ROLES[goal], data.train, keep)
         return Finetuning(model, goal, data, settings, config.seed)
 
     def sweep_score(self, data: Data, asked: str | None) -> str:

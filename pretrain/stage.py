@@ -13,6 +13,7 @@ from eventcap.pretrain.concept_task import ConceptTagging
 from eventcap.pretrain.language_start import LanguageStart
 from eventcap.pretrain.language_task import LanguageCaptioning
 from eventcap.pretrain.model_task import ModelTask
+from eventcap.pretrain.phrase_fit import with_phrase_models
 from eventcap.pretrain.settings import ConceptSettings, PretrainSettings
 from eventcap.pretrain.side_by_side import SideBySide
 from eventcap.pretrain.task import Pretraining
@@ -70,6 +71,8 @@ class PretrainFactory(UedvcFactory):
         if config.language_model:
             return self._with_language_model(data)
         model = starting_model(config, data.train, "pretrained", self.start)
+        if config.pretrain.teaches_both_goals(config.model):
+            model = with_phrase_models(model, "pretrained", data.train)
         return Pretraining(model, data, config.pretrain, config.seed)
 
     def _with_language_model(self, data: Data) -> SideBySide:

@@ -16,7 +16,9 @@ from eventcap.models.decoding.beam import describe
 from eventcap.models.decoding.guided import describe_guided
 from eventcap.models.decoding.phrases import RARE, Expected, PhraseModel
 from eventcap.models.decoding.settings import DecodingSettings
+from eventcap.models.folder import load_model
 from eventcap.models.start import starting_model
+from eventcap.pretrain.phrase_fit import with_phrase_models
 
 LOOKS = np.eye(WIDTH, dtype=np.float32)[:2] * 4
 SAID = [(5, 6, 7), (8, 9, 10, 11, 12, 13, 14, 15, 16)]  # of each look
@@ -89,7 +91,8 @@ def test_validation_judges_the_network_alone(tmp_path):
     shards = make_shards(tmp_path, {f"video{number}": entry() for number in range(50)})
     config = tiny(shards, model__phrase_model=True)
     data = open_data(config)
-    task = Finetuning(starting_model(config, data.train, "joint"), "both", data, config.finetune, 0)
+    model = with_phrase_models(starting_model(config, data.train, "joint"), "joint", data.train)
+    task = Finetuning(model, "both", data, config.finetune, 0)
     assert task.model.captioner.phrases and not task.scored_part.captioner.phrases
     assert task.scored_part.captioner.module is task.module
 
@@ -110,3 +113,19 @@ def test_a_trained_model_is_guided_by_default_and_keeps_its_phrases_through_a_fe
         man, dog = (set(caption.split()) for caption in captions(model))
         assert "man" in man - dog and "dog" in dog - man
         assert captions(model) != captions(model, beam_size=1)
+
+
+def test_fine_tuning_keeps_the_phrases_of_pretraining_on_more_data_but_not_on_other_data(tmp_path):
+    def shards(word):
+        return make_shards(tmp_path / word, {f"{word}{n}": entry(10, [(0, 5, word)]) for n in range(50)})
+
+    own, extra, other = map(shards, ("own", "extra", "other"))
+    settings = {"model__phrase_model": True, "pretrain__generative": 1, "pretrain__lambda": 1}
+    pretrained = eventcap.run_pretraining(tiny([own, extra], 1, **settings), tmp_path / "pretrained")
+
+    def phrases_after(train):
+        out = eventcap.run_finetuning(tiny(train, 1, init=pretrained), train.with_name("run"))
+        network = load_model(out).captioner
+        return {network.vocabulary.decode(phrase) for phrase in network.phrases[0].known}
+
+    assert (phrases_after(own), phrases_after(other)) == ({"own", "extra"}, {"other"})
