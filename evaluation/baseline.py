@@ -77,7 +77,7 @@ class BlindBaseline:
         videos = [example.video for example in examples]
         if task == "localisation":  # each threshold gets its own window, since none suits them all
             return cls(tuple(_best_single_window(videos, at) for at in LOCALISATION_THRESHOLDS.values()), "")
-        return cls((), _fit_caption(videos, idf_power=1)) if task == "given_events" else fit_baseline(videos)
+        return cls((), _fit_caption(videos, dense=False)) if task == "given_events" else fit_baseline(videos)
 
     def answer(self, examples: Sequence[AnnotatedVideo]) -> list[list[Prediction]]:
         return [self.predict(example.video) for example in examples]
@@ -107,8 +107,8 @@ class BlindBaseline:
 
 
 def fit_baseline(videos: Sequence[Video]) -> BlindBaseline:
-    idf_power = 1 if all(video.clip for video in videos) else 0
-    return replace(fit_spans(videos), caption=_fit_caption(videos, idf_power))
+    dense = not all(video.clip for video in videos)
+    return replace(fit_spans(videos), caption=_fit_caption(videos, dense))
 
 
 def fit_spans(videos: Sequence[Video]) -> BlindBaseline:
@@ -135,11 +135,11 @@ def _shuffled(videos: Sequence[Video]) -> list[Video]:
     return sorted(videos, key=lambda video: zlib.crc32(repr(video).encode()))
 
 
-def _fit_caption(videos: Sequence[Video], idf_power: float) -> str:
+def _fit_caption(videos: Sequence[Video], dense: bool) -> str:
     events = [(video.id, event) for video in _shuffled(videos) for event in filter(has_caption, video.events)]
     if not events:
         return ""
-    candidates = score_candidates(events[:_MOST_EVENTS], _MOST_CAPTIONS, idf_power=idf_power)
+    candidates = score_candidates(events[:_MOST_EVENTS], _MOST_CAPTIONS, dense)
     return candidates.captions[candidates.expected.argmax()]
 
 

@@ -16,6 +16,7 @@ from eventcap.evaluation.metrics.tally import Array
 
 _MOST_CAPTIONS = 40_000  # events with many captions give only their first ones, to stay within this
 _CANDIDATES_A_BATCH = 128
+_MOST_IDF_IN_A_VIDEO = 1.5  # among the four or five captions of one video, no n-gram can be rarer than this
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,11 @@ class Candidates:
     gains: NDArray[np.float32]  # (events, captions): the score on each event, minus the mean
 
 
-def score_candidates(
-    events: Sequence[tuple[str, Event]], most: int, *, idf_power: float = 1, meteor: bool = False
-) -> Candidates:
+def score_candidates(events: Sequence[tuple[str, Event]], most: int, dense: bool) -> Candidates:
     """Score the `most` likeliest captions of some captioned events, each given with its video's id.
 
-    The score is CIDEr, with an n-gram's inverse document frequency raised to `idf_power`. Dense captions are
-    scored a video at a time, where rare words count for less. With `meteor`, half is like SODA's METEOR.
+    The score is the CIDEr of one corpus. With `dense` it stands for the scores of dense captioning instead:
+    half is like the CIDEr of a single video, and half is like SODA's METEOR.
     """
     written = [
         [" ".join(text.split()) for text in event.captions if text.strip()][: _MOST_CAPTIONS // len(events)]
@@ -45,8 +44,9 @@ def score_candidates(
     words = [re.findall(r"\w+", text.lower()) for text in texts]
     ngrams = [_Ngrams(words, order, event_of) for order in range(1, ORDERS + 1)]
     lengths = np.array(list(map(len, words)))
-    measures = [_Measure([each.cosine(idf_power) for each in ngrams], lengths, CIDER_SIGMA)]
-    if meteor:
+    most_idf = _MOST_IDF_IN_A_VIDEO if dense else np.inf
+    measures = [_Measure([each.cosine(most_idf) for each in ngrams], lengths, CIDER_SIGMA)]
+    if dense:
         measures.append(_Measure([ngrams[0].precision()], lengths, np.inf))
     totals = np.stack([measure.totals() for measure in measures])
     weights = totals[0].sum().clip(min=1e-9) / totals.sum(axis=1).clip(min=1e-9)
@@ -86,9 +86,9 @@ class _Ngrams:
         events_with = ((_groups(event_of) @ self._matrix(self._counts)) > 0).sum(axis=0)
         self._idf = np.log((event_of[-1] + 2) / events_with[ngrams])
 
-    def cosine(self, idf_power: float) -> _Factors:
+    def cosine(self, most_idf: float) -> _Factors:
         """This order's part of CIDEr."""
-        weights = self._idf**idf_power
+        weights = self._idf.clip(max=most_idf)
         weights /= np.sqrt(ORDERS * self._caption_sums(self._counts * weights**2))
         return self._matrix(weights), self._matrix(weights * self._counts)
 

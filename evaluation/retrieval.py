@@ -76,7 +76,7 @@ class Retrieval:
         spread += spread.mean() / 10 + 1e-12  # a feature that hardly varies must not be blown up
         points = _points(known, centre, spread)
         del known, looks
-        candidates = score_candidates(events, _MOST_CAPTIONS, idf_power=0.5 if dense else 1, meteor=dense)
+        candidates = score_candidates(events, _MOST_CAPTIONS, dense)
         kernel = _kernel(points, points)
         held_out = np.array([zlib.crc32(repr(video_id).encode()) % 4 == 0 for video_id, _ in events])
         shrinkage = _best_shrinkage(kernel, candidates, held_out)

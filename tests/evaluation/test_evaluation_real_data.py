@@ -36,8 +36,8 @@ def test_the_windows_fitted_on_activitynet(real_data):
     blind = fit_baseline(list(train.values()))
     predictions = {video.id: blind.predict(video) for file in files for video in file.values()}
     scores = Scorer(files, captions=False).score(predictions)
-    assert blind.windows == ((0, 0.35), (0.25, 1), (0.65, 1))
-    assert (scores["recall"], scores["precision"]) == pytest.approx((58.44, 58.71), abs=0.005)
+    assert [len(group.windows) for group in blind.groups] == [3] * 7 + [4]
+    assert (scores["recall"], scores["precision"]) == pytest.approx((59.44, 58.88), abs=0.005)
 
 
 def test_the_best_window_for_localisation_on_activitynet(real_data):

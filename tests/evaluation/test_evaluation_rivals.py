@@ -74,7 +74,7 @@ def test_the_blind_baseline_has_windows_for_each_duration_and_pieces_beyond():
 
 def test_a_candidate_earns_no_more_for_repeating_a_word_than_in_cider():
     texts = ["go go go on now", "go on now please", "dogs bark", "cats purr"]
-    candidates = score_candidates([(text, Event(0, 1, (text,))) for text in texts], most=4)
+    candidates = score_candidates([(text, Event(0, 1, (text,))) for text in texts], most=4, dense=False)
     # The candidates' document frequencies are smoothed, as if there were one more event.
     official = cider([(texts[0], (text,)) for text in (*texts, "")])[1] / 3
     assert 1000 * candidates.expected[candidates.captions.index(texts[0])] == pytest.approx(
