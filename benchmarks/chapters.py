@@ -60,19 +60,19 @@ _TALKS = {
 
 
 def joins(transcripts: Path, annotations: Path, /, *, out: Path, pauses: bool = True) -> None:
-    """Without `pauses`, each phrase lasts until the next one, so that no silence marks a join."""
+    """Without `pauses`, the silence before each transcript's first phrase is cut, so none marks a join."""
     speech, annotated = json.loads(transcripts.read_text()), json.loads(annotations.read_text())["database"]
     names = sorted(name for name in speech if annotated[name]["subset"] == "validation")
     (videos := out / "videos").mkdir(parents=True, exist_ok=True)
     draw, truth = random.Random(0), {}
     for number in range(_VIDEOS):
         parts = [speech[name] for name in draw.sample(names, draw.randint(3, 6))]
-        *starts, end = accumulate((part[-1]["end"] for part in parts), initial=0.0)
-        phrases = [
-            Prediction(start + each["start"] * (pauses or place > 0), start + each["end"], each["text"])
-            for start, part in zip(starts, parts, strict=True)
-            for place, each in enumerate(part)
-        ]
+        phrases, starts, end = [], [], 0.0
+        for part in parts:
+            starts.append(end)
+            zero = end if pauses else end - part[0]["start"]
+            phrases += [Prediction(zero + each["start"], zero + each["end"], each["text"]) for each in part]
+            end = phrases[-1].end
         (videos / f"{number}.vtt").write_text(to_vtt(phrases), "utf-8")
         (videos / f"{number}.mp4").write_bytes(encode_mp4([Image.new("RGB", (32, 18), "teal")] * int(end), 1))
         truth[str(number)] = starts[1:], end

@@ -157,9 +157,11 @@ class Index:
             (folder / _CACHE).mkdir(exist_ok=True)
         captions = read_predictions(self._watched(folder / CAPTIONS_FILE))
         self.events = [(video_id, event) for video_id, events in captions.items() for event in events]
+        records = read_records(self._watched(folder / RECORDS_FILE))
+        self._drafts = {event.sentence for record in records.values() for event in record.events}
         self.files = {
             video_id: _VideoFile(file_at(source.place, folder), source.fingerprint, record.duration)
-            for video_id, record in read_records(self._watched(folder / RECORDS_FILE)).items()
+            for video_id, record in records.items()
             if record.address and (source := record.source) and source.place  # features have no address
         }
         self.lost = [
@@ -171,9 +173,8 @@ class Index:
             for video_id, events in track(captions.items(), "index", len(captions))
             for vectors in self._embed(video_id, events)
         ]
-        self._captions = np.cumsum([0, *(len(texts) for texts, _ in embedded)])[
-            :-1
-        ]  # each is an event's first
+        # The rows of the captions, each of which is its event's first text.
+        self._captions = np.cumsum([0, *(len(texts) for texts, _ in embedded)])[:-1]
         self._texts = np.array([vector for texts, _ in embedded for vector in texts], np.float32)
         self._has_pictures = np.array([picture is not None for _, picture in embedded], bool)
         self._pictures = np.array([picture for _, picture in embedded if picture is not None], np.float32)
@@ -187,9 +188,10 @@ class Index:
         caption, pictures, speech = self.similarities(text)
         seen = np.where(self._has_pictures, caption + PICTURE_WEIGHT * pictures, _LONE_TEXT_WEIGHT * caption)
         scores = seen + _LONE_TEXT_WEIGHT * np.maximum(speech - _CHANCE, 0)
+        lowest = np.partition(scores, rank := max(len(scores) - top, 0))[rank]
         return [
             Hit(video_id, event.start, event.end, event.sentence, round(float(scores[number]), 4))
-            for number in np.argsort(-scores, kind="stable")[:top]
+            for number in sorted(np.flatnonzero(scores >= lowest), key=lambda each: -scores[each])[:top]
             for video_id, event in [self.events[number]]
         ]
 
@@ -228,13 +230,15 @@ class Index:
         ]
 
     def _add_texts(self, events: list[Prediction], speech: Speech, vectors: Vectors) -> list[list[str]]:
-        """Embed the texts that `vectors` lacks. Returns the names of each event's."""
-        embedder = self._models.embedder
-        named = [
-            [(_digest(embedder.identity, text), text) for text in (event.sentence, *passages)]
-            for event in events
-            for passages in [textwrap.wrap(words_between(speech, event.start, event.end), _PASSAGE)]
-        ]
+        """Embed the texts that `vectors` lacks. Returns the names of each event's.
+
+        A person's caption also counts as speech, since it may tell what no picture shows, such as a name.
+        """
+        embedder, named = self._models.embedder, []
+        for event in events:
+            passages = textwrap.wrap(words_between(speech, event.start, event.end), _PASSAGE)
+            passages += [event.sentence] * (event.sentence not in self._drafts)
+            named.append([(_digest(embedder.identity, text), text) for text in (event.sentence, *passages)])
         if new := {name: text for texts in named for name, text in texts if name not in vectors}:
             vectors.update(zip(new, embedder.embed(list(new.values())).astype(np.float16), strict=True))
         return [[name for name, _ in texts] for texts in named]

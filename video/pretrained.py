@@ -22,6 +22,7 @@ from eventcap.core.memory import keep_freed_memory
 from eventcap.core.precision import choose_dtype
 from eventcap.core.types import InferencePrecision
 from eventcap.datasets.frames import Features
+from eventcap.models.describer.packing import pack
 from eventcap.models.hub import LOCAL_AND_SAFE, explained, find_pretrained, load_weights
 from eventcap.video.ahead import working_ahead
 
@@ -171,6 +172,7 @@ class ImageTextBackbone(PretrainedBackbone):
             self._model = load_weights(transformers.AutoModel, folder, dtype=self._dtype).to(self._device)
             if not hasattr(self._model, "get_text_features"):
                 raise ValueError("it does not match pictures with text")
+            pack(self._model)
             # This class reads tokenizer.json, where SigLIP's own would need the library sentencepiece.
             self._tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, **LOCAL_AND_SAFE)
 

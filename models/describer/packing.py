@@ -1,4 +1,4 @@
-"""Linear layers with narrower weights, which speed a describer up on an x86 CPU that computes in float32.
+"""Linear layers with narrower weights, which speed a model up on an x86 CPU that computes in float32.
 
 A picture encoder is limited by arithmetic, so it multiplies in int8. A language model writes one token at a
 time and is limited by reading its weights, so those are kept in fp16, and its arithmetic stays in float32.
@@ -15,15 +15,15 @@ _MOST_INPUT, _ZERO = 127, 128
 
 
 def pack(model: Any) -> None:
-    """Replace the layers for good. It is done only to SmolVLM, for which the error has been measured."""
+    """Replace the layers for good. It is done only to models for which the error has been measured."""
     has_kernels = "fbgemm" in torch.backends.quantized.supported_engines and torch.cpu._is_avx2_supported()
-    if has_kernels and (model.config.model_type, model.device.type, model.dtype) == (
-        "smolvlm",
-        "cpu",
-        torch.float32,
-    ):
+    if not has_kernels or (model.device.type, model.dtype) != ("cpu", torch.float32):
+        return
+    if model.config.model_type == "smolvlm":
         _replace(model.model.vision_model, Int8Linear)
         _replace(model, HalfLinear)
+    elif model.config.model_type == "siglip":  # for a query. The pictures' vectors are stored, so stay exact.
+        _replace(model.text_model.encoder, Int8Linear)
 
 
 class Int8Linear(nn.Module):

@@ -131,6 +131,15 @@ def test_speech_outranks_a_picture_that_matches_by_chance(out, find, monkeypatch
     assert places(find("word9", top=2)) == [(B, 1), (A, 0)]
 
 
+def test_a_persons_caption_counts_as_speech_and_a_draft_does_not(models, out, find):
+    draft = json.loads((out / ".report.json").read_text())["videos"][A]["events"][0]["sentence"]
+    set_sentences(out, {A: [draft, "word10 word11"]})
+    index = module.open_index(out, models / "backbone", models / "embedder")
+    assert index.similarities(draft)[2].tolist() == [0, 0]
+    caption, _, speech = index.similarities("word10 word11")
+    assert speech.tolist() == [0, caption[1]] and caption[1] > 0
+
+
 def test_only_what_is_new_is_embedded(models, out, find, embedded):
     def work():
         embedded.clear()
