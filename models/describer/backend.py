@@ -12,6 +12,7 @@ from eventcap.models.describer.question import Question
 class Prompt(NamedTuple):
     pictures: list[Image]  # of one event, in the order of time
     text: str
+    start: str = ""  # the answer's first words, which only a local model can be given
 
 
 class Answer(NamedTuple):

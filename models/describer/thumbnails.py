@@ -1,4 +1,4 @@
-"""Thumbnails, which cost almost nothing, and what they tell: black pictures, cuts, and changes of slide."""
+"""Thumbnails, which cost almost nothing, and what they tell: black pictures, cuts, writing and new slides."""
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -94,6 +94,16 @@ class Thumbnails:
 
     def _levels(self, row: int) -> NDArray[np.float32]:
         return self._features[row, COLOUR_WIDTH:].astype(np.float32).reshape(-1, 3)
+
+
+def shows_writing(picture: Image.Image) -> bool:
+    """Whether it is a slide or a title card: a plain background, on which some lines cross many strokes."""
+    levels = np.asarray(picture.convert("RGB").resize((256, 144), Image.Resampling.BOX), np.int16)
+    steps = np.abs(np.diff(levels, axis=1)).max(axis=2)
+    background = np.mean(np.abs(levels - np.median(levels, axis=(0, 1))).max(axis=2) <= 2 * _NOISE)
+    lines = np.sum((steps > 5 * _NOISE).sum(axis=1) >= 16)
+    is_sparse = np.mean(steps <= _NOISE / 2) >= 0.85
+    return bool(background >= 0.5 and lines >= (4 if is_sparse else 50))
 
 
 def _is_black(levels: NDArray[np.float32]) -> bool:

@@ -15,10 +15,16 @@ from eventcap.core.errors import EventcapError
 from eventcap.models.describer.backend import Answer, Prompt, Undescribed
 from eventcap.models.describer.question import Question
 from eventcap.models.describer.steering import Agreement, Brevity, rare_words
+from eventcap.models.describer.thumbnails import shows_writing
 from eventcap.models.hub import LOCAL_AND_SAFE, explained, load_weights
 
 _BATCH_SIZE = 8  # events that are described together
-_ANSWER_START = "A"  # for the default question. Without it, small models begin with "The image shows".
+# The default question's answer is begun for the model. By itself, a small one begins with "The image shows",
+# and takes a slide about bees for a photo of a bee.
+_START, _READING_START = "A", "A screen with the text"
+_LEAST_LEGIBLE = (
+    0.45  # the confidence is about 0.7 where the model reads a text, and 0.2 where it invents one
+)
 _MOST_TOKENS = 200
 
 
@@ -48,8 +54,8 @@ class VisionLanguageModel:
         self.ends = [token for token in dict.fromkeys(ends) if token is not None]
 
     @property
-    def _start(self) -> str:
-        return _ANSWER_START if self.question.is_default and self.processor.chat_template else ""
+    def _begins_answers(self) -> bool:
+        return self.question.is_default and bool(self.processor.chat_template)
 
     def asking(self, question: Question) -> Self:
         (other := copy.copy(self)).question = question
@@ -62,10 +68,20 @@ class VisionLanguageModel:
     def generate(self, prompts: Iterable[Prompt]) -> list[Answer]:
         answers, remaining, agreement = [], iter(prompts), None
         while batch := list(islice(remaining, _BATCH_SIZE)):
-            if self.shares_context and self._start:
+            if self.shares_context and self._begins_answers:
                 agreement = Agreement(self._rare_words, len(batch), earlier=agreement)
-            answers += self._answers(batch, agreement)
+            begun = [self._begun(prompt) for prompt in batch]
+            for prompt, asked, answer in zip(batch, begun, self._answers(begun, agreement), strict=True):
+                if asked.start == _READING_START and answer.confidence < _LEAST_LEGIBLE:
+                    [answer] = self._answers([prompt._replace(start=_START)], None)
+                answers.append(answer)
         return answers
+
+    def _begun(self, prompt: Prompt) -> Prompt:
+        """A picture of writing is asked about without the speech, which the model would claim to read."""
+        if self._begins_answers and shows_writing(prompt.pictures[0]):
+            return Prompt(prompt.pictures, self.question.text(len(prompt.pictures), ""), _READING_START)
+        return prompt._replace(start=_START) if self._begins_answers else prompt
 
     @cached_property
     def _rare_words(self) -> torch.Tensor:
@@ -78,10 +94,9 @@ class VisionLanguageModel:
         with _explained(self._name), torch.inference_mode():
             steering = [agreement, brevity] if agreement else [brevity]
             tokens, log_probabilities = self._decode(self.inputs(prompts), steering)
-        tokenizer = self.processor.tokenizer
-        start = tokenizer.encode(self._start, add_special_tokens=False)
-        answers = []
-        for row, scores in zip(tokens.tolist(), log_probabilities, strict=True):
+        tokenizer, answers = self.processor.tokenizer, []
+        for prompt, row, scores in zip(prompts, tokens.tolist(), log_probabilities, strict=True):
+            start = tokenizer.encode(prompt.start, add_special_tokens=False)
             length = next((n for n, token in enumerate(row) if token in self.ends), len(row))
             # Decoded together, the start and the rest get a space only if the model wrote one ("A" + "n").
             text = " ".join(tokenizer.decode(start + row[:length], skip_special_tokens=True).split())
@@ -113,9 +128,9 @@ class VisionLanguageModel:
     def _chat(self, prompt: Prompt) -> str:
         content = [*({"type": "image"} for _ in prompt.pictures), {"type": "text", "text": prompt.text}]
         messages = [{"role": "user", "content": content}]
-        if not self._start:
+        if not prompt.start:
             return str(self.processor.apply_chat_template(messages, add_generation_prompt=True))
-        messages.append({"role": "assistant", "content": [{"type": "text", "text": self._start}]})
+        messages.append({"role": "assistant", "content": [{"type": "text", "text": prompt.start}]})
         return str(self.processor.apply_chat_template(messages, continue_final_message=True))
 
     def _decode(self, inputs: Any, steering: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -10,6 +10,7 @@ import pytest
 from chat_server import colour_of
 from describer_cases import save_describer
 from identity_cases import change_middle, padded
+from PIL import Image, ImageDraw
 from video_cases import write_video
 
 import eventcap
@@ -365,6 +366,18 @@ def test_a_local_describer_gets_the_users_prompt_and_no_first_word(describer, tm
     assert first != second and first.sentence.startswith("word") and not first.sentence.endswith(".")
     with pytest.raises(EventcapError, match="takes no prompt"):
         Captioner.load(describer=save_describer(tmp_path, "blip"), prompt="word1")(frames, duration=12)
+
+
+@pytest.mark.parametrize(("confidence", "start"), [(0.7, "A screen with the text"), (0.2, "A")])
+def test_a_slide_is_read_unless_the_describer_can_only_guess(describer, monkeypatch, confidence, start):
+    def answers(self, prompts, agreement):
+        return [Answer(prompt.start, confidence) for prompt in prompts]
+
+    monkeypatch.setattr(VisionLanguageModel, "_answers", answers)
+    slide = Image.new("RGB", (320, 180), "white")
+    ImageDraw.Draw(slide).text((20, 20), "Income tax in 2020", "black", font_size=24)
+    [event] = Captioner.load(describer=describer)(np.stack([slide] * 2), duration=2)
+    assert event.sentence == start
 
 
 def test_an_answer_that_never_ends_is_no_caption(describer, videos, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from eventcap import EventcapError, Prediction
 from eventcap.models.describer.merging import merge_repeats
 from eventcap.models.describer.scenes import Scene, SceneEncoder, Scenes, typical_row
-from eventcap.models.describer.thumbnails import ThumbnailBackbone
+from eventcap.models.describer.thumbnails import ThumbnailBackbone, shows_writing
 from eventcap.models.protocol import VideoInput
 
 RED, GREEN, BLUE = np.eye(3) * 200
@@ -75,6 +75,14 @@ def test_a_still_cameras_noise_is_neither_cut_nor_embedded():
 def test_a_new_slide_is_a_scene_and_a_new_bullet_point_is_not():
     scenes = cut(slide("Volcanoes") + slide("Volcanoes", "and their ash") + slide("Income tax in 2020"))
     assert [(scene.seconds, scene.stands_apart) for scene in scenes] == [((0, 20), False), ((20, 30), True)]
+
+
+def test_writing_is_told_from_a_shape_and_from_footage():
+    shape = Image.new("RGB", (320, 180), "white")
+    ImageDraw.Draw(shape).regular_polygon((160, 90, 60), 3, fill="red")
+    footage = Image.fromarray(moving(RED, 1)[0].astype(np.uint8))
+    assert shows_writing(Image.fromarray(slide("Income tax in 2020")[0]))
+    assert not shows_writing(shape) and not shows_writing(footage)
 
 
 def test_a_change_of_topic_cuts_or_moves_to_a_cut_nearby():
