@@ -1,9 +1,10 @@
-"""What do a hundred captions teach the describer?
+"""How good are captions without training, and what do a hundred of people's captions teach the describer?
 
-    python benchmarks/adapt.py CLIPS CAPTIONS --out FOLDER [--labels 100] [--seeds 0 1 2] [--shuffled]
+    python benchmarks/describer.py CLIPS CAPTIONS --out FOLDER [--seeds 0 1 2] [--labels 100] [--shuffled]
 
-CLIPS and CAPTIONS are as for drafts.py, and so are the 150 scored clips. The describer is adapted to the
-first caption of other even-numbered clips. Times are CPU seconds.
+CLIPS is a folder of raw MSR-VTT clips, video<number>.mp4, and CAPTIONS is MSR-VTT's videodatainfo.json. The
+even-numbered clips are shuffled. The first 40 chose the describer's settings, and the next 150 are scored.
+For each seed, the describer is adapted to the first caption of other clips. Times are CPU seconds.
 """
 
 import json
@@ -26,7 +27,7 @@ def main(
     *,
     out: Path,
     labels: int = 100,
-    seeds: tuple[int, ...] = (0,),
+    seeds: tuple[int, ...] = (),
     shuffled: bool = False,
 ) -> None:
     files = sorted(file for file in clips.glob("video*.mp4") if int(file.stem.removeprefix("video")) % 2 == 0)
@@ -60,9 +61,11 @@ def _write(path: Path, rows: list[tuple[str, str]]) -> Path:
 
 
 def _score(model: Path | None, files: list[Path], truth: Path, out: Path) -> None:
+    started = time.process_time()
     eventcap.caption(model, files, clip=True, out=out)
-    scores = eventcap.evaluate(out / "captions.json", references=truth, meteor=False, own_video=True).scores
-    print(f"{out}: CIDEr {scores['cider']:.1f}, own video {scores['own_video']:.1f}", flush=True)
+    seconds = (time.process_time() - started) / len(files)
+    report = eventcap.evaluate(out / "captions.json", references=truth, meteor=False, own_video=True)
+    print(f"{out}, {seconds:.2f} s a clip\n{report}", flush=True)
 
 
 if __name__ == "__main__":
