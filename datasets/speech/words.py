@@ -18,7 +18,7 @@ _RUN = regex.compile(rf"([{_UNSPACED}]+)|[\w--[{_UNSPACED}]]+(?:['’-]\w+)*", r
 _SCRAP = regex.compile(r"\d+|[a-z]{1,2}|n't")  # a number, "uh", or what some transcribers split off "we're"
 _LONGEST_UNSPACED = 6  # characters of a word in a script without spaces
 _RARE = 3e-6  # a rarer word weighs no more, since it is often a name or misheard
-_LEAST_WEIGHT = 3.0  # since an everyday word, such as "music", can name a topic too
+_LEAST_WEIGHT = 2.0  # since an everyday word, such as "music", can name a topic too
 _LONGEST_PHRASE = 6  # words
 # The common words that a phrase may have inside it, as in "game of chess".
 _LINK = regex.compile(

@@ -2,7 +2,7 @@
 
 The sentences are divided into the runs that hold together best, less a penalty for each run. A run holds
 together if its sentences' embeddings are alike, as in kernel temporal segmentation, and if it repeats its own
-words (Eisenstein and Barzilay 2008). A pause that is unusually long for the speaker counts for a change.
+words (Eisenstein and Barzilay 2008). A greeting counts for a change, and so does an unusually long pause.
 """
 
 import math
@@ -31,7 +31,7 @@ MULTILINGUAL_EMBEDDER = (
 # with the root of the text's length, since a short talk's topic is only a step in a long one.
 _PENALTY = 0.042
 _LEAST_PENALTY, _MOST_PENALTY = 1.1, 6.5
-_WORDS_WEIGHT, _PAUSE_WEIGHT = 0.05, 0.5
+_WORDS_WEIGHT, _PAUSE_WEIGHT, _GREETING_WEIGHT = 0.05, 0.5, 10.0
 _PRIOR = 0.2  # how often a run is taken to have used each word before it starts
 
 _SHORTEST_TOPIC = 8.0  # seconds
@@ -42,7 +42,11 @@ _FEWEST_PIECES = 32  # into which a short text without punctuation is cut, so th
 _PAUSE = 1.0  # seconds of silence that end a sentence too
 _SENTENCE = re.compile(r"\S.*?(?:(?<!\d)[.?!।؟](?=\s)|[。？！]|$)")
 _ENDS = tuple(".?!।؟。？！")
+_LONG_TOPIC = 1000  # characters, from which one word is too little for a name
 _CANDIDATES = 40  # key phrases that are embedded to name one topic
+_MOST_KEPT = 20_000  # vectors
+_FORBIDDEN = 1e6  # a penalty, and not infinite, so that any transcript has some division
+
 # The embedder finds the like of these in other words, and in other languages.
 _ANNOUNCEMENTS = (
     "Now let's talk about the next topic.",
@@ -50,9 +54,23 @@ _ANNOUNCEMENTS = (
     "In this section we will discuss",
     "Next we come to",
 )
-_SMALL_TALK = ("Hello everyone", "Okay", "Thank you", "The next topic", "My name is John")
-_MOST_KEPT = 20_000  # vectors
-_FORBIDDEN = 1e6  # a penalty, and not infinite, so that any transcript has some division
+_SMALL_TALK = (
+    *("hello", "hey", "guys", "everyone", "welcome", "thanks", "okay", "yeah", "nice", "a bit"),
+    *("thing", "stuff", "next", "first", "topic", "question", "video", "dot com"),
+)
+_GREETINGS = (
+    "Hello everyone, and welcome.",
+    "Hi, my name is Alex.",
+    "Hi guys, today we're making something.",
+)
+_GOING_ON = (
+    "Now I'm going to put this in here.",
+    "And then we're going to do that for a minute.",
+    "You can see it looks really good.",
+    "All right, so there we go.",
+    "Okay.",
+)
+
 
 _embedding = threading.Lock()  # a server's videos are worked on in threads, which must not share a tokenizer
 
@@ -69,7 +87,10 @@ def topic_changes(
     vectors = embedded([each.sentence for each in sentences], embedder)
     middles = [(min(one.end, other.start) + other.start) / 2 for one, other in pairwise(sentences)]
     times = np.array([0, *middles, duration])
-    return [round(float(times[first]), 3) for first in _divide(sentences, vectors, times, detail)]
+    greeting = embedded(_GREETINGS, embedder).mean(axis=0) - embedded(_GOING_ON, embedder).mean(axis=0)
+    signs = _PAUSE_WEIGHT * _pause_surprise(sentences)
+    signs += _GREETING_WEIGHT * np.maximum(vectors @ greeting - 0.05, 0)
+    return [round(float(times[first]), 3) for first in _divide(sentences, vectors, times, signs, detail)]
 
 
 def topic_names(topics: Sequence[Sequence[str]], embedder: str = MULTILINGUAL_EMBEDDER) -> list[str]:
@@ -89,10 +110,21 @@ def topic_names(topics: Sequence[Sequence[str]], embedder: str = MULTILINGUAL_EM
         }
         if phrases := nlargest(_CANDIDATES, merits, key=merits.__getitem__):
             own = mean - np.mean(list(means.values()), axis=0) / 2
-            own = own / np.linalg.norm(own) - embedded(_SMALL_TALK, embedder).mean(axis=0) / 2
-            scores = embedded(phrases, embedder) @ own + [merits[phrase] for phrase in phrases]
-            names[number] = phrases[np.argmax(scores)]
+            vectors = embedded(phrases, embedder)
+            idle = np.maximum((vectors @ embedded(_SMALL_TALK, embedder).T).max(axis=1) - 0.5, 0)
+            scores = vectors @ own / np.linalg.norm(own) - 2 * idle + [merits[phrase] for phrase in phrases]
+            names[number] = _listed([phrases[n] for n in np.argsort(-scores)], topics[number])
     return names
+
+
+def _listed(phrases: Sequence[str], texts: Sequence[str]) -> str:
+    """The first phrase. A long topic also gets the next ones that say something else, up to three words."""
+    chosen = [phrases[0]]
+    for phrase in phrases if sum(map(len, texts)) > _LONG_TOPIC else ():
+        name = " ".join(chosen).casefold()
+        if len(name.split()) < 3 and not any(word[:4] in name for word in phrase.casefold().split()):
+            chosen.append(phrase)
+    return ", ".join(chosen)
 
 
 def translated_name(name: str, texts: Sequence[str], language: str, embedder: str) -> str:
@@ -163,20 +195,19 @@ def _embedder(source: str) -> tuple[SentenceEmbedder, dict[str, Features]]:
     return SentenceEmbedder(source), {}
 
 
-def _divide(sentences: Speech, vectors: Features, times: Scores, detail: float) -> list[int]:
-    """The first sentence of each run after the first, by dynamic programming."""
+def _divide(sentences: Speech, vectors: Features, times: Scores, signs: Scores, detail: float) -> list[int]:
+    """The first sentence of each run after the first. A run gains the `signs` of its first sentence."""
     texts = [each.sentence for each in sentences]
     lengths = np.cumsum([0, *map(len, texts)])
     penalty = np.clip(_PENALTY * math.sqrt(lengths[-1]), _LEAST_PENALTY, _MOST_PENALTY) / math.sqrt(detail)
     earliest = np.searchsorted(lengths, lengths[1:] - _LONGEST_TOPIC)
     windows = [np.arange(min(first, last), last + 1) for last, first in enumerate(earliest)]
-    pauses = _PAUSE_WEIGHT * _pause_surprise(sentences)
 
     best, firsts = np.zeros(len(times)), np.zeros(len(times), int)  # for the sentences before each number
     runs = zip(windows, _likeness(vectors, np.diff(lengths), windows), _cohesion(texts, windows), strict=True)
     for end, (starts, likeness, cohesion) in enumerate(runs, 1):
         too_short = times[end] - times[starts] < _SHORTEST_TOPIC
-        totals = best[starts] + pauses[starts] + likeness + _WORDS_WEIGHT * cohesion - _FORBIDDEN * too_short
+        totals = best[starts] + signs[starts] + likeness + _WORDS_WEIGHT * cohesion - _FORBIDDEN * too_short
         best[end], firsts[end] = totals.max() - penalty, starts[totals.argmax()]
     found = [len(texts)]
     while first := int(firsts[found[-1]]):

@@ -201,6 +201,12 @@ def test_topics_do_not_depend_on_how_a_transcript_is_divided():
     assert topic_changes(SPEECH[:1], 60, 1, "no model is needed") == []
 
 
+def test_a_long_topic_is_named_by_several_phrases_and_never_by_small_talk():
+    talk = ["Hey guys.", "Okay guys, the volcano erupts.", "So there is lava, guys.", "It is magma."]
+    [short], [long] = (topic_names([texts], DEFAULT_EMBEDDER) for texts in (talk, 20 * talk))
+    assert "," not in short and "," in long and "volcano" in short and "guys" not in long
+
+
 @pytest.mark.slow
 def test_the_default_embedder_finds_and_names_german_topics():
     talk = [
