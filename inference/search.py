@@ -50,6 +50,8 @@ PICTURE_WEIGHT = 12.0  # of the pictures' cosine, beside the caption's; chosen o
 # A text that the pictures cannot confirm weighs more, so that a good match still outranks their chance ones.
 _LONE_TEXT_WEIGHT = 4.0
 _CHANCE = 0.12  # by which the cosine of speech on another topic often passes the mean
+_LITERAL = 0.75  # the bonus for saying the very words, since an embedder hardly knows names and jargon
+_WORD = re.compile(r"[^\W\u2e80-\u9fff]+|\w")  # in Chinese and Japanese, each character
 _CACHE = ".search"
 _PICTURES_AT = (0.1, 0.5, 0.9)  # shares of an event's length
 _FRAME_RATE = 100  # so fine that a picture's time falls inside even a short event
@@ -153,6 +155,7 @@ class Index:
         self._folder, self._models = folder, models
         self._stamps: dict[Path, str | None] = {}
         self._can_save = True
+        self._said: list[str] = []  # the words of each event's passages
         with suppress(OSError):  # now, since making it later would change the folder's stamp
             (folder / _CACHE).mkdir(exist_ok=True)
         captions = read_predictions(self._watched(folder / CAPTIONS_FILE))
@@ -188,6 +191,8 @@ class Index:
         caption, pictures, speech = self.similarities(text)
         seen = np.where(self._has_pictures, caption + PICTURE_WEIGHT * pictures, _LONE_TEXT_WEIGHT * caption)
         scores = seen + _LONE_TEXT_WEIGHT * np.maximum(speech - _CHANCE, 0)
+        if (words := _words(text)).strip():
+            scores += _LITERAL * np.array([words in said for said in self._said])
         lowest = np.partition(scores, rank := max(len(scores) - top, 0))[rank]
         return [
             Hit(video_id, event.start, event.end, event.sentence, round(float(scores[number]), 4))
@@ -238,6 +243,7 @@ class Index:
         for event in events:
             passages = textwrap.wrap(words_between(speech, event.start, event.end), _PASSAGE)
             passages += [event.sentence] * (event.sentence not in self._drafts)
+            self._said.append(_words(" ".join(passages)))
             named.append([(_digest(embedder.identity, text), text) for text in (event.sentence, *passages)])
         if new := {name: text for texts in named for name, text in texts if name not in vectors}:
             vectors.update(zip(new, embedder.embed(list(new.values())).astype(np.float16), strict=True))
@@ -309,6 +315,11 @@ def _clip_name(hit: Hit) -> str:
     name = re.sub(r"^-|[^\w-]+", "_", hit.video[-50:])
     mark = "" if name == hit.video else f"_{_digest(hit.video)[:6]}"
     return f"{name}{mark}_{hit.start:.2f}-{hit.end:.2f}.mp4"
+
+
+def _words(text: str) -> str:
+    """The words in lower case, with a space on both sides of each."""
+    return f" {' '.join(_WORD.findall(text.casefold()))} "
 
 
 def _unit(vector: Features) -> Features:

@@ -131,6 +131,17 @@ def test_speech_outranks_a_picture_that_matches_by_chance(out, find, monkeypatch
     assert places(find("word9", top=2)) == [(B, 1), (A, 0)]
 
 
+@pytest.mark.parametrize(
+    ("text", "is_said"), [("ZÜRICH office", True), ("熊猫", True), ("off", False), ("?", False)]
+)
+def test_the_very_words_of_the_speech_are_found(out, find, monkeypatch, text, is_said):
+    monkeypatch.setattr(module.Index, "similarities", lambda *_: np.zeros((3, 4)))
+    (out / f"{B}.transcript.vtt").write_text(
+        to_vtt([Prediction(1, 2, "In Zürich, office 大熊猫。")]), "utf-8"
+    )
+    assert places(find(text, top=1)) == [(B, 1) if is_said else (A, 0)]
+
+
 def test_a_persons_caption_counts_as_speech_and_a_draft_does_not(models, out, find):
     draft = json.loads((out / ".report.json").read_text())["videos"][A]["events"][0]["sentence"]
     set_sentences(out, {A: [draft, "word10 word11"]})
