@@ -107,7 +107,7 @@ def _events(captioned: Path, references: Path) -> None:
 def _scale(clip: Path, other: Path, queries: list[str], out: Path) -> None:
     """Only one video is embedded, and the others get copies of its vectors, which take as long to rank.
 
-    Times are wall-clock seconds.
+    Times are CPU seconds.
     """
     shutil.rmtree(out, ignore_errors=True)
     video = clip, [f"This is event {number}." for number in range(_EVENTS)]
@@ -118,9 +118,9 @@ def _scale(clip: Path, other: Path, queries: list[str], out: Path) -> None:
         shutil.copy(cache_file(out, "0"), cache_file(out, video_id))
 
     def seconds(query: str) -> float:
-        started = time.perf_counter()
+        started = time.process_time()
         eventcap.search(out, query)
-        return time.perf_counter() - started
+        return time.process_time() - started
 
     print(f"{_VIDEOS * _EVENTS:,} events: {seconds(queries[0]):.1f} s to load the index", flush=True)
     print(f"a query: {statistics.median(map(seconds, queries)):.3f} s", flush=True)
