@@ -19,6 +19,7 @@ _SCRAP = regex.compile(r"\d+|[a-z]{1,2}|n't")  # a number, "uh", or what some tr
 _LONGEST_UNSPACED = 6  # characters of a word in a script without spaces
 _RARE = 3e-6  # a rarer word weighs no more, since it is often a name or misheard
 _LEAST_WEIGHT = 2.0  # since an everyday word, such as "music", can name a topic too
+_DOUBT = 0.5  # the share of its weight that an unknown word keeps, if it is said only once
 _LONGEST_PHRASE = 6  # words
 # The common words that a phrase may have inside it, as in "game of chess".
 _LINK = regex.compile(
@@ -67,8 +68,13 @@ def key_phrases(texts: Sequence[str], language: str) -> dict[str, float]:
     phrases = [each for text in texts for each in _phrases(text, language) if not _OFFENSIVE.search(each[0])]
     uses = Counter(word.stem for text in texts for word in words_of(text, language))
     repeats = Counter(phrase.casefold() for phrase, _ in phrases)
+
+    def weight(word: Word) -> float:
+        is_doubtful = not word.frequency and uses[word.stem] == 1  # it may well be misheard
+        return word.weight * math.sqrt(uses[word.stem]) * (_DOUBT if is_doubtful else 1)
+
     scores = {
-        phrase: sum({word.stem: word.weight * math.sqrt(uses[word.stem]) for word in words}.values())
+        phrase: sum({word.stem: weight(word) for word in words}.values())
         * math.sqrt(repeats[phrase.casefold()])
         for phrase, words in phrases
     }
