@@ -2,7 +2,7 @@
 
     python benchmarks/search.py CLIPS CAPTIONS --out FOLDER --drafts FILE [--steps recall scale]
 
-CLIPS and CAPTIONS are as for drafts.py, and are shuffled as there. FILE has its drafts of 150 clips.
+CLIPS and CAPTIONS are as for describer.py, and are shuffled as there. FILE has its drafts of 150 clips.
 
 recall   Searches among the first 100 of them, by each one's first human caption.
 tuning   Searches among the other 50, by six captions each, with several weights for the pictures.
