@@ -46,8 +46,8 @@ class CaptionFlags:
     """Timed transcripts that you have, such as subtitles or Whisper's JSON: files named after their videos,
     or folders of them. With --speech, Whisper transcribes only the other videos."""
     embedder: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
-    """The name or folder of the sentence-transformers model that finds and names the topics of speech.
-    The default is paraphrase-multilingual-MiniLM-L12-v2, a 471 MB download."""
+    """The name or folder of the sentence-transformers model that compares captions and topics of speech.
+    The default is paraphrase-multilingual-MiniLM-L12-v2 (471 MB), and for English captions all-MiniLM-L6-v2."""
     span: Annotated[tuple[float, float] | None, tyro.conf.arg(metavar="START END")] = None
     """Describe these seconds of each video, instead of detecting events."""
     clip: bool = False

@@ -22,6 +22,10 @@ def pack(model: Any) -> None:
     if model.config.model_type == "smolvlm":
         _replace(model.model.vision_model, Int8Linear)
         _replace(model, HalfLinear)
+        for (
+            weight
+        ) in model.parameters():  # those that are left would keep the whole file of weights in memory
+            weight.data = weight.data.clone()
     elif model.config.model_type == "siglip":  # for a query. The pictures' vectors are stored, so stay exact.
         _replace(model.text_model.encoder, Int8Linear)
 

@@ -103,7 +103,7 @@ class VisionLanguageModel:
             if fault := self.question.fault(text, is_cut_off=length == len(row)):
                 raise Undescribed(f"{self._name} {fault}.")
             if self.question.is_default:  # a pure captioner writes neither a capital nor a full stop
-                text = text[0].upper() + text[1:] + "." * text[-1].isalnum()
+                text = text[0].upper() + text[1:] + "." * (text.rstrip('"')[-1] not in ".!?")
             answers.append(Answer(text, float(scores[: length + 1].mean().exp())))
         return answers
 
