@@ -42,6 +42,7 @@ from eventcap.video.files import Attempts, OnProgress, UnreadableVideo, identify
 
 _SAY_EVERY = 60  # seconds between two lines about the time left
 _PUBLISH_EVERY = 300  # seconds between two updates of the folder, while a long run goes on
+_MOST_SECONDS_HELD = 4 * 3600  # of video that waits for a server. An hour's thumbnails take 60 MB.
 _MOST_FAILURES = 20  # a run stops once the model has failed on this many videos, and described none
 _ANSWERS = ".answers"  # in --out: what a server has said about the videos that are not finished
 
@@ -198,7 +199,7 @@ def caption(
                 yield video_id, captioner.from_file(video_id, files[video_id], places[video_id], on_progress)
 
     def results(wanted: set[str]) -> Iterator[tuple[str, list[Prediction]]]:
-        for video_id, finish in _read_ahead(started(wanted), captioner.videos_ahead):
+        for video_id, finish in _read_ahead(started(wanted), captioner.has_room):
             with attempts.at(video_id, files.get(video_id, out)):
                 try:
                     yield video_id, finish()
@@ -283,7 +284,11 @@ class _FolderCaptioner:
         self._started_at = self._said_at = time.monotonic()
         self._server = source if isinstance(source := self.pipeline.source, ChatServer) else None
         self._threads = self._server and ThreadPoolExecutor(self._server.concurrency)
-        self.videos_ahead = 2 * self._server.concurrency if self._server else 0
+        self._seconds_held = 0.0  # of the videos that are decoded and not yet stored
+
+    def has_room(self, videos_held: int) -> bool:
+        most = 2 * self._server.concurrency if self._server else 0
+        return videos_held <= most and self._seconds_held < _MOST_SECONDS_HELD
 
     def close(self) -> None:
         if self._server and self._threads:
@@ -341,7 +346,13 @@ class _FolderCaptioner:
         draft: Callable[[], _Draft] = partial(self._draft, video_id, video, answers)
         if self._threads:
             draft = self._threads.submit(copy_context().run, draft).result
-        return lambda: store(video.duration, video.speech, *draft())
+        self._seconds_held += video.duration
+
+        def finish() -> list[Prediction]:
+            self._seconds_held -= video.duration
+            return store(video.duration, video.speech, *draft())
+
+        return finish
 
     def _draft(self, video_id: str, video: VideoInput, answers: Path) -> _Draft:
         try:
@@ -364,12 +375,14 @@ def _given_spans(annotations: list[RawVideo], duration: float | None = None) -> 
     return sorted({(event.start, event.end) for video in timed for event in video.events})
 
 
-def _read_ahead(started: Iterable[tuple[str, _Finish]], count: int) -> Iterator[tuple[str, _Finish]]:
-    """Hand on each video only after `count` more have been started."""
+def _read_ahead(
+    started: Iterable[tuple[str, _Finish]], has_room: Callable[[int], bool]
+) -> Iterator[tuple[str, _Finish]]:
+    """Hand on each video only when there is no room to start another."""
     waiting: deque[tuple[str, _Finish]] = deque()
     for video in started:
         waiting.append(video)
-        if len(waiting) > count:
+        while waiting and not has_room(len(waiting)):
             yield waiting.popleft()
     yield from waiting
 

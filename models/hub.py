@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from eventcap.core.errors import EventcapError, name_some
@@ -25,6 +26,7 @@ _PINS = {
     "HuggingFaceTB/SmolVLM2-500M-Video-Instruct": "4cde9d208e19519c36917aa170fffc7e381aa0ad",
 }
 _SETTINGS_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
+_loading = Lock()  # transformers patches its own classes while it loads, so two threads would corrupt them
 _INDEX = "model.safetensors.index.json"
 _STORED_FOLDER = re.compile(r"(?P<name>[^/\\]*)@sha256:[0-9a-f]{16}")
 
@@ -106,7 +108,8 @@ def load_weights(model_class: Any, folder: Path | None, optional: str | None = N
     options |= {"attn_implementation": None, "experts_implementation": None}  # None is transformers' default
     if folder:
         options |= {"use_safetensors": True, **LOCAL_AND_SAFE}
-    model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
+    with _loading:
+        model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
     missing = sorted(report["missing_keys"])  # transformers has filled these at random
     if untrained := [name for name in missing if name.partition(".")[0] != optional]:
         raise ValueError(f"it has no weights for {name_some(untrained, 2)}")

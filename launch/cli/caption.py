@@ -47,7 +47,7 @@ class CaptionFlags:
     or folders of them. With --speech, Whisper transcribes only the other videos."""
     embedder: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
     """The name or folder of the sentence-transformers model that compares captions and topics of speech.
-    The default is paraphrase-multilingual-MiniLM-L12-v2 (471 MB), and for English captions all-MiniLM-L6-v2."""
+    The default is paraphrase-multilingual-MiniLM-L12-v2 (471 MB), or for our captions all-MiniLM-L6-v2."""
     span: Annotated[tuple[float, float] | None, tyro.conf.arg(metavar="START END")] = None
     """Describe these seconds of each video, instead of detecting events."""
     clip: bool = False

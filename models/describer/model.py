@@ -129,6 +129,10 @@ class Describer(TrainedModel):
             scenes = self.scenes(video).cut(self.detail, topics)
         else:
             scenes = [Scene.given(span, video) for span in video.given_spans]
+        # Answers to the user's own prompt may differ in one word that matters, so those must be identical.
+        embed = None if self.question.prompt else self._embed_captions
+        if embed and any(scene.likeness for scene in scenes):
+            embed([""])  # if the embedder is missing, no answer is lost
         # One decoding of the video serves all scenes, so they are asked about in the order of their pictures.
         rows = [scene.typical_rows(backend.pictures_per_event) for scene in scenes]
         order = sorted(range(len(scenes)), key=lambda number: rows[number][-1])
@@ -141,14 +145,12 @@ class Describer(TrainedModel):
         )
         answers = dict(zip(order, backend.generate(prompts), strict=True))
         events = [Prediction(*scene.seconds, *answers[number]) for number, scene in enumerate(scenes)]
-        if video.given_spans is not None:
-            return events
-        # Answers to the user's own prompt may differ in one word that matters, so those must be identical.
-        return merge_repeats(events, scenes, None if self.question.prompt else self._embed_captions)
+        return events if video.given_spans is not None else merge_repeats(events, scenes, embed)
 
     def _embed_captions(self, captions: Sequence[str]) -> Features:
-        is_english = self.embedder == MULTILINGUAL_EMBEDDER and not self.question.language
-        return embedded(captions, DEFAULT_EMBEDDER if is_english else self.embedder)  # a fifth of the size
+        """English captions need only the English embedder, which is a fifth of the default one's size."""
+        small_will_do = self.embedder == MULTILINGUAL_EMBEDDER and self.question.is_default
+        return embedded(captions, DEFAULT_EMBEDDER if small_will_do else self.embedder)
 
     def describe(self) -> dict[str, Any]:
         return {"describer": self.source, "detail": self.detail}

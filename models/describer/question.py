@@ -1,6 +1,7 @@
 """What the describer asks about each event, and whether an answer will do as a caption."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,11 +12,14 @@ _ONE_PICTURE = "Provide a one-sentence caption for the provided image."
 _SEVERAL_PICTURES = "Say in one short sentence what happens. Do not mention the frames or the video."
 _MOST_SPOKEN_WORDS = 60
 _REFUSAL = re.compile(
-    r"(?:(?:I['’]m |I am )?sorry\W+(?:but )?)?"
-    r"I(?: can['’]t| cannot| won['’]t|(?:['’]m| am) (?:unable|not able) to) "
-    r"(?:help|assist|comply|describe|identify|provide|process|see|view)\b",
+    r"(?:(?:(?:I['’]m |I am )?sorry|I apologi[sz]e|unfortunately|as an AI[\w ]*)\W+(?:but )?)?"
+    r"I(?: can['’]t| cannot| won['’]t| don['’]t| do not|(?:['’]m| am) (?:unable|not able) to) "
+    # "I cannot see a title" is an answer, and "I cannot see the image" is none.
+    r"(?:help|assist|comply|describe|identify|provide|process|do that|"
+    r"(?:see|view) (?:\w+ )?(?:image|picture)s?)\b",
     re.IGNORECASE,
 )
+_QUOTATION = re.compile(r'["“„«「][^"“”«»「」]*["“”»」]')  # which may be in any language
 _LEAST_EVIDENCE = 10  # the log-odds for another language that a name or a short title doesn't reach
 
 
@@ -33,7 +37,7 @@ class Question:
     @property
     def is_default(self) -> bool:
         """Only then is the answer known to be one English sentence."""
-        return self == Question()
+        return self.prompt is None and self.language in (None, "en")
 
     def text(self, pictures: int, speech: str) -> str:
         """The question about an event with so many pictures, during which `speech` is said."""
@@ -55,7 +59,7 @@ class Question:
             return "gave an empty answer"
         if _REFUSAL.match(answer):
             return "refused to answer"
-        if self.language and (other := _other_language(answer, self.language)):
+        if self.language and (other := _other_language(_QUOTATION.sub("", answer), self.language)):
             return (
                 f"does not write {_language_name(self.language)}: it answered {answer!r:.80} in "
                 f"{_language_name(other)}. Choose a --describer that does"
@@ -68,10 +72,10 @@ def _language_tag(language: str) -> str:
 
     if langcodes.tag_is_valid(language) and langcodes.get(language).language:
         return langcodes.standardize_tag(language)
-    try:
-        return langcodes.find(language).to_tag()
-    except LookupError:
-        raise EventcapError(f"--language {language!r} is unknown. Give a code such as de or pt-BR.") from None
+    with suppress(LookupError):
+        if len(language) > 2:  # a wrong code, such as ua, would match some rare language's name
+            return langcodes.find(language).to_tag()
+    raise EventcapError(f"--language {language!r} is unknown. Give a code such as de or pt-BR.")
 
 
 def _language_name(tag: str) -> str:

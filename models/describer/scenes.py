@@ -106,6 +106,7 @@ class Scenes:
     def cut(self, detail: float, topic_changes: Sequence[float] = ()) -> list[Scene]:
         """Scenes that cover the video. `topic_changes` are seconds at which the speech turns elsewhere."""
         thumbnails, video = self._thumbnails, self._video
+        # Each scene's first position, and whether it stands apart, which a new slide does.
         starts = {0: False} | thumbnails.still_changes(max(round(_SHORTEST_STILL / detail), 2))
         for piece in pairwise([*starts, len(thumbnails)]):
             starts |= dict.fromkeys(self._cuts_within(piece, _PRICE / detail), False)
@@ -117,7 +118,8 @@ class Scenes:
         scenes, edges = [], [*thumbnails.rows, len(video.features)]
         earlier = None  # the previous scene's mean embedding
         for first, last in pairwise(sorted({*starts, len(thumbnails)})):
-            seconds = to_seconds((first and edges[first], edges[last]), video.duration, len(video.features))
+            span = edges[first] if scenes else 0, edges[last]  # the first scene includes a fade from black
+            seconds = to_seconds(span, video.duration, len(video.features))
             samples = self._samples_in((first, last))
             if self._is_varied(samples):
                 rows, looks = [edges[self._sampled[each]] for each in samples], self._looks(samples)
@@ -153,4 +155,5 @@ class Scenes:
     @cached_property
     def _embeddings(self) -> Features:
         assert self._video.pictures
-        return self._encoder.embed(self._video.pictures([self._thumbnails.rows[at] for at in self._embedded]))
+        pictures = self._video.pictures([self._thumbnails.rows[at] for at in self._embedded])
+        return self._encoder.embed(map(self._thumbnails.without_bars, pictures))

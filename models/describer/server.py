@@ -28,8 +28,10 @@ _KEY = "OPENAI_API_KEY"
 _RETRIES = 8  # of a rate limit, a server's error or a lost connection. The client waits about 40 s in all.
 _TRIES = 3  # for an answer that is no caption
 _MOST_TOKENS = 2048  # leaves room for a model that reasons first
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+_OF_ONE_REQUEST = (400, 413, 422)  # errors that the next video may not meet
 _REMEDIES = {
-    400: "The model must take several pictures in a request.",
+    400: "Check that the model takes several pictures in a request.",
     404: "Check --describer, and that --server ends as the server's API does, usually in /v1.",
     429: "Lower --concurrency, or check your quota.",
 }
@@ -68,7 +70,10 @@ class ChatServer:
             base_url=url,
             api_key=self._key or "none",  # the client insists on one, and most local servers ignore it
             max_retries=_RETRIES,
-            http_client=openai.DefaultHttpxClient(follow_redirects=False),  # pictures go to this URL alone
+            # Pictures go to this URL alone, and never through a proxy to reach this same machine.
+            http_client=openai.DefaultHttpxClient(
+                follow_redirects=False, trust_env=self._url.url.hostname not in _LOOPBACK
+            ),
         )
         self.concurrency = concurrency
         self.identity = f"served {model}"  # without the address, which changes from job to job on a cluster
@@ -136,13 +141,17 @@ class ChatServer:
                 temperature=0 if is_greedy else openai.omit,
             )
             choice = completion.choices[0]
-            text = " ".join((choice.message.content or "").split())
+            text = " ".join((choice.message.content or "").rpartition("</think>")[2].split())
         except openai.APIStatusError as error:
             if error.code in ("content_filter", "content_policy_violation"):
                 return "", "refused to answer"
             if is_greedy and error.param == "temperature":  # models that reason take none
                 return self._ask(content, is_greedy=False)
             raise self._explained(error.status_code, error.body) from None
+        except openai.APITimeoutError:
+            raise EventcapError(
+                f"--server {self._url} is too slow. Check it, or lower --concurrency."
+            ) from None
         except openai.APIConnectionError:
             raise EventcapError(f"--server {self._url} does not answer. Check that it is running.") from None
         except (openai.APIError, AttributeError, LookupError, TypeError, ValueError):
@@ -160,7 +169,8 @@ class ChatServer:
         said = " ".join(str(body.get("message", body) if isinstance(body, dict) else body or "").split())
         said = said.replace(self._key, "…") if self._key else said
         remedy = _REMEDIES.get(status, "Check the server, and run the command again.")
-        return EventcapError(f"{failure}: {said.rstrip('.') or 'no cause given':.300}. {remedy}")
+        kind = Undescribed if status in _OF_ONE_REQUEST else EventcapError
+        return kind(f"{failure}: {said.rstrip('.') or 'no cause given':.300}. {remedy}")
 
 
 def _data_url(picture: Image) -> str:

@@ -13,10 +13,11 @@ _BONUS_PER_TOKEN = 2.0
 _MOST_BONUS = 6.0
 _LONG = 60  # tokens, after which any answer is urged to end, in whatever language
 _ONE_WORD = re.compile(r"\w[\w'-]")  # across two tokens, as in "ground" and "water"
-# A sentence is cut short only where a new phrase would begin, and so never before a noun or its verb.
+# A sentence is cut short only where a new phrase would begin, and not before a noun or a main verb.
 _PHRASE_START = re.compile(
-    r",| (across|against|along|and|around|as|at|behind|beside|by|down|during|for|from|in|inside|into|near|"
-    r"next|on|onto|outside|over|that|through|to|under|up|using|wearing|where|which|while|with)"
+    r"(?<! is)(?<! are)(?<! next)"
+    r"(,| (across|against|along|and|around|as|at|behind|beside|by|down|during|for|from|in|inside|into|near|"
+    r"next|on|onto|outside|over|that|through|to|under|up|using|wearing|where|which|while|with))"
 )
 
 _AGREEMENT_BONUS = 1.5  # at most, so only a word that is a fifth as likely as the best can win

@@ -1,7 +1,7 @@
 """Thumbnails, which cost almost nothing, and what they tell: black pictures, cuts, writing and new slides."""
 
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise, product, starmap
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ WIDTH = COLOUR_WIDTH + _SIZE[0] * _SIZE[1] * 3
 
 _NOISE = 8  # in levels of 255. A thumbnail's cell averages many pixels, so a camera's grain stays below this.
 _BLACK = 24  # the brightest level that still counts as black
+_LONGEST_FADE = 60  # rows. A black picture that stays longer is a scene, over which someone may speak.
 _MOST_MOTION = 0.1  # the share of a still picture that may move, such as a speaker in a slide's corner
 _LEAST_REPLACED = 0.005  # the share of a slide that must go for the next to be another; a clock is smaller
 _TRANSITION = 3  # the rows on each side of a change that a dissolve or a fade may take
@@ -37,19 +38,30 @@ class ThumbnailBackbone:
 
 
 class Thumbnails:
-    """A video's rows without the black ones, so that a fade through black is one cut and no scene.
+    """A video without its black bars and fades, so that a fade through black is one cut and no scene.
 
     Positions count only the rows that are kept, and `rows` gives each one's row in the video.
     """
 
     def __init__(self, features: Features) -> None:
-        self._features = features
-        lit = [row for row in range(len(features)) if not _is_black(self._levels(row))]
-        self.rows = lit or list(range(len(features)))
+        self._pictures = features[:, COLOUR_WIDTH:].reshape(-1, _SIZE[1], _SIZE[0], 3)
+        runs = groupby(range(len(features)), key=lambda row: _is_black(self._pictures[row]))
+        listed = ((is_black, list(run)) for is_black, run in runs)
+        kept = [row for is_black, run in listed if not is_black or len(run) > _LONGEST_FADE for row in run]
+        self.rows = kept or list(range(len(features)))
+        samples = self._pictures[self.rows[:: len(self.rows) // 100 + 1]]
+        is_lit = (samples.max(axis=3) > _BLACK).mean(axis=0) > 0.2  # a title may cover the bars for a while
+        self._bars = _bar(is_lit.any(axis=0)), _bar(is_lit.any(axis=1))
         self._steps = np.array([0.0, *(self.difference(*pair) for pair in pairwise(range(len(self.rows))))])
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def without_bars(self, picture: Image.Image) -> Image.Image:
+        left, top = (
+            bar * side // cells for bar, side, cells in zip(self._bars, picture.size, _SIZE, strict=True)
+        )
+        return picture.crop((left, top, picture.width - left, picture.height - top))
 
     def difference(self, first: int, second: int) -> float:
         """The share of the picture that differs by more than noise."""
@@ -70,13 +82,17 @@ class Thumbnails:
                 self._steps[at] and self.sharpest_change(max(at - _TRANSITION, 0), at + _TRANSITION) == at
             )
             if is_peak and at >= previous + least_length:
-                for gap in (0, min(_TRANSITION, at - least_length, len(self) - least_length - at)):
-                    before, after = (
-                        range(at - gap - least_length, at - gap),
-                        range(at + gap, at + gap + least_length),
-                    )
-                    if share := self._replaced(before, after):
-                        changes[at], previous = share < 0.5, at
+                # Other pictures may lie between the two: a transition, or a slide that is skipped over.
+                ends = [
+                    end for end in (at, at - _TRANSITION, at - least_length) if end >= previous + least_length
+                ]
+                starts = at, min(at + _TRANSITION, len(self) - least_length)
+                pairs = product(
+                    (range(end - least_length, end) for end in ends),
+                    (range(s, s + least_length) for s in starts),
+                )
+                if share := next(filter(None, starmap(self._replaced, pairs)), 0):
+                    changes[at], previous = share < 0.5, at
         return changes
 
     def _replaced(self, before: range, after: range) -> float:
@@ -90,14 +106,23 @@ class Thumbnails:
         return float(differs.mean()) if is_replaced and moves.mean() < _MOST_MOTION else 0.0
 
     def _at(self, position: int) -> NDArray[np.float32]:
-        return self._levels(self.rows[position])
+        (left, top), picture = self._bars, self._pictures[self.rows[position]]
+        return picture[top : _SIZE[1] - top, left : _SIZE[0] - left].astype(np.float32).reshape(-1, 3)
 
-    def _levels(self, row: int) -> NDArray[np.float32]:
-        return self._features[row, COLOUR_WIDTH:].astype(np.float32).reshape(-1, 3)
+
+def _bar(is_lit: NDArray[np.bool_]) -> int:
+    """How many cells are black at both ends of a line. An upright video in a wide frame leaves a third."""
+    return min(int(is_lit.argmax()), int(is_lit[::-1].argmax()), len(is_lit) // 3)
 
 
 def shows_writing(picture: Image.Image) -> bool:
     """Whether it is a slide or a title card: a plain background, on which some lines cross many strokes."""
+    grey = picture.convert("L")
+    box = grey.point(lambda level: level > _BLACK).getbbox()
+    if (
+        box and np.median(np.asarray(grey.crop(box))) > _BLACK
+    ):  # the black is bars, and not a card's background
+        picture = picture.crop(box)
     levels = np.asarray(picture.convert("RGB").resize((256, 144), Image.Resampling.BOX), np.int16)
     steps = np.abs(np.diff(levels, axis=1)).max(axis=2)
     background = np.mean(np.abs(levels - np.median(levels, axis=(0, 1))).max(axis=2) <= 2 * _NOISE)

@@ -101,7 +101,10 @@ class VisionLanguageModel:
             # Decoded together, the start and the rest get a space only if the model wrote one ("A" + "n").
             text = " ".join(tokenizer.decode(start + row[:length], skip_special_tokens=True).split())
             if fault := self.question.fault(text, is_cut_off=length == len(row)):
-                raise Undescribed(f"{self._name} {fault}.")
+                if prompt.start != _READING_START:
+                    raise Undescribed(f"{self._name} {fault}.")
+                answers.append(Answer(text, 0.0))  # a page that is too long to read out is described instead
+                continue
             if self.question.is_default:  # a pure captioner writes neither a capital nor a full stop
                 text = text[0].upper() + text[1:] + "." * (text.rstrip('"')[-1] not in ".!?")
             answers.append(Answer(text, float(scores[: length + 1].mean().exp())))

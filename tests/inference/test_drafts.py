@@ -66,7 +66,7 @@ def videos(tmp_path):
 
 @pytest.mark.parametrize("kind", ["smolvlm", "llava", "qwen2_vl", "blip"])
 def test_any_kind_of_describer_looks_at_the_pictures(tmp_path, kind):
-    captioner = Captioner.load(describer=save_describer(tmp_path, kind))
+    captioner = Captioner.load(describer=save_describer(tmp_path, kind), beam_size=1 + (kind == "llava"))
     events = captioner(np.stack(scenes(RED, BLUE)), duration=24)
     assert (events[0].start, events[-1].end) == (0, 24)
     assert all(re.fullmatch(r"[AW][\w ]*\.", each.sentence) and 0 < each.confidence <= 1 for each in events)

@@ -86,6 +86,7 @@ def test_passing_faults_are_retried(server, caption, videos):
         (completion("A blue", "content_filter"), "refused"),
         (completion("A blue", refusal="No."), "refused"),
         (completion("I'm sorry, but I can't help with that."), "refused"),
+        (completion("Unfortunately, I don't see any image."), "refused"),
     ],
 )
 def test_a_lasting_fault_stores_no_caption_and_loses_no_answer(
@@ -101,8 +102,26 @@ def test_a_lasting_fault_stores_no_caption_and_loses_no_answer(
     assert [each["colours"][0] for each in another.requests] == ["blue"]
 
 
-def test_a_refused_video_does_not_hold_up_the_others_even_in_parts(server, caption, videos, tmp_path):
-    server.reply = on_blue(completion(""))
+def test_neither_a_proxy_gets_the_pictures_nor_a_caption_the_reasoning(server, caption, videos, monkeypatch):
+    server.reply = lambda _: completion("<think>It is red.</think> I cannot see a title.")
+    with chat_server() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+        monkeypatch.setenv("no_proxy", "")
+        assert caption(videos / "red.mp4")["red"][0].sentence == "I cannot see a title."
+    assert not proxy.requests
+
+
+def test_long_videos_are_stored_before_more_are_decoded(server, caption, videos, tmp_path, monkeypatch):
+    monkeypatch.setattr("eventcap.inference.caption._MOST_SECONDS_HELD", 1)
+    stored_before = []
+    server.reply = lambda _: stored_before.append(any((tmp_path / "out").glob(".pending/*")))
+    caption(videos)
+    assert stored_before == [False, True, True, True]
+
+
+@pytest.mark.parametrize("reply", [completion(""), (400, {})])
+def test_a_refused_video_does_not_hold_up_the_others_even_in_parts(server, caption, videos, tmp_path, reply):
+    server.reply = on_blue(reply)
     caption(videos, part="1/2")
     with pytest.raises(EventcapError, match="1 video is left out: walls"):
         caption(videos, part="2/2")
@@ -138,6 +157,7 @@ def test_a_model_that_does_not_write_the_language_is_named(server):
     [
         ("de-AT", "Ein Screenshot von Minecraft.", True),
         ("de", "Bowling", True),
+        ("ru", "Слайд «Introduction to Machine Learning with Python».", True),
         ("zh-TW", "一個男人在做飯。", True),
         ("nb", "En mann lager mat på kjøkkenet.", True),
         ("ms", "Seorang pria sedang memasak di dapur.", True),

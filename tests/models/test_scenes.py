@@ -1,6 +1,7 @@
 """Where the describer cuts a video. Pictures come twice a second."""
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -75,6 +76,26 @@ def test_a_still_cameras_noise_is_neither_cut_nor_embedded():
 def test_a_new_slide_is_a_scene_and_a_new_bullet_point_is_not():
     scenes = cut(slide("Volcanoes") + slide("Volcanoes", "and their ash") + slide("Income tax in 2020"))
     assert [(scene.seconds, scene.stands_apart) for scene in scenes] == [((0, 20), False), ((20, 30), True)]
+
+
+def test_slides_are_cut_across_one_that_is_skipped_over():
+    assert len(cut(slide("Volcanoes") + slide("Bees", seconds=3) + slide("Income tax in 2020"))) == 2
+
+
+def test_black_bars_are_ignored():
+    def boxed(frame):
+        return np.pad(frame, ((0, 0), (48, 48), (0, 0)))
+
+    seen = []
+    encoder = SimpleNamespace(embed=lambda pictures: seen.extend(pictures) or MeanColour().embed(seen))
+    frames = [boxed(frame) for frame in moving(RED, 10) + moving(BLUE, 10)]
+    assert starts(frames, encoder=encoder) == [0, 10] and {each.size for each in seen} == {(48, 27)}
+    assert not shows_writing(Image.fromarray(frames[0].astype(np.uint8)).resize((768, 144), Image.NEAREST))
+    assert shows_writing(Image.fromarray(255 - slide("Income tax in 2020")[0]))
+
+
+def test_speech_over_a_long_black_picture_is_cut():
+    assert starts(slide("A podcast") + moving(np.zeros(3), 90), topics=[50]) == [0, 10, 50]
 
 
 def test_writing_is_told_from_a_shape_and_from_footage():

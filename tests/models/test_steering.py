@@ -4,7 +4,7 @@ import torch
 
 from eventcap.models.describer.steering import Agreement, Brevity, rare_words
 
-WHOLE_WORDS = ["A", "dog", "runs", "on", "the", "ground", "with", "U", '"', "gymnast"]
+WHOLE_WORDS = ["A", "dog", "runs", "on", "the", "ground", "with", "U", '"', "gymnast", "is"]
 WORDS = [".", "<end>", "on", "S", *(f"▁{word}" for word in WHOLE_WORDS)]
 
 
@@ -24,6 +24,7 @@ def logits(*rows):
     [
         ("A dog runs on the ground", {"▁with": 0, ".": -3}, True, "."),
         ("A dog runs on the ground", {"▁with": 0, ".": -9}, True, "▁with"),
+        ("A dog on the ground is", {"▁on": 0, ".": -3}, True, "▁on"),
         ("A dog", {"▁with": 0, ".": -3}, True, "▁with"),
         ("A dog runs on the ground", {"on": 0, ".": -3}, True, "on"),  # a word goes on
         ("A dog runs on the ground", {"▁dog": 0, ".": -3}, True, "▁dog"),  # a noun is to come
