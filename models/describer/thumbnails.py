@@ -1,4 +1,4 @@
-"""Thumbnails, which cost almost nothing, and what they tell: black pictures, cuts, writing and new slides."""
+"""Thumbnails, which cost almost nothing, and what they tell: blank pictures, cuts, writing and new slides."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise, product, starmap
@@ -18,7 +18,7 @@ WIDTH = COLOUR_WIDTH + _SIZE[0] * _SIZE[1] * 3
 
 _NOISE = 8  # in levels of 255. A thumbnail's cell averages many pixels, so a camera's grain stays below this.
 _BLACK = 24  # the brightest level that still counts as black
-_LONGEST_FADE = 60  # rows. A black picture that stays longer is a scene, over which someone may speak.
+_LONGEST_FADE = 60  # rows. A blank picture that stays longer is a scene, over which someone may speak.
 _MOST_MOTION = 0.1  # the share of a still picture that may move, such as a speaker in a slide's corner
 _LEAST_REPLACED = 0.005  # the share of a slide that must go for the next to be another; a clock is smaller
 _TRANSITION = 3  # the rows on each side of a change that a dissolve or a fade may take
@@ -38,16 +38,16 @@ class ThumbnailBackbone:
 
 
 class Thumbnails:
-    """A video without its black bars and fades, so that a fade through black is one cut and no scene.
+    """A video without its black bars and fades, so that a fade is one cut and no scene.
 
     Positions count only the rows that are kept, and `rows` gives each one's row in the video.
     """
 
     def __init__(self, features: Features) -> None:
         self._pictures = features[:, COLOUR_WIDTH:].reshape(-1, _SIZE[1], _SIZE[0], 3)
-        runs = groupby(range(len(features)), key=lambda row: _is_black(self._pictures[row]))
-        listed = ((is_black, list(run)) for is_black, run in runs)
-        kept = [row for is_black, run in listed if not is_black or len(run) > _LONGEST_FADE for row in run]
+        runs = groupby(range(len(features)), key=lambda row: is_blank(self._pictures[row]))
+        listed = ((blank, list(run)) for blank, run in runs)
+        kept = [row for blank, run in listed if not blank or len(run) > _LONGEST_FADE for row in run]
         self.rows = kept or list(range(len(features)))
         samples = self._pictures[self.rows[:: len(self.rows) // 100 + 1]]
         is_lit = (samples.max(axis=3) > _BLACK).mean(axis=0) > 0.2  # a title may cover the bars for a while
@@ -131,5 +131,6 @@ def shows_writing(picture: Image.Image) -> bool:
     return bool(background >= 0.5 and lines >= (4 if is_sparse else 50))
 
 
-def _is_black(levels: NDArray[np.float32]) -> bool:
-    return bool(levels.max() <= _BLACK and np.ptp(levels) <= _NOISE)
+def is_blank(levels: NDArray[Any]) -> bool:
+    """Whether a picture is all black or all white."""
+    return bool((levels.max() <= _BLACK or levels.min() >= 255 - _BLACK) and np.ptp(levels) <= _NOISE)

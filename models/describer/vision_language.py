@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 import transformers
 
@@ -15,13 +16,13 @@ from eventcap.core.errors import EventcapError
 from eventcap.models.describer.backend import Answer, Prompt, Undescribed
 from eventcap.models.describer.question import Question
 from eventcap.models.describer.steering import Agreement, Brevity, rare_words
-from eventcap.models.describer.thumbnails import shows_writing
+from eventcap.models.describer.thumbnails import is_blank, shows_writing
 from eventcap.models.hub import LOCAL_AND_SAFE, explained, load_weights
 
 _BATCH_SIZE = 8  # events that are described together
 # The default question's answer is begun for the model. By itself, a small one begins with "The image shows",
-# and takes a slide about bees for a photo of a bee.
-_START, _READING_START = "A", "A screen with the text"
+# takes a slide about bees for a photo of a bee, and sees a person in a blank picture.
+_START, _READING_START, _BLANK_START = "A", "A screen with the text", "A blank"
 _LEAST_LEGIBLE = (
     0.45  # the confidence is about 0.7 where the model reads a text, and 0.2 where it invents one
 )
@@ -78,10 +79,15 @@ class VisionLanguageModel:
         return answers
 
     def _begun(self, prompt: Prompt) -> Prompt:
-        """A picture of writing is asked about without the speech, which the model would claim to read."""
-        if self._begins_answers and shows_writing(prompt.pictures[0]):
-            return Prompt(prompt.pictures, self.question.text(len(prompt.pictures), ""), _READING_START)
-        return prompt._replace(start=_START) if self._begins_answers else prompt
+        """Without a scene, the speech is left out, since the model would claim to see what is said."""
+        if not self._begins_answers:
+            return prompt
+        picture, silent = prompt.pictures[0], self.question.text(len(prompt.pictures), "")
+        if is_blank(np.asarray(picture)):
+            return Prompt(prompt.pictures, silent, _BLANK_START)
+        if shows_writing(picture):
+            return Prompt(prompt.pictures, silent, _READING_START)
+        return prompt._replace(start=_START)
 
     @cached_property
     def _rare_words(self) -> torch.Tensor:

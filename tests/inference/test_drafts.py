@@ -378,6 +378,9 @@ def test_a_slide_is_read_unless_the_describer_can_only_guess(describer, monkeypa
     ImageDraw.Draw(slide).text((20, 20), "Income tax in 2020", "black", font_size=24)
     [event] = Captioner.load(describer=describer)(np.stack([slide] * 2), duration=2)
     assert event.sentence == start
+    assert (
+        Captioner.load(describer=describer)(np.stack(scenes((0, 0, 0))), duration=12)[0].sentence == "A blank"
+    )
 
 
 def test_an_answer_that_never_ends_is_no_caption(describer, videos, tmp_path, monkeypatch):
