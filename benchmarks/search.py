@@ -29,13 +29,13 @@ from eventcap.datasets.annotations.read import read_annotations
 from eventcap.datasets.identity import identify, place_of
 from eventcap.inference.caption_folder import CaptionFolder
 from eventcap.inference.html_report import Section
-from eventcap.inference.search import PICTURE_WEIGHT, cache_file, open_index
+from eventcap.inference.search import cache_file, open_index
 from eventcap.video.io import opened
 
 Step = Literal["recall", "tuning", "scale", "events"]
 
 _SCORED, _TUNING = slice(40, 140), slice(140, 190)
-_WEIGHTS = (3.0, 6.0, 12.0, 24.0)
+_WEIGHTS = (6.0, 12.0, 24.0, 36.0)
 _VIDEOS, _EVENTS = 1000, 100
 
 
@@ -56,7 +56,7 @@ def main(
     for sentence in json.loads(captions.read_text())["sentences"]:
         people[sentence["video_id"]].append(sentence["caption"])
     for step, pool, count, weights in (
-        ("recall", _SCORED, 1, (PICTURE_WEIGHT,)),
+        ("recall", _SCORED, 1, ()),
         ("tuning", _TUNING, 6, _WEIGHTS),
     ):
         if step in steps:
@@ -81,6 +81,7 @@ def _recall(
     )
     rankings = {"pictures alone": by_pictures, "captions alone": by_text}
     rankings |= {f"both, with weight {weight:g}": by_text + weight * by_pictures for weight in weights}
+    rankings["as in search"] = np.array([index.scores(text) for each in queries.values() for text in each])
     for name, scores in rankings.items():
         ranks = (scores >= scores[np.arange(len(right)), right, None]).sum(axis=1)  # a tie counts against
         print(

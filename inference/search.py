@@ -45,12 +45,13 @@ from eventcap.video.files import UnreadableVideo
 from eventcap.video.io import SampledVideo, samples_before
 from eventcap.video.pretrained import ImageTextBackbone
 
-PICTURE_WEIGHT = 12.0  # of the pictures' cosine, beside the caption's; chosen on MSR-VTT
+PICTURE_WEIGHT = 24.0  # of the pictures' cosine, beside the caption's; chosen on MSR-VTT
 
 # A text that the pictures cannot confirm weighs more, so that a good match still outranks their chance ones.
-_LONE_TEXT_WEIGHT = 4.0
+_LONE_TEXT_WEIGHT = 8.0
 _CHANCE = 0.12  # by which the cosine of speech on another topic often passes the mean
-_LITERAL = 0.75  # the bonus for saying the very words, since an embedder hardly knows names and jargon
+_CLOSE = 0.4  # the same for a draft, which has to match closely to outweigh its pictures
+_LITERAL = 1.5  # the bonus for saying the very words, since an embedder hardly knows names and jargon
 _WORD = re.compile(r"[^\W\u2e80-\u9fff]+|\w")  # in Chinese and Japanese, each character
 _CACHE = ".search"
 _PICTURES_AT = (0.1, 0.5, 0.9)  # shares of an event's length
@@ -188,17 +189,21 @@ class Index:
     def best(self, text: str, top: int) -> list[Hit]:
         if not self.events:
             return []
-        caption, pictures, speech = self.similarities(text)
-        seen = np.where(self._has_pictures, caption + PICTURE_WEIGHT * pictures, _LONE_TEXT_WEIGHT * caption)
-        scores = seen + _LONE_TEXT_WEIGHT * np.maximum(speech - _CHANCE, 0)
-        if (words := _words(text)).strip():
-            scores += _LITERAL * np.array([words in said for said in self._said])
+        scores = self.scores(text)
         lowest = np.partition(scores, rank := max(len(scores) - top, 0))[rank]
         return [
             Hit(video_id, event.start, event.end, event.sentence, round(float(scores[number]), 4))
             for number in sorted(np.flatnonzero(scores >= lowest), key=lambda each: -scores[each])[:top]
             for video_id, event in [self.events[number]]
         ]
+
+    def scores(self, text: str) -> Features:
+        caption, pictures, speech = self.similarities(text)
+        seen = np.where(self._has_pictures, caption + PICTURE_WEIGHT * pictures, _LONE_TEXT_WEIGHT * caption)
+        scores = seen + _LONE_TEXT_WEIGHT * np.maximum(speech - _CHANCE, caption - _CLOSE).clip(min=0)
+        if (words := _words(text)).strip():
+            scores += _LITERAL * np.array([words in said for said in self._said])
+        return scores
 
     def similarities(self, text: str) -> tuple[Features, Features, Features]:
         """Each event's cosines to the text, less the mean: of its caption, pictures and nearest speech."""

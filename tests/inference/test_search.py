@@ -131,6 +131,12 @@ def test_speech_outranks_a_picture_that_matches_by_chance(out, find, monkeypatch
     assert places(find("word9", top=2)) == [(B, 1), (A, 0)]
 
 
+def test_only_a_close_draft_outranks_the_pictures(find, monkeypatch):
+    cosines = np.array([[0, 0.35, 0, 0.7], [0.05, 0, 0, -0.02], [0, 0, 0, 0]])
+    monkeypatch.setattr(module.Index, "similarities", lambda *_: cosines)
+    assert places(find("word9", top=3)) == [(B, 1), (A, 0), (A, 1)]
+
+
 @pytest.mark.parametrize(
     ("text", "is_said"), [("ZÜRICH office", True), ("熊猫", True), ("off", False), ("?", False)]
 )
