@@ -65,7 +65,8 @@ def _score(model: Path | None, files: list[Path], truth: Path, out: Path) -> Non
     eventcap.caption(model, files, clip=True, out=out)
     seconds = (time.process_time() - started) / len(files)
     report = eventcap.evaluate(out / "captions.json", references=truth, meteor=False, own_video=True)
-    print(f"{out}, {seconds:.2f} s a clip\n{report}", flush=True)
+    print(f"{out}, {seconds:.2f} s a clip")
+    report.show()
 
 
 if __name__ == "__main__":
