@@ -26,7 +26,9 @@ DEFAULT_ENCODER = "facebook/dinov2-small"
 FRAME_RATE = 2.0
 
 _STEP = 4  # rows from one embedded picture to the next
-_PRICE = 1.25  # of a scene at a detail of 1, in squared distances between embeddings; chosen on ActivityNet
+# A scene's price at a detail of 1, in squared distances between embeddings. It gives three minutes about six
+# scenes. ActivityNet's annotators give them four on average, and twelve in the videos on which it was chosen.
+_PRICE = 1.5
 _SHORTEST_SCENE = 2  # steps
 _SHORTEST_STILL = 8  # the rows for which a still picture must stay to be a scene, at a detail of 1
 _UNCHANGED = 0.01  # a picture that differs from the last embedded one in a smaller share is not embedded
