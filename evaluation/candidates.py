@@ -99,7 +99,7 @@ class _Ngrams:
         return self._matrix(weights / length**0.85), self._matrix(1 / length**0.15)
 
     def _caption_sums(self, values: Array) -> Array:
-        return np.bincount(self._rows, values)[self._rows]
+        return np.bincount(self._rows, values).astype(float)[self._rows]
 
     def _matrix(self, values: Array) -> sparse.csr_array:
         return sparse.csr_array((values, (self._rows, self._columns)), self._shape, np.float32)

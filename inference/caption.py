@@ -171,7 +171,10 @@ def caption(
         "detail": float(detail or 1),
         "decoding": predictor.settings.model_dump(),
     }
-    optional = {"--spoken-language": pipeline.spoken_language, "--given-events": given_events}
+    optional: dict[str, object] = {
+        "--spoken-language": pipeline.spoken_language,
+        "--given-events": given_events,
+    }
     optional["--embedder"] = embedder and SentenceEmbedder(str(embedder)).identity
     if isinstance(predictor.model, Describer):
         optional |= {"--prompt": prompt, "--language": predictor.model.question.language}

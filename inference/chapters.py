@@ -5,7 +5,7 @@ A chapter is a `Prediction` whose sentence is its title. titles.py finds better 
 
 import math
 from bisect import bisect_right
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,7 +40,7 @@ class Group:
     @cached_property
     def words(self) -> dict[str, float]:
         """The captions' stems as a vector of unit length, in which rare words and long events count most."""
-        weights: dict[str, float] = Counter()
+        weights: dict[str, float] = defaultdict(float)
         language = language_of(" ".join(event.sentence for event in self.events))
         for event in self.events:
             for word in words_of(event.sentence, language):

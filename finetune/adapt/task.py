@@ -61,8 +61,10 @@ class Adaptation(Task[Rows]):
         ]
         others = [Example(*each, n) for each in videos for n in range(self._taught[each[0]][each[1]])]
         others = others[:: math.ceil(len(others) / _OTHER_EVENTS)]
-        labels = ([each.event.captions for each in examples] for examples in (self._held, others))
-        self._judge = Judge(*labels, embedder=SentenceEmbedder(settings.embedder, "adapt.embedder"))
+        labels, other_labels = (
+            [each.event.captions for each in examples] for examples in (self._held, others)
+        )
+        self._judge = Judge(labels, other_labels, SentenceEmbedder(settings.embedder, "adapt.embedder"))
         self._student = Student(describer, settings, seed)
         self.module, self.frozen_weights = self._student.adapter, self._student.frozen_weights
 

@@ -136,7 +136,7 @@ class PhraseModel(Standardizing):
         places = np.stack([np.concatenate(rows), np.concatenate(columns)])
         shape = len(self.intercepts), len(events)
         return torch.sparse_coo_tensor(
-            places, np.concatenate(values), shape, check_invariants=False
+            torch.from_numpy(places), torch.from_numpy(np.concatenate(values)), shape, check_invariants=False
         ).coalesce()
 
     def _vector(self, words: Words) -> Iterable[tuple[int, float]]:

@@ -112,12 +112,13 @@ class Scenes:
         starts = {0: False} | thumbnails.still_changes(max(round(_SHORTEST_STILL / detail), 2))
         for piece in pairwise([*starts, len(thumbnails)]):
             starts |= dict.fromkeys(self._cuts_within(piece, _PRICE / detail), False)
-        for seconds in topic_changes:
-            at = int(np.searchsorted(thumbnails.rows, seconds * FRAME_RATE))
+        for time in topic_changes:
+            at = int(np.searchsorted(thumbnails.rows, time * FRAME_RATE))
             nearest = min([*starts, len(thumbnails)], key=lambda start: abs(start - at))
             starts[nearest if abs(nearest - at) <= _NEAR else at] = True
 
-        scenes, edges = [], [*thumbnails.rows, len(video.features)]
+        scenes: list[Scene] = []
+        edges = [*thumbnails.rows, len(video.features)]
         earlier = None  # the previous scene's mean embedding
         for first, last in pairwise(sorted({*starts, len(thumbnails)})):
             span = edges[first] if scenes else 0, edges[last]  # the first scene includes a fade from black

@@ -34,7 +34,7 @@ class ThumbnailBackbone:
     def embed(self, pictures: Iterable[Image.Image]) -> Iterator[Features]:
         for picture in pictures:
             thumbnail = picture.resize(_SIZE, Image.Resampling.BOX)
-            yield np.concatenate([colour_histogram(thumbnail), np.ravel(thumbnail)])[None]
+            yield np.concatenate([colour_histogram(thumbnail), np.asarray(thumbnail).ravel()])[None]
 
 
 class Thumbnails:

@@ -235,7 +235,7 @@ def _cohesion(texts: Sequence[str], windows: Sequence[NDArray[np.int64]]) -> Ite
     stems = [[word.stem for word in words_of(text, language) if not word.is_common] for text in texts]
     all_priors = _PRIOR * len({stem for each in stems for stem in each})
     scores, sizes = np.zeros((2, len(texts)))  # of the run from each start
-    uses = defaultdict(list)  # the sentences in which a word was used
+    uses: dict[str, list[int]] = defaultdict(list)  # the sentences in which a word was used
     for last, starts in enumerate(windows):
         for stem in stems[last]:
             repeats = len(uses[stem]) - np.searchsorted(uses[stem], starts)
