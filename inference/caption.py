@@ -164,7 +164,7 @@ def caption(
     if span is None and not clip and not given_events:
         pipeline.require_detection()
     predictor = pipeline.predictor
-    settings = {
+    settings: dict[str, object] = {
         "model": pipeline.checksum(transcribing=bool(files)),
         "span": span and [float(seconds) for seconds in span],
         "clip": clip,
