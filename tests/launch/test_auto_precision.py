@@ -11,8 +11,8 @@ from eventcap.launch.resolve import precisions
 from eventcap.launch.stages import STAGES
 from eventcap.training.run_folder import stored_run
 
-FLOAT32, BF16 = ["float32"] * 4, ["bf16"] * 4
-UEDVC_ALONE = ["float32", "bf16", "bf16", "float32"]  # concepts, pretrain, finetune and weakly
+FLOAT32, BF16 = ["float32"] * 5, ["bf16"] * 5
+WIDE_ALONE = ["float32", "bf16", "bf16", "float32", "bf16"]  # concepts, pretrain, finetune, weakly and adapt
 
 
 def has_bf16(monkeypatch, answer):
@@ -28,13 +28,14 @@ def chosen(preset, device="cpu", settings=None, **options):
 
 def test_bf16_is_chosen_where_it_is_faster(monkeypatch):
     has_bf16(monkeypatch, True)
-    assert chosen("base") == chosen("paper") == chosen("small") == UEDVC_ALONE
-    assert chosen("tiny", settings={"language_model": "google/flan-t5-small"}) == UEDVC_ALONE
-    assert chosen("tiny") == chosen("base", network=torch.nn.Linear(900, 8)) == FLOAT32
+    assert chosen("base") == chosen("paper") == chosen("small") == WIDE_ALONE
+    assert chosen("tiny", settings={"language_model": "google/flan-t5-small"}) == WIDE_ALONE
+    assert chosen("tiny") == [*FLOAT32[:4], "bf16"]  # the describer's size is not the preset's
+    assert chosen("base", network=torch.nn.Linear(900, 8)) == FLOAT32
     assert chosen("tiny", "cuda") == chosen("tiny", network=torch.nn.Linear(512, 512)) == BF16
     assert chosen("base", "cuda", remote=True) == FLOAT32
     own = {"pretrain.deepspeed": {"bf16": {"enabled": False}}, "finetune.precision": "fp16"}
-    assert chosen("base", "cuda", own) == ["bf16", "float32", "fp16", "bf16"]
+    assert chosen("base", "cuda", own) == ["bf16", "float32", "fp16", "bf16", "bf16"]
 
 
 def test_one_rank_without_bf16_decides_for_all(monkeypatch):

@@ -39,7 +39,8 @@ def test_one_video_in_both_train_and_val_is_refused(name, tmp_path):
     train = make_shards(tmp_path / "train", {"v_abcdefghijk": entry(), "b": entry()})
     val = make_shards(tmp_path / "val", {"abcdefghijk": entry(), "c": entry()})
     with pytest.raises(EventcapError, match=r"shares 1 video with --train \(abcdefghijk\).*val-overlap"):
-        command(*name.split(), "--train", train, "--val", val, "--preset", "tiny", "--out", tmp_path / "run")
+        preset = [] if name == "adapt" else ["--preset", "tiny"]
+        command(*name.split(), "--train", train, "--val", val, *preset, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
