@@ -25,7 +25,7 @@ _COMMON = 4.6  # the Zipf frequency of words such as "kitchen", which tell nothi
 
 
 class Brevity:
-    """Ends answers early. With `is_one_sentence`, they are known to be one English sentence."""
+    """Ends answers early. With `is_one_sentence`, each is one English sentence, and is kept from looping."""
 
     def __init__(self, tokenizer: Any, ends: list[int], is_one_sentence: bool) -> None:
         self._tokenizer, self._ends, self._steps = tokenizer, ends, 0
@@ -36,6 +36,8 @@ class Brevity:
         self._steps += 1
         logits = logits.clone()
         for answer, row in zip(written, logits, strict=True):
+            if self._full_stop is not None:
+                row[self._looping(answer)] = -torch.inf
             text, longer = (self._tokenizer.decode(each) for each in (answer, [*answer, int(row.argmax())]))
             if not text or text.count('"') % 2:  # a quotation is left to finish
                 continue
@@ -47,6 +49,11 @@ class Brevity:
                 bonus = max(self._steps - _FREE_TOKENS, 0) * _BONUS_PER_TOKEN
                 row[[*self._ends, self._full_stop]] += min(bonus, _MOST_BONUS)
         return logits
+
+    def _looping(self, answer: list[int]) -> list[int]:
+        """The tokens that would repeat a run of four, as in "a picture of a picture of". Digits may."""
+        following = (answer[at] for at in range(3, len(answer)) if answer[at - 3 : at] == answer[-3:])
+        return [token for token in following if not self._tokenizer.decode([token]).isdigit()]
 
 
 class Agreement:

@@ -25,6 +25,7 @@ def logits(*rows):
         ("A dog runs on the ground", {"▁with": 0, ".": -3}, True, "."),
         ("A dog runs on the ground", {"▁with": 0, ".": -9}, True, "▁with"),
         ("A dog on the ground is", {"▁on": 0, ".": -3}, True, "▁on"),
+        ("A dog with the dog with the dog", {"▁with": 0, "▁runs": -8}, True, "▁runs"),
         ("A dog", {"▁with": 0, ".": -3}, True, "▁with"),
         ("A dog runs on the ground", {"on": 0, ".": -3}, True, "on"),  # a word goes on
         ("A dog runs on the ground", {"▁dog": 0, ".": -3}, True, "▁dog"),  # a noun is to come
