@@ -14,6 +14,7 @@ from video_cases import save_backbone
 from eventcap.core.errors import EventcapError
 from eventcap.models import hub as loader
 from eventcap.models.describer.model import DEFAULT_DESCRIBER, Describer
+from eventcap.models.describer.scenes import DEFAULT_ENCODER
 from eventcap.models.language.captioner import LanguageCaptioner
 from eventcap.models.language.settings import LanguageSettings
 from eventcap.video.backbone import Extractor
@@ -70,7 +71,12 @@ def test_the_recorded_the_pinned_and_the_cached_revision_win_over_a_later_one(hu
 def test_every_default_model_is_pinned():
     import eventcap
 
-    defaults = {DEFAULT_DESCRIBER, loader.DEFAULT_TRANSCRIBER, eventcap.extract.__kwdefaults__["backbone"]}
+    defaults = {
+        DEFAULT_DESCRIBER,
+        DEFAULT_ENCODER,
+        loader.DEFAULT_TRANSCRIBER,
+        eventcap.extract.__kwdefaults__["backbone"],
+    }
     assert defaults == loader._PINS.keys()
 
 
