@@ -60,7 +60,7 @@ _TALKS = {
 
 
 def joins(transcripts: Path, annotations: Path, /, *, out: Path, pauses: bool = True) -> None:
-    """Without `pauses`, the silence before each transcript's first phrase is cut, so none marks a join."""
+    """--no-pauses cuts the silence before each transcript's first phrase, so that none marks a join."""
     speech, annotated = json.loads(transcripts.read_text()), json.loads(annotations.read_text())["database"]
     names = sorted(name for name in speech if annotated[name]["subset"] == "validation")
     (videos := out / "videos").mkdir(parents=True, exist_ok=True)
