@@ -132,7 +132,7 @@ class Describer(TrainedModel):
         # Answers to the user's own prompt may differ in one word that matters, so those must be identical.
         embed = None if self.question.prompt else self._embed_captions
         if embed and any(scene.likeness for scene in scenes):
-            embed([""])  # if the embedder is missing, no answer is lost
+            embed([""])  # a missing embedder must fail before the answers are paid for
         # One decoding of the video serves all scenes, so they are asked about in the order of their pictures.
         rows = [scene.typical_rows(backend.pictures_per_event) for scene in scenes]
         order = sorted(range(len(scenes)), key=lambda number: rows[number][-1])

@@ -119,9 +119,8 @@ def shows_writing(picture: Image.Image) -> bool:
     """Whether it is a slide or a title card: a plain background, on which some lines cross many strokes."""
     grey = picture.convert("L")
     box = grey.point(lambda level: level > _BLACK).getbbox()
-    if (
-        box and np.median(np.asarray(grey.crop(box))) > _BLACK
-    ):  # the black is bars, and not a card's background
+    # Black around a lit picture is bars, which are cut off. Between letters, it is a card's background.
+    if box and np.median(np.asarray(grey.crop(box))) > _BLACK:
         picture = picture.crop(box)
     levels = np.asarray(picture.convert("RGB").resize((256, 144), Image.Resampling.BOX), np.int16)
     steps = np.abs(np.diff(levels, axis=1)).max(axis=2)

@@ -23,9 +23,8 @@ _BATCH_SIZE = 8  # events that are described together
 # The default question's answer is begun for the model. By itself, a small one begins with "The image shows",
 # takes a slide about bees for a photo of a bee, and sees a person in a blank picture.
 _START, _READING_START, _BLANK_START = "A", "A screen with the text", "A blank"
-_LEAST_LEGIBLE = (
-    0.45  # the confidence is about 0.7 where the model reads a text, and 0.2 where it invents one
-)
+# The confidence is about 0.7 where the model reads a text, and 0.2 where it invents one.
+_LEAST_LEGIBLE = 0.45
 _MOST_TOKENS = 200
 
 
@@ -79,7 +78,10 @@ class VisionLanguageModel:
         return answers
 
     def _begun(self, prompt: Prompt) -> Prompt:
-        """Without a scene, the speech is left out, since the model would claim to see what is said."""
+        """The prompt with its answer's first words.
+
+        Over writing or a blank picture the speech is left out, since the model would claim to see it there.
+        """
         if not self._begins_answers:
             return prompt
         picture, silent = prompt.pictures[0], self.question.text(len(prompt.pictures), "")
