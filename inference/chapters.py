@@ -6,7 +6,7 @@ A chapter is a `Prediction` whose sentence is its title. titles.py finds better 
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, pairwise
@@ -107,8 +107,9 @@ def chapters_of(
 ) -> list[Prediction]:
     """The chapters of `events`, which are the `drafts` or a person's correction of them.
 
-    Each of the `drafted` chapters keeps its title while most of it keeps its captions. The other events are
-    grouped and titled anew, by their captions. A person's own caption is a title as it is, if it fits.
+    Each of the `drafted` chapters keeps its title while most of it keeps its captions, unless the title says
+    what the person took out. The other events are grouped and titled anew, by their captions. A person's own
+    caption is a title as it is, if it fits.
     """
     if not events or (drafted and events == drafts):
         return list(drafted) if events else []
@@ -122,7 +123,10 @@ def chapters_of(
         own = list(run)
         start, end = own[0].start if chapters else 0.0, max(event.end for event in own)
         kept = sum(event.end - event.start for event in own if event.sentence.strip() in unchanged)
-        if drafted and 2 * kept >= sum(event.end - event.start for event in own):
+        is_kept = drafted and 2 * kept >= sum(event.end - event.start for event in own)
+        if is_kept and not _is_corrected(
+            drafted[place].sentence, [each for each in drafts if number(each) == place], own
+        ):
             chapters.append(Prediction(start, end, drafted[place].sentence))
             continue
         most = math.ceil(most_chapters(duration) * (end - start) / (duration or 1))
@@ -131,3 +135,15 @@ def chapters_of(
             title = shortened(caption) if caption in unchanged else shortened(caption, LONGEST_TITLE)
             chapters.append(Prediction(group.start, group.end, title))
     return chapters
+
+
+def _is_corrected(title: str, drafts: Sequence[Prediction], events: Sequence[Prediction]) -> bool:
+    """Whether a title is that of a draft which `events` lack, or has a word that was taken out of one."""
+
+    def stems(texts: Iterable[str]) -> set[str]:
+        text = " ".join(texts)
+        return {word.stem for word in words_of(text, language_of(text)) if word.weight}
+
+    before, after = ({event.sentence.strip() for event in each} for each in (drafts, events))
+    gone, written = before - after, after - before
+    return title in map(shortened, gone) or bool(stems([title]) & (stems(gone) - stems(written)))

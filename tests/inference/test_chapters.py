@@ -69,6 +69,22 @@ def test_a_talk_over_a_still_picture_gets_its_topics_as_chapters(caption, asked,
     assert "YouTube would not accept the chapters of talk" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("title", "sentence", "stays"),
+    [
+        ("A man holds a gun.", "A man holds a drill.", False),
+        ("A man holds a gun.", "A man holds no gun.", False),
+        ("A gun in the kitchen", "A man holds a drill.", False),
+        ("In the kitchen", "A man holds a drill.", True),
+    ],
+)
+def test_a_title_goes_with_the_false_caption_that_it_repeats(title, sentence, stays):
+    drafts = events_of(["A man holds a gun.", "A kitchen.", "A table."])
+    events = [replace(drafts[0], sentence=sentence), *drafts[1:]]
+    chapters = chapters_of(events, drafts, [Prediction(0, 60, title)])
+    assert (chapters[0].sentence == title) == stays
+
+
 def test_a_correction_retitles_only_its_own_chapter(caption, tmp_path):
     caption()
     times, sentences = [[0, 22], [22, 40], [40, 60]], ["A red wall.", "How to win with white", "A red wall."]
