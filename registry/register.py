@@ -12,7 +12,8 @@ from eventcap.core.store.addresses import RUN_ARTIFACT, VersionAddress, is_addre
 from eventcap.core.store.client import Store, find_run, if_exists, read_note
 from eventcap.core.store.contents import content_checksum, model_files
 from eventcap.core.types import AnyPath
-from eventcap.models.folder import find_model, load_model, read_config
+from eventcap.models.describer.model import Describer
+from eventcap.models.folder import find_model, load_model, read_config, save_model
 from eventcap.models.stored import CHECKSUM_TAG, PYFUNC_ARTIFACT, StoredModel, look_up
 from eventcap.registry.package import save_pyfunc
 from eventcap.registry.provenance import (
@@ -24,13 +25,26 @@ from eventcap.registry.provenance import (
 )
 
 
-def register(model: AnyPath, name: str, *, alias: str | None = None) -> str:
+def register(
+    model: AnyPath | None = None,
+    name: str = "",
+    *,
+    describer: AnyPath | None = None,
+    alias: str | None = None,
+) -> str:
     """Register a model folder, a run folder or an address as `name`. Returns models:/NAME/VERSION.
 
-    A model that is already a version of that name gets no new version, only the alias.
+    In place of `model`, `describer` names an unadapted one, as for `caption`. A model that is already a
+    version of that name gets no new version, only the alias.
     """
     check_name(name)
     _check_alias(alias)
+    if bool(model) == bool(describer):
+        raise EventcapError("Give either a MODEL, or --describer with the name of a pretrained describer.")
+    if not model:
+        with TemporaryDirectory() as scratch:
+            save_model(Describer(str(describer)), folder := Path(scratch, "describer"))
+            return register(folder, name, alias=alias)
     stored = look_up(model) if is_address(model) else None
     folder = stored.folder() if stored else find_model(Path(model))
     load_model(folder)  # a damaged model, or another library's, is refused before a store is made

@@ -52,12 +52,15 @@ def align(flags: Flat[AlignFlags]) -> None:
     eventcap.align(**keywords(flags))
 
 
-def register(model: Path, /, *, name: str, alias: str | None = None) -> None:
+def register(
+    model: Path | None = None, /, *, name: str, describer: str | None = None, alias: str | None = None
+) -> None:
     """Make a model a version in the MLflow model registry, and print its address.
 
     Args:
         model: A model folder, a run folder, or an address such as runs:/RUN_ID/model or models:/NAME/3.
         name: The registered model. If these weights are a version of it already, none is added.
+        describer: In place of a model, an unadapted describer: its name on huggingface.co, or its folder.
         alias: A name for this version, such as champion. It moves here from any other version.
     """
-    print(eventcap.register(model, name, alias=alias))
+    print(eventcap.register(model, name, describer=describer, alias=alias))

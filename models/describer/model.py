@@ -48,6 +48,7 @@ class Describer(TrainedModel):
 
     method = "describer"
     title = "a describer"
+    requirements = ("wordfreq",)
 
     source: str = DEFAULT_DESCRIBER  # a name on the Hugging Face hub, a folder, or the server's name for it
     detail: float = 1.0  # above 1 for more and shorter events, below 1 for fewer and longer
