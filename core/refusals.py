@@ -25,6 +25,7 @@ Case = Literal[
     "other-folder",
     "repeated-features",
     "several-languages",
+    "several-versions",
     "speech-as-captions",
     "unfinished-parts",
     "unused-features",

@@ -43,7 +43,7 @@ class Reader(Protocol):
 class FootageReader(Protocol):
     """A reader of video files, which gives pictures in place of features."""
 
-    def footage(self, references: list[Reference]) -> Footage: ...
+    def footage(self, references: list[Reference], with_cuts: bool) -> Footage: ...
 
 
 class Assembler:
@@ -145,13 +145,22 @@ class Assembler:
         """Check every annotation before the first feature is read, which may be hours before the last."""
         found = defaultdict(list)
         for name in ids:
-            self._references(name, repairs := Counter[str]())
+            references = self._references(name, repairs := Counter[str]())
+            if self._footage and len({each.video.events for each in references}) > 1:
+                found["versions"].append(name)
             if repairs["videos_with_speech"]:
                 found["copied" if repairs["videos_captions_spoken"] else "described"].append(name)
             # A guessed duration matters only with features, since labels could then land on the wrong rows.
             is_guessed = repairs["durations_from_events"] or repairs["durations_from_speech"]
             if is_guessed and self._reader_of(name):
                 found["guessed"].append(name)
+        if versions := found["versions"]:
+            refuse(
+                "several-versions",
+                f"Several files have different labels for {name_some(versions)}, and all would be taught.",
+                "Give only the latest download, or take each in with `caption --corrections` and give "
+                "captions.json.",
+            )
         if guessed := found["guessed"]:
             refuse(
                 "missing-durations",
@@ -180,7 +189,10 @@ class Assembler:
                 f"{earlier.label} holds features from {earlier.stored_space}, and the new ones are from "
                 f"{space}. --append needs the same features, and the same --feature-space."
             )
-        footage = self._footage(references) if self._footage else None
+        footage = None
+        if self._footage:
+            has_drafts = any(each.drafts for each in self._collected.video(name).values())
+            footage = self._footage(references, with_cuts=not has_drafts)
         repairs["videos_with_pictures"] += bool(footage)
         space = replace(space, transcriber=self._transcripts.transcriber)
         return Sample(references, features, space, repairs, footage)

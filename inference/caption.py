@@ -36,6 +36,7 @@ from eventcap.models.describer.backend import Undescribed
 from eventcap.models.describer.model import Describer
 from eventcap.models.describer.server import ChatServer, keeping_answers
 from eventcap.models.files import external_data
+from eventcap.models.folder import is_own_model
 from eventcap.models.protocol import VideoInput
 from eventcap.models.sentence_embedder import SentenceEmbedder
 from eventcap.video.files import Attempts, OnProgress, UnreadableVideo, identify_video
@@ -98,8 +99,12 @@ def caption(
     if isinstance(model, Sequence) and not isinstance(model, str):
         raise EventcapError("Give one model and then the videos, or only the videos, as one list.")
     out, mine = Location(out).local("--out"), find_part(part)
+    reading = Request(split, layout=layout, layout_is_optional=True)
+    # Beside references, --split is theirs, since a download has no splits.
+    request = replace(reading, split=None) if references else reading
     if not videos and (corrections is not None or (out / CAPTIONS_FILE).exists()):
-        return correct(out, corrections, overwrite)
+        with accepting(accept):
+            return correct(out, corrections, request, overwrite)
     with accepting(accept):
         given = Inputs([Location(path).local("caption") for path in as_paths(videos)], out)
         spoken = GivenTranscripts(
@@ -109,6 +114,10 @@ def caption(
     if stored and model is None:
         raise EventcapError(
             f"{stored[0].path} holds features, which only a trained model reads. Name one first."
+        )
+    if describer and not (model or server) and is_own_model(Path(describer)):
+        raise EventcapError(
+            f"{describer} is a model of eventcap's, so it comes first: eventcap caption {describer} VIDEO..."
         )
     if duration is not None and not (stored and 0 < duration < math.inf):
         raise EventcapError("--duration is for feature files, and is a number of seconds above 0.")
@@ -124,13 +133,11 @@ def caption(
     inputs = [*as_paths(references), *spoken.files, *files.values(), *(each.path for each in stored)]
     if model is not None:
         inputs += model_files(Path(model)) + model_files(Path(model, "model"))
-    folder = CaptionFolder(out, ids, inputs, overwrite, corrections)
-    folder.take_corrections()
     with accepting(accept):
+        folder = CaptionFolder(out, ids, inputs, overwrite, corrections, request)
+        folder.take_corrections()
         folder.refuse_namesakes(places, given.fingerprint)
-        annotations = given.annotations(
-            as_paths(references), Request(split, layout=layout, layout_is_optional=True)
-        )
+        annotations = given.annotations(as_paths(references), reading)
     if given_events and (lacking := [name for name in ids if not _given_spans(annotations[name])]):
         raise EventcapError(
             f"--references has no timed events for {name_some(lacking)}, so --given-events has nothing to "

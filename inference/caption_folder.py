@@ -28,15 +28,17 @@ from eventcap.core.outputs import (
     publish,
     publish_or_keep,
     refuse_inputs,
+    was_published,
     write_file,
 )
 from eventcap.core.refusals import accepting
 from eventcap.core.settings import Settings
 from eventcap.core.types import AnyPath, Event, Prediction, Predictions
 from eventcap.datasets.annotations.predictions import is_own_predictions, read_predictions, write_predictions
+from eventcap.datasets.annotations.read import Request
 from eventcap.datasets.identity import Identity, file_at, fingerprint, refuse_namesakes
 from eventcap.inference.chapters import chapters_of
-from eventcap.inference.corrections import Captioned, Correction, CorrectionsFile, same_length
+from eventcap.inference.corrections import Captioned, Correction, CorrectionsFile, same_length, warn_outdated
 from eventcap.inference.html_report import Section, is_own_report, render_report
 from eventcap.inference.subtitles import (
     FEWEST_LISTED_CHAPTERS,
@@ -100,21 +102,34 @@ class CaptionFolder:
         inputs: list[Path],
         overwrite: bool,
         corrections: AnyPath | None = None,
+        request: Request | None = None,
     ) -> None:
         """Check, before any work, that captioning these videos would replace only earlier captions."""
         self.path, self._video_ids = path, list(video_ids)
         self._inputs, self._overwrite = inputs, overwrite
         self._resolved_inputs = {each.resolve() for each in inputs if each.suffix == ".vtt"}
-        self._corrections = None if corrections is None else CorrectionsFile(Path(corrections))
         check_folder(path)
         with FileLock(path / ".lock") if (path / ".lock").exists() else nullcontext():
             self._check()
             self._published = read_records(path / RECORDS_FILE)
-            self._has_edits = bool(self._read_captions(self._published)[1])
-        if self._corrections:
-            self._corrections.require_any(known := {*self._published, *self._video_ids}, path)
-            if unknown := [name for name in self._corrections.videos if name not in known]:
-                warn(f"{corrections} also has {name_some(unknown)}, but {path} has no such video.")
+            self._has_edits = bool(self._read_captions(self._published)[1]) or has_edits(path)
+        self._corrections = (
+            None if corrections is None else self._read(Path(corrections), request or Request())
+        )
+
+    def _read(self, file: Path, request: Request) -> CorrectionsFile:
+        known = {*self._published, *self._video_ids}
+        others = [TRANSCRIPT_FILE, *(pattern for pattern in _TEXT_FILES if pattern.startswith("chapters/"))]
+        place = Path(os.path.relpath(file, self.path)).as_posix()
+        if any(place == pattern.format(file_stem(name)) for name in known for pattern in others):
+            raise EventcapError(
+                f"{file} holds chapters or speech, and --corrections takes captions. "
+                "Your edits to this file are kept as they are."
+            )
+        corrections = CorrectionsFile(file, self.path, known, request)
+        if corrections.unknown:
+            warn(f"{file} also has {name_some(corrections.unknown)}, but {self.path} has no such video.")
+        return corrections
 
     def take_corrections(self) -> None:
         """Publish people's work on the videos that the folder holds already. This needs no model."""
@@ -204,28 +219,37 @@ class CaptionFolder:
             stored, captions = _read_all(self.path / RECORDS_FILE), self.path / CAPTIONS_FILE
             listed, edits = self._read_captions(stored.videos)
             records = _with_corrections(stored.videos, edits)
+            held = _held({name: each for name, each in records.items() if each.correction and name in listed})
+            warn_outdated(captions, [name for name, each in held.items() if each.had(listed[name])])
             records |= {name: _redrafted(record, records.get(name)) for name, record in new.items()}
             imported = self._corrections.take(_held(records)) if self._corrections else {}
+            _say_what_is_replaced(imported, records)
             self._published = records = _with_corrections(records, imported)
             self._keep_what_is_replaced(stored.videos, records)
 
-            corrected = self.corrected()
-            predictions = listed | {name: record.events for name, record in new.items()} | corrected
+            corrected, changed = self.corrected(), new | edits | imported
+            predictions = listed | {name: records[name].captions for name in changed} | corrected
             unlisted = []
-            for name in new | edits | imported:
+            for name in changed:
                 earlier = stored.videos[name].captions if name in stored.videos else []
-                chapter_list = self._write_text_files(name, records[name], earlier or listed.get(name, []))
-                unlisted += [name] * (chapter_list.count("\n") < FEWEST_LISTED_CHAPTERS)
+                source = self._corrections.path if self._corrections and name in imported else None
+                chapters = self._write_text_files(
+                    name, records[name], earlier or listed.get(name, []), source
+                )
+                unlisted += [name] * (chapters.count("\n") < FEWEST_LISTED_CHAPTERS)
             durations = {name: record.duration for name, record in records.items() if name in predictions}
             marks = {name: name not in corrected for name in predictions} if corrected else None
+            drafts = {name: each.correction.drafts for name, each in records.items() if each.correction}
             external_data = external_data or _external_data(captions)
-            write_predictions(predictions, captions, external_data, durations, marks, overwrite=True)
+            write_predictions(predictions, captions, external_data, durations, marks, drafts, overwrite=True)
             project = stored.project or self._name_project()
             _write_records(self.path / RECORDS_FILE, _Records(project=project, videos=records))
             self._write_report(project, predictions)
             for name in new:
                 delete(pending[name])
-        if taken := edits | imported:
+        if restored := [name for name in edits if name not in corrected]:
+            say(f"Restored the drafts of {name_some(restored)}.")
+        if taken := [name for name in edits | imported if name in corrected]:
             say(f"Took in the corrections of {counted(len(taken), 'video')}: {name_some(taken)}.")
         if unlisted:
             say(
@@ -234,15 +258,20 @@ class CaptionFolder:
             )
         return predictions
 
-    def _write_text_files(self, video_id: str, record: _Record, earlier: list[Prediction]) -> str:
-        """Write a video's subtitles and chapters, in place of those of `earlier`. Returns the list."""
+    def _write_text_files(
+        self, video_id: str, record: _Record, earlier: list[Prediction], source: Path | None
+    ) -> str:
+        """Write a video's subtitles and chapters, in place of those of `earlier`. Returns the list.
+
+        Edited subtitles that are the `source` of the correction become ours again, to get later ones too.
+        """
         chapters = chapters_of(record.captions, record.events, record.chapters)
         for pattern, write in _TEXT_FILES.items():
             publish_or_keep(
-                self.path / pattern.format(file_stem(video_id)),
+                file := self.path / pattern.format(file_stem(video_id)),
                 write(chapters if pattern.startswith("chapters/") else record.captions).encode(),
                 earlier=_UNRECORDED_TEXT_FILES[pattern](earlier).encode(),
-                overwrite=self._overwrite,
+                overwrite=self._overwrite or (source is not None and source.resolve() == file.resolve()),
             )
         return to_chapter_list(chapters)
 
@@ -280,7 +309,7 @@ class CaptionFolder:
         if os.path.lexists(chapters := self.path / "chapters"):
             check_folder(chapters)
 
-    def _read_captions(self, records: dict[str, _Record]) -> tuple[Predictions, dict[str, Correction]]:
+    def _read_captions(self, records: dict[str, _Record]) -> tuple[Predictions, dict[str, Correction | None]]:
         """The events in captions.json, and the corrections that a person has made by editing it."""
         file = self.path / CAPTIONS_FILE
         recorded = {name: record for name, record in records.items() if record.key or record.correction}
@@ -288,9 +317,10 @@ class CaptionFolder:
             if may_replace(file) or not records:
                 return read_predictions(file) if is_own_predictions(file) else {}, {}
             try:
-                edited = CorrectionsFile(file)
-                edited.require_any(records, self.path)
-                return read_predictions(file), edited.edits(_held(recorded))
+                edited = CorrectionsFile(file, self.path, records, Request())
+                kept = {*edited.videos, *edited.unknown}
+                listed = {name: events for name, events in read_predictions(file).items() if name in kept}
+                return listed, edited.edits(_held(recorded))
             except EventcapError as error:
                 if self._overwrite:
                     return {name: record.captions for name, record in recorded.items()}, {}
@@ -303,7 +333,7 @@ class CaptionFolder:
         """Copy captions.json if it may hold something of a person's that the next one will lack."""
         file, recorded = self.path / CAPTIONS_FILE, {name: each.captions for name, each in before.items()}
         replaced = [n for n, each in before.items() if each.correction and recorded[n] != after[n].captions]
-        if dropped := [name for name in replaced if not after[name].correction]:
+        if dropped := [n for n in replaced if not same_length(before[n].duration, after[n].duration)]:
             warn(f"The length of {name_some(dropped)} has changed, so the corrections no longer apply.")
         # A file without a checksum is unedited if it is laid out as ours, and holds the recorded events.
         with accepting("unfinished-parts"):
@@ -330,9 +360,14 @@ class CaptionFolder:
         return quote(os.fsencode(os.path.relpath(video.resolve(), self.path.resolve())))
 
 
-def correct(path: Path, corrections: AnyPath | None, overwrite: bool) -> Predictions:
+def has_edits(folder: Path) -> bool:
+    """Whether the folder's captions.json has changed since `caption` wrote it."""
+    return was_published(folder / CAPTIONS_FILE) and not may_replace(folder / CAPTIONS_FILE)
+
+
+def correct(path: Path, corrections: AnyPath | None, request: Request, overwrite: bool) -> Predictions:
     """Only take in corrections, from a file or from edits to captions.json. Returns the corrected videos."""
-    folder = CaptionFolder(path, [], [], overwrite, corrections)
+    folder = CaptionFolder(path, [], [], overwrite, corrections, request)
     folder.take_corrections()
     corrected = folder.corrected()
     say(f"People have worked on {counted(len(corrected), 'video')} in {path}.")
@@ -342,15 +377,30 @@ def correct(path: Path, corrections: AnyPath | None, overwrite: bool) -> Predict
 def _section(video_id: str, events: list[Prediction], record: _Record | None) -> Section:
     if record is None:  # captions.json may list videos that the folder has no record of
         return Section(video_id, max((event.end for event in events), default=0) or 1, events, [])
-    status = record.correction and ("checked" if record.correction.checked else "edited")
-    return Section(video_id, record.duration, events, record.references, status or "draft")
+    if not (correction := record.correction):
+        return Section(video_id, record.duration, events, record.references)
+    written = [event.sentence for event in events if event.sentence not in correction.drafts]
+    status = "checked" if correction.checked else "edited"
+    return Section(video_id, record.duration, events, record.references, status, written)
+
+
+def _say_what_is_replaced(imported: dict[str, Correction], records: dict[str, _Record]) -> None:
+    """A file replaces whole videos, which may take more than its author meant."""
+    for name, correction in imported.items():
+        before, after = records[name].captions, correction.events
+        replaces = records[name].correction and before != after
+        if replaces or len(after) < len(before):
+            what = "earlier correction" if replaces else "drafts"
+            say(f"Replaced the {what} of {name}, from {counted(len(before), 'event')} to {len(after):,}.")
 
 
 def _held(records: dict[str, _Record]) -> dict[str, Captioned]:
     return {name: Captioned(each.duration, each.events, each.correction) for name, each in records.items()}
 
 
-def _with_corrections(records: dict[str, _Record], corrections: dict[str, Correction]) -> dict[str, _Record]:
+def _with_corrections(
+    records: dict[str, _Record], corrections: Mapping[str, Correction | None]
+) -> dict[str, _Record]:
     return records | {
         name: records[name].model_copy(update={"correction": each}) for name, each in corrections.items()
     }

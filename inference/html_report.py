@@ -26,6 +26,7 @@ class Section:
     events: Sequence[Prediction]
     references: Sequence[Sequence[Event]]  # the events of each annotation file that lists the video
     status: str = "draft"  # "edited" or "checked" if the events are a person's
+    written: Sequence[str] = ()  # the sentences that a person has written or checked
 
 
 def render_report(
@@ -66,6 +67,7 @@ def _video(section: Section, address: str | None) -> dict[str, Any]:
         "duration": section.duration,
         "address": address,
         "status": section.status,
+        "written": list(section.written),
         "fingerprint": hashlib.sha256(json.dumps(drafts).encode()).hexdigest()[:16],
         "drafts": [
             draft | {"confidence": round(event.confidence, 3)}

@@ -14,10 +14,13 @@ from eventcap.datasets.files import visible_files
 from eventcap.datasets.identity import stamp_of
 from eventcap.datasets.ids import VIDEO_EXTENSIONS
 from eventcap.datasets.shards.manifest import MANIFEST_FILE
+from eventcap.datasets.shards.read import Shards
+from eventcap.inference.caption_folder import CAPTIONS_FILE, has_edits
 from eventcap.launch.config import load_config
 from eventcap.launch.prepare import prepare
 from eventcap.launch.resolve import CACHE
 from eventcap.launch.training import run_stage
+from eventcap.models.describer.model import Describer
 from eventcap.training.extra_losses import Loss
 
 
@@ -25,6 +28,7 @@ def adapt(
     labels: AnyPath | Sequence[AnyPath] = (),
     *,
     videos: AnyPath | Sequence[AnyPath] = (),
+    backbone: AnyPath | None = None,
     out: AnyPath,
     split: str | None = None,
     layout: AnyPath | None = None,
@@ -42,14 +46,19 @@ def adapt(
 ) -> Path:
     """Teach the describer people's captions in the run folder `out`, or resume. Returns the model folder.
 
-    `labels` are annotations of `videos`, which `prepare` reads with `split`, `layout` and `skip_missing`.
-    `train` gives shards that hold pictures, in place of both. Without `val`, some videos are held out.
-    `flags` are settings under `adapt.`, such as `describer`, `prompt` and `epochs`. The other arguments are
-    as in `load_config`, where `config` is `file`, and in `run_pretraining`.
+    `labels` are annotations of `videos`, which `prepare` reads with `backbone`, `split`, `layout` and
+    `skip_missing`. `train` gives shards that hold pictures, in place of both. Without `val`, some videos are
+    held out. `flags` are settings under `adapt.`, such as `describer`, `prompt` and `epochs`. The other
+    arguments are as in `load_config`, where `config` is `file`, and in `run_pretraining`.
     """
     out, labels, videos, world = Path(out), as_paths(labels), as_paths(videos), join_world()
     if bool(labels) != bool(videos) or (labels and train) or not (labels or train or config or out.exists()):
         raise EventcapError("Give either LABELS with --videos, or --train with shards that hold pictures.")
+    for folder in (file.parent for file in labels if file.name == CAPTIONS_FILE):
+        if has_edits(folder):
+            raise EventcapError(
+                f"{folder / CAPTIONS_FILE} has new edits. Run `eventcap caption --out {folder}` first."
+            )
     given = {f"adapt.{name}": value for name, value in flags.items()} | {"seed": seed}
     given = {name: str(v) if isinstance(v, Path) else v for name, v in given.items() if v is not None}
     shards = out / CACHE / f"labels-{world.on_leader(lambda: _digest(labels, videos, split, layout))}"
@@ -65,8 +74,12 @@ def adapt(
     def store_pictures() -> None:
         check_folder(out)
         if not (shards / MANIFEST_FILE).exists():
+            # Decoding may take hours, so a mistake in these two flags must show before it.
+            if chosen.val and not Shards([chosen.val]).has_pictures:
+                raise EventcapError(f"--val {chosen.val} has no pictures. Prepare it with --videos.")
+            _ = Describer(chosen.adapt.describer).folder
             reading = {"split": split, "layout": layout, "skip_missing": skip_missing, "accept": accept}
-            prepare(labels, videos=videos, out=shards, **reading)  # type: ignore[arg-type]
+            prepare(labels, videos=videos, backbone=backbone, out=shards, **reading)  # type: ignore[arg-type]
 
     if labels:
         world.on_leader(store_pictures)  # parts would give another order of videos for each number of ranks

@@ -183,6 +183,8 @@ class AdaptFlags(TrainingFlags):
     """The report's download, or any annotations that `prepare` reads. Uncorrected drafts are left out."""
     videos: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="PATH...")] = ()
     """The labelled videos, as files or folders."""
+    backbone: str | None = None
+    """A copy of facebook/dinov2-small, which finds their scenes."""
     describer: str | None = None
     """The vision-language model to adapt, by its name on huggingface.co or its folder, as for `caption`."""
     prompt: Annotated[str | None, tyro.conf.arg(metavar="TEXT")] = None

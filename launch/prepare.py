@@ -46,6 +46,7 @@ def prepare(
     features: AnyPath | Sequence[AnyPath] = (),
     speech: AnyPath | Sequence[AnyPath] = (),
     videos: AnyPath | Sequence[AnyPath] = (),
+    backbone: AnyPath | None = None,
     out: AnyPath,
     split: str | None = None,
     format: Format | None = None,
@@ -69,7 +70,7 @@ def prepare(
     speech that `extract` stored with the features. Without annotations, its sentences become the events.
 
     `videos` takes the place of both, for `adapt`. The shards then hold pictures of the events that people
-    have captioned.
+    have captioned. `backbone` is a copy of the model that finds their scenes.
 
     With `append`, the videos are added to the shards in `out`. `part` is "I/N", as for the command, and under
     a launcher the ranks share it out. After a kill, the same call resumes. `accept` names refusals to waive.
@@ -82,6 +83,8 @@ def prepare(
         raise EventcapError("--videos needs annotations, and takes the place of --features and --speech.")
     if not (locations or spoken or videos):
         raise EventcapError("Give at least one path with --features, --speech or --videos.")
+    if backbone and not videos:
+        raise EventcapError("--backbone finds the scenes of --videos. Give those too, or leave it out.")
     if feature_space and not locations:
         raise EventcapError("--feature-space names the features. Give --features too, or leave it out.")
     if videos_per_shard < 1:
@@ -118,7 +121,7 @@ def prepare(
         if videos:
             from eventcap.video.pictures import VideoReader  # importing torch takes seconds
 
-            reader = VideoReader(videos, ids)
+            reader = VideoReader(videos, ids, backbone)
         assembler = Assembler(collected, reader, transcripts, feature_space, needs_speech=bool(spoken))
         if earlier:
             ids = assembler.new_to(earlier)
@@ -215,9 +218,11 @@ class _Inputs:
 
 def _teachable(pieces: Iterable[RawVideo], source: str) -> Iterator[RawVideo]:
     """Only what can teach a describer: the captions that people wrote for known stretches of video."""
-    left_out, kept = set[str](), set[str]()
+    left_out, kept, unread = set[str](), set[str](), 0
     for piece in pieces:
-        events = tuple(event for event in piece.events if "".join(event.captions).strip())
+        captioned = [event for event in piece.events if "".join(event.captions).strip()]
+        events = tuple(event for event in captioned if "".join(event.captions).strip() not in piece.drafts)
+        unread += len(captioned) - len(events)
         if (events or "".join(piece.captions or ()).strip()) and not (piece.model_labelled or piece.untimed):
             kept.add(piece.id)
             yield replace(piece, events=events)
@@ -228,6 +233,8 @@ def _teachable(pieces: Iterable[RawVideo], source: str) -> Iterator[RawVideo]:
         raise EventcapError(f"{source} has {what}. Correct or check some videos in the report first.")
     if names := sorted(left_out - kept):
         say(f"Left out {counted(len(names), 'video')} of {source}, with {what}: {name_some(names, 3)}.")
+    if unread:
+        say(f"Left out {counted(unread, 'unchanged draft')} in the videos of {source} that are not checked.")
 
 
 def _text_in_tars(tars: list[Path]) -> Iterator[RawVideo]:

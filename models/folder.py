@@ -82,6 +82,12 @@ def find_model(path: Path) -> Path:
     raise EventcapError(f"{path} is not a model folder: it has no {CONFIG_FILE}.")
 
 
+def is_own_model(path: Path) -> bool:
+    """Whether this is one of our model folders or run folders, and not a model of transformers."""
+    files = filter(Path.is_file, (path / CONFIG_FILE, path / "model" / CONFIG_FILE))
+    return any(isinstance(content, dict) and "method" in content for content in map(read_json, files))
+
+
 def read_config(folder: Path) -> tuple[dict[str, Any], ModelConfig]:
     """Return the whole of config.json, and its fields that every method shares."""
     content = read_json(file := folder / CONFIG_FILE)

@@ -47,12 +47,13 @@ class Browser:
     def click(self, selector):
         self._send("POST", f"{self._element(selector)}/click")
 
-    def tap(self, selector, times=1, pointer="mouse"):
+    def tap(self, selector, times=1, pointer="mouse", milliseconds=0):
         """Click with the "mouse" or by "touch", in the element's middle, whatever lies on top."""
         node = f"document.querySelector({json.dumps(selector)})"
         box = self.value(f"{node}.scrollIntoView({{block: 'nearest'}}), {node}.getBoundingClientRect()")
         x, y = round(box["x"] + box["width"] / 2), round(box["y"] + box["height"] / 2)
-        clicks = [{"type": kind, "button": 0} for kind in ("pointerDown", "pointerUp")] * times
+        down, up = ({"type": kind, "button": 0} for kind in ("pointerDown", "pointerUp"))
+        clicks = [down, {"type": "pause", "duration": milliseconds}, up] * times
         self._point(pointer, [{"type": "pointerMove", "x": x, "y": y, "duration": 0}, *clicks])
 
     def answer(self, yes):

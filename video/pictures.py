@@ -10,13 +10,13 @@ from PIL.Image import Image
 
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
-from eventcap.core.types import FeatureSpace, Video
+from eventcap.core.types import AnyPath, FeatureSpace, Video
 from eventcap.datasets.frames import Features
 from eventcap.datasets.ids import loose_id, match_ids, refuse_other_folders
 from eventcap.datasets.shards.samples import Cuts, Footage, Reference, pictured_events
 from eventcap.datasets.speech.features import NO_FEATURES, blank_rows
 from eventcap.models.describer.model import Describer
-from eventcap.models.describer.scenes import Scene
+from eventcap.models.describer.scenes import DEFAULT_ENCODER, Scene
 from eventcap.models.protocol import VideoInput
 from eventcap.video.backbone import Extractor
 from eventcap.video.files import find_videos
@@ -30,11 +30,11 @@ _DETAILS = [round(2 ** (step / 2), 2) for step in range(-6, 7)]  # those that `a
 class VideoReader:
     """Reads video files for `Assembler`, as `FeatureReader` reads feature files. It gives no features."""
 
-    def __init__(self, paths: Sequence[Path], video_ids: Collection[str]) -> None:
+    def __init__(self, paths: Sequence[Path], video_ids: Collection[str], backbone: AnyPath | None) -> None:
         self._files, self._label = find_videos(paths), ", ".join(map(str, paths))
         self._video_ids, self._keys = list(video_ids), match_ids(video_ids, self._files)
         refuse_other_folders({ours: self._files[theirs] for ours, theirs in self._keys.items()}, video_ids)
-        self._describer = Describer(device=default_device())
+        self._describer = Describer(device=default_device(), backbone=str(backbone or DEFAULT_ENCODER))
         extraction = self._describer.feature_spaces[0].extraction
         assert extraction
         self._extractor = Extractor(extraction.backbone, extraction.frame_rate)
@@ -59,7 +59,7 @@ class VideoReader:
     def read(self, video_id: str, repairs: Counter[str]) -> Features:
         return blank_rows(1)
 
-    def footage(self, references: list[Reference]) -> Footage:
+    def footage(self, references: list[Reference], with_cuts: bool) -> Footage:
         labelled = references[0].video
         features, duration = self._extractor.from_file(self._file(labelled.id))
         self._check_duration(labelled, duration)
@@ -69,7 +69,8 @@ class VideoReader:
         rows = sorted({row for own in shown for row in own})
         jpegs = dict(zip(rows, map(_jpeg, self._sampled(labelled.id, rows)), strict=True))
         return Footage(
-            [[jpegs[row] for row in own] for own in shown], {} if labelled.clip else self._cuts(video)
+            [[jpegs[row] for row in own] for own in shown],
+            self._cuts(video) if with_cuts and not labelled.clip else {},
         )
 
     def _cuts(self, video: VideoInput) -> Cuts:

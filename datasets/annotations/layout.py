@@ -25,7 +25,7 @@ from eventcap.core.settings_file import parse_yaml
 Record = dict[str, Any]  # a JSON object, or a row of text with its number in `_line`
 Positive = Annotated[float, Field(gt=0)]
 
-VIDEO_FIELDS = ("id", "duration", "split", "fps", "model_labelled", "events")
+VIDEO_FIELDS = ("id", "duration", "split", "fps", "model_labelled", "drafts", "events")
 EVENT_FIELDS = ("times", "start", "end", "length", "caption", "confidence")
 
 
@@ -40,6 +40,7 @@ class Layout(Settings):
     duration: str | None = None
     split: str | None = None
     model_labelled: bool | str | None = None
+    drafts: str | None = None
     events: str | None = None
     times: str | None = None
     start: str | None = None

@@ -6,8 +6,10 @@ layouts:
     when: type(results) == 'object' && type(model_labelled) == 'object' && external_data
     videos: >-
       [entries(results), entries(durations)[].{_key: _key, duration: _value},
-      entries(model_labelled)[].{_key: _key, model_labelled: _value}][]
+      entries(model_labelled)[].{_key: _key, model_labelled: _value},
+      entries(drafts)[].{_key: _key, drafts: _value}][]
     model_labelled: model_labelled
+    drafts: drafts
   challenge:  # the ActivityNet challenge's predictions, which `predict` and `caption` write
     when: contains(['object', 'array'], type(results)) && results.timestamps == null
     videos: "[entries(results), entries(durations)[].{_key: _key, duration: _value}][]"
@@ -38,6 +40,7 @@ layouts:
     id: _key || _value
     times: timestamps
     model_labelled: model_labelled || confidences != null  # a model gave the times, as in `align`'s files
+    drafts: "!checked && drafts"
     unique: true
   chapters_by_time:  # {id: {"chapters": {"00:01:10": title}}}
     when: "[@, *][] | [?type(chapters) == 'object' && type(values(chapters)[0]) == 'string']"

@@ -28,7 +28,7 @@ def is_own_predictions(path: Path) -> bool:
     return (
         head.startswith(_OPENING)
         and tail.endswith(b"}\n}\n")
-        and sections <= {b"version", b"results", b"external_data", b"durations", b"model_labelled"}
+        and sections <= {b"version", b"results", b"external_data", b"durations", b"model_labelled", b"drafts"}
         and fields in (set(), {b"sentence", b"timestamp", b"confidence"})
     )
 
@@ -39,13 +39,14 @@ def write_predictions(
     external_data: dict[str, Any] | None = None,
     durations: Mapping[str, float] | None = None,
     model_labelled: Mapping[str, bool] | None = None,
+    drafts: Mapping[str, Sequence[str]] | None = None,
     *,
     overwrite: bool = False,
 ) -> None:
     """Write a file that the challenge's own evaluator accepts. (id, events) pairs are streamed.
 
     With each video's length in `durations`, the file also serves as annotations. All videos count as
-    the model's, unless `model_labelled` says of each whether it is.
+    the model's, unless `model_labelled` says of each whether it is. `drafts` are as in `RawVideo`.
     """
     pairs = predictions.items() if isinstance(predictions, dict) else predictions
     closing: dict[str, Any] = {"external_data": external_data or {"used": False, "details": ""}}
@@ -53,6 +54,8 @@ def write_predictions(
         closing["durations"] = dict(durations)
     if model_labelled is not None:
         closing["model_labelled"] = dict(model_labelled)
+    if drafts:
+        closing["drafts"] = dict(drafts)
 
     def entry(event: Prediction) -> dict[str, Any]:
         times = [event.start, event.end]

@@ -51,6 +51,7 @@ class Request:
     predictions: bool = False
     # Lists the videos that the file may describe. It is called only if a file's name could mean two.
     known_ids: Callable[[], Iterable[str]] = tuple
+    name: Path | None = None  # the file's name with its video's folders, such as day1/a.srt
 
     def __post_init__(self) -> None:
         for flag, value, kind in (("--format", self.format, Format), ("--language", self.language, Language)):
@@ -148,7 +149,8 @@ class _Reader:
     def read(self, source: Path | Records) -> Iterator[RawVideo]:
         if isinstance(source, Path):
             require_all_parts(source)
-            videos = self._folder(source) if source.is_dir() else self._file(source, Path(source.name))
+            name = self._request.name or Path(source.name)
+            videos = self._folder(source) if source.is_dir() else self._file(source, name)
         else:
             videos, source = self.videos(_RECORDS, record_batches(source), None), _RECORDS
         if (first := next(videos, None)) is None:

@@ -26,6 +26,11 @@ class RawVideo:
     confidences: tuple[float, ...] = ()  # of predictions: one for each event
     where: str = field(default="", compare=False)  # the place in the file, for messages
     unannotated: bool = False  # its events, if it has any, are only the subtitles that came with the video
+    drafts: tuple[str, ...] = ()  # in a person's correction, the model's sentences that nobody has checked
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The stored parts of `prepare` know their input by these pickles, which have no empty `drafts`."""
+        return {name: value for name, value in vars(self).items() if value or name != "drafts"}
 
     def video(self, measured: float | None = None) -> Video:
         """With no duration here or `measured`, the video ends with its last event, or else at 1."""
@@ -75,6 +80,7 @@ def merge_pieces(pieces: Sequence[RawVideo], limited: bool = True) -> RawVideo:
             tuple(confidence for piece in pieces for confidence in piece.confidences),
             video.where,
             all(piece.unannotated for piece in pieces),
+            tuple(sentence for piece in pieces for sentence in piece.drafts),
         )
     if limited:
         _check_limits(video)

@@ -13,7 +13,7 @@ from eventcap.core.errors import EventcapError, counted, name_some
 from eventcap.core.types import Event
 from eventcap.datasets.annotations import ambiguities
 from eventcap.datasets.annotations.fields import LISTS, Located, is_filled
-from eventcap.datasets.annotations.layout import Layout, Record, plain
+from eventcap.datasets.annotations.layout import VIDEO_FIELDS, Layout, Record, plain
 from eventcap.datasets.annotations.record import RawVideo, merge_pieces, with_ends
 from eventcap.datasets.annotations.sources import Batch
 from eventcap.datasets.annotations.times import find_decimal_mark, read_seconds, split_span
@@ -44,9 +44,7 @@ def _read_records(batch: Batch, found: Located, file_id: str | None, predictions
     """Yield what each record says about its video."""
     sources, blank = found.events.sources, [None] * len(found.videos.records)
     cells = _Values(*map(found.events.column, _Values._fields))
-    facts = {
-        field: found.videos.column(field) for field in ("id", "duration", "split", "fps", "model_labelled")
-    }
+    facts = {field: found.videos.column(field) for field in VIDEO_FIELDS if field != "events"}
     if found.videos.sources.get("id", "_file") == "_file":
         facts["id"] = [file_id] * len(blank)
     if predictions and not found.only_starts and "fps" not in found.videos.sources:
@@ -59,7 +57,7 @@ def _read_records(batch: Batch, found: Located, file_id: str | None, predictions
 
     all_values = map(_Values, *cells)
     rows = zip(found.videos.records, found.event_lists, *facts.values(), strict=True)
-    for number, (record, own_events, name, duration, split, fps, by_model) in enumerate(rows, 1):
+    for number, (record, own_events, name, duration, split, fps, by_model, drafts) in enumerate(rows, 1):
         own_values = list(islice(all_values, len(own_events)))
         if name is None and not any(map(is_filled, record.values())):
             continue
@@ -87,6 +85,7 @@ def _read_records(batch: Batch, found: Located, file_id: str | None, predictions
             by_model in (True, "true", "True", "TRUE"),
             tuple(confidences),
             where,
+            drafts=tuple(map(str, drafts)) if isinstance(drafts, LISTS) else (),
         )
 
 

@@ -42,7 +42,7 @@ class Footage(NamedTuple):
     """What `adapt` needs of a video file."""
 
     pictures: list[list[bytes]]  # the JPEG files of each of the video's `pictured_events`
-    cuts: Cuts  # empty for a clip
+    cuts: Cuts  # empty for a clip, and for a video whose boundaries nobody has checked
 
     def files(self) -> dict[str, bytes]:
         """Each file by its extension in the tar, such as 12-0.jpg for the first picture of event 12."""

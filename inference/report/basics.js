@@ -11,8 +11,9 @@ const toMilliseconds = (seconds) => Math.round(1000 * seconds) / 1000;
 const withKeys = (events) => events.map((event, key) => ({ ...event, key }));
 
 /**
- * Each is {id, duration, address, status, fingerprint, drafts, references}, as html_report.py writes it.
+ * Each is {id, duration, address, status, written, fingerprint, drafts, references}, as html_report.py writes it.
  * `drafts` are the folder's events, which are a person's unless the status is "draft".
+ * `written` has those of their sentences that a person has written or checked.
  */
 const videos = JSON.parse($("#data").textContent);
 for (const video of videos) video.drafts = withKeys(video.drafts);

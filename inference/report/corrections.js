@@ -135,6 +135,7 @@ class Corrections {
         timestamps: events.map(({ start, end }) => [start, end]),
         sentences: events.map((event) => event.sentence),
         ...(this.status(video) === "draft" ? { model_labelled: true } : { checked: this.isChecked(video) }),
+        ...(this.status(video) === "draft" || this.isChecked(video) ? {} : { drafts: this.#unread(video) }),
       };
       return `${JSON.stringify(video.id)}: ${JSON.stringify(entry)}`;
     });
@@ -153,9 +154,9 @@ class Corrections {
     for (const video of videos) {
       const entry = entries.get(video.id);
       if (!entry || Math.abs(entry.duration - video.duration) > 1) continue;
-      const events = byStart(
-        withKeys(entry.timestamps.map(([start, end], i) => ({ start, end, sentence: entry.sentences[i] }))),
-      );
+      const loaded = entry.timestamps.map(([start, end], i) => ({ start, end, sentence: entry.sentences[i] }));
+      for (const event of loaded) if (entry.drafts?.includes(event.sentence)) event.confidence = null;
+      const events = byStart(withKeys(loaded));
       if (this.#record(video) && !sameEvents(events, this.events(video))) replaced += 1;
       // In a file without states, a video that has no edit can only have been checked.
       const checked = Boolean(entry.checked ?? sameEvents(events, toDownload(video.drafts, video.duration)));
@@ -164,6 +165,16 @@ class Corrections {
     if (step.size) this.#commit(step);
     this.onChange();
     return { loaded: step.size, replaced, unknown: entries.size - step.size };
+  }
+
+  /** The sentences that are still the model's. An event has a confidence until the user edits it. */
+  #unread(video) {
+    const { drafts = [], written = [] } = video; // an orphan has neither
+    const inFolder = new Set(drafts.map((event) => event.sentence.trim()));
+    return this.events(video)
+      .filter((event) => "confidence" in event || inFolder.has(event.sentence.trim()))
+      .map((event) => event.sentence.trim())
+      .filter((sentence) => !written.includes(sentence));
   }
 
   /** A video of another length is another video, even if it has taken over the id. */

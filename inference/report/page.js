@@ -255,6 +255,10 @@ function start() {
     editor.follow(player.time);
     drawTime();
   };
+  // A field keeps the focus until the click is complete, or the selection would move on to the playhead.
+  $("main").addEventListener("mousedown", (down) => {
+    if (down.target.closest("button:not(#events *)")) down.preventDefault();
+  });
   document.addEventListener("click", onClick);
   document.addEventListener("keydown", onKey);
   $("#file").addEventListener("change", loadFile);

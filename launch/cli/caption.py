@@ -28,7 +28,7 @@ class CaptionFlags:
     out: Path
     """The folder to write to. Videos that it holds already are skipped, so the same command resumes."""
     describer: str | None = None
-    """Without a model, the vision-language model that describes the events.
+    """The vision-language model that describes the events, or for an adapted run a copy of its own.
     It is a name on huggingface.co, or a folder. The default is SmolVLM2-500M, a 2 GB download.
     With --server, it is the server's name for the model."""
     server: Annotated[str | None, tyro.conf.arg(metavar="URL")] = None
@@ -41,7 +41,7 @@ class CaptionFlags:
     language: Annotated[str | None, tyro.conf.arg(metavar="CODE")] = None
     """Without a model, the language of the captions and chapter titles, such as de."""
     detail: float | None = None
-    """Without a model, how finely to cut: 2 gives more and shorter events than 1, and 0.5 fewer."""
+    """How finely a describer cuts: 2 gives more and shorter events than 1, and 0.5 fewer."""
     transcripts: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="PATH...")] = ()
     """Timed transcripts that you have, such as subtitles or Whisper's JSON: files named after their videos,
     or folders of them. With --speech, Whisper transcribes only the other videos."""
@@ -60,12 +60,12 @@ class CaptionFlags:
     """A file that the report downloaded. It rewrites those videos' captions, subtitles and chapters for good.
     To do only that, or to take in edits to captions.json, name no video."""
     split: str | None = None
-    """The split to take from references that have several."""
+    """The split to take from references that have several, or else from --corrections."""
     layout: Layout = None
     duration: float | None = None
     """The seconds that each video of a feature file lasts, where the file does not say."""
     backbone: str | None = None
-    """A copy of the model's backbone, or without a model, of facebook/dinov2-small, which finds scenes."""
+    """A copy of the model's backbone, or for a describer, of facebook/dinov2-small, which finds scenes."""
     overwrite: bool = False
     """Replace edited subtitles in --out, and other tools' files, keeping copies. Corrections stay."""
     accept: Accept = ()

@@ -66,6 +66,8 @@ class PrepareFlags:
     By default, the speech that `extract --speech` stored with the features."""
     videos: Annotated[tuple[Path, ...], tyro.conf.arg(metavar="PATH...")] = ()
     """Video files or folders of them, in place of --features. The shards then hold pictures, for `adapt`."""
+    backbone: str | None = None
+    """With --videos, a copy of facebook/dinov2-small, which finds their scenes."""
     out: Path
     """The folder for the shards."""
     split: str | None = None

@@ -90,7 +90,7 @@ def train(flags: Flat[RecipeFlags]) -> None:
 
 def adapt(flags: Flat[AdaptFlags]) -> None:
     names = ("videos", "out", "split", "layout", "skip_missing", "train", "val", "config", "register")
-    options = {name: getattr(flags, name) for name in (*names, "overwrite", "accept")}
+    options = {name: getattr(flags, name) for name in (*names, "backbone", "overwrite", "accept")}
     eventcap.adapt(flags.labels, settings=flags.settings("adapt"), **options)
 
 

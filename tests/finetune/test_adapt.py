@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 import zlib
+from pathlib import Path
 
 import mlflow
 import numpy as np
@@ -225,6 +226,57 @@ def test_shards_hold_the_pictures_of_peoples_captions(work, tmp_path, capsys):
     assert eventcap.inspect(tmp_path / "shards", verify=True)["with_pictures"] == 1
 
 
+def test_an_unchecked_video_teaches_only_its_changed_sentences(work, tmp_path, capsys):
+    entry = {
+        "duration": 1,
+        "timestamps": [[0, 0.5], [0.5, 1]],
+        "sentences": ["mine", "draft"],
+        "drafts": ["draft"],
+    }
+    labels = write_json(
+        tmp_path / "labels.json", {"0": entry | {"checked": False}, "1": entry | {"checked": True}}
+    )
+    shards = Shards([eventcap.prepare(labels, videos=work / "videos", out=tmp_path / "shards")])
+    found = {name: (shards.entries.events[n], bool(shards.cuts(n))) for n, name in enumerate(shards.ids())}
+    assert found == {"0": (1, False), "1": (2, True)} and "1 unchanged draft" in capsys.readouterr().err
+
+
+def test_two_versions_of_a_video_are_refused(work, tmp_path):
+    files = [
+        write_json(tmp_path / f"{text}.json", [{"video": "0", "caption": text}]) for text in ("old", "new")
+    ]
+    with pytest.raises(EventcapError, match=r"different labels for 0.*several-versions"):
+        eventcap.prepare(files, videos=work / "videos", out=tmp_path / "shards")
+
+
+def test_the_scenes_are_found_by_the_backbone_that_is_given(work, tmp_path):
+    write_video(
+        tmp_path / "v/a.mp4",
+        list(np.random.default_rng(0).integers(0, 255, (20, 32, 32, 3), np.uint8)),
+        rate=1,
+    )
+    (tmp_path / "a.csv").write_text("video,start,end,caption\na,0,10,word1\na,10,20,word2\n")
+    inputs = [tmp_path / "a.csv", "--videos", tmp_path / "v", "--describer", work / "describer"]
+    with pytest.raises(EventcapError, match=r"\./absent is neither a folder.*--backbone"):
+        run_command(["adapt", *map(str, inputs), "--backbone", "./absent", "--out", str(tmp_path / "run")])
+
+
+def test_mistakes_show_before_any_video_is_decoded(work, tmp_path):
+    for flag, value in [("describer", "./absent"), ("val", work / "labels.csv")]:
+        with pytest.raises(EventcapError, match=r"absent|labels\.csv"):
+            adapt(work, tmp_path / "run", **{flag: value})
+    assert not list(tmp_path.rglob("*.tar"))
+
+
+def test_the_step_that_was_skipped_is_named(work, adapted, tmp_path):
+    with pytest.raises(EventcapError, match="so it comes first"):
+        eventcap.caption(work / "videos/0.mp4", describer=adapted, out=tmp_path)
+    eventcap.caption(adapted, work / "videos/0.mp4", out=tmp_path)
+    (file := tmp_path / "captions.json").write_text(file.read_text().replace("word9", "word8"))
+    with pytest.raises(EventcapError, match="Run `eventcap caption --out"):
+        adapt(work, tmp_path / "run", file)
+
+
 @pytest.mark.parametrize(
     ("entry", "cause"),
     [
@@ -301,6 +353,18 @@ def test_a_served_describer_takes_only_a_videos_bytes(work, adapted, monkeypatch
         monkeypatch.setattr(serving, limit, 0)
         with pytest.raises(EventcapError, match="over 0 MB" if "BYTES" in limit else "over 0 hours"):
             served([Video(video=content)])
+
+
+def test_an_unadapted_describer_is_registered_with_what_it_imports(work, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", list(sys.path))  # MLflow puts the version's code on it
+    run_command(["register", "--describer", str(work / "describer"), "--name", "plain"])
+    address, video = capsys.readouterr().out.strip(), work / "videos/1.mp4"
+    assert eventcap.register(name="plain", describer=work / "describer") == address
+    [answer] = mlflow.pyfunc.load_model(address).predict([{"video": video.read_bytes()}])
+    assert answer["events"][0]["sentence"] == Captioner.load(describer=work / "describer")(video)[0].sentence
+    assert "wordfreq==" in Path(mlflow.pyfunc.get_model_dependencies(address)).read_text()
+    with pytest.raises(EventcapError, match="either a MODEL, or --describer"):
+        eventcap.register(name="plain")
 
 
 def test_a_served_model_that_knows_its_backbone_takes_a_video(work, tmp_path):

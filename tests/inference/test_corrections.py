@@ -46,9 +46,9 @@ def correct(out, **entries):
     return eventcap.caption(out=out, corrections=write_json(out.parent / "corrected.json", entries))
 
 
-def edit(out, change):
+def edit(out, change, section="results"):
     content = json.loads((out / "captions.json").read_text())
-    change(content["results"])
+    change(content[section])
     (out / "captions.json").write_text(json.dumps(content, indent=4), "utf-8-sig")
 
 
@@ -123,6 +123,102 @@ def test_subtitles_are_a_correction_only_once_they_are_edited(out):
     assert peoples(out) == {"a": MINE} and "A woman runs" in (out / "chapters/a.txt").read_text()
 
 
+def test_imported_subtitles_get_later_corrections(out):
+    (file := out / "a.srt").write_bytes(
+        mine := file.read_bytes().replace(b"man", b"boy").replace(b"\n", b"\r\n")
+    )
+    eventcap.caption(out=out, corrections=file)
+    correct(out, a=entry())
+    assert peoples(out) == {"a": MINE} and (out / "a.srt.bak").read_bytes() == mine
+
+
+def test_subtitles_correct_the_video_of_their_own_folder(tmp_path):
+    out = draft(tmp_path / "day1", ["a", "day1/a"])
+    for name, expected in [("day1/a", {"day1/a": MINE}), ("a", {"a": MINE, "day1/a": MINE})]:
+        (file := out / f"{name}.srt").write_text(file.read_text().replace("a man", "a woman"))
+        eventcap.caption(out=out, corrections=file)
+        assert peoples(out) == expected
+
+
+def test_an_older_download_leaves_later_work_until_the_drafts_are_restored(out, capsys):
+    correct(out, a=entry(["v1", "x"]))
+    correct(out, a=entry(["v2", "x"]))
+    edit(out, lambda results: results["c"][0].update(sentence=MINE[0]))
+    correct(out, a=entry(["v1", "x"]), b=entry(), c=entry(DRAFTS, checked=True))
+    assert peoples(out) == {"a": ("v2", "x"), "b": MINE, "c": MINE}
+    messages = " ".join(capsys.readouterr().err.split())
+    assert "Replaced the earlier correction of a" in messages and "earlier version of a, c," in messages
+
+    edit(out, lambda marks: marks.update(a=True, b=True), "model_labelled")
+    correct(out, a=entry(["v1", "x"]))
+    assert peoples(out) == {"a": ("v1", "x"), "c": MINE}
+    assert DRAFTS[0] in (out / "b.srt").read_text() and MINE[0] in (out / "captions.json.bak2").read_text()
+    assert read_predictions(out / "captions.json")["b"][0] == Prediction(0, 61 / 3, DRAFTS[0], 0.5)
+
+
+def test_a_sentence_can_be_edited_back_to_its_draft(out):
+    for sentences in (MINE, DRAFTS):
+        edit(out, lambda results, first=sentences[0]: results["a"][0].update(sentence=first))
+        eventcap.caption(out=out)
+        assert peoples(out) == {"a": sentences}
+
+
+def test_an_editor_that_saves_an_older_captions_file_loses_no_correction(out):
+    correct(out, c=entry())
+    edit(out, lambda results: results["a"][0].update(sentence=MINE[0]))
+    in_editor = (file := out / "captions.json").read_bytes()
+    correct(out, b=entry())
+    file.write_bytes(in_editor)
+    eventcap.caption(out=out)
+    assert peoples(out) == dict.fromkeys("abc", MINE)
+
+
+def test_a_video_that_is_deleted_from_the_results_keeps_its_drafts(out):
+    edit(out, lambda results: results.pop("b"))
+    eventcap.caption(out=out)
+    assert (
+        list(read_predictions(out / "captions.json")) == ["a", "c"]
+        and DRAFTS[0] in (out / "b.srt").read_text()
+    )
+    assert peoples(draft(out)) == {} and len(read_predictions(out / "captions.json")["b"]) == 2
+
+
+def test_a_table_is_read_as_for_training_and_replaces_whole_videos(tmp_path, capsys):
+    out, table = draft(tmp_path / "out", ["a", "cafe\u0301", "c"]), tmp_path / "table.csv"
+    table.write_text("wer,von,bis,was,split\na.mp4,0,9,x,val\ncaf\u00e9,0,9,y,val\nc,0,9,z,test\n", "utf-8")
+    (layout := tmp_path / "layout.yaml").write_text("id: wer\nstart: von\nend: bis\ncaption: was\n")
+    eventcap.caption(out=out, corrections=table, layout=layout, split="val")
+    assert peoples(out) == {"a": ("x",), "cafe\u0301": ("y",)}
+    assert "drafts of a, from 2 events to 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("table", ["video,start,end\na,0,9", "video,start,end,caption\na,0,9,", "video\na"])
+def test_a_table_without_captions_is_refused(out, tmp_path, table):
+    (file := tmp_path / "table.csv").write_text(table)
+    with pytest.raises(EventcapError, match="video a has no sentence"):
+        eventcap.caption(out=out, corrections=file)
+
+
+def test_chapters_are_refused_and_a_copy_of_the_captions_gets_advice(out, tmp_path, capsys):
+    with pytest.raises(EventcapError, match="holds chapters"):
+        eventcap.caption(out=out, corrections=out / "chapters/a.vtt")
+    (copy := tmp_path / "copy.json").write_text((out / "captions.json").read_text().replace("a man", "a boy"))
+    assert eventcap.caption(out=out, corrections=copy) == {}
+    assert "put it in place of captions.json" in " ".join(capsys.readouterr().err.split())
+
+
+def test_the_captions_file_lists_the_drafts_that_nobody_has_checked(out):
+    def drafts():
+        return {video.id: video.drafts for video in read_whole(out / "captions.json")}
+
+    edit(out, lambda results: results["a"][0].update(sentence="mine"))
+    correct(out, b=entry(["mine", "an older draft"], checked=False, drafts=["an older draft"]), c=entry())
+    assert drafts() == {"a": DRAFTS[1:], "b": ("an older draft",), "c": DRAFTS[1:]}
+    correct(out, c=entry(checked=True))
+    correct(out, c=entry(checked=False, drafts=DRAFTS[1:]))
+    assert drafts()["c"] == ()
+
+
 def test_a_video_of_another_length_does_not_inherit_a_correction(out):
     correct(out, a=entry())
     assert peoples(draft(out, "a", duration=90)) == {} and MINE[0] in (out / "captions.json.bak").read_text()
@@ -135,6 +231,7 @@ def test_a_video_of_another_length_does_not_inherit_a_correction(out):
         ({"a": entry(), "b": entry(duration=90)}, "video b lasts 90 seconds"),
         ({"a": entry(timestamps=[[0, 5], [50, 40]])}, "from 50 to 40"),
         ({"a": entry(timestamps=[[0, 5], [50, 400]])}, "from 50 to 400"),
+        ({"a": entry(["", " "])}, "video a has no sentence"),
     ],
 )
 def test_a_file_that_does_not_fit_changes_nothing(out, entries, message):

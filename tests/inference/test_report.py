@@ -308,6 +308,31 @@ def test_buttons_and_keys_act_on_the_event_that_the_video_has_reached(browser, t
     assert events(browser) == [first, third]
 
 
+def test_a_slow_click_acts_on_the_event_that_is_being_typed_in(browser, tmp_path):
+    browser.open(playable(tmp_path, 60, [[0, 0.1, "first"], [1, 30, "second"]]))
+    browser.tap(f"{FIRST} textarea")
+    browser.value(f"{VIDEO}.play() && 0")
+    browser.wait_for(f"{VIDEO}.currentTime > 1.2")
+    browser.tap("[data-action=endHere]", milliseconds=120)
+    first, second = events(browser)
+    assert first[1] > 1.2 and second[1] == 30
+
+
+def test_a_download_lists_the_drafts_that_nobody_has_changed(browser, tmp_path):
+    def unread():
+        return download(browser, tmp_path / "corrected.json")[NAME].get("drafts")
+
+    out = report(tmp_path).parent
+    browser.open(out / "report.html")
+    browser.fill(f"{SECOND} textarea", "mine")
+    assert unread() == [first := events(browser)[0][2]]
+    eventcap.caption(out=out, corrections=tmp_path / "corrected.json")
+    browser.reload()
+    assert unread() == [first]
+    browser.click("[data-action=check]")
+    assert unread() is None
+
+
 def test_a_double_click_deletes_one_event(browser, tmp_path, pointer):
     browser.open(page(tmp_path, drafted(events=[*DRAFTS, [40, 60, "the end"]])))
     browser.tap(f"{FIRST} [data-action=remove]", times=2, pointer=pointer)
