@@ -36,7 +36,6 @@ from eventcap.models.describer.backend import Undescribed
 from eventcap.models.describer.model import Describer
 from eventcap.models.describer.server import ChatServer, keeping_answers
 from eventcap.models.files import external_data
-from eventcap.models.folder import is_own_model
 from eventcap.models.protocol import VideoInput
 from eventcap.models.sentence_embedder import SentenceEmbedder
 from eventcap.video.files import Attempts, OnProgress, UnreadableVideo, identify_video
@@ -114,10 +113,6 @@ def caption(
     if stored and model is None:
         raise EventcapError(
             f"{stored[0].path} holds features, which only a trained model reads. Name one first."
-        )
-    if describer and not (model or server) and is_own_model(Path(describer)):
-        raise EventcapError(
-            f"{describer} is a model of eventcap's, so it comes first: eventcap caption {describer} VIDEO..."
         )
     if duration is not None and not (stored and 0 < duration < math.inf):
         raise EventcapError("--duration is for feature files, and is a number of seconds above 0.")

@@ -32,7 +32,7 @@ from eventcap.models.describer.question import Question
 from eventcap.models.describer.scenes import DEFAULT_ENCODER
 from eventcap.models.describer.server import DEFAULT_CONCURRENCY, ChatServer
 from eventcap.models.describer.topics import MULTILINGUAL_EMBEDDER
-from eventcap.models.folder import find_model, load_model
+from eventcap.models.folder import find_model, is_own_model, load_model
 from eventcap.models.hub import DEFAULT_TRANSCRIBER
 from eventcap.models.protocol import VideoInput
 from eventcap.video.backbone import Extractor
@@ -90,6 +90,10 @@ class Pipeline:
             raise EventcapError("--concurrency is for a --server. Give one, or leave it out.")
         if model is None:
             source = DEFAULT_DESCRIBER if describer is None else str(describer)
+            if server is None and is_own_model(Path(source)):
+                raise EventcapError(
+                    f"{source} is eventcap's model, so it comes first: eventcap caption {source} VIDEO..."
+                )
             question, served = Question.parse(prompt, language), None
             if server is not None:
                 if not describer:

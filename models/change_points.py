@@ -46,14 +46,16 @@ def segmentations(features: Features, penalties: Sequence[float]) -> list[list[S
     return [_trace_back(each) for each in last_starts]
 
 
-def segments_at_price(features: Features, price: float, shortest: int) -> list[Span]:
+def segments_at_price(features: Features, price: float, shortest: int, horizon: float) -> list[Span]:
     """Segments of `shortest` rows or more, each of which costs `price` whatever the video's variance.
 
-    How a stretch is cut then does not depend on what else the video holds, or on how long it is.
+    How a stretch is cut then does not depend on what else the video holds, or on how long it is. A segment's
+    scatter counts for 1 + its rows / `horizon`, or else hours of ever-changing pictures could be one segment.
     """
     if len(features) < 2 * shortest:
         return [(0, len(features))]
-    return _trace_back(_search(features, np.zeros(features.shape[1]), np.array([price]), shortest)[0])
+    origin = np.zeros(features.shape[1])
+    return _trace_back(_search(features, origin, np.array([price]), shortest, horizon)[0])
 
 
 def _unit_blocks(features: Features) -> Iterator[NDArray[np.float64]]:
@@ -66,13 +68,19 @@ def _unit_blocks(features: Features) -> Iterator[NDArray[np.float64]]:
 
 
 def _search(
-    features: Features, mean: NDArray[np.float64], prices: NDArray[np.float64], shortest: int
+    features: Features,
+    mean: NDArray[np.float64],
+    prices: NDArray[np.float64],
+    shortest: int,
+    horizon: float = math.inf,
 ) -> NDArray[np.int64]:
     """By dynamic programming, where the last segment starts in the best cut of the first `end` rows.
 
     `prices` are what one segment costs under each penalty, and the result has the shape (prices, rows + 1).
     A segment's scatter is the sum of its rows' squares, less |the sum of its rows|² / its length. The
     squares add up to the same for every cut, so the costs here leave them out.
+
+    A `horizon` is as in `segments_at_price`, and needs a `mean` of 0.
     """
     best = np.full((len(prices), len(features) + 1), np.inf)
     best[:, 0] = 0.0
@@ -86,7 +94,8 @@ def _search(
         squares = np.einsum("ij,ij->i", sums, sums)
         lengths = ends[:, None] - starts
         gains = squares[-len(ends) :, None] + squares - 2 * sums[-len(ends) :] @ sums.T
-        costs = np.where(lengths >= shortest, -gains / np.maximum(lengths, 1), np.inf)  # (ends, starts)
+        costs = (lengths**2 - gains) / horizon - gains / np.maximum(lengths, 1)  # (ends, starts)
+        costs[lengths < shortest] = np.inf
         # No segment fits between ends that are fewer than `shortest` apart, so those are solved together.
         for first in range(0, len(ends), shortest):
             group = slice(first, first + shortest)

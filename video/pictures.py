@@ -22,7 +22,7 @@ from eventcap.video.backbone import Extractor
 from eventcap.video.files import find_videos
 from eventcap.video.io import SampledVideo
 
-_PICTURES_AN_EVENT, _LONGEST_SIDE = 1, 512  # as many and as large as a local describer sees
+_PICTURES_AN_EVENT, _LONGEST_SIDE = 1, 512  # as many and as large as an adapted describer sees
 _JPEG_QUALITY = 92
 _DETAILS = [round(2 ** (step / 2), 2) for step in range(-6, 7)]  # those that `adapt` chooses from
 

@@ -29,8 +29,8 @@ def learn_detail(train: Videos, held_out: Videos) -> float:
 
 
 def _f1_by_detail(videos: Videos) -> dict[float, float]:
-    """It is empty if the videos are all clips."""
-    timed = [(shards, video) for shards, video in videos if not shards.entries.clip[video]]
+    """It is empty if the videos are all clips, or hold drafts whose boundaries nobody has checked."""
+    timed = [(shards, video) for shards, video in videos if shards.cuts(video)]
     if not timed:
         return {}
     truth = {str(n): shards.references(video)[0].video for n, (shards, video) in enumerate(timed)}

@@ -32,6 +32,7 @@ Adapter = dict[str, tuple[Tensor, Tensor]]  # the two matrices, A and B, by the 
 class AdaptedConfig(DescriberConfig):
     prompt: str | None
     scale: PositiveFloat
+    base_checksum: str = ""  # of the pretrained weights that the adapter is for, if there is one
 
 
 @dataclass
@@ -42,12 +43,19 @@ class AdaptedDescriber(Describer):
 
     adapter: Adapter = field(default_factory=dict, repr=False, compare=False)
     scale: float = SCALE
+    base_checksum: str = ""
 
     def _prepare(self, backend: "VisionLanguageModel", settings: DecodingSettings) -> None:
-        """An adapted model is not packed, so that it answers as in training, and as in peft."""
+        """An adapted model answers as in training and in peft: to one picture, and without being packed."""
         if not self.adapter:
             super()._prepare(backend, settings)
-        self._merge_into(backend.model)
+        elif self.base_checksum in ("", self._pretrained.checksum):
+            backend.most_pictures = 1
+            self._merge_into(backend.model)
+        else:
+            raise EventcapError(
+                f"{self.source} is not the model that was adapted. Give --describer a copy of that."
+            )
 
     @property
     def base(self) -> str:
@@ -78,6 +86,7 @@ class AdaptedDescriber(Describer):
             detail=self.detail,
             prompt=self.question.prompt,
             scale=self.scale,
+            base_checksum=self._pretrained.checksum if self.adapter else "",
         )
 
     def _write_adapter(self, folder: Path) -> None:
@@ -116,4 +125,5 @@ class AdaptedDescriber(Describer):
             Question(stored.prompt),
             adapter=adapter,
             scale=stored.scale,
+            base_checksum=stored.base_checksum,
         )

@@ -25,8 +25,10 @@ class Undescribed(EventcapError):
 
 
 class DescriberBackend(Protocol):
-    pictures_per_event: int
     longest_side: int  # of a picture, in pixels
+
+    def pictures_for(self, seconds: float) -> int:
+        """How many pictures it is shown of an event that lasts so long."""
 
     def asking(self, question: Question) -> Self:
         """The same model, which takes its answers to be those to another question."""

@@ -21,7 +21,7 @@ from eventcap.models.decoding.settings import DecodingSettings
 from eventcap.models.describer.backend import Answer, DescriberBackend, Prompt
 from eventcap.models.describer.merging import merge_repeats
 from eventcap.models.describer.packing import pack
-from eventcap.models.describer.question import Question
+from eventcap.models.describer.question import ONE_PICTURE, Question
 from eventcap.models.describer.scenes import DEFAULT_ENCODER, FRAME_RATE, Scene, SceneEncoder, Scenes
 from eventcap.models.describer.server import ChatServer
 from eventcap.models.describer.thumbnails import THUMBNAILS, WIDTH, ThumbnailBackbone
@@ -131,11 +131,13 @@ class Describer(TrainedModel):
         else:
             scenes = [Scene.given(span, video) for span in video.given_spans]
         # Answers to the user's own prompt may differ in one word that matters, so those must be identical.
-        embed = None if self.question.prompt else self._embed_captions
+        embed = self._embed_captions if self.question.prompt in (None, ONE_PICTURE) else None
         if embed and any(scene.likeness for scene in scenes):
             embed([""])  # a missing embedder must fail before the answers are paid for
         # One decoding of the video serves all scenes, so they are asked about in the order of their pictures.
-        rows = [scene.typical_rows(backend.pictures_per_event) for scene in scenes]
+        rows = [
+            scene.typical_rows(backend.pictures_for(scene.seconds[1] - scene.seconds[0])) for scene in scenes
+        ]
         order = sorted(range(len(scenes)), key=lambda number: rows[number][-1])
         prompts = (
             Prompt(

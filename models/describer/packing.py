@@ -1,4 +1,4 @@
-"""Linear layers with narrower weights, which speed a model up on an x86 CPU that computes in float32.
+"""Speeding a model up on a CPU. On an x86 that computes in float32, its linear layers get narrower weights.
 
 A picture encoder is limited by arithmetic, so it multiplies in int8. A language model writes one token at a
 time and is limited by reading its weights, so those are kept in fp16, and its arithmetic stays in float32.
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from eventcap.models.describer.token_merging import MergingLayer
+
 _LEAST_WIDTH = 256  # a narrower layer gains nothing
 _MOST_WEIGHT = 63  # seven bits, since AVX2 adds two products in 16 bits, which eight would overflow
 _MOST_INPUT, _ZERO = 127, 128
@@ -16,15 +18,17 @@ _MOST_INPUT, _ZERO = 127, 128
 
 def pack(model: Any) -> None:
     """Replace the layers for good. It is done only to models for which the error has been measured."""
+    if model.config.model_type == "smolvlm" and model.device.type == "cpu":
+        encoder = model.model.vision_model.encoder
+        encoder.layers = nn.ModuleList(map(MergingLayer, encoder.layers))
     has_kernels = "fbgemm" in torch.backends.quantized.supported_engines and torch.cpu._is_avx2_supported()
     if not has_kernels or (model.device.type, model.dtype) != ("cpu", torch.float32):
         return
     if model.config.model_type == "smolvlm":
         _replace(model.model.vision_model, Int8Linear)
         _replace(model, HalfLinear)
-        for (
-            weight
-        ) in model.parameters():  # those that are left would keep the whole file of weights in memory
+        # The weights that are left would keep their whole file in memory.
+        for weight in model.parameters():
             weight.data = weight.data.clone()
     elif model.config.model_type == "siglip":  # for a query. The pictures' vectors are stored, so stay exact.
         _replace(model.text_model.encoder, Int8Linear)

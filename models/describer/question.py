@@ -8,7 +8,7 @@ from typing import Self
 from eventcap.core.errors import EventcapError
 
 # This was chosen on other MSR-VTT clips than those that docs/results.md scores.
-_ONE_PICTURE = "Provide a one-sentence caption for the provided image."
+ONE_PICTURE = "Provide a one-sentence caption for the provided image."
 _SEVERAL_PICTURES = "Say in one short sentence what happens. Do not mention the frames or the video."
 _MOST_SPOKEN_WORDS = 60
 _REFUSAL = re.compile(
@@ -46,7 +46,7 @@ class Question:
         lines = [
             pictures > 1 and "These are frames of one scene of a video, in order.",
             words and f'Someone in this video says: "{words}"',
-            self.prompt or (_SEVERAL_PICTURES if pictures > 1 else _ONE_PICTURE),
+            self.prompt or (_SEVERAL_PICTURES if pictures > 1 else ONE_PICTURE),
             self.language and f"Answer in {_language_name(self.language)}.",
         ]
         return "\n".join(line for line in lines if line)

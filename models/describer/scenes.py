@@ -29,6 +29,7 @@ _STEP = 4  # rows from one embedded picture to the next
 # A scene's price at a detail of 1, in squared distances between embeddings. It gives three minutes about six
 # scenes. ActivityNet's annotators give them four on average, and twelve in the videos on which it was chosen.
 _PRICE = 1.5
+_HORIZON = 1500  # steps. With it, a montage whose shots never settle is cut every three minutes or so.
 _SHORTEST_SCENE = 2  # steps
 _SHORTEST_STILL = 8  # the rows for which a still picture must stay to be a scene, at a detail of 1
 _UNCHANGED = 0.01  # a picture that differs from the last embedded one in a smaller share is not embedded
@@ -138,7 +139,7 @@ class Scenes:
         """Each cut lies between two samples, where the picture changes most."""
         if not self._is_varied(samples := self._samples_in(piece)):
             return []
-        segments = segments_at_price(self._looks(samples), price, _SHORTEST_SCENE)
+        segments = segments_at_price(self._looks(samples), price, _SHORTEST_SCENE, _HORIZON)
         following = (self._sampled[samples[first]] for first, _ in segments[1:])
         return [self._thumbnails.sharpest_change(at - _STEP + 1, at) for at in following]
 

@@ -52,7 +52,6 @@ def keeping_answers(folder: Path) -> Iterator[None]:
 class ChatServer:
     """Several threads may call `generate`. Together they keep `concurrency` requests under way."""
 
-    pictures_per_event = 3
     longest_side = 768
 
     def __init__(self, url: str, model: str, question: Question, concurrency: int) -> None:
@@ -79,6 +78,9 @@ class ChatServer:
         self.identity = f"served {model}"  # without the address, which changes from job to job on a cluster
         self._requests = ThreadPoolExecutor(concurrency)
         self._room = threading.Semaphore(2 * concurrency)  # so that decoding stays only a little ahead
+
+    def pictures_for(self, seconds: float) -> int:
+        return 3
 
     def asking(self, question: Question) -> Self:
         (other := copy(self))._question = question

@@ -1,7 +1,7 @@
 """An image-text-to-text model of transformers, which runs in this process."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import islice
@@ -19,7 +19,9 @@ from eventcap.models.describer.steering import Agreement, Brevity, rare_words
 from eventcap.models.describer.thumbnails import is_blank, shows_writing
 from eventcap.models.hub import LOCAL_AND_SAFE, explained, load_weights
 
-_BATCH_SIZE = 8  # events that are described together
+_BATCH_SIZE, _BATCH_PICTURES = 8, 12  # the most events that are described together, and their most pictures
+# One picture of a long event often misleads. Each costs over two CPU seconds, so shorter events get no more.
+_LONG_EVENT = 30  # seconds
 # The default question's answer is begun for the model. By itself, a small one begins with "The image shows",
 # takes a slide about bees for a photo of a bee, and sees a person in a blank picture.
 _START, _READING_START, _BLANK_START = "A", "A screen with the text", "A blank"
@@ -29,7 +31,7 @@ _MOST_TOKENS = 200
 
 
 class VisionLanguageModel:
-    pictures_per_event = 1
+    most_pictures = 3  # of one event
     shares_context = True  # among the prompts of one call, which are of one video
     longest_side = 512  # some models would spend thousands of tokens on a larger picture
 
@@ -57,6 +59,9 @@ class VisionLanguageModel:
     def _begins_answers(self) -> bool:
         return self.question.is_default and bool(self.processor.chat_template)
 
+    def pictures_for(self, seconds: float) -> int:
+        return self.most_pictures if seconds > _LONG_EVENT and self.processor.chat_template else 1
+
     def asking(self, question: Question) -> Self:
         (other := copy.copy(self)).question = question
         return other
@@ -68,27 +73,29 @@ class VisionLanguageModel:
     def generate(self, prompts: Iterable[Prompt]) -> list[Answer]:
         answers, remaining, agreement = [], iter(prompts), None
         while batch := list(islice(remaining, _BATCH_SIZE)):
-            if self.shares_context and self._begins_answers:
-                agreement = Agreement(self._rare_words, len(batch), earlier=agreement)
-            begun = [self._begun(prompt) for prompt in batch]
-            for prompt, asked, answer in zip(batch, begun, self._answers(begun, agreement), strict=True):
-                if asked.start == _READING_START and answer.confidence < _LEAST_LEGIBLE:
-                    [answer] = self._answers([prompt._replace(start=_START)], None)
-                answers.append(answer)
+            begun, found = [self._begun(prompt) for prompt in batch], {}
+            for group in _equally_long(begun):
+                if self.shares_context and self._begins_answers:
+                    agreement = Agreement(self._rare_words, len(group), earlier=agreement)
+                found |= dict(zip(group, self._answers([begun[n] for n in group], agreement), strict=True))
+            for number, prompt in enumerate(batch):
+                if begun[number].start == _READING_START and found[number].confidence < _LEAST_LEGIBLE:
+                    [found[number]] = self._answers([prompt._replace(start=_START)], None)
+                answers.append(found[number])
         return answers
 
     def _begun(self, prompt: Prompt) -> Prompt:
         """The prompt with its answer's first words.
 
-        Over writing or a blank picture the speech is left out, since the model would claim to see it there.
+        Writing or a blank picture is shown alone, and without the speech, which the model would claim to see.
         """
         if not self._begins_answers:
             return prompt
-        picture, silent = prompt.pictures[0], self.question.text(len(prompt.pictures), "")
-        if is_blank(np.asarray(picture)):
-            return Prompt(prompt.pictures, silent, _BLANK_START)
-        if shows_writing(picture):
-            return Prompt(prompt.pictures, silent, _READING_START)
+        picture, silent = prompt.pictures[len(prompt.pictures) // 2], self.question.text(1, "")
+        if all(is_blank(np.asarray(each)) for each in prompt.pictures):
+            return Prompt([picture], silent, _BLANK_START)
+        if all(map(shows_writing, prompt.pictures)):
+            return Prompt([picture], silent, _READING_START)
         return prompt._replace(start=_START)
 
     @cached_property
@@ -162,6 +169,14 @@ class VisionLanguageModel:
         beams = getattr(output, "beam_indices", None)
         scores = self.model.compute_transition_scores(output.sequences, output.logits, beams, True)
         return output.sequences[:, -scores.shape[1] :], scores.float()
+
+
+def _equally_long(prompts: Sequence[Prompt]) -> Iterator[list[int]]:
+    """The prompts' numbers, in groups with equally many pictures, so that no time goes to padding."""
+    for count in sorted({len(prompt.pictures) for prompt in prompts}):
+        numbers = (number for number, prompt in enumerate(prompts) if len(prompt.pictures) == count)
+        while group := list(islice(numbers, _BATCH_PICTURES // count)):
+            yield group
 
 
 def _explained(name: str) -> AbstractContextManager[None]:

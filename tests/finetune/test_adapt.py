@@ -186,6 +186,15 @@ def test_each_kind_of_describer_trains_on_the_logits_that_it_decodes_from(tmp_pa
     assert len(list(tmp_path.glob("cache/*/*"))) == (0 if kind == "blip" else 2)
 
 
+def test_an_adapter_is_refused_by_other_weights_of_the_same_shape(work, adapted, tmp_path):
+    other, video = shutil.copytree(work / "describer", tmp_path / "other"), work / "videos/1.mp4"
+    assert Captioner.load(adapted, describer=other)(video) == Captioner.load(adapted)(video)
+    weights = safetensors.torch.load_file(file := other / "model.safetensors")
+    safetensors.torch.save_file({name: each + 1 for name, each in weights.items()}, file)
+    with pytest.raises(EventcapError, match="not the model that was adapted"):
+        Captioner.load(adapted, describer=other)(video)
+
+
 def test_a_caption_is_text_even_if_it_spells_a_control_token(work, tmp_path):
     student = Student(AdaptedDescriber(str(work / "describer")), AdaptSettings(cache=tmp_path), seed=0)
     rows = student.rows("a", [[jpeg(0, 32)]], ["word1 <image> <end> word2"])

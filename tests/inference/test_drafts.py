@@ -74,6 +74,24 @@ def test_any_kind_of_describer_looks_at_the_pictures(tmp_path, kind):
     assert red.confidence != blue.confidence and red.sentence == events[0].sentence
 
 
+@pytest.mark.parametrize(("kind", "most"), [("smolvlm", 3), ("llava", 3), ("qwen2_vl", 3), ("blip", 1)])
+def test_a_long_event_is_shown_in_several_pictures(tmp_path, monkeypatch, kind, most):
+    shown, answers = [], VisionLanguageModel._answers
+
+    def watched(self, prompts, agreement):
+        shown.append([[colour_of(picture) for picture in prompt.pictures] for prompt in prompts])
+        return answers(self, prompts, agreement)
+
+    monkeypatch.setattr(VisionLanguageModel, "_answers", watched)
+    frames = np.stack(scenes(RED, GREEN, GREEN, GREEN, BLUE))
+    frames[:, :16] //= 2  # a blank picture would be shown alone
+    events = Captioner.load(describer=save_describer(tmp_path, kind))(frames, duration=60)
+    assert events[-1].end == 60
+    assert shown == (
+        [[["red"], ["blue"]], [["green"] * 3]] if most == 3 else [[["red"], ["green"], ["blue"]]]
+    )
+
+
 def test_the_command_needs_no_model_and_its_drafts_are_training_data(describer, asked, tmp_path):
     video, out = film(tmp_path / "walls.mp4", RED, PINK, GREEN, BLUE), tmp_path / "out"
     main(["caption", str(video), "--describer", str(describer), "--out", str(out)])

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 from eventcap import EventcapError, Prediction
+from eventcap.models.change_points import segments_at_price
 from eventcap.models.describer.merging import merge_repeats
 from eventcap.models.describer.scenes import Scene, SceneEncoder, Scenes, typical_row
 from eventcap.models.describer.thumbnails import ThumbnailBackbone, shows_writing
@@ -108,6 +109,12 @@ def test_writing_is_told_from_a_shape_and_from_footage():
 
 def test_a_change_of_topic_cuts_or_moves_to_a_cut_nearby():
     assert starts(moving(RED, 30) + moving(BLUE, 30), topics=[12, 33]) == [0, 12, 30]
+
+
+def test_an_hour_of_alternating_shots_is_not_one_scene():
+    looks = np.tile(np.eye(3, dtype=np.float32), (600, 1))
+    lengths = [last - first for first, last in segments_at_price(looks, 1.5, 2, horizon=1500)]
+    assert sum(lengths) == 1800 and 40 < min(lengths) <= max(lengths) < 80
 
 
 def test_a_longer_video_has_more_scenes():
