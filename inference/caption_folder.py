@@ -236,7 +236,8 @@ class CaptionFolder:
                 chapters = self._write_text_files(
                     name, records[name], earlier or listed.get(name, []), source
                 )
-                unlisted += [name] * (chapters.count("\n") < FEWEST_LISTED_CHAPTERS)
+                could_fit = records[name].duration > FEWEST_LISTED_CHAPTERS * SHORTEST_LISTED_CHAPTER
+                unlisted += [name] * (could_fit and chapters.count("\n") < FEWEST_LISTED_CHAPTERS)
             durations = {name: record.duration for name, record in records.items() if name in predictions}
             marks = {name: name not in corrected for name in predictions} if corrected else None
             drafts = {name: each.correction.drafts for name, each in records.items() if each.correction}

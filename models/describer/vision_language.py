@@ -21,7 +21,7 @@ from eventcap.models.hub import LOCAL_AND_SAFE, explained, load_weights
 
 _BATCH_SIZE, _BATCH_PICTURES = 8, 12  # the most events that are described together, and their most pictures
 # One picture of a long event often misleads. Each costs over two CPU seconds, so shorter events get no more.
-_LONG_EVENT = 30  # seconds
+_LONG_EVENT = 60  # seconds
 # The default question's answer is begun for the model. By itself, a small one begins with "The image shows",
 # takes a slide about bees for a photo of a bee, and sees a person in a blank picture.
 _START, _READING_START, _BLANK_START = "A", "A screen with the text", "A blank"

@@ -85,8 +85,8 @@ def test_a_long_event_is_shown_in_several_pictures(tmp_path, monkeypatch, kind, 
     monkeypatch.setattr(VisionLanguageModel, "_answers", watched)
     frames = np.stack(scenes(RED, GREEN, GREEN, GREEN, BLUE))
     frames[:, :16] //= 2  # a blank picture would be shown alone
-    events = Captioner.load(describer=save_describer(tmp_path, kind))(frames, duration=60)
-    assert events[-1].end == 60
+    events = Captioner.load(describer=save_describer(tmp_path, kind))(frames, duration=120)
+    assert events[-1].end == 120
     assert shown == (
         [[["red"], ["blue"]], [["green"] * 3]] if most == 3 else [[["red"], ["green"], ["blue"]]]
     )
