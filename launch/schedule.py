@@ -75,7 +75,7 @@ def fitted_settings(
         elif fitting.captioner and (captioner_rows := factory.captioner_rows(train)):
             passes = fitting.captioner.max_epochs * captioner_rows / rows
             limit = fitting.captioner.model_copy(update={"max_epochs": passes})
-        changes = _fitted(settings, rows, limit)
+        changes = _fitted(settings, rows, limit, factory.fewest_steps if f"{stage}.epochs" in free else 1)
         if not config.language_model or "language.learning_rate" not in free - {*swept}:
             changes.pop("language_rate_factor", None)
         fitted |= {f"{stage}.{name}": value for name, value in changes.items() if name in changeable}
@@ -130,7 +130,7 @@ def announce(stage: str, config: Config, data: Data, vocabulary: Vocabulary | No
         say(f"The vocabulary of {len(vocabulary):,} tokens lacks {', and '.join(shares)}.")
 
 
-def _fitted(settings: LoopSettings, rows: int, limit: _Limit | None) -> dict[str, object]:
+def _fitted(settings: LoopSettings, rows: int, limit: _Limit | None, fewest: int) -> dict[str, object]:
     def steps_of(epochs: float) -> int:
         return math.ceil(round(epochs * rows / settings.batch_size, 9)) or 1
 
@@ -141,7 +141,7 @@ def _fitted(settings: LoopSettings, rows: int, limit: _Limit | None) -> dict[str
             changes["learning_rate"] = float(f"{share * settings.learning_rate:.2g}")
             changes["language_rate_factor"] = float(f"{share:.2g}")
     if settings.epochs:
-        steps, changes["epochs"] = steps_of(settings.epochs), None
+        steps, changes["epochs"] = max(steps_of(settings.epochs), fewest), None
     if steps != settings.steps:  # a shorter run validates as many times as the preset's would
         every = math.ceil(settings.validate_every * min(1, steps / max(settings.steps, 1)))
         changes |= {"steps": steps, "validate_every": every}

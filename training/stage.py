@@ -24,6 +24,7 @@ class TaskFactory(ABC):
     # Validating on one row takes as long as training on this many. Decoding and scoring add the most.
     validation_cost: ClassVar[float] = 0.5
     holds_out: ClassVar[bool] = False  # whether, without --val, it validates on a part of --train
+    fewest_steps = 1  # of a run whose length is left to the default number of epochs
 
     @abstractmethod
     def make_task(self, data: Data) -> Task[Any]: ...

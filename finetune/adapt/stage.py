@@ -24,6 +24,7 @@ class AdaptFactory(TaskFactory):
     config: _Config
     validation_cost = 2
     holds_out = True
+    fewest_steps = 30  # after ten, it has lost its brevity and not yet learned the labels' style
 
     def make_task(self, data: Data) -> Task[Any]:
         from eventcap.finetune.adapt.task import Adaptation  # importing peft takes seconds

@@ -4,7 +4,6 @@ import inspect
 import io
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,17 +55,21 @@ class Student:
                 r=settings.rank, lora_alpha=SCALE * settings.rank, target_modules=self._names
             )
             torch.manual_seed(seed)
-            self._peft = peft.get_peft_model(base.model, config).eval()
+            peft.get_peft_model(base.model, config).eval()
         # This is all that the loop trains, shards and checkpoints.
+        self._layers: list[Any] = list(map(base.model.get_submodule, self._names))
         self.adapter = nn.ModuleList(
             nn.ModuleDict({"down": layer.lora_A["default"], "up": layer.lora_B["default"]})
-            for layer in map(base.model.get_submodule, self._names)
+            for layer in self._layers
         )
+        # The share of the adapter that is saved. Each validation chooses it, and training uses the whole.
+        self.adapter.register_buffer("strength", torch.ones(()))
 
     def learned(self, state: dict[str, Tensor]) -> Adapter:
         """The adapter in a state of `self.adapter`. It is empty before training, when every B is 0."""
         pairs = {
-            name: (state[f"{n}.down.weight"], state[f"{n}.up.weight"]) for n, name in enumerate(self._names)
+            name: (state[f"{n}.down.weight"], state[f"{n}.up.weight"] * state["strength"])
+            for n, name in enumerate(self._names)
         }
         return pairs if any(up.any() for _, up in pairs.values()) else {}
 
@@ -94,14 +97,23 @@ class Student:
             losses = losses * (likely / (self._gamma + (1 - self._gamma) * likely)).clamp(min=_LEAST_WEIGHT)
         return losses.sum(), logits
 
-    def captions(self, pictures: Sequence[list[bytes]], adapted: bool) -> list[str]:
-        """What `caption` would write for each event, which is nothing if it would refuse the answer."""
-        model = self._adapted if adapted else self._unadapted
+    def captions(self, pictures: Sequence[list[bytes]], strength: float) -> list[str]:
+        """What `caption` would write for each event, which is nothing if it would refuse the answer.
+
+        `strength` is the share of the adapter to use, and 0 stands for the unadapted describer.
+        """
+        model = self._adapted if strength else self._unadapted
         try:
-            with nullcontext() if adapted else self._peft.disable_adapter():
-                return [answer.text for answer in model.generate(self._prompts(pictures, model))]
+            self._scale(strength)
+            return [answer.text for answer in model.generate(self._prompts(pictures, model))]
         except Undescribed:
-            return [self.captions([each], adapted)[0] for each in pictures] if len(pictures) > 1 else [""]
+            return [self.captions([each], strength)[0] for each in pictures] if len(pictures) > 1 else [""]
+        finally:
+            self._scale(1)
+
+    def _scale(self, strength: float) -> None:
+        for layer in self._layers:
+            layer.set_scale("default", strength)
 
     def _prompts(self, pictures: Sequence[list[bytes]], model: VisionLanguageModel) -> list[Prompt]:
         decoded = [[Image.open(io.BytesIO(jpeg), formats=["JPEG"]) for jpeg in own] for own in pictures]

@@ -17,7 +17,17 @@ from eventcap.finetune.adapt.detail import learn_detail
 from eventcap.finetune.adapt.examples import Example, held_out, last_examples, shuffled_videos
 from eventcap.finetune.adapt.settings import AdaptSettings
 from eventcap.finetune.adapt.student import Rows, Student
-from eventcap.finetune.adapt.verdict import REJECTED, TITLES, UNADAPTED, Judge, merit, objection, show_scores
+from eventcap.finetune.adapt.verdict import (
+    REJECTED,
+    TITLES,
+    UNADAPTED,
+    Judge,
+    Scores,
+    merit,
+    objection,
+    show_scores,
+    weakest_that_will_do,
+)
 from eventcap.models.describer.adapter import AdaptedDescriber
 from eventcap.models.describer.question import Question
 from eventcap.models.files import TrainingSet
@@ -30,6 +40,7 @@ _SAMPLED_VIDEOS = 200  # of each source, give the labels that held-out events ar
 _OTHER_EVENTS = 400
 _EVENTS_SHOWN, _EVENTS_LOGGED = 5, 48
 _DESCRIBED_AT_ONCE = 8
+_WEAKENED = 0.4  # the share of an adapter that is tried besides the whole
 _PASSES_A_VALIDATED_EVENT = 2.5  # one for its loss, and the rest for its caption
 
 
@@ -68,6 +79,9 @@ class Adaptation(Task[Rows]):
         self._student = Student(describer, settings, seed)
         self.module, self.frozen_weights = self._student.adapter, self._student.frozen_weights
 
+        # Many events of few videos teach those videos' actions, which the describer then sees everywhere.
+        self._strengths = [_WEAKENED, 1.0] if any(each.max() > 1 for each in self._taught.values()) else [1.0]
+
         held_videos = list(dict.fromkeys((each.shards, each.video) for each in self._held))
         detail = world.on_leader(lambda: learn_detail(videos, held_videos))
         self._describer = replace(describer, detail=detail)
@@ -93,18 +107,23 @@ class Adaptation(Task[Rows]):
 
     def validation_scores(self, world: World) -> dict[str, float]:
         """Step 0 stands for the unadapted describer, exactly as `caption` runs it."""
-        self._before = self._before or self._captions(world, adapted=False)
-        captions = self._captions(world, adapted=True) if self._is_trained else self._before
+        self._before = self._before or self._captions(world, strength=0)
+        strengths = self._strengths if self._is_trained else []
+        written = {strength: self._captions(world, strength) for strength in strengths}
 
         def judge() -> dict[str, float]:
-            before, after = self._judge.scores(self._before), self._judge.scores(captions)
-            scores = {name: float(after[name].mean()) for name in TITLES}
-            if not self._is_trained:
-                return scores | {"merit": UNADAPTED}
-            self._outcomes.append(_Outcome(captions, scores, objection(before, after)))
-            return scores | {"merit": merit(before, after)}
+            before = self._judge.scores(self._before)
+            if not written:
+                return _means(before) | {"merit": UNADAPTED, "strength": 1.0}
+            scored = {strength: self._judge.scores(captions) for strength, captions in written.items()}
+            strength = weakest_that_will_do(before, scored)
+            scores = _means(after := scored[strength])
+            self._outcomes.append(_Outcome(written[strength], scores, objection(before, after)))
+            return scores | {"merit": merit(before, after), "strength": strength}
 
-        return world.on_leader(judge)
+        scores = world.on_leader(judge)
+        self.module.get_buffer("strength").fill_(scores["strength"])
+        return scores
 
     def validation_captions(self) -> list[CaptionPair]:
         pairs = []
@@ -132,7 +151,10 @@ class Adaptation(Task[Rows]):
         elif after["merit"] == REJECTED:
             warn(f"The run keeps the adapter by its {self.best_by}, although it did not help{reason}.")
         else:
-            say("Adapting helped, and the run keeps the adapter.")
+            weakened = f", at {after['strength']:.0%} strength so that it invents less" * (
+                after["strength"] < 1
+            )
+            say(f"Adapting helped, and the run keeps the adapter{weakened}.")
         return True
 
     def save_model(self, folder: Path, state_of: StateOf) -> None:
@@ -159,11 +181,11 @@ class Adaptation(Task[Rows]):
         mine = [self._held[number] for number in world.share(len(self._held))]
         return (mine[first : first + size] for first in range(0, len(mine), size))
 
-    def _captions(self, world: World, adapted: bool) -> list[str]:
+    def _captions(self, world: World, strength: float) -> list[str]:
         batches = (
             [each.pictures for each in examples] for examples in self._share(world, _DESCRIBED_AT_ONCE)
         )
-        mine = [caption for batch in batches for caption in self._student.captions(batch, adapted)]
+        mine = [caption for batch in batches for caption in self._student.captions(batch, strength)]
         return [caption for part in world.gather(mine) for caption in part]
 
     def _announce(self, world: World) -> None:
@@ -182,6 +204,10 @@ class Adaptation(Task[Rows]):
         passes = rows * (1 + settings.layers) + validations * held * _PASSES_A_VALIDATED_EVENT
         left = (pictures * max(seconds[1] - a_pass, 0) + passes * a_pass) / world.size
         say(f"{self._held_out} will judge the result. About {timedelta(seconds=round(left))} is left.")
+
+
+def _means(scores: Scores) -> dict[str, float]:
+    return {name: float(scores[name].mean()) for name in TITLES}
 
 
 def _spread(total: int, most: int) -> range:

@@ -23,6 +23,9 @@ TITLES = {
 }
 UNADAPTED, REJECTED = 0.0, -1.0  # the merits that stand for these; an adapter that helps has one above both
 
+Scores = Mapping[str, Array]  # each held-out event's, by name
+
+_ENOUGH_GAIN = 0.5  # of the best adapter's, for a weaker one to be preferred
 _CLEAR_FALL = 1.5  # standard errors
 _LEAST_EVIDENCE = 3.0  # standard errors by which captions must be nearer to their own labels than to others
 _TIE = 1e-5
@@ -56,7 +59,7 @@ class Judge:
         }
 
 
-def objection(before: Mapping[str, Array], after: Mapping[str, Array]) -> str | None:
+def objection(before: Scores, after: Scores) -> str | None:
     """Why the adapter is not to be used, if it is not."""
     # If labels have nothing to do with their videos, each standing has a mean of 0 and a variance of 1.
     if after["standing"].sum() < _LEAST_EVIDENCE * math.sqrt(len(after["standing"])):
@@ -73,11 +76,24 @@ def objection(before: Mapping[str, Array], after: Mapping[str, Array]) -> str | 
     return None
 
 
-def merit(before: Mapping[str, Array], after: Mapping[str, Array]) -> float:
+def merit(before: Scores, after: Scores) -> float:
     """The score that picks the run's model, and ranks a sweep's trials."""
     if objection(before, after):
         return REJECTED
-    return max(float(after["rouge_l"].mean() + after["meaning"].mean()) / 2, _TIE)
+    return max(_wording_and_meaning(after), _TIE)
+
+
+def weakest_that_will_do(before: Scores, by_strength: Mapping[float, Scores]) -> float:
+    """The strength to keep. Held-out videos share the labels' topics, so they flatter a strong adapter."""
+    unadapted = _wording_and_meaning(before)
+    merits = {strength: merit(before, after) for strength, after in by_strength.items()}
+    best = max(merits.values())
+    enough = min(best, unadapted + _ENOUGH_GAIN * (best - unadapted))
+    return min(strength for strength in merits if merits[strength] >= enough)
+
+
+def _wording_and_meaning(scores: Scores) -> float:
+    return float(scores["rouge_l"].mean() + scores["meaning"].mean()) / 2
 
 
 def show_scores(before: Mapping[str, float], after: Mapping[str, float], is_kept: bool) -> None:

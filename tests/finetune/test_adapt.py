@@ -33,7 +33,7 @@ from eventcap.finetune.adapt.detail import learn_detail
 from eventcap.finetune.adapt.examples import held_out
 from eventcap.finetune.adapt.settings import AdaptSettings
 from eventcap.finetune.adapt.student import Rows, Student
-from eventcap.finetune.adapt.verdict import Judge, objection
+from eventcap.finetune.adapt.verdict import Judge, objection, weakest_that_will_do
 from eventcap.inference import serving
 from eventcap.inference.serving import ServedModel, Video
 from eventcap.launch.cli import run_command
@@ -122,7 +122,7 @@ def test_the_describer_learns_the_labels(work, adapted, tmp_path, capsys):
     said = capsys.readouterr().err
     assert "8 held-out events" in said and "before   after" in said and "Adapting helped" in said
     checkpoint = safetensors.torch.load_file(adapted / "checkpoints/last/weights.safetensors")
-    size = sum(each.numel() for each in checkpoint.values())
+    size = sum(each.numel() for name, each in checkpoint.items() if name != "strength")
     assert size == eventcap.inspect(adapted)["adapter_parameters"] > 0
     assert str(work) not in "".join(file.read_text() for file in adapted.glob("model/*.json"))
 
@@ -340,6 +340,32 @@ def test_the_verdict_sees_invention_behind_better_wording():
     assert "clearly worse in meaning" in objection(before, invented)
     assert objection(before, scores(labels)) is None
     assert "no better" in objection(before, before)
+
+
+@pytest.mark.parametrize(("learned", "strength"), [(0, 1), (6, 1), (18, 0.4)])
+def test_a_weaker_adapter_is_kept_if_it_has_most_of_the_gain(learned, strength):
+    labels, drafts = ([f"{start} thing{n}" for n in range(24)] for start in ("the man does", "photo of"))
+    scores = Judge([[each] for each in labels], [], Words()).scores
+    tried = {0.4: scores(labels[:learned] + drafts[learned:]), 1: scores(labels)}
+    assert weakest_that_will_do(scores(drafts), tried) == strength
+
+
+def test_the_adapter_is_saved_at_the_strength_that_was_judged(work, tmp_path, monkeypatch):
+    """Each video has two events, and so few labels that the default epochs would be over too soon."""
+    entries = {
+        str(n): {"duration": 1, "timestamps": [[0, 0.5], [0.5, 1]], "sentences": [caption_of(n)] * 2}
+        for n in range(12)
+    }
+    labels, adapters = write_json(tmp_path / "labels.json", entries), {}
+    monkeypatch.setattr("eventcap.finetune.adapt.task.merit", lambda *_: 1.0)
+    for choose in (min, max):
+        monkeypatch.setattr("eventcap.finetune.adapt.task.weakest_that_will_do", lambda _, s, f=choose: f(s))
+        out = tmp_path / choose.__name__
+        eventcap.adapt(labels, videos=work / "videos", describer=work / "describer", out=out)
+        adapters[records(out)[-1]["val_strength"]] = adapter(out)
+    assert records(out)[-1]["step"] == 30
+    weakened = {name: weight * (0.4 if "lora_B" in name else 1) for name, weight in adapters[1].items()}
+    torch.testing.assert_close(adapters[0.4], weakened)
 
 
 def test_a_served_describer_takes_only_a_videos_bytes(work, adapted, monkeypatch):
