@@ -151,10 +151,9 @@ class Adaptation(Task[Rows]):
         elif after["merit"] == REJECTED:
             warn(f"The run keeps the adapter by its {self.best_by}, although it did not help{reason}.")
         else:
-            weakened = f", at {after['strength']:.0%} strength so that it invents less" * (
-                after["strength"] < 1
-            )
+            weakened = f", at {after['strength']:.0%} of its strength" * (after["strength"] < 1)
             say(f"Adapting helped, and the run keeps the adapter{weakened}.")
+            say("These scores can miss invented details, so read its captions of a new video too.")
         return True
 
     def save_model(self, folder: Path, state_of: StateOf) -> None:
