@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from eventcap.core.console import warn
 from eventcap.core.distributed.world import default_device
 from eventcap.core.errors import EventcapError
 from eventcap.core.files import file_checksum
@@ -102,6 +103,10 @@ class Pipeline:
                     raise EventcapError("A --server takes no --beam-size or --min-confidence. Leave it out.")
                 concurrency = DEFAULT_CONCURRENCY if concurrency is None else concurrency
                 served = ChatServer(server, source, question, concurrency)
+            elif source == DEFAULT_DESCRIBER and (question.language or "en").partition("-")[0] != "en":
+                warn(
+                    f"{source} writes nonsense in other languages than English. Choose a larger --describer."
+                )
             detail, encoder = 1.0 if detail is None else detail, str(backbone or DEFAULT_ENCODER)
             untrained = Describer(source, detail, default_device(), question, served, encoder, embedder)
             predictor = Predictor(untrained, settings, Path(source).absolute().name)

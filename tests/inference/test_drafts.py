@@ -375,6 +375,15 @@ def test_a_describer_that_lacks_weights_is_refused(describer, videos, tmp_path):
         Captioner.load(describer=tmp_path / "copy")(videos / "a.mp4")
 
 
+@pytest.mark.parametrize(("language", "is_warned"), [("de", True), ("en-GB", False), (None, False)])
+def test_the_default_describer_is_named_if_it_lacks_the_language(
+    describer, monkeypatch, capsys, language, is_warned
+):
+    monkeypatch.setattr("eventcap.inference.pipeline.DEFAULT_DESCRIBER", str(describer))
+    Captioner.load(language=language)
+    assert (f"{describer} writes nonsense" in capsys.readouterr().err) == is_warned
+
+
 def test_a_local_describer_gets_the_users_prompt_and_no_first_word(describer, tmp_path):
     frames = np.stack(scenes(RED))
     [first], [second] = (
