@@ -153,7 +153,7 @@ def test_a_long_run_says_the_time_left_and_shows_its_results_early(
     monkeypatch.setattr("eventcap.inference.caption._PUBLISH_EVERY", 0)
     eventcap.caption(videos, out=tmp_path / "out", describer=describer)
     assert re.search(
-        r"Captioned 1 of 3 videos. About 0:00:\d\d left.\n.*\n.* of 1 video\.", capsys.readouterr().err
+        r"Captioned 1 of 3 videos. About 0:00:\d\d left.\n.* of 1 video\.", capsys.readouterr().err
     )
 
 
