@@ -73,7 +73,7 @@ class VisionLanguageModel:
     def generate(self, prompts: Iterable[Prompt]) -> list[Answer]:
         answers, remaining, agreement = [], iter(prompts), None
         while batch := list(islice(remaining, _BATCH_SIZE)):
-            begun, found = [self._begun(prompt) for prompt in batch], {}
+            begun, found = [self._begun(prompt) for prompt in batch], dict[int, Answer]()
             for group in _equally_long(begun):
                 if self.shares_context and self._begins_answers:
                     agreement = Agreement(self._rare_words, len(group), earlier=agreement)
