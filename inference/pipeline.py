@@ -105,7 +105,7 @@ class Pipeline:
                 served = ChatServer(server, source, question, concurrency)
             elif source == DEFAULT_DESCRIBER and (question.language or "en").partition("-")[0] != "en":
                 warn(
-                    f"{source} writes nonsense in other languages than English. Choose a larger --describer."
+                    f"{source} writes nonsense in languages other than English. Choose a larger --describer."
                 )
             detail, encoder = 1.0 if detail is None else detail, str(backbone or DEFAULT_ENCODER)
             untrained = Describer(source, detail, default_device(), question, served, encoder, embedder)

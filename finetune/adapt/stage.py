@@ -24,7 +24,8 @@ class AdaptFactory(TaskFactory):
     config: _Config
     validation_cost = 2
     holds_out = True
-    fewest_steps = 30  # after ten, it has lost its brevity and not yet learned the labels' style
+    # An adapter with fewer steps has not learned the labels' style, and rambles like an unsteered describer.
+    fewest_steps = 30
 
     def make_task(self, data: Data) -> Task[Any]:
         from eventcap.finetune.adapt.task import Adaptation  # importing peft takes seconds

@@ -56,8 +56,8 @@ class Student:
             )
             torch.manual_seed(seed)
             peft.get_peft_model(base.model, config).eval()
-        # This is all that the loop trains, shards and checkpoints.
         self._layers: list[Any] = list(map(base.model.get_submodule, self._names))
+        # This is all that the loop trains, shards and checkpoints.
         self.adapter = nn.ModuleList(
             nn.ModuleDict({"down": layer.lora_A["default"], "up": layer.lora_B["default"]})
             for layer in self._layers

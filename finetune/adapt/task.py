@@ -106,7 +106,7 @@ class Adaptation(Task[Rows]):
             yield self._batch(examples, [each.event.captions[0] for each in examples])
 
     def validation_scores(self, world: World) -> dict[str, float]:
-        """Step 0 stands for the unadapted describer, exactly as `caption` runs it."""
+        """Step 0 stands for the unadapted describer, which sees the same one picture of each event."""
         self._before = self._before or self._captions(world, strength=0)
         strengths = self._strengths if self._is_trained else []
         written = {strength: self._captions(world, strength) for strength in strengths}

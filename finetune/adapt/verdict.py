@@ -25,7 +25,7 @@ UNADAPTED, REJECTED = 0.0, -1.0  # the merits that stand for these; an adapter t
 
 Scores = Mapping[str, Array]  # each held-out event's, by name
 
-_ENOUGH_GAIN = 0.5  # of the best adapter's, for a weaker one to be preferred
+_ENOUGH_GAIN = 0.5  # a weaker adapter is preferred if it keeps this share of the best one's gain
 _CLEAR_FALL = 1.5  # standard errors
 _LEAST_EVIDENCE = 3.0  # standard errors by which captions must be nearer to their own labels than to others
 _TIE = 1e-5

@@ -32,7 +32,7 @@ Adapter = dict[str, tuple[Tensor, Tensor]]  # the two matrices, A and B, by the 
 class AdaptedConfig(DescriberConfig):
     prompt: str | None
     scale: PositiveFloat
-    base_checksum: str = ""  # of the pretrained weights that the adapter is for, if there is one
+    base_checksum: str  # of the pretrained weights that the adapter is for; empty without an adapter
 
 
 @dataclass
@@ -49,7 +49,7 @@ class AdaptedDescriber(Describer):
         """An adapted model answers as in training and in peft: to one picture, and without being packed."""
         if not self.adapter:
             super()._prepare(backend, settings)
-        elif self.base_checksum in ("", self._pretrained.checksum):
+        elif self.base_checksum == self._pretrained.checksum:
             backend.most_pictures = 1
             self._merge_into(backend.model)
         else:

@@ -131,6 +131,7 @@ class Describer(TrainedModel):
         else:
             scenes = [Scene.given(span, video) for span in video.given_spans]
         # Answers to the user's own prompt may differ in one word that matters, so those must be identical.
+        # An adapted describer holds our own question as its prompt.
         embed = self._embed_captions if self.question.prompt in (None, ONE_PICTURE) else None
         if embed and any(scene.likeness for scene in scenes):
             embed([""])  # a missing embedder must fail before the answers are paid for
